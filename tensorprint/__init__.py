@@ -1,0 +1,66 @@
+"""Print N-D tensors, and when two differ, say where, by how much and why."""
+
+# Names load on first use: the pytest plugin imports this package in every test run, and must not
+# bring numpy with it.
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from tensorprint.api.compare import (
+        assert_close,
+        assert_equal,
+        compare,
+        format_mismatches,
+        print_mismatches,
+    )
+    from tensorprint.api.loading import load
+    from tensorprint.api.notebook import view
+    from tensorprint.api.results import Comparison, MismatchError
+    from tensorprint.api.show import (
+        TensorDescriptor,
+        format_descriptor,
+        format_tensor,
+        print_descriptor,
+        print_tensor,
+    )
+    from tensorprint.api.summaries import Summary, format_summary, print_summary, summarize
+    from tensorprint.comparison.rules import Bitwise, ErrorSpec, Tolerance, Ulp
+    from tensorprint.config import TensorPrintConfig, print_options, set_print_options
+    from tensorprint.errors import TensorPrintError
+    from tensorprint.sources.resolve import register_adapter
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Bitwise", "Comparison", "ErrorSpec", "MismatchError", "Summary", "TensorDescriptor",
+    "TensorPrintConfig", "TensorPrintError", "Tolerance", "Ulp", "assert_close", "assert_equal",
+    "compare", "format_descriptor", "format_mismatches", "format_summary", "format_tensor", "load",
+    "print_descriptor", "print_mismatches", "print_options", "print_summary", "print_tensor",
+    "register_adapter", "set_print_options", "summarize", "view",
+]  # fmt: skip
+
+_NAMES_BY_MODULE = {
+    "api.compare": "assert_close assert_equal compare format_mismatches print_mismatches",
+    "api.loading": "load",
+    "api.notebook": "view",
+    "api.results": "Comparison MismatchError",
+    "api.show": "TensorDescriptor format_descriptor format_tensor print_descriptor print_tensor",
+    "api.summaries": "Summary format_summary print_summary summarize",
+    "comparison.rules": "Bitwise ErrorSpec Tolerance Ulp",
+    "config": "TensorPrintConfig print_options set_print_options",
+    "errors": "TensorPrintError",
+    "sources.resolve": "register_adapter",
+}
+
+if not TYPE_CHECKING:  # Hidden from type checkers, so that they still catch a misspelt name.
+
+    def __getattr__(name: str) -> object:
+        for module, names in _NAMES_BY_MODULE.items():
+            if name in names.split():
+                globals()[name] = getattr(importlib.import_module(f"{__name__}.{module}"), name)
+                return globals()[name]
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,7 @@
+"""`python -m tensorprint`."""
+
+import sys
+
+from tensorprint.cli.main import main
+
+sys.exit(main())

@@ -1,0 +1,222 @@
+"""Number formats as a table of data, and the exact conversions that follow from it."""
+
+from __future__ import annotations
+
+import math
+from functools import cache
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+import numpy as np
+
+from tensorprint.errors import BadTypeError, BadValueError, did_you_mean
+
+Array: TypeAlias = "np.ndarray[Any, np.dtype[Any]]"
+DType: TypeAlias = "np.dtype[Any]"
+Kind: TypeAlias = Literal["bool", "int", "float", "complex", "text"]
+
+
+class FloatFormat(NamedTuple):
+    """A binary floating-point format. Its spacing follows from these fields."""
+
+    short_name: str
+    bits: int
+    mantissa_bits: int
+    min_exponent: int  # of the smallest normal value
+    largest: float
+    has_infinity: bool = True
+    nan_codes: Literal["none", "one", "signed"] = "signed"
+    signed: bool = True
+
+    @property
+    def epsilon(self) -> float:
+        return 2.0**-self.mantissa_bits
+
+    @property
+    def smallest_normal(self) -> float:
+        return 2.0**self.min_exponent
+
+    def spacing(self, values: Array) -> Array:
+        """The gap above each magnitude, as if the format's range had no upper end."""
+        exponent = np.where(values == 0, self.min_exponent, np.frexp(values)[1] - 1)
+        exponent = np.maximum(exponent, self.min_exponent) - self.mantissa_bits
+        gaps: Array = np.ldexp(np.ones((), values.dtype), exponent)
+        return gaps
+
+    def rounded(self, values: Array, *, truncate: bool = False) -> Array:
+        """float64 `values` rounded once to this precision. Overflow is left to the caller."""
+        gap = self.spacing(values)
+        with np.errstate(all="ignore"):
+            result: Array = (np.trunc if truncate else np.rint)(values / gap) * gap
+        return result
+
+
+FLOAT_FORMATS = {
+    "float64": FloatFormat("FP64", 64, 52, -1022, 1.7976931348623157e308),
+    "float32": FloatFormat("FP32", 32, 23, -126, 2.0**128 - 2.0**104),
+    "float16": FloatFormat("FP16", 16, 10, -14, 65504.0),
+    "bfloat16": FloatFormat("BF16", 16, 7, -126, 2.0**128 - 2.0**120),
+    "float8_e5m2": FloatFormat("BF8", 8, 2, -14, 57344.0),
+    "float8_e4m3fn": FloatFormat("FP8", 8, 3, -6, 448.0, False),
+    "float8_e4m3": FloatFormat("FP8_E4M3_IEEE", 8, 3, -6, 240.0),
+    "float8_e3m4": FloatFormat("FP8_E3M4", 8, 4, -2, 15.5),
+    "float8_e4m3fnuz": FloatFormat("FP8_FNUZ", 8, 3, -7, 240.0, False, "one"),
+    "float8_e5m2fnuz": FloatFormat("BF8_FNUZ", 8, 2, -15, 57344.0, False, "one"),
+    "float8_e4m3b11fnuz": FloatFormat("FP8_B11_FNUZ", 8, 3, -10, 30.0, False, "one"),
+    "float8_e5m3fnu": FloatFormat("FP8_E5M3", 8, 3, -14, 114688.0, False, "one", False),
+    "float8_e8m0fnu": FloatFormat("FP8_E8M0", 8, 0, -127, 2.0**127, False, "one", False),
+    "float6_e2m3fn": FloatFormat("FP6", 6, 3, 0, 7.5, False, "none"),
+    "float6_e3m2fn": FloatFormat("BF6", 6, 2, -2, 28.0, False, "none"),
+    "float4_e2m1fn": FloatFormat("FP4", 4, 1, 0, 6.0, False, "none"),
+}
+_COMPLEX_PARTS = {"complex32": "float16", "bcomplex32": "bfloat16"}
+_INTEGER_WIDTHS = (1, 2, 4, 8, 16, 32, 64)
+_NAMES_BY_SHORT_NAME = {
+    **{layout.short_name: name for name, layout in FLOAT_FORMATS.items()},
+    **{f"I{bits}": f"int{bits}" for bits in _INTEGER_WIDTHS},
+    **{f"U{bits}": f"uint{bits}" for bits in _INTEGER_WIDTHS},
+    **{f"C{bits}": f"complex{bits}" for bits in (32, 64, 128, 256)},
+    "FP128": "float128",
+    "BC32": "bcomplex32",
+    "BOOL": "bool",
+}
+_SHORT_NAMES = {name: short for short, name in _NAMES_BY_SHORT_NAME.items()}
+# NumPy counts these in bytes, so it would read "f16" as longdouble and "i8" as int64.
+_KERNEL_SPELLINGS = {"F16": "float16", "F32": "float32", "F64": "float64"}
+
+
+class TypeInfo(NamedTuple):
+    """What the rest of the library needs to know of a dtype."""
+
+    name: str
+    kind: Kind
+    bits: int
+    wide: DType  # a native NumPy type that holds every value exactly and is fast to work in
+    format: FloatFormat | None = None  # of a float, or of a complex number's parts
+    extension: bool = False  # defined by ml_dtypes
+
+    @property
+    def short_name(self) -> str:
+        return _SHORT_NAMES.get(self.name, self.name.upper())
+
+    @property
+    def integer_range(self) -> tuple[int, int]:
+        if self.wide.kind in "ub":
+            return 0, 2**self.bits - 1
+        return -(2 ** (self.bits - 1)), 2 ** (self.bits - 1) - 1
+
+
+@cache
+def info(dtype: DType) -> TypeInfo:
+    """Look a dtype up. `dtype.kind` will not do: it is "V" for most types of ml_dtypes."""
+    extension = dtype.type.__module__.startswith("ml_dtypes")
+    name = dtype.type.__name__ if extension else dtype.name
+    bits = dtype.itemsize * 8
+    wide: DType
+    if name in _COMPLEX_PARTS:
+        layout = FLOAT_FORMATS[_COMPLEX_PARTS[name]]
+        return TypeInfo(name, "complex", bits, np.dtype(np.complex64), layout, True)
+    if extension and "int" in name:
+        wide = np.dtype(np.uint8 if name.startswith("u") else np.int8)
+        return TypeInfo(name, "int", int(name.rpartition("t")[2]), wide, None, True)
+    if name in FLOAT_FORMATS:
+        wide = np.dtype(np.float64 if bits == 64 else np.float32)
+        return TypeInfo(
+            name, "float", FLOAT_FORMATS[name].bits, wide, FLOAT_FORMATS[name], extension
+        )
+    if extension or dtype.kind not in "biufc":
+        return TypeInfo(name if dtype.kind in "MmO" else str(dtype), "text", bits, dtype)
+    wide = dtype.newbyteorder("=")
+    if dtype.kind == "b":
+        return TypeInfo(name, "bool", 1, wide)
+    if dtype.kind in "iu":
+        return TypeInfo(name, "int", bits, wide)
+    limits = np.finfo(wide)
+    layout = FLOAT_FORMATS.get(limits.dtype.name) or FloatFormat(
+        "FP128", 80 if limits.nmant == 63 else 128, limits.nmant, limits.minexp, math.inf
+    )
+    return TypeInfo(name, "float" if dtype.kind == "f" else "complex", bits, wide, layout)
+
+
+def parse_dtype(spec: object) -> DType:
+    """A dtype from a NumPy name, a short name ("BF16"), or a NumPy, JAX or torch dtype."""
+    if type(spec).__module__ == "torch":
+        spec = str(spec).removeprefix("torch.")
+    if spec is None:  # NumPy would make it float64.
+        raise BadTypeError("dtype is None; name one, such as 'float32' or 'BF16'")
+    wanted: Any = spec
+    if isinstance(spec, str):
+        names = _NAMES_BY_SHORT_NAME | _KERNEL_SPELLINGS
+        wanted = names.get(spec.upper(), spec)
+        if wanted in _SHORT_NAMES and not hasattr(np, wanted):
+            import ml_dtypes  # Only now: it takes several times as long to import as NumPy.
+
+            wanted = getattr(ml_dtypes, wanted, wanted)
+    try:
+        dtype: DType = np.dtype(wanted)
+    except (TypeError, ValueError, SyntaxError):
+        if isinstance(wanted, str) and wanted in _SHORT_NAMES:
+            raise BadValueError(f"dtype {spec!r} needs a newer ml_dtypes; upgrade it") from None
+        hint = did_you_mean(str(spec), [*_SHORT_NAMES, *_NAMES_BY_SHORT_NAME])
+        hint = hint or "; use a name such as 'float32', 'bfloat16' or 'FP8'"
+        raise BadValueError(f"unknown dtype {spec!r}{hint}") from None
+    return dtype
+
+
+def native(values: Array) -> Array:
+    """`values` in this machine's byte order, with every bit kept."""
+    dtype = values.dtype
+    if dtype.isnative:
+        return values
+    if not info(dtype).extension:
+        return values.astype(dtype.newbyteorder("="))
+    # Older ml_dtypes swap wrongly, so swap the codes. All its wide types are 16-bit words.
+    if dtype.itemsize == 1:
+        return values.view(dtype.type)
+    words = np.ascontiguousarray(values.view(f"u{dtype.itemsize}")).view(np.uint16)
+    return words.byteswap().view(dtype.type).reshape(values.shape)
+
+
+def native_dtype(dtype: DType) -> DType:
+    return dtype if dtype.isnative else native(np.empty(1, dtype)).dtype
+
+
+def codes(values: Array) -> Array:
+    """The stored bits of each element, as unsigned integers. For items of up to 8 bytes."""
+    return values.view(f"u{values.dtype.itemsize}")
+
+
+def widen(values: Array) -> Array:
+    """Native-order `values` as `info(dtype).wide`: exact, and a copy only for narrow types."""
+    described = info(values.dtype)
+    if values.dtype == described.wide:
+        return values
+    if described.name == "bfloat16":
+        shifted = codes(values).astype(np.uint32)
+        shifted <<= 16
+        return shifted.view(np.float32)
+    if described.kind == "float":
+        return np.asarray(code_values(values.dtype).take(codes(values), mode="wrap"))
+    with np.errstate(invalid="ignore"):
+        return values.astype(described.wide)
+
+
+@cache
+def code_values(dtype: DType) -> Array:
+    """The float32 value of every code of an 8- or 16-bit float: faster than casting."""
+    every_code = np.arange(256**dtype.itemsize, dtype=f"u{dtype.itemsize}")
+    with np.errstate(invalid="ignore"):
+        return every_code.view(dtype).astype(np.float32)
+
+
+def unpack_bits(packed: Array, bits: int) -> Array:
+    """One byte per element, from a flat uint8 stream that is filled from the lowest bit up."""
+    group_bytes = math.lcm(bits, 8) // 8
+    padded = np.zeros(-(-packed.size // group_bytes) * group_bytes, np.uint32)
+    padded[: packed.size] = packed
+    groups = padded[::group_bytes].copy()
+    for position in range(1, group_bytes):
+        groups |= padded[position::group_bytes] << (8 * position)
+    elements = np.empty((groups.size, group_bytes * 8 // bits), np.uint8)
+    for position in range(elements.shape[1]):
+        elements[:, position] = (groups >> (bits * position)) & (2**bits - 1)
+    return elements.reshape(-1)[: packed.size * 8 // bits]
