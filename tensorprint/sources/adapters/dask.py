@@ -1,0 +1,122 @@
+"""Dask arrays: corners in one compute, and whole passes on the workers."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import dask
+import numpy as np
+
+from tensorprint import dtypes, nditer
+from tensorprint.dtypes import Array
+from tensorprint.nditer import Region
+from tensorprint.sources import passes
+from tensorprint.sources.base import Absent, Job, Merge, Partial, Source
+
+_MERGE_FAN_IN = 16
+# Their type strings, "<f1" and "<c4", cannot be read back, so they do not survive a trip.
+_UNSENDABLE = ("float8_e5m2", "complex32")
+_delayed: Any = dask.delayed
+_compute: Any = dask.compute
+
+
+def adapt(array: Any) -> Source:
+    if not any(map(math.isnan, array.shape)):
+        return _Dask(array)
+    return Absent(
+        ["?" if math.isnan(length) else length for length in array.shape],
+        array.dtype,
+        "its chunk sizes are unknown; call compute_chunk_sizes() first",
+        # On a copy, because it changes the array in place.
+        recover=lambda: _Dask(array.copy().compute_chunk_sizes()),
+    )
+
+
+class _Dask(Source):
+    storage = "dask"
+
+    def __init__(self, array: Any) -> None:
+        self.shape, self.dtype = tuple(map(int, array.shape)), dtypes.native_dtype(array.dtype)
+        self.chunks = tuple(max(length, 1) for length in array.chunksize)
+        self._array = array
+        if _disguise(self.dtype):
+            self._array = array.map_blocks(_sendable, dtype=f"u{self.dtype.itemsize}")
+
+    def read(self, region: Region) -> Array:
+        return self.read_many([region])[0]
+
+    def read_many(self, regions: Sequence[Region]) -> list[Array]:
+        pieces = _compute(*(self._array[region] for region in regions))
+        return [_restored(piece, _disguise(self.dtype)) for piece in pieces]
+
+    def take(self, flat: Array) -> Array:
+        taken = self._array.vindex[tuple(nditer.unravel_all(flat, self.shape))].compute()
+        return np.asarray(_restored(taken, _disguise(self.dtype)))
+
+    def run_remotely(
+        self, sources: Sequence[Source], job: Job[Partial], merge: Merge[Partial]
+    ) -> Partial | None:
+        can_travel = (isinstance(s, _Dask) or s.portable or s.random_access for s in sources)
+        if not self.size or not all(can_travel):
+            return None
+        edges = [list(itertools.accumulate(sizes, initial=0)) for sizes in self._array.chunks]
+        regions = list(
+            itertools.product(*([slice(*ends) for ends in itertools.pairwise(e)] for e in edges))
+        )
+        disguises = [_disguise(source.dtype) for source in sources]
+        task = _delayed(_ChunkJob(job, merge, disguises), pure=False)
+        columns = [self._pieces(source, regions) for source in sources]
+        level = [task(region, *pieces) for region, *pieces in zip(regions, *columns, strict=True)]
+        while len(level) > 1:
+            groups = range(0, len(level), _MERGE_FAN_IN)
+            level = [_delayed(merge)(level[start : start + _MERGE_FAN_IN]) for start in groups]
+        result: Partial = level[0].compute()
+        return result
+
+    def _pieces(self, source: Source, regions: list[Region]) -> list[Any]:
+        if isinstance(source, _Dask):
+            return list(source._array.rechunk(self._array.chunks).to_delayed().ravel())
+        if source.portable:
+            return [_delayed(_read_sendable)(source, region) for region in regions]
+        return [_delayed(_read_sendable(source, region), traverse=False) for region in regions]
+
+
+class _ChunkJob:
+    """Runs a job over one chunk in bounded tasks. An object, so that Dask does not look inside."""
+
+    def __init__(self, job: Job[Any], merge: Merge[Any], disguises: list[str | None]) -> None:
+        self._job, self._merge, self._disguises = job, merge, disguises
+
+    def __call__(self, chunk: Region, *pieces: Any) -> Any:
+        arrays = list(map(_restored, pieces, self._disguises))
+        partials = []
+        for part in nditer.row_major_blocks(arrays[0].shape, passes.TASK_SIZE):
+            region = tuple(
+                slice(c.start + p.start, c.start + p.stop) for c, p in zip(chunk, part, strict=True)
+            )
+            with np.errstate(all="ignore"):
+                partials.append(
+                    self._job(region, [nditer.part_of(array, part) for array in arrays])
+                )
+        return self._merge(partials)
+
+
+def _disguise(dtype: dtypes.DType) -> str | None:
+    name = dtypes.info(dtype).name
+    return name if name in _UNSENDABLE else None
+
+
+def _sendable(values: Array) -> Array:
+    return dtypes.codes(values) if _disguise(values.dtype) else values
+
+
+def _read_sendable(source: Source, region: Region) -> Array:
+    return _sendable(source.read(region))
+
+
+def _restored(piece: Any, disguise: str | None) -> Array:
+    values = dtypes.native(np.asanyarray(piece))
+    return values.view(dtypes.parse_dtype(disguise)) if disguise else values

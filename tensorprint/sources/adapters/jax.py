@@ -1,0 +1,86 @@
+"""JAX arrays. No arithmetic is done in JAX, which narrows types and flushes subnormals."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from tensorprint import nditer
+from tensorprint.dtypes import Array
+from tensorprint.nditer import Region
+from tensorprint.sources.base import Absent, ArraySource, Source
+
+
+def adapt(array: Any) -> Source:
+    is_key = jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
+    if reason := _why_absent(array):
+        return Absent(array.shape, str(array.dtype) if is_key else np.dtype(array.dtype), reason)
+    storage = str(array.dtype) if is_key else None
+    if is_key:
+        with jax.ensure_compile_time_eval():
+            array = jax.random.key_data(array)
+    devices = array.devices()
+    if len(devices) == 1 and _on_host(array):
+        return ArraySource(np.asarray(array), storage)
+    return _Sharded(array, storage)
+
+
+def _why_absent(array: Any) -> str | None:
+    if isinstance(array, jax.core.Tracer):
+        return "a tracer has none yet; use jax.debug.callback(tp.print_tensor, x)"
+    if isinstance(array, jax.ShapeDtypeStruct):
+        return "a ShapeDtypeStruct has no data"
+    if array.is_deleted():
+        return "the array was deleted or donated"
+    if not (array.is_fully_addressable or array.is_fully_replicated):
+        return "other processes hold some of its shards"
+    return None
+
+
+def _on_host(array: Any) -> bool:
+    return all(device.platform == "cpu" for device in array.devices())
+
+
+class _Sharded(Source):
+    """Read shard by shard: indexing compiles for each shape, and np.asarray gathers it all."""
+
+    def __init__(self, array: Any, storage: str | None) -> None:
+        self.shape, self.dtype, self.storage = array.shape, np.dtype(array.dtype), storage
+        devices = sorted(array.devices(), key=lambda device: device.id)
+        first = devices[0]
+        self.device = (
+            str(first) if len(devices) == 1 else f"{len(devices)} {first.platform} devices"
+        )
+        self._shards = {  # By extent, so that replicas count once.
+            tuple(
+                range(n)[part] for part, n in zip(shard.index, self.shape, strict=True)
+            ): shard.data
+            for shard in array.addressable_shards
+        }
+
+    def read(self, region: Region) -> Array:
+        values = np.empty(nditer.region_shape(region), self.dtype)
+        for extent, shard in self._shards.items():
+            overlaps = [_overlap(part, held) for part, held in zip(region, extent, strict=True)]
+            if all(target.start < target.stop for target, _ in overlaps):
+                local = tuple(part for _, part in overlaps)
+                with jax.ensure_compile_time_eval():  # Inside jit, a slice would be a tracer.
+                    piece = (
+                        np.asarray(shard)[local] if _on_host(shard) else np.asarray(shard[local])
+                    )
+                values[tuple(target for target, _ in overlaps)] = piece
+        return values
+
+
+def _overlap(part: slice, held: range) -> tuple[slice, slice]:
+    """The indices of `part` that a shard holds: their place in the result, and in the shard."""
+    wanted = range(part.start, part.stop, part.step or 1)
+    first, end = (
+        len(range(wanted.start, min(n, wanted.stop), wanted.step)) for n in (held.start, held.stop)
+    )
+    common = wanted[first:end]
+    return slice(first, end), slice(
+        common.start - held.start, common.stop - held.start, common.step
+    )

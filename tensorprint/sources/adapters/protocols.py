@@ -1,0 +1,62 @@
+"""The last resort: any object that speaks an array protocol, DLPack or the buffer protocol."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from tensorprint.dtypes import Array
+from tensorprint.errors import first_line
+from tensorprint.nditer import Region
+from tensorprint.sources.base import Absent, ArraySource, SlicedSource, Source
+
+
+def adapt(tensor: Any) -> Source:
+    try:
+        return _sliced(tensor) or ArraySource(_to_host(tensor))
+    except Exception as error:  # Unknown code, which may raise anything.
+        dtype = str(getattr(tensor, "dtype", type(tensor).__name__))
+        reason = f"converting {type(tensor).__name__} failed: {first_line(error)}"
+        return Absent(getattr(tensor, "shape", None), dtype, reason)
+
+
+def _sliced(tensor: Any) -> Source | None:
+    """If it can be cut before it is converted, only what is shown has to be copied."""
+    try:
+        shape = tuple(map(int, tensor.shape))
+        corner = _to_host(tensor[(slice(0, 1),) * len(shape)])
+        if corner.shape != tuple(min(length, 1) for length in shape) or not shape:
+            return None
+    except Exception:
+        return None
+
+    def fetch(region: Region) -> Array:
+        return _to_host(tensor[region])
+
+    source = SlicedSource(shape, corner.dtype, fetch)
+    if _on_gpu(tensor):
+        source.device = (
+            f"cuda:{tensor.__dlpack_device__()[1]}"
+            if hasattr(tensor, "__dlpack_device__")
+            else "cuda"
+        )
+    return source
+
+
+def _on_gpu(tensor: Any) -> bool:
+    return hasattr(tensor, "__cuda_array_interface__")
+
+
+def _to_host(tensor: Any) -> Array:
+    if _on_gpu(tensor):
+        for method in ("get", "copy_to_host"):  # CuPy, Numba
+            if hasattr(tensor, method):
+                return np.asarray(getattr(tensor, method)())
+    if hasattr(tensor, "__dlpack__") and not hasattr(tensor, "__array__"):
+        on_host = not hasattr(tensor, "__dlpack_device__") or tensor.__dlpack_device__()[0] == 1
+        return np.from_dlpack(tensor) if on_host else np.from_dlpack(tensor, device="cpu")
+    array = np.asarray(tensor)
+    if array.dtype == object and array.shape == () and array[()] is tensor:
+        raise TypeError("it offers no way to copy its values to the host")
+    return array

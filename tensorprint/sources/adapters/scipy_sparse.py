@@ -1,0 +1,54 @@
+"""scipy.sparse arrays and matrices. Several of their methods change the caller's object."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from tensorprint import nditer
+from tensorprint.dtypes import Array
+from tensorprint.nditer import Region
+from tensorprint.sources.base import Source
+
+
+def adapt(matrix: Any) -> Source:
+    return _Sparse(matrix)
+
+
+class _Sparse(Source):
+    def __init__(self, matrix: Any) -> None:
+        self._matrix, self.shape, self.dtype = matrix, tuple(map(int, matrix.shape)), matrix.dtype
+        self.storage = f"sparse_{matrix.format}"
+
+    def read(self, region: Region) -> Array:
+        if self._matrix.format in ("csr", "csc", "lil") and len(self.shape) == 2:
+            return np.asarray(self._matrix[region].toarray())
+        values = np.zeros(nditer.region_shape(region), self.dtype)
+        coordinates, stored = self._coordinates
+        inside = np.ones(stored.shape, bool)
+        for along, part in zip(coordinates, region, strict=True):
+            inside &= (along >= part.start) & (along < part.stop)
+            if (part.step or 1) > 1:
+                inside &= (along - part.start) % part.step == 0
+        place = [
+            (c[inside] - s.start) // (s.step or 1) for c, s in zip(coordinates, region, strict=True)
+        ]
+        np.add.at(values, tuple(place), stored[inside])  # Duplicates are to be summed.
+        return values
+
+    def with_values(self, role: str = "the tensor") -> Source:
+        return _Sparse(self._matrix.tocsr()) if len(self.shape) == 2 else self
+
+    def entries(self) -> tuple[Array, Array]:
+        merged = self._matrix.tocoo(copy=True)
+        merged.sum_duplicates()
+        flat = nditer.ravel_all([along.astype(np.int64) for along in merged.coords], self.shape)
+        ascending = np.argsort(flat, kind="stable")
+        return flat[ascending], merged.data[ascending]
+
+    @cached_property
+    def _coordinates(self) -> tuple[tuple[Array, ...], Array]:
+        listed = self._matrix.tocoo()
+        return listed.coords, listed.data

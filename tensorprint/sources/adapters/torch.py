@@ -1,0 +1,284 @@
+"""torch tensors of every layout, on any device."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from tensorprint import dtypes, nditer
+from tensorprint.descriptor import MAX_RANK
+from tensorprint.dtypes import Array, DType
+from tensorprint.errors import TensorPrintError, first_line
+from tensorprint.nditer import Region
+from tensorprint.sources.base import Absent, ArraySource, Source, masked
+
+_CARRIERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
+_SCREENING_DEVICES = ("cuda", "cpu")  # They have float64, and keep subnormals.
+_SCREEN_SIZE = 2**20
+_PACKED_FP4 = "torch.float4_e2m1fn_x2"
+
+
+def adapt(tensor: Any) -> Source:
+    try:
+        if tensor.is_nested:  # The jagged kind is a subclass, which needs its dispatch.
+            return _Nested(tensor)
+        with _plain_torch():
+            return _adapt(tensor)
+    except Exception as error:  # Subclasses and transforms can make any call raise.
+        return Absent(None, _dtype_name(tensor), f"torch refuses to read it: {first_line(error)}")
+
+
+@contextlib.contextmanager
+def _plain_torch() -> Iterator[None]:
+    """Outside vmap, grad and fake modes, which would wrap the result of our every call."""
+    with torch._C._DisableFuncTorch(), torch._C._DisableTorchDispatch():
+        yield
+
+
+def _adapt(tensor: Any) -> Source:
+    if torch.nn.parameter.is_lazy(tensor):
+        return Absent(None, _dtype_name(tensor), "a lazy parameter gets them at the first forward")
+    tensor = torch.func.debug_unwrap(tensor)
+    if isinstance(tensor, torch.masked.MaskedTensor):
+        return _Masked(tensor)
+    if reason := _why_absent(tensor):
+        known = numpy_dtype(tensor) or _dtype_name(tensor)
+        absent = Absent(tensor.shape, known, reason, device=_device(tensor))
+        if tensor.layout == torch.strided and absent.described_shape == absent.shape:
+            absent.strides = tensor.stride()
+        return absent
+    tensor = tensor.detach()
+    if tensor.is_mkldnn:
+        tensor = tensor.to_dense()
+    if tensor.layout != torch.strided:
+        return _Sparse(tensor)
+    if tensor.is_quantized:
+        return _Quantized(tensor)
+    if str(tensor.dtype) == _PACKED_FP4:
+        return _PackedFp4(tensor)
+    source = DeviceTensor(tensor)
+    if source.device or tensor.is_conj() or tensor.is_neg():
+        return source
+    return ArraySource(_as_numpy(tensor, source.dtype), source.storage)
+
+
+def _why_absent(tensor: Any) -> str | None:
+    if tensor.is_meta:
+        return "a meta tensor has no data"
+    if isinstance(tensor, torch._subclasses.FakeTensor):
+        return "a fake tensor has no data"
+    if hasattr(tensor, "full_tensor"):
+        return "a DTensor is spread over processes; pass .to_local() or .full_tensor()"
+    if hasattr(tensor, "__tensor_flatten__"):
+        return f"{type(tensor).__name__} wraps other tensors; teach it with register_adapter"
+    if tensor.ndim > MAX_RANK:
+        return f"its rank is over the limit of {MAX_RANK}"
+    is_dense = tensor.layout == torch.strided
+    if is_dense and tensor.numel() and not tensor.untyped_storage().nbytes():
+        return "its storage was freed"  # As FSDP does. Reading it would crash the process.
+    return None
+
+
+def _dtype_name(tensor: Any) -> str:
+    return str(tensor.dtype).removeprefix("torch.")
+
+
+def numpy_dtype(tensor: Any) -> DType | None:
+    with contextlib.suppress(TensorPrintError):
+        return dtypes.parse_dtype(tensor.dtype)
+    return None
+
+
+def _device(tensor: Any) -> str | None:
+    return None if tensor.device.type == "cpu" else str(tensor.device)
+
+
+def _carried(tensor: Any) -> Any:
+    """The same bits in a type that every operation and NumPy take."""
+    return tensor.resolve_conj().resolve_neg().view(_CARRIERS[tensor.element_size()])
+
+
+def _as_numpy(tensor: Any, dtype: DType) -> Array:
+    array: Array = _carried(tensor).cpu().numpy()
+    return array.view(dtype)
+
+
+class DeviceTensor(Source):
+    """A dense tensor that is cut where it lives; the pieces cross to the host in one copy."""
+
+    def __init__(self, tensor: Any) -> None:
+        self.tensor, self.shape, self.device = tensor, tuple(tensor.shape), _device(tensor)
+        self.strides = tensor.stride() if tensor.layout == torch.strided else None
+        known = numpy_dtype(tensor)
+        if known is None:  # Such as int3 or bits8, whose storage is all that torch defines.
+            self.storage = _dtype_name(tensor)
+            signed = self.storage.startswith("int")
+            known = np.dtype(f"{'i' if signed else 'u'}{tensor.element_size()}")
+        self.dtype = known
+
+    def cut(self, region: Region) -> Any:
+        return self.tensor[(*region, ...)]
+
+    def read(self, region: Region) -> Array:
+        with _plain_torch():
+            return _as_numpy(self.cut(region), self.dtype)
+
+    def read_many(self, regions: Sequence[Region]) -> list[Array]:
+        with _plain_torch():
+            pieces = [_carried(self.cut(region)) for region in regions]
+            joined = _as_numpy(torch.cat([piece.reshape(-1) for piece in pieces]), self.dtype)
+        parts = np.split(joined, np.cumsum([piece.numel() for piece in pieces])[:-1])
+        return [part.reshape(piece.shape) for part, piece in zip(parts, pieces, strict=True)]
+
+    def take(self, flat: Array) -> Array:
+        if type(self) is not DeviceTensor or self.tensor.is_conj() or self.tensor.is_neg():
+            return super().take(flat)
+        with _plain_torch():
+            index = torch.from_numpy(np.stack(nditer.unravel_all(flat, self.shape)))
+            return _as_numpy(_carried(self.tensor)[tuple(index.to(self.tensor.device))], self.dtype)
+
+    def regions_in_doubt(self, expected: Source, rtol: float, atol: float) -> list[Region] | None:
+        if type(self) is not DeviceTensor or type(expected) is not DeviceTensor:
+            return None
+        kinds = {dtypes.info(side.dtype).kind for side in (self, expected)}
+        device = self.tensor.device
+        if device != expected.tensor.device or device.type not in _SCREENING_DEVICES:
+            return None
+        if kinds != {"float"} and (self.dtype != expected.dtype or self.storage):
+            return None
+        block = nditer.block_shape(self.shape, _SCREEN_SIZE, [self.order, expected.order])
+        regions = list(nditer.blocks(self.shape, block, self.order))
+        with _plain_torch():
+            verdicts = [_all_close(self.cut(r), expected.cut(r), rtol, atol) for r in regions]
+            # Fetched together: each fetch would wait for the device.
+            passed = torch.stack(verdicts).tolist() if verdicts else []
+        return [region for region, close in zip(regions, passed, strict=True) if not close]
+
+
+def _all_close(actual: Any, expected: Any, rtol: float, atol: float) -> Any:
+    """True only if the host would agree. Integers and complex numbers must be equal."""
+    if actual.is_complex():
+        return (actual.to(torch.complex128) == expected.to(torch.complex128)).all()
+    if not actual.is_floating_point():
+        return (_carried(actual) == _carried(expected)).all()
+    actual, expected = actual.double(), expected.double()
+    # The margin covers a fused multiply-add. An infinite error is never under the allowance.
+    allowance = expected.abs().mul_(rtol).add_(atol).mul_(1 - 2.0**-40)
+    return (((actual - expected).abs_() < allowance) | (actual == expected)).all()
+
+
+class _Quantized(DeviceTensor):
+    def __init__(self, tensor: Any) -> None:
+        super().__init__(tensor)
+        self.dtype = np.dtype(np.float32)
+        self._per_channel = tensor.qscheme() != torch.per_tensor_affine
+        if "x" in _dtype_name(tensor):  # quint4x2 and quint2x4 cannot be sliced.
+            self.tensor, self._per_channel = tensor.dequantize(), False
+
+    def cut(self, region: Region) -> Any:
+        if not self._per_channel:
+            return super().cut(region).dequantize()
+        tensor, axis = self.tensor, self.tensor.q_per_channel_axis()
+        integer = torch.uint8 if tensor.dtype == torch.quint8 else _CARRIERS[tensor.element_size()]
+        stored = torch.empty(0, dtype=integer, device=tensor.device).set_(
+            tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride()
+        )
+        if tensor.dtype == torch.qint8:
+            stored = stored.view(torch.int8)
+        along = [-1 if each == axis else 1 for each in range(tensor.ndim)]
+        zero_points = tensor.q_per_channel_zero_points()[region[axis]].view(along)
+        scales = tensor.q_per_channel_scales()[region[axis]].view(along)
+        return ((stored[region].double() - zero_points) * scales).float()
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * int(self.tensor.element_size())
+
+
+class _Sparse(DeviceTensor):
+    def __init__(self, tensor: Any) -> None:
+        super().__init__(tensor if tensor.is_sparse else tensor.to_sparse_coo())
+        self.storage = str(tensor.layout).removeprefix("torch.")
+
+    def cut(self, region: Region) -> Any:
+        piece = self.tensor
+        for axis, part in enumerate(region):
+            wanted = torch.arange(part.start, part.stop, part.step or 1, device=piece.device)
+            if len(wanted) < piece.shape[axis]:
+                piece = piece.index_select(axis, wanted)
+        return piece.to_dense()
+
+    def entries(self) -> tuple[Array, Array]:
+        merged = self.tensor.coalesce()  # Duplicates are to be summed.
+        values, outer = _as_numpy(merged.values(), self.dtype), merged.sparse_dim()
+        starts = nditer.ravel_all(list(merged.indices().cpu().numpy()), self.shape[:outer])
+        inner = math.prod(self.shape[outer:])
+        return (starts.reshape(-1, 1) * inner + np.arange(inner)).ravel(), values.ravel()
+
+
+class _PackedFp4(Source):
+    """Two values a byte, the first in the low half. Its shape here counts values."""
+
+    storage = "float4_e2m1fn_x2"
+
+    def __init__(self, tensor: Any) -> None:
+        self._bytes = DeviceTensor(torch.atleast_1d(tensor.view(torch.uint8)))
+        self.shape = (*self._bytes.shape[:-1], 2 * self._bytes.shape[-1])
+        self.dtype, self.device = dtypes.parse_dtype("float4_e2m1fn"), _device(tensor)
+
+    def read(self, region: Region) -> Array:
+        return self.read_many([region])[0]
+
+    def read_many(self, regions: Sequence[Region]) -> list[Array]:
+        covers = [(*r[:-1], slice(r[-1].start // 2, (r[-1].stop + 1) // 2)) for r in regions]
+        pieces = []
+        for region, packed in zip(regions, self._bytes.read_many(covers), strict=True):
+            values = dtypes.unpack_bits(packed.ravel(), 4)
+            values = values.reshape(*packed.shape[:-1], 2 * packed.shape[-1])
+            last, first = region[-1], region[-1].start % 2
+            pieces.append(
+                values[..., first : first + last.stop - last.start : last.step].view(self.dtype)
+            )
+        return pieces
+
+    @property
+    def nbytes(self) -> int:
+        return self.size // 2
+
+
+class _Masked(Source):
+    def __init__(self, tensor: Any) -> None:
+        self._data, self._valid = adapt(tensor._masked_data), adapt(tensor._masked_mask)
+        self.shape, self.dtype, self.device = self._data.shape, self._data.dtype, self._data.device
+
+    def read(self, region: Region) -> Array:
+        return masked(self._data.read(region), ~self._valid.read(region))
+
+
+class _Nested(Source):
+    """Components of unequal shapes, padded to the largest with masked elements."""
+
+    storage = "nested"
+
+    def __init__(self, tensor: Any) -> None:
+        self._parts = [adapt(part) for part in tensor.unbind()]
+        shapes = [part.shape for part in self._parts]
+        self.shape = (len(shapes), *map(max, zip(*shapes, strict=True)))
+        self.dtype, self.device = dtypes.parse_dtype(tensor.dtype), _device(tensor)
+
+    def read(self, region: Region) -> Array:
+        shape = nditer.region_shape(region)
+        values, padding = np.zeros(shape, self.dtype), np.ones(shape, bool)
+        for nth, part in enumerate(self._parts[region[0]]):
+            ends = zip(region[1:], part.shape, strict=True)
+            piece = part.read(
+                tuple(slice(min(s.start, n), min(s.stop, n), s.step) for s, n in ends)
+            )
+            place: Any = (nth, *nditer.whole(piece.shape))
+            values[place], padding[place] = piece, False
+        return masked(values, padding)

@@ -1,0 +1,195 @@
+"""The `Source`: a tensor that describes itself and hands over the regions that are asked for."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from tensorprint import nditer
+from tensorprint.dtypes import Array, DType, info, native, native_dtype
+from tensorprint.errors import NoDataError
+from tensorprint.nditer import Region, Shape
+
+Partial = TypeVar("Partial")
+Job = Callable[[Region, Sequence[Array]], Partial]
+Merge = Callable[[Sequence[Partial]], Partial]
+_TAKE_BLOCK = 2**16
+
+
+class Source:
+    """A tensor behind a narrow interface. A subclass sets the attributes and defines `read`."""
+
+    shape: Shape
+    dtype: DType  # of what `read` returns
+    device: str | None = None  # None for the host
+    strides: tuple[float, ...] | None = None  # in elements, if the tensor has any
+    storage: str | None = None  # how the values are kept, if not plainly: "sparse", "Q4_K"
+    chunks: Shape | None = None  # the least that can be read at once
+    thread_safe = False  # whether reads from several threads are safe and useful
+    random_access = False  # whether `take` costs only the elements taken
+    portable = False  # whether it is cheap to pickle and can be read in another process
+
+    def read(self, region: Region) -> Array:
+        """The elements of a region, in native byte order with their bits intact. May be masked."""
+        raise NotImplementedError
+
+    def read_many(self, regions: Sequence[Region]) -> list[Array]:
+        """`read` for each region; overridden where one trip is cheaper than several."""
+        return [self.read(region) for region in regions]
+
+    def take(self, flat: Array) -> Array:
+        """The elements at row-major positions, given in a 1-D array, for rank 1 and up."""
+        coordinates = nditer.unravel_all(flat, self.shape)
+        block = nditer.block_shape(self.shape, _TAKE_BLOCK, [self.order], self.chunks)
+        grid = tuple(-(-length // step) for length, step in zip(self.shape, block, strict=True))
+        cells = nditer.ravel_all(
+            [c // step for c, step in zip(coordinates, block, strict=True)], grid
+        )
+        by_cell = np.argsort(cells, kind="stable")
+        groups = np.split(by_cell, np.flatnonzero(np.diff(cells[by_cell])) + 1) if flat.size else []
+        taken = np.empty(flat.shape, self.dtype)
+        batch_size = max(1, 2**21 // math.prod(block))
+        for start in range(0, len(groups), batch_size):
+            batch = groups[start : start + batch_size]
+            wanted = [[along[group] for along in coordinates] for group in batch]
+            regions = [
+                tuple(slice(int(c.min()), int(c.max()) + 1) for c in each) for each in wanted
+            ]
+            for group, each, values in zip(batch, wanted, self.read_many(regions), strict=True):
+                inside = nditer.ravel_all([c - c.min() for c in each], values.shape)
+                taken[group] = np.asarray(values).reshape(-1)[inside]
+        return taken
+
+    def entries(self) -> tuple[Array, Array] | None:
+        """Of a sparse tensor: the ascending row-major positions that it stores, and their values."""
+        return None
+
+    def with_values(self, role: str = "the tensor") -> Source:
+        """This source, ready for a pass over all of it."""
+        return self
+
+    def run_remotely(
+        self, sources: Sequence[Source], job: Job[Partial], merge: Merge[Partial]
+    ) -> Partial | None:
+        """Run a whole pass where the data lives, or return None to have it run here."""
+        return None
+
+    def regions_in_doubt(self, expected: Source, rtol: float, atol: float) -> list[Region] | None:
+        """Screen a pair on its device: outside the regions, all is close. None if it cannot."""
+        return None
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def dtype_name(self) -> str:
+        return info(self.dtype).name
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes that the values take where they are stored."""
+        return self.size * self.dtype.itemsize
+
+    @property
+    def order(self) -> tuple[int, ...]:
+        """The axes from the slowest to read along to the fastest."""
+        strides: Any = self.strides
+        return nditer.memory_order(strides) if strides else tuple(range(len(self.shape)))
+
+
+class ArraySource(Source):
+    """A NumPy array, or another framework's tensor that is viewed as one at no cost."""
+
+    thread_safe = True
+    random_access = True
+
+    def __init__(self, array: Array, storage: str | None = None) -> None:
+        self.array = np.asarray(array)  # Drops subclasses: np.matrix would stay 2-D.
+        # Checked by attribute, because numpy.ma is slow to import.
+        mask = getattr(array, "mask", None)
+        has_mask = getattr(mask, "dtype", None) == np.bool_ and mask is not np.False_
+        self.mask = (
+            np.broadcast_to(mask, self.array.shape) if has_mask and mask is not None else None
+        )
+        self.shape = self.array.shape
+        dtype = self.array.dtype
+        self.dtype = native_dtype(dtype)
+        item = dtype.itemsize or 1
+        self.strides = tuple(s / item if s % item else s // item for s in self.array.strides)
+        self.storage = storage
+
+    def read(self, region: Region) -> Array:
+        values = native(nditer.part_of(self.array, region))
+        return values if self.mask is None else masked(values, nditer.part_of(self.mask, region))
+
+    def take(self, flat: Array) -> Array:
+        if self.array.flags.c_contiguous:
+            return native(self.array.reshape(-1)[flat])
+        squeezed = self.array.squeeze()  # NumPy takes at most 63 index arrays.
+        return native(squeezed[tuple(nditer.unravel_all(flat, squeezed.shape))])
+
+
+class SlicedSource(Source):
+    """A lazy array that gives a region when asked with slices."""
+
+    def __init__(
+        self,
+        shape: Shape,
+        dtype: DType,
+        fetch: Callable[[Region], Any],
+        chunks: Shape | None = None,
+    ) -> None:
+        self.shape, self.dtype = tuple(map(int, shape)), native_dtype(dtype)
+        self._fetch, self.chunks = fetch, chunks
+
+    def read(self, region: Region) -> Array:
+        return native(np.asanyarray(self._fetch(region)))
+
+
+class Absent(Source):
+    """A tensor that has a shape and a type but no values that can be read."""
+
+    def __init__(
+        self,
+        shape: Sequence[Any] | None,
+        dtype: DType | str,
+        reason: str,
+        *,
+        device: str | None = None,
+        recover: Callable[[], Source] | None = None,
+    ) -> None:
+        self.described_shape = None if shape is None else tuple(shape)
+        self.shape = tuple(n if isinstance(n, int) else 0 for n in shape or ())
+        self.dtype = np.dtype("V0") if isinstance(dtype, str) else dtype
+        self._dtype_name = dtype if isinstance(dtype, str) else info(dtype).name
+        self.reason = reason
+        self.device = device
+        self._recover = recover
+
+    @property
+    def dtype_name(self) -> str:
+        return self._dtype_name
+
+    def read(self, region: Region) -> Array:
+        raise NoDataError(f"the tensor has no values: {self.reason}")
+
+    def with_values(self, role: str = "the tensor") -> Source:
+        if self._recover is None:
+            raise NoDataError(f"{role} has no values: {self.reason}")
+        return self._recover()
+
+
+def masked(values: Array, mask: Array) -> Array:
+    return np.ma.MaskedArray(values, mask)
+
+
+def split_mask(values: Array) -> tuple[Array, Array | None]:
+    """The data of what `read` returned, and its mask if any element is masked."""
+    if type(values) is np.ndarray:
+        return values, None
+    mask = np.ma.getmaskarray(values)
+    return np.asarray(values), mask if mask.any() else None

@@ -1,0 +1,164 @@
+"""A pass over whole tensors in bounded memory: a job for each region, and results that merge."""
+
+from __future__ import annotations
+
+import math
+import os
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextvars import ContextVar
+from typing import NamedTuple
+
+import numpy as np
+
+from tensorprint import nditer
+from tensorprint.dtypes import Array
+from tensorprint.nditer import Region, Shape
+from tensorprint.sources.base import Job, Merge, Partial, Source
+
+TASK_SIZE = 2**20  # elements read at a time
+BLOCK_SIZE = 2**18  # elements worked on at a time: smaller ones leave threads fighting for the GIL
+_MAX_THREADS = 4  # Memory bandwidth gives out about here, and each thread has buffers of its own.
+_MERGE_EVERY = 8
+
+# Told the number of elements after each task.
+progress: ContextVar[Callable[[int], object] | None] = ContextVar(
+    "tensorprint_progress", default=None
+)
+
+
+def run(
+    sources: Sequence[Source],
+    job: Job[Partial],
+    merge: Merge[Partial],
+    *,
+    regions: Iterable[Region] | None = None,
+    until: Callable[[Partial], bool] | None = None,
+) -> Partial:
+    """Merge `job(region, arrays)` over sources of one shape, in a loop, on threads or on workers.
+
+    The order of the regions is not fixed. The pass may end once a result satisfies `until`.
+    """
+    for source in sources:
+        if (result := source.run_remotely(sources, job, merge)) is not None:
+            return result
+    pending = iter(task_regions(sources) if regions is None else regions)
+    lock, ended, report = threading.Lock(), threading.Event(), progress.get()
+
+    def work() -> Partial:
+        partials: list[Partial] = []
+        try:
+            while not ended.is_set():
+                with lock:
+                    region = next(pending, None)
+                if region is None:
+                    break
+                with np.errstate(all="ignore"):
+                    partials.append(job(region, [source.read(region) for source in sources]))
+                if report is not None:
+                    report(math.prod(nditer.region_shape(region)))
+                if until is not None and until(partials[-1]):
+                    break
+                if len(partials) == _MERGE_EVERY:
+                    partials = [merge(partials)]
+        finally:
+            ended.set()
+        return partials[0] if len(partials) == 1 else merge(partials)
+
+    helpers = _thread_count(sources) - 1
+    if not helpers:
+        return work()
+    from concurrent.futures import ThreadPoolExecutor
+
+    with ThreadPoolExecutor(helpers, "tensorprint") as pool:
+        futures = [pool.submit(work) for _ in range(helpers)]
+        return merge([work(), *(future.result() for future in futures)])
+
+
+def task_regions(sources: Sequence[Source]) -> Iterator[Region]:
+    """Regions that cover the sources and suit the way that each is stored."""
+    shape = sources[0].shape
+    limit = TASK_SIZE * 4 // max(4, *(source.dtype.itemsize for source in sources))
+    chunks = next((source.chunks for source in sources if source.chunks), None)
+    block = nditer.block_shape(shape, limit, [source.order for source in sources], chunks)
+    return nditer.blocks(shape, block, sources[0].order)
+
+
+def _thread_count(sources: Sequence[Source]) -> int:
+    if sources[0].size <= TASK_SIZE or not all(source.thread_safe for source in sources):
+        return 1
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(cores or 1, _MAX_THREADS)
+
+
+class Block(NamedTuple):
+    """Where a flattened block of a task came from."""
+
+    task: Region
+    part: Region  # within the task
+    order: tuple[int, ...]  # its axes as they were flattened, slowest first
+
+    def positions(self, offsets: Array, shape: Shape) -> Array:
+        """The row-major positions, in the whole tensor, of offsets into this block."""
+        lengths = nditer.region_shape(self.part)
+        inside = nditer.unravel_all(offsets, tuple(lengths[axis] for axis in self.order))
+        strides = nditer.row_major_strides(shape)
+        flat = np.zeros(offsets.shape, np.int64)
+        for axis, along in zip(self.order, inside, strict=True):
+            flat += (along + (self.task[axis].start + self.part[axis].start)) * strides[axis]
+        return flat
+
+    def earliest(self, offsets: Array, shape: Shape) -> tuple[int, int]:
+        """Of ascending offsets, the one that is first in row-major order, and its position."""
+        in_order = list(self.order) == sorted(self.order)
+        positions = self.positions(offsets[:1] if in_order else offsets, shape)
+        return int(offsets[positions.argmin()]), int(positions.min())
+
+    def store(self, flat: Array, target: Array) -> None:
+        """Put one value for each element of this block into an array of the task's shape."""
+        view = nditer.part_of(target, self.part).transpose(self.order)
+        view[...] = flat.reshape(view.shape)
+
+
+def flat_blocks(
+    task: Region, arrays: Sequence[Array], scale: float = 1
+) -> Iterator[tuple[Block, list[Array]]]:
+    """A task's arrays in contiguous 1-D blocks of `scale` times the usual size, in the first one's memory order."""
+    shape = arrays[0].shape
+    orders = [nditer.memory_order(array.strides) for array in arrays]
+    for part in nditer.blocks(
+        shape, nditer.block_shape(shape, int(BLOCK_SIZE * scale), orders), orders[0]
+    ):
+        pieces = [nditer.part_of(array, part).transpose(orders[0]) for array in arrays]
+        yield Block(task, part, orders[0]), [_flattened(piece) for piece in pieces]
+
+
+def _flattened(piece: Array) -> Array:
+    if not piece.flags.c_contiguous and piece.ndim > 1:
+        order = nditer.memory_order(piece.strides)
+        stored = piece.transpose(order)
+        if order[-1] != piece.ndim - 1 and stored.shape[-1] >= 64:
+            # A transposing copy with a power-of-two stride misses the cache at every element.
+            # Going through a padded buffer is several times faster.
+            padded = np.empty((*stored.shape[:-1], stored.shape[-1] + 16), piece.dtype)[..., :-16]
+            padded[...] = stored
+            piece = padded.transpose(np.argsort(order))
+    return piece.ravel()
+
+
+class _Scratch(threading.local):
+    """Buffers that each thread reuses: fresh ones would cost a page fault every 4 KB."""
+
+    def __init__(self) -> None:
+        self._buffers: dict[str, Array] = {}
+
+    def __call__(self, name: str, size: int, dtype: np.typing.DTypeLike) -> Array:
+        needed = size * np.dtype(dtype).itemsize
+        if needed < 2**15:
+            return np.empty(size, dtype)
+        if name not in self._buffers or self._buffers[name].size < needed:
+            self._buffers[name] = np.empty(needed, np.uint8)
+        return self._buffers[name][:needed].view(dtype)
+
+
+scratch = _Scratch()

@@ -1,0 +1,1 @@
+"""One file per format. Each `read(path)` reads headers only, and returns lazy sources."""

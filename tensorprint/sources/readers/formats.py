@@ -1,0 +1,145 @@
+"""Choosing the reader for a path, and naming the dtype of files that do not tell it."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from tensorprint import dtypes
+from tensorprint.dtypes import Array, DType
+from tensorprint.errors import BadFileError, BadValueError, MissingFileError
+from tensorprint.nditer import Region
+from tensorprint.sources.base import Absent, Source
+from tensorprint.sources.readers import raw, zarr
+from tensorprint.sources.readers.files import Contents, Refused, reading
+
+_READERS = {
+    ".npy": "npy.read", ".npz": "npz.read", ".safetensors": "safetensors.read",
+    ".json": "safetensors.read_index", ".pt": "torch.read", ".pth": "torch.read",
+    ".ckpt": "torch.read", ".gguf": "gguf.read", ".onnx": "onnx.read_model",
+    ".pb": "onnx.read_tensor", ".h5": "hdf5.read", ".hdf5": "hdf5.read", ".zarr": "zarr.read",
+}  # fmt: skip
+_SIGNATURES = {
+    b"\x93NUMPY": ".npy", b"GGUF": ".gguf", b"\x89HDF\r\n\x1a\n": ".h5", b"PK\x03\x04": ".npz",
+    b"\x80\x02\x8a\x0a\x6c\xfc\x9c\x46": ".pt",
+}  # fmt: skip
+_LFS_POINTER = b"version https://git-lfs"
+
+
+class RawOptions(NamedTuple):
+    """What a user says about a file that does not say it itself."""
+
+    dtype: DType | None = None
+    shape: Iterable[int] | None = None
+    strides: Iterable[int] | None = None
+    offset: int = 0
+
+    @property
+    def has_layout(self) -> bool:
+        return self.shape is not None or self.strides is not None or self.offset != 0
+
+
+def format_of(path: Path) -> str | None:
+    """The usual suffix of a path's format, by its first bytes or else by its name."""
+    if path.is_dir():
+        return ".zarr" if zarr.is_store(path) else None
+    if not path.exists():
+        raise MissingFileError(f"{path}: no such file")
+    if not path.is_file():
+        raise BadFileError(
+            f"{path} is a pipe or a device, which cannot be read in parts; save it to a file"
+        )
+    with reading(path), path.open("rb") as file:
+        start = file.read(32)
+    if start.startswith(_LFS_POINTER):
+        raise BadFileError(f"{path} is a Git LFS pointer, not the data; run 'git lfs pull'")
+    signed = next(
+        (suffix for magic, suffix in _SIGNATURES.items() if start.startswith(magic)), None
+    )
+    if signed == ".npz":
+        from tensorprint.sources.readers.torch import is_torch_zip
+
+        with reading(path):
+            return ".pt" if is_torch_zip(path) else signed
+    suffix = path.suffix.lower()
+    return signed or (
+        suffix if suffix in _READERS else ".safetensors" if start[8:10] == b'{"' else None
+    )
+
+
+def open_path(path: Path, options: RawOptions, *, strict: bool = True) -> Contents:
+    """The tensor or tensors in a file. Unless `strict`, options apply only where they are needed."""
+    suffix = format_of(path)
+    if suffix is None and path.is_dir():
+        raise BadFileError(f"{path} is a folder, and not a zarr one; name a file in it")
+    if suffix is None or (strict and options.has_layout):
+        if options.dtype is None:
+            raise BadValueError(
+                f"{path} {'is read as a raw dump' if suffix else 'is in no format that tensorprint knows'};"
+                " for a raw dump, pass --dtype and --shape (dtype= and shape= in Python)"
+            )
+        with reading(path):
+            return raw.read(path, options.dtype, options.shape, options.strides, options.offset)
+    module, function = _READERS[suffix].split(".")
+    reader = getattr(importlib.import_module(f"{__package__}.{module}"), function)
+    with reading(path, f"read as {suffix}"):
+        contents: Contents = reader(path)
+    if isinstance(contents, dict):
+        return {
+            name: _typed(each, options.dtype, f"{path}, {name!r}", False)
+            for name, each in contents.items()
+        }
+    source = _typed(contents, options.dtype, str(path), strict)
+    if isinstance(source, Refused):
+        raise BadFileError(source.message)
+    return source
+
+
+def is_untyped(dtype: DType) -> bool:
+    return dtype.type is np.void and dtype.names is None and dtype.itemsize > 0
+
+
+def _typed(source: Source, dtype: DType | None, label: str, insist: bool) -> Source:
+    """`source` as `dtype`, if it holds bare bits of that width or the user insists."""
+    if isinstance(source, Absent):
+        return source
+    width = source.dtype.itemsize
+    if dtype is not None and dtype != source.dtype:
+        holds_bits = is_untyped(source.dtype) or (
+            source.dtype.kind == "u" and dtypes.info(dtype).kind != "int"
+        )
+        is_number = dtypes.info(dtype).kind != "text" and not source.dtype.hasobject
+        if dtype.itemsize == width and is_number and (insist or holds_bits):
+            return Retyped(source, dtype)
+        if insist:
+            raise BadValueError(
+                f"{label} holds {width}-byte elements ({source.dtype_name}), which cannot be read as"
+                f" {dtypes.info(dtype).name}; the dtype names what the bits are, and converts nothing"
+            )
+    if not is_untyped(source.dtype):
+        return source
+    example = {1: "float8_e4m3fn", 2: "bfloat16"}.get(width, "NAME")
+    reason = f"the file does not tell the type of its {width}-byte elements; pass --dtype {example}"
+    return Refused(
+        source.shape, source.dtype, label, f"{reason} or whichever it is (dtype= in Python)"
+    )
+
+
+class Retyped(Source):
+    """The same bits as another type of the same width."""
+
+    def __init__(self, inner: Source, dtype: DType) -> None:
+        self._inner, self._as, self.dtype = inner, dtype, dtypes.native_dtype(dtype)
+        self.shape, self.strides, self.chunks = inner.shape, inner.strides, inner.chunks
+        self.thread_safe, self.portable = inner.thread_safe, inner.portable
+        self.random_access = inner.random_access
+
+    def read(self, region: Region) -> Array:
+        return dtypes.native(self._inner.read(region).view(self._as))
+
+    def take(self, flat: Array) -> Array:
+        return dtypes.native(self._inner.take(flat).view(self._as))

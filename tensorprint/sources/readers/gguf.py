@@ -1,0 +1,136 @@
+"""GGUF. The gguf package dequantises; the header is walked here, because that package's reader
+takes seconds over a vocabulary and trusts the counts that it finds."""
+
+from __future__ import annotations
+
+import struct
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from tensorprint import nditer
+from tensorprint.descriptor import Layout
+from tensorprint.dtypes import Array
+from tensorprint.errors import BadFileError
+from tensorprint.nditer import Region, Shape
+from tensorprint.sources.base import Source
+from tensorprint.sources.readers.files import Refused, checked_shape, library
+from tensorprint.sources.readers.stored import FileStore, StoredSource, check_fits
+
+MAGIC = b"GGUF"
+_PLAIN_TYPES = ("F16", "BF16", "F32", "F64", "I8", "I16", "I32", "I64")
+_VALUE_SIZES = {0: 1, 1: 1, 2: 2, 3: 2, 4: 4, 5: 4, 6: 4, 7: 1, 10: 8, 11: 8, 12: 8}
+_UINT32, _STRING, _ARRAY = 4, 8, 9
+_MAX_COUNT = 2**22  # of tensors, of keys, or of the strings in one list
+_MAX_NAME = 2**16
+
+
+class _Header:
+    def __init__(self, file: IO[bytes], path: Path) -> None:
+        self._file, self._path, self.file_size = file, path, path.stat().st_size
+
+    def number(self, code: str) -> int:
+        return int(struct.unpack(f"<{code}", self._file.read(struct.calcsize(code)))[0])
+
+    def count(self, limit: int = _MAX_COUNT, code: str = "Q") -> int:
+        claimed = self.number(code)
+        if claimed > min(limit, self.file_size):
+            raise BadFileError(f"{self._path} claims a count or size of {claimed}; it is damaged")
+        return claimed
+
+    def name(self) -> str:
+        return self._file.read(self.count(_MAX_NAME)).decode(errors="replace")
+
+    def skip(self, value_type: int, count: int = 1) -> None:
+        if value_type in _VALUE_SIZES:
+            self._file.seek(count * _VALUE_SIZES[value_type], 1)
+        elif value_type == _STRING:
+            for _ in range(count):
+                self._file.seek(self.count(self.file_size), 1)
+        elif value_type == _ARRAY:
+            for _ in range(count):
+                self.skip(
+                    item_type := self.number("I"),
+                    self.count(self.file_size if item_type in _VALUE_SIZES else _MAX_COUNT),
+                )
+        else:
+            raise BadFileError(
+                f"{self._path} has metadata of unknown type {value_type}; it is damaged"
+            )
+
+
+def read(path: Path) -> dict[str, Source]:
+    gguf = library("gguf", "gguf", f"reading {path}")
+    with path.open("rb") as file:
+        header = _Header(file, path)
+        if file.read(4) != MAGIC or header.number("I") not in (2, 3):
+            raise BadFileError(f"{path} is not a little-endian GGUF file of version 2 or 3")
+        tensor_count, key_count, alignment = header.count(), header.count(), 32
+        for _ in range(key_count):
+            key, value_type = header.name(), header.number("I")
+            if (key, value_type) == ("general.alignment", _UINT32):
+                alignment = header.number("I")
+            else:
+                header.skip(value_type)
+        entries = {}
+        for _ in range(tensor_count):
+            name = header.name()
+            if name in entries:
+                raise BadFileError(f"{path} names {name!r} twice, so one would be hidden")
+            lengths = [header.number("Q") for _ in range(header.count(64, "I"))]
+            entries[name] = (lengths[::-1], header.number("I"), header.number("Q"))
+        start = -(-file.tell() // alignment) * alignment
+    members = {}
+    for name, (lengths, type_code, offset) in entries.items():
+        label = f"{path}, tensor {name!r}"
+        store = FileStore(path, start + offset)
+        members[name] = member = _member(
+            gguf, store, checked_shape(label, lengths), type_code, label
+        )
+        check_fits(label, member.nbytes, header.file_size - start - offset)
+    return members
+
+
+def _member(gguf: Any, store: FileStore, shape: Shape, type_code: int, label: str) -> Source:
+    if type_code not in gguf.GGML_QUANT_SIZES:
+        return Refused(shape, f"type {type_code}", label, "its type is unknown; upgrade gguf")
+    kind = gguf.GGMLQuantizationType(type_code)
+    if kind.name in _PLAIN_TYPES:
+        return StoredSource(store, Layout(kind.name, shape))
+    block_values, block_bytes = gguf.GGML_QUANT_SIZES[kind]
+    if not shape or shape[-1] % block_values:
+        raise BadFileError(f"{label} has shape {list(shape)}, not whole {kind.name} blocks")
+    try:
+        gguf.dequantize(np.zeros((1, block_bytes), np.uint8), kind)
+    except NotImplementedError:
+        return Refused(shape, kind.name, label, f"the gguf package cannot dequantise {kind.name}")
+    return _Quantized(gguf, kind, store, shape)
+
+
+class _Quantized(Source):
+    thread_safe = True
+
+    def __init__(self, gguf: Any, kind: Any, store: FileStore, shape: Shape) -> None:
+        self._gguf, self._kind, self.storage = gguf, kind, kind.name
+        self._block_values, self._block_bytes = gguf.GGML_QUANT_SIZES[kind]
+        self.shape, self.dtype = shape, np.dtype(np.float32)
+        row_bytes = shape[-1] // self._block_values * self._block_bytes
+        self._bytes = StoredSource(store, Layout(np.uint8, (*shape[:-1], row_bytes)))
+
+    @property
+    def nbytes(self) -> int:
+        return self._bytes.size
+
+    def read(self, region: Region) -> Array:
+        if 0 in (shape := nditer.region_shape(region)):
+            return np.empty(shape, self.dtype)
+        columns = region[-1]
+        first, end = columns.start // self._block_values, -(-columns.stop // self._block_values)
+        packed = self._bytes.read(
+            (*region[:-1], slice(first * self._block_bytes, end * self._block_bytes))
+        )
+        with np.errstate(all="ignore"):
+            values: Array = self._gguf.dequantize(np.ascontiguousarray(packed), self._kind)
+        lead = columns.start - first * self._block_values
+        return values[..., lead : lead + columns.stop - columns.start : columns.step]

@@ -1,0 +1,145 @@
+"""Finding the `Source` for whatever a user holds."""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from tensorprint import nditer
+from tensorprint.errors import BadTypeError
+from tensorprint.sources.base import Absent, ArraySource, Source
+from tensorprint.sources.literals import from_literal
+
+# (module, its tensor classes, our adapter). Whoever holds such a tensor has imported the module.
+_FRAMEWORKS = (
+    ("torch", ("Tensor",), "torch"),
+    ("jax", ("Array", "ShapeDtypeStruct"), "jax"),
+    ("jax.core", ("Tracer",), "jax"),
+    ("dask.array", ("Array",), "dask"),
+    ("xarray", ("DataArray", "Variable"), "xarray"),
+    ("pandas", ("DataFrame", "Series", "Index"), "pandas"),
+    ("pandas.api.extensions", ("ExtensionArray",), "pandas"),
+    ("zarr", ("Array",), "zarr"),
+    ("h5py", ("Dataset",), "h5py"),
+    ("scipy.sparse", ("sparray", "spmatrix"), "scipy_sparse"),
+)
+_PROTOCOLS = ("__array__", "__dlpack__", "__array_interface__", "__cuda_array_interface__")
+_LITERALS = (bool, int, float, complex, str, bytes, list, tuple, range)
+_MAX_CONVERSIONS = 16
+_registered: dict[type, Callable[[Any], object]] = {}
+
+
+class Backed:
+    """Base of our own objects that stand for a source, such as what `load` returns."""
+
+    _source: Source
+
+
+def register_adapter(cls: type, convert: Callable[[Any], object]) -> None:
+    """Teach tensorprint a class: `convert(obj)` returns any tensor that it already knows.
+
+    >>> class Buffer:
+    ...     values = [1, 2, 3]
+    >>> tp.register_adapter(Buffer, lambda buffer: buffer.values)
+    >>> tp.print_tensor(Buffer())
+    Tensor: shape = [3]
+      1 2 3
+    """
+    if not isinstance(cls, type) or not callable(convert):
+        raise BadTypeError(
+            f"register_adapter takes a class and a function, not {cls!r} and {convert!r}"
+        )
+    _registered[cls] = convert
+
+
+def is_tensor(value: object) -> bool:
+    """Whether this is some library's tensor. Python's own scalars and lists are not."""
+    return (
+        isinstance(value, np.ndarray | Source | Backed)
+        or _converter(value) is not None
+        or _adapter(value) is not None
+    )
+
+
+def as_source(tensor: object) -> Source:
+    for _ in range(_MAX_CONVERSIONS):
+        convert = _converter(tensor)
+        if convert is None:
+            return _known_source(tensor)
+        before, tensor = tensor, convert(tensor)
+    raise BadTypeError(
+        f"the adapter registered for {type(before).__name__} leads back to itself;"
+        " it must return another kind of tensor"
+    )
+
+
+def as_leaf_source(leaf: object) -> Source:
+    """Like `as_source`, but None, or any other object in a tree, is one element."""
+    if is_tensor(leaf) or isinstance(leaf, _LITERALS):
+        return as_source(leaf)
+    return ArraySource(np.fromiter([leaf], object, 1).reshape(()))
+
+
+def _known_source(tensor: object) -> Source:
+    if isinstance(tensor, np.ndarray):
+        return ArraySource(tensor)
+    if isinstance(tensor, np.generic):
+        return ArraySource(np.asarray(tensor))
+    if isinstance(tensor, Source):
+        return tensor
+    if isinstance(tensor, Backed):
+        return tensor._source
+    if isinstance(tensor, _LITERALS):
+        literal = list(tensor) if isinstance(tensor, range) else tensor
+        return ArraySource(from_literal(literal, _nested_array))
+    adapter = _adapter(tensor)
+    if adapter is None and isinstance(tensor, Mapping):
+        raise BadTypeError(
+            f"{type(tensor).__name__} holds tensors by name and is not one itself;"
+            " pick one, or see them all with print_summary"
+        )
+    if adapter is None:
+        raise BadTypeError(
+            f"{type(tensor).__name__} is not a tensor that tensorprint knows;"
+            " convert it, or teach it with register_adapter"
+        )
+    source: Source = importlib.import_module(f"tensorprint.sources.adapters.{adapter}").adapt(
+        tensor
+    )
+    return source
+
+
+def _nested_array(item: object) -> object:
+    if not is_tensor(item):
+        return item
+    source = as_source(item)
+    return item if isinstance(source, Absent) else source.read(nditer.whole(source.shape))
+
+
+def _converter(value: object) -> Callable[[Any], object] | None:
+    if not _registered:
+        return None
+    return next((_registered[cls] for cls in type(value).__mro__ if cls in _registered), None)
+
+
+def _adapter(value: object) -> str | None:
+    if type(value) in _LITERALS:
+        return None
+    for module_name, class_names, adapter in _FRAMEWORKS:
+        module = sys.modules.get(module_name)
+        if module and isinstance(value, tuple(getattr(module, name, ()) for name in class_names)):
+            return adapter
+    # Asked of the class: on a lazy object, merely touching an attribute can load it.
+    speaks_protocol = any(hasattr(type(value), name) for name in _PROTOCOLS) or any(
+        name in getattr(value, "__dict__", ()) for name in _PROTOCOLS
+    )
+    is_buffer = isinstance(value, memoryview | bytearray) or type(value).__module__ == "array"
+    return (
+        "protocols"
+        if (speaks_protocol or is_buffer) and not isinstance(value, type | Mapping)
+        else None
+    )
