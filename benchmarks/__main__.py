@@ -1,0 +1,8 @@
+"""`python -m benchmarks [NAME ...]` runs the named benchmarks, or all."""
+
+import importlib
+import sys
+
+for name in sys.argv[1:] or ["printing", "sources", "comparing", "diagnosis", "files", "tosa"]:
+    print(f"\n== {name}")
+    importlib.import_module(f"benchmarks.{name}").main()

@@ -1,0 +1,69 @@
+"""What the public functions share: how they are called, and how they write to a file."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from typing import IO, Any, TypeVar, cast
+
+from tensorprint.config import TensorPrintConfig, resolve
+from tensorprint.errors import BadTypeError
+
+_WRITE_SIZE = 2**16
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def untraced(function: _Function) -> _Function:
+    """Keep torch.compile out of a public function: it would rewrite our NumPy calls into torch's."""
+    disabled: list[Callable[..., Any]] = []
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        if "torch._dynamo" not in sys.modules:
+            return function(*args, **kwargs)
+        if not disabled:
+            disabled.append(sys.modules["torch"].compiler.disable(function))
+        return disabled[0](*args, **kwargs)
+
+    return cast(_Function, call)
+
+
+def named_arguments(
+    args: tuple[Any, ...], config: TensorPrintConfig | None, options: Mapping[str, Any]
+) -> tuple[str | None, Any, TensorPrintConfig]:
+    """The name, the tensor and the resolved options of a call."""
+    name = None
+    follows = len(args) > 1 and not isinstance(args[1], TensorPrintConfig)
+    if follows and isinstance(args[0], str):
+        name, args = args[0], args[1:]
+    is_config = len(args) == 2 and config is None and isinstance(args[1], TensorPrintConfig | None)
+    if len(args) != 1 and not is_config:
+        given = ", ".join(type(arg).__name__ for arg in args)
+        raise BadTypeError(f"the arguments are ([name,] tensor[, config]), not ({given})")
+    return name, args[0], resolve(args[1] if is_config else config, options)
+
+
+def destination(file: IO[str] | None) -> IO[str]:
+    if file is not None and not hasattr(file, "write"):
+        raise BadTypeError(f"file must be an open text file, not {file!r}")
+    return sys.stdout if file is None else file
+
+
+def write(file: IO[str], chunks: Iterable[str]) -> None:
+    """Write the text and a newline. A small one goes out whole, so threads do not interleave it."""
+    encoding = getattr(file, "encoding", None) or "utf-8"
+
+    def flush(pending: list[str]) -> None:
+        text = "".join(pending)
+        file.write(text if text.isascii() else text.encode(encoding, "replace").decode(encoding))
+
+    pending, size = [], 0
+    for chunk in chunks:
+        pending.append(chunk)
+        size += len(chunk)
+        if size >= _WRITE_SIZE:
+            flush(pending)
+            pending, size = [], 0
+    flush([*pending, "\n"])

@@ -1,0 +1,126 @@
+"""Groups of flags that several subcommands share, and the parsers of their values."""
+
+from __future__ import annotations
+
+import argparse
+import re
+from typing import Any
+
+from tensorprint.config import FLOAT_FORMATS, TensorPrintConfig
+from tensorprint.dtypes import parse_dtype
+from tensorprint.sources.readers.formats import RawOptions
+
+FILE_KINDS = (
+    ".npy, .npz, .safetensors, index.json, .pt, .gguf, .onnx, .pb, HDF5, zarr or a raw dump"
+)
+_DEFAULTS = TensorPrintConfig()
+_TEXT_OPTIONS = {
+    "row_prefix": "the start of each row",
+    "row_field_sep": "what goes before each cell",
+    "row_skip_val": "what stands for skipped columns",
+    "matrix_row_skip_val": "what fills the row that stands for skipped rows",
+    "nan_str": "the text of NaN",
+    "inf_str": "the text of infinity",
+    "thousands_sep": "the separator in counts",
+}
+
+
+def integer_list(text: str) -> tuple[int, ...]:
+    """`2,3`, `2x3`, `2 3`, `[2, 3]` or `(2, 3)`."""
+    try:
+        return tuple(int(word) for word in re.split(r"[\s,x]+", text.strip("[]() ")) if word)
+    except ValueError:
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not a list of integers such as '2,3'"
+        ) from None
+
+
+def basic_index(text: str) -> tuple[Any, ...]:
+    """`2, 60:70, ::2`, as it would stand between brackets in Python."""
+
+    def entry(word: str) -> Any:
+        if word in ("...", "None"):
+            return ... if word == "..." else None
+        if ":" not in word:
+            return int(word)
+        return slice(*(int(end) if end.strip() else None for end in word.split(":")))
+
+    try:
+        return tuple(entry(word.strip()) for word in text.strip("[] ").removesuffix(",").split(","))
+    except (ValueError, TypeError):
+        raise argparse.ArgumentTypeError(f"{text!r} is not an index such as '2, 60:70'") from None
+
+
+def _limit(text: str) -> int | None:
+    if text.lower() in ("all", "none"):
+        return None
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not allowed; use 1 or more, or 'all'")
+    return int(text)
+
+
+def add_raw_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("files that do not describe themselves")
+    group.add_argument(
+        "--dtype", help="the type of a raw dump or of a bf16 or fp8 .npy: bfloat16, FP8, ..."
+    )
+    group.add_argument(
+        "--shape", type=integer_list, help="a raw dump's shape, such as 64,128; one may be -1"
+    )
+    group.add_argument(
+        "--strides", type=integer_list, help="its strides in elements (default: row-major)"
+    )
+    group.add_argument(
+        "--offset", type=int, default=0, metavar="BYTES", help="the bytes before its data"
+    )
+
+
+def raw_options(args: argparse.Namespace) -> RawOptions:
+    dtype = None if args.dtype is None else parse_dtype(args.dtype)
+    return RawOptions(dtype, args.shape, args.strides, args.offset)
+
+
+def add_color_flag(parser: argparse._ActionsContainer) -> None:
+    parser.add_argument(
+        "--color",
+        choices=("auto", "always", "never"),
+        default="auto",
+        help="default: on a terminal",
+    )
+
+
+def add_table_flags(parser: argparse.ArgumentParser) -> None:
+    """A flag for each field of TensorPrintConfig."""
+    group = parser.add_argument_group("how it is shown")
+
+    def add(field: str, meaning: str, **details: Any) -> None:
+        default = getattr(_DEFAULTS, field)
+        if default:
+            meaning += f" (default: {default!r})"
+        group.add_argument(
+            f"--{field.replace('_', '-')}", default=argparse.SUPPRESS, help=meaning, **details
+        )
+
+    group.add_argument("--all", action="store_true", help="show every element")
+    for field, noun in (("col_limit", "columns"), ("row_limit", "rows"), ("slice_limit", "slices")):
+        add(field, f"the most {noun} to show, or 'all'", type=_limit, metavar="N")
+    add(
+        "line_width",
+        "show fewer columns to fit, or 'none' (default: the terminal's)",
+        type=_limit,
+        metavar="N",
+    )
+    add("float_precision", "digits after the point", type=int, metavar="N")
+    add("float_format", "how floats are written", choices=FLOAT_FORMATS)
+    add("show_indices", "row and column numbers in the margins", action="store_true")
+    add("heatmap", "shade cells by value", action="store_true")
+    add_color_flag(group)
+    add("signed_nan", "write -nan when the sign bit is set", action=argparse.BooleanOptionalAction)
+    for field, meaning in _TEXT_OPTIONS.items():
+        add(field, meaning, metavar="TEXT")
+
+
+def given_options(args: argparse.Namespace) -> dict[str, Any]:
+    return {
+        name: value for name, value in vars(args).items() if name in _DEFAULTS.__dataclass_fields__
+    }

@@ -1,0 +1,85 @@
+"""Parsing the command line, and turning trouble into one line and a status."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from tensorprint import __version__
+from tensorprint.errors import TensorPrintError, did_you_mean
+
+TROUBLE = 2
+_COMMANDS = {
+    "show": "print a tensor from a file",
+    "ls": "list the tensors in a file",
+    "diff": "compare two files or folders, and say where, by how much and why they differ",
+    "check": "check a result against a TOSA reference",
+    "run": "run an ONNX or StableHLO model two ways and compare",
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(TROUBLE, f"{self.prog}: error: {_printable(message)}; see '{self.prog} --help'\n")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    parser = _Parser(
+        prog="tensorprint", description="Print and compare N-D tensors.", allow_abbrev=False
+    )
+    parser.add_argument("--version", action="version", version=f"tensorprint {__version__}")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for name, purpose in _COMMANDS.items():
+        # No abbreviations: a later flag would break the scripts that used them.
+        command = commands.add_parser(
+            name,
+            help=purpose,
+            description=f"{purpose[0].upper()}{purpose[1:]}.",
+            allow_abbrev=False,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+        )
+        if words[:1] == [name]:  # The others are not imported, for a quick start.
+            module = importlib.import_module(f"tensorprint.cli.{name}")
+            module.configure(command)
+            command.set_defaults(run=module.run, parser=command)
+    if not words:
+        parser.print_help(sys.stderr)
+        return TROUBLE
+    args, unknown = parser.parse_known_args(_attach_negative_values(words))
+    if unknown:
+        _reject(args.parser, unknown[0])
+    try:
+        status: int = args.run(args)
+    except (TensorPrintError, OSError, MemoryError) as error:
+        print(f"tensorprint: error: {_printable(str(error) or 'out of memory')}", file=sys.stderr)
+        return TROUBLE
+    except KeyboardInterrupt:
+        return 130
+    return status
+
+
+def _attach_negative_values(words: list[str]) -> list[str]:
+    """argparse would take the value in `--at -1,:` for a flag."""
+    joined: list[str] = []
+    for word in words:
+        is_negative = word[:1] == "-" and word[1:2].isdigit()
+        if is_negative and joined and joined[-1].startswith("--") and "=" not in joined[-1]:
+            joined[-1] += f"={word}"
+        else:
+            joined.append(word)
+    return joined
+
+
+def _reject(parser: argparse.ArgumentParser, word: str) -> NoReturn:
+    flags = [flag for flag in parser._option_string_actions if flag.startswith("--")]
+    parser.error(f"unknown argument {word!r}{did_you_mean(word.partition('=')[0], flags)}")
+
+
+def _printable(message: str) -> str:
+    from tensorprint.formatting.text import escaped
+
+    return escaped(message)

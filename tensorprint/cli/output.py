@@ -1,0 +1,44 @@
+"""What the command writes: standard output and progress."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+from tensorprint.api.calls import write
+from tensorprint.config import TensorPrintConfig
+from tensorprint.formatting import styles
+from tensorprint.formatting.styles import Line
+
+
+def emit(chunks: Iterable[str]) -> None:
+    """Write to standard output. A reader that leaves early, as `head` does, is no trouble."""
+    try:
+        write(sys.stdout, chunks)
+        sys.stdout.flush()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes at exit.
+
+
+def emit_lines(lines: Iterable[Line], config: TensorPrintConfig) -> None:
+    emit([styles.to_text(lines, styles.wants_color(config, sys.stdout))])
+
+
+@contextmanager
+def progress_bar(elements: int, *, enabled: bool = True) -> Iterator[None]:
+    """On a terminal, show the progress of passes that take over a second."""
+    if not enabled or not sys.stderr.isatty():
+        yield
+        return
+    from tqdm import tqdm
+
+    from tensorprint.sources.passes import progress
+
+    with tqdm(total=elements, delay=1, leave=False, unit=" elements", unit_scale=True) as bar:
+        token = progress.set(bar.update)
+        try:
+            yield
+        finally:
+            progress.reset(token)

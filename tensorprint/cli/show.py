@@ -1,0 +1,75 @@
+"""`tensorprint show`."""
+
+from __future__ import annotations
+
+import argparse
+import shutil
+import sys
+from pathlib import Path
+
+from tensorprint.api.loading import Archive
+from tensorprint.cli import flags, output
+from tensorprint.config import TensorPrintConfig
+from tensorprint.errors import BadValueError
+from tensorprint.formatting.descriptor import descriptor_text
+from tensorprint.formatting.styles import wants_color
+from tensorprint.formatting.table import Table, TableWriter
+from tensorprint.formatting.text import counted
+from tensorprint.sources.base import Source
+from tensorprint.sources.readers.formats import open_path
+from tensorprint.sources.resolve import as_source
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = """examples:
+  tensorprint show out.npy --at '2, 60:70'
+  tensorprint show bf16_weights.npy --dtype bfloat16 --heatmap
+  tensorprint show model.safetensors encoder.layer.0.output.dense.weight
+  tensorprint show dump.bin --dtype FP16 --shape 64,128 --strides 136,1"""
+    parser.add_argument("file", type=Path, metavar="FILE", help=flags.FILE_KINDS)
+    parser.add_argument("name", nargs="?", metavar="NAME", help="which tensor of an archive")
+    window = parser.add_mutually_exclusive_group()
+    window.add_argument(
+        "--at", type=flags.basic_index, metavar="INDEX", help="a window, such as '2, 60:70'"
+    )
+    window.add_argument(
+        "--around", type=flags.integer_list, metavar="INDEX", help="centre on one element"
+    )
+    window.add_argument(
+        "--descriptor", action="store_true", help="print the layout instead of the values"
+    )
+    flags.add_raw_flags(parser)
+    flags.add_table_flags(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    options = flags.given_options(args)
+    wants_every_column = options.get("col_limit", None if args.all else 1) is None
+    if sys.stdout.isatty() and not wants_every_column:
+        options.setdefault("line_width", shutil.get_terminal_size().columns)
+    config = TensorPrintConfig.unlimited(**options) if args.all else TensorPrintConfig(**options)
+    name, source = _chosen(args)
+    if args.descriptor:
+        output.emit([descriptor_text(name, source, config, source.device)])
+    else:
+        table = Table(name, source, config, args.at, args.around)
+        output.emit(TableWriter(table, wants_color(config, sys.stdout)).chunks())
+    return 0
+
+
+def _chosen(args: argparse.Namespace) -> tuple[str, Source]:
+    contents = open_path(args.file, flags.raw_options(args))
+    if not isinstance(contents, dict):
+        if args.name is not None:
+            raise BadValueError(
+                f"{args.file} holds one unnamed tensor; leave out the name {args.name!r}"
+            )
+        return args.file.name, contents
+    if args.name is None and len(contents) != 1:
+        example = f", such as {next(iter(contents))!r}" if contents else ""
+        raise BadValueError(
+            f"{args.file} holds {counted(len(contents), 'tensor')}; name one{example}"
+            " ('tensorprint ls' lists them)"
+        )
+    name = next(iter(contents)) if args.name is None else args.name
+    return name, as_source(Archive(args.file, contents)[name])

@@ -1,0 +1,1 @@
+"""Values to cells, cells to lines, and lines to text, ANSI or HTML."""

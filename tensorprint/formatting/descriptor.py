@@ -1,0 +1,51 @@
+"""The text of a descriptor."""
+
+from __future__ import annotations
+
+from tensorprint import dtypes
+from tensorprint.config import TensorPrintConfig
+from tensorprint.descriptor import Layout
+from tensorprint.errors import BadValueError
+from tensorprint.formatting import text
+from tensorprint.sources.base import Absent, Source
+
+
+def layout_of(source: Source) -> Layout:
+    """A source's real strides, or row-major ones if it has none."""
+    strides = source.strides
+    if strides is not None and any(step % 1 for step in strides):
+        in_bytes = [round(step * source.dtype.itemsize) for step in strides]
+        raise BadValueError(
+            f"byte strides {in_bytes} are not whole {source.dtype_name} elements, so no descriptor"
+            " can express them; copy the array first"
+        )
+    return Layout(source.dtype, source.shape, None if strides is None else map(int, strides))
+
+
+def descriptor_text(
+    name: str | None, described: Layout | Source, config: TensorPrintConfig, device: str | None
+) -> str:
+    source = described if isinstance(described, Source) else None
+    layout = layout_of(described) if isinstance(described, Source) else described
+
+    def count(number: int) -> str:
+        return text.count(number, config.thousands_sep)
+
+    facts = {
+        "data type": dtypes.info(layout.dtype).short_name,
+        "size": f"{count(layout.size)} elements",
+        "space": f"{count(layout.space)} elements ({count(layout.nbytes)} bytes)",
+        "lengths": text.bracketed(layout.lengths),
+        "strides": text.bracketed(layout.strides),
+        "packed": "yes" if layout.packed else "no",
+    }
+    if isinstance(source, Absent):
+        if source.described_shape != source.shape or not layout.dtype.itemsize:
+            facts = {"data type": source.dtype_name, "lengths": text.shape_text(source)}
+        facts["no values"] = source.reason
+    if source is not None and source.storage:
+        facts["stored as"] = source.storage
+    if device:
+        facts["device"] = device
+    lines = [f"  {label + ':':<10} {text.escaped(fact)}" for label, fact in facts.items()]
+    return "\n".join([f"{text.titled('Descriptor', name)}:", *lines])

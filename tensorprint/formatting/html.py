@@ -1,0 +1,101 @@
+"""Lines and tables as HTML. All text is escaped here, last."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterable
+from html import escape
+
+from tensorprint.formatting import cells
+from tensorprint.formatting.styles import Line, Role
+from tensorprint.formatting.table import Table
+
+# The page's own text and background colours are inherited, and ours are mid-tones, so that all
+# of it reads in a light theme and in a dark one.
+_STYLE = """
+.tp{font:13px/1.45 ui-monospace,Menlo,Consolas,monospace;text-align:left}
+.tp pre{font:inherit;color:inherit;background:none;margin:.4em 0;overflow-x:auto;white-space:pre}
+.tp .tp-row{display:flex;flex-wrap:wrap;gap:.6em 2em;align-items:flex-start;margin:.6em 0}
+.tp table{border-collapse:collapse;font:inherit;color:inherit;margin:0 0 .8em;table-layout:auto}
+.tp caption{text-align:left;white-space:pre;caption-side:top;color:inherit;padding:0}
+.tp td,.tp th{padding:0 .5em;text-align:right;white-space:pre;font-weight:400;border:0}
+.tp figure{margin:0}.tp figcaption{max-width:42em}
+.tp svg{display:block;outline:1px solid #8888;margin:.4em 0;overflow:visible;max-width:100%}
+.tp image{image-rendering:pixelated}
+.tp th,.tp .tp-zero,.tp .tp-faint{opacity:.62}
+.tp .tp-heading{font-weight:700}
+.tp .tp-nan{color:#e0269a;font-weight:700}.tp .tp-inf{color:#139c46;font-weight:700}
+.tp .tp-bad{color:#e5484d;font-weight:700}.tp .tp-good{color:#139c46}
+.tp .tp-cause{color:#c27a00;font-weight:700}
+.tp .tp-key{display:inline-block;width:1em;height:.8em;margin:0 .3em;outline:1px solid #8888}
+""".replace("\n", "")
+
+
+def fragment(*parts: str) -> str:
+    return f'<div class="tp"><style>{_STYLE}</style>{"".join(parts)}</div>'
+
+
+def page(title: str, body: str) -> str:
+    return (
+        '<!doctype html><html lang="en"><meta charset="utf-8">'
+        f'<meta name="color-scheme" content="light dark"><title>{escape(title)}</title>'
+        f"<body>{body}</body></html>\n"
+    )
+
+
+def side_by_side(parts: Iterable[str]) -> str:
+    return f'<div class="tp-row">{"".join(parts)}</div>'
+
+
+def preformatted(lines: Iterable[Line]) -> str:
+    def span(text: str, role: Role) -> str:
+        return escape(text) if role == "plain" else _element("span", text, role)
+
+    return "<pre>" + "\n".join("".join(itertools.starmap(span, line)) for line in lines) + "</pre>"
+
+
+def table_html(table: Table) -> str:
+    """One `<table>` for each shown slice, with true indices in the margins."""
+    window, config = table.window, table.config
+    shown = [
+        _element("td", text, role)
+        for _, values in window.pieces()
+        for text, role in zip(
+            table.cells.texts(values.ravel()), cells.roles(values.ravel()), strict=True
+        )
+    ]
+
+    def row(label: object, fields: list[str]) -> str:
+        if window.cols.skipped:
+            fields.insert(len(window.cols.head), _element("th", config.row_skip_val))
+        return f"<tr>{_element('th', str(label)) if window.rank > 1 else ''}{''.join(fields)}</tr>"
+
+    parts, width = [], window.cols.size
+    for nth in range(window.slices.size):
+        starts = range(nth * math.prod(window.shape[1:]), len(shown), width)[: window.rows.size]
+        rows = [
+            row(window.row_index(n), shown[start : start + width]) for n, start in enumerate(starts)
+        ]
+        if window.rows.skipped:
+            rows.insert(
+                len(window.rows.head), row("", [_element("th", config.matrix_row_skip_val)] * width)
+            )
+        if window.rank:
+            rows.insert(
+                0, row("", [_element("th", str(window.col_index(n))) for n in range(width)])
+            )
+        caption = (
+            _element("caption", f"slice {window.slice_label(nth)}")
+            if table.has_slice_headings
+            else ""
+        )
+        parts.append(f"<table>{caption}{''.join(rows)}</table>")
+        if window.slices.skipped and nth == len(window.slices.head) - 1:
+            parts.append(_element("pre", table.skipped_slices(), "faint"))
+    return f'<div style="overflow-x:auto;max-width:100%">{"".join(parts)}</div>'
+
+
+def _element(tag: str, text: str, role: Role = "plain") -> str:
+    looks = "" if role == "plain" else f' class="tp-{role}"'
+    return f"<{tag}{looks}>{escape(text)}</{tag}>"

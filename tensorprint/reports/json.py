@@ -1,0 +1,23 @@
+"""Results as strict JSON data."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+FORMAT_VERSION = 1
+
+
+def strict(value: Any) -> Any:
+    """`value` in JSON's types. JSON has no NaN or inf, so those become "nan", "inf" and "-inf"."""
+    if isinstance(value, dict):
+        return {key: strict(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [strict(item) for item in value]
+    if isinstance(value, complex | np.complexfloating):
+        return {"real": strict(value.real), "imag": strict(value.imag)}
+    if isinstance(value, float | np.floating):
+        return float(value) if math.isfinite(value) and float(value) == value else str(value)
+    return value if isinstance(value, int | str | None) else str(value)

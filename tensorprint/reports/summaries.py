@@ -1,0 +1,157 @@
+"""One line for a tensor, and an aligned table for many."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from tensorprint.config import TensorPrintConfig
+from tensorprint.formatting import numbers, text
+from tensorprint.formatting.cells import complex_text
+from tensorprint.formatting.styles import Line, Span, aligned
+from tensorprint.sources.base import Absent, Source
+from tensorprint.summary.profile import Profile
+
+_BARS = "▁▂▃▄▅▆▇█"
+_STATISTICS = ("min", "max", "mean", "std")
+_MAX_DIGITS = 21
+
+
+def number_text(value: Any, digits: int = 3) -> str:
+    if isinstance(value, complex):
+        return complex_text(number_text(value.real, digits), number_text(value.imag, digits))
+    return numbers.significant(value, digits)
+
+
+def sparkline(histogram: tuple[int, ...]) -> str:
+    """Only an empty bin is blank, so an outlier shows."""
+    tallest = max(histogram, default=0)
+    return "".join(_BARS[math.ceil(n * len(_BARS) / tallest) - 1] if n else " " for n in histogram)
+
+
+def statistic_texts(profile: Profile, config: TensorPrintConfig) -> dict[str, str]:
+    """The statistics that it has, with enough digits that min and max read differently."""
+    least = digits = max(config.float_precision, 1)
+    while digits < _MAX_DIGITS and profile.min != profile.max:
+        if number_text(profile.min, digits) != number_text(profile.max, digits):
+            break
+        digits += 1
+    values = {name: getattr(profile, name) for name in _STATISTICS}
+    return {
+        name: number_text(value, least if name == "std" else digits)
+        for name, value in values.items()
+        if value is not None
+    }
+
+
+def type_text(dtype: str, shape: str, device: str | None) -> str:
+    return text.escaped(f"{dtype}{shape}" + (f" {device}" if device not in (None, "cpu") else ""))
+
+
+def summary_fields(profile: Profile, config: TensorPrintConfig) -> list[Span]:
+    """What follows the type on a tensor's line."""
+    fields = [Span(f"{name} {value}") for name, value in statistic_texts(profile, config).items()]
+    if profile.histogram and profile.min != profile.max:
+        fields.append(Span(sparkline(profile.histogram)))
+    if profile.zeros:
+        zeros = text.count(profile.zeros, config.thousands_sep)
+        fields.append(Span("all zeros" if profile.zeros == profile.size else f"zeros {zeros}"))
+    if not profile.size:
+        fields.append(Span("(empty)"))
+    return [*fields, *([oddities] if (oddities := _oddities(profile, config)).text else [])]
+
+
+def summary_line(name: str | None, summary: Profile | Absent, config: TensorPrintConfig) -> Line:
+    line = [] if name is None else [Span(text.escaped(name), "heading"), Span(": ")]
+    if isinstance(summary, Absent):
+        described = type_text(summary.dtype_name, text.shape_text(summary), summary.device)
+        return [*line, Span(f"{described}  "), _no_values(summary)]
+    line.append(Span(type_text(summary.dtype, text.bracketed(summary.shape), summary.device)))
+    return [
+        *line,
+        *(span for field in summary_fields(summary, config) for span in (Span("  "), field)),
+    ]
+
+
+def tensor_table(
+    sources: Mapping[str, Source],
+    profiles: Mapping[str, Profile] | None,
+    config: TensorPrintConfig,
+    *,
+    sizes: bool,
+) -> list[Line]:
+    """A row for each tensor; with `profiles`, its statistics too. A "!" marks NaN and inf."""
+    titles = [
+        "",
+        "name",
+        "dtype",
+        "shape",
+        "device" * any(s.device for s in sources.values()),
+        "size" * sizes,
+    ]
+    if profiles is not None:
+        titles += [*_STATISTICS, "histogram", "zeros"]
+    rows = [[Span(title, "faint") for title in [*titles, ""]]]
+    broken = [name for name, each in (profiles or {}).items() if each.nans or each.infs]
+    for name, source in sources.items():
+        profile = (profiles or {}).get(name)
+        is_broken = profile is not None and profile.first_nonfinite is not None
+        stored = f" ({source.storage})" if source.storage and sizes else ""
+        row = [
+            Span("!" * is_broken, "bad"),
+            Span(text.escaped(name), "bad" if is_broken else "plain"),
+            Span(text.escaped(source.dtype_name + stored)),
+            Span(text.shape_text(source)),
+            Span((source.device or "cpu") if titles[4] else ""),
+            Span(byte_size(source.nbytes) if sizes else ""),
+        ]
+        if isinstance(source, Absent):
+            row.append(_no_values(source))
+        elif profile is not None:
+            shown = statistic_texts(profile, config)
+            row += [Span(shown.get(statistic, "-")) for statistic in _STATISTICS]
+            row.append(Span(sparkline(profile.histogram) if profile.min != profile.max else ""))
+            row.append(Span(text.percent(profile.zeros, profile.size) if profile.zeros else ""))
+            row.append(_oddities(profile, config))
+        else:
+            row.append(Span(""))
+        rows.append(row)
+    alignment = "<<<<<>" + (">>>><>" if profiles is not None else "") + "<"
+    return [*aligned(rows, alignment), _totals(sources, broken, config)]
+
+
+def byte_size(size: int) -> str:
+    for power, unit in enumerate(("B", "kB", "MB", "GB", "TB")):
+        if size < 999.5 * 1000**power:
+            return f"{size / 1000**power:.3g} {unit}"
+    return f"{size / 1000**5:.0f} PB"
+
+
+def _totals(sources: Mapping[str, Source], broken: list[str], config: TensorPrintConfig) -> Line:
+    separator = config.thousands_sep
+    elements = text.counted(sum(source.size for source in sources.values()), "element", separator)
+    size = byte_size(sum(source.nbytes for source in sources.values()))
+    line = [Span(f"{text.counted(len(sources), 'tensor', separator)}, {elements}, {size}")]
+    if broken:
+        where = (
+            text.escaped(broken[0])
+            if len(broken) == 1
+            else f"{len(broken)} tensors, first in {text.escaped(broken[0])}"
+        )
+        line += [Span("; "), Span(f"NaN or inf in {where}", "bad")]
+    return line
+
+
+def _no_values(source: Absent) -> Span:
+    return Span(text.escaped(f"(no values: {source.reason})"), "faint")
+
+
+def _oddities(profile: Profile, config: TensorPrintConfig) -> Span:
+    counts = {"masked": profile.masked, "nan": profile.nans, "inf": profile.infs}
+    words = "  ".join(
+        f"{name} {text.count(n, config.thousands_sep)}" for name, n in counts.items() if n
+    )
+    if profile.first_nonfinite is None:
+        return Span(words)
+    return Span(f"{words} (first at {text.bracketed(profile.first_nonfinite)})", "bad")

@@ -1,0 +1,1 @@
+"""Statistics of a whole tensor, as per-block results that merge."""
