@@ -1,0 +1,86 @@
+import os
+
+import dask
+import dask.array as da
+import ml_dtypes
+import numpy as np
+import pytest
+from distributed import Client, LocalCluster
+from support import BF16, assert_reads_like
+
+import tensorprint as tp
+
+NUMBERS = (np.arange(3 * 20 * 30) % 7).reshape(3, 20, 30)
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    options = {
+        "n_workers": 2,
+        "threads_per_worker": 1,
+        "host": "127.0.0.1",
+        "dashboard_address": None,
+    }
+    with LocalCluster(**options) as local, Client(local) as client:
+        yield client
+
+
+def stays_on_workers(array):
+    """The same array, with chunks that refuse to arrive in this process."""
+    client_process = os.getpid()
+
+    class Homebound(np.ndarray):
+        def __reduce_ex__(self, protocol):
+            return arrive, (np.asarray(self),)
+
+    def arrive(chunk):
+        assert os.getpid() != client_process, "a chunk was sent to the client"
+        return chunk
+
+    return array.map_blocks(lambda chunk: chunk.view(Homebound), meta=array._meta)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, BF16, ml_dtypes.float8_e5m2, ml_dtypes.int4])
+def test_on_a_cluster(cluster, dtype):
+    lazy = da.from_array(NUMBERS, chunks=(2, 7, 16)).map_blocks(
+        lambda chunk: chunk.astype(dtype), dtype=dtype
+    )
+    assert_reads_like(lazy, NUMBERS.astype(dtype))
+
+
+def test_a_summary_is_reduced_on_the_workers(cluster):
+    ones = stays_on_workers(da.ones((3000, 400), dtype=BF16, chunks=(100, 400)))
+    assert tp.summarize(ones).mean == 1
+
+
+def test_printing_reads_only_the_corners():
+    class Counting:
+        shape, dtype, ndim, reads = (1000, 1000), np.dtype("f4"), 2, []
+
+        def __getitem__(self, index):
+            self.reads.append((piece := np.ones(self.shape, self.dtype)[index]).size)
+            return piece
+
+    with dask.config.set(scheduler="synchronous"):
+        tp.format_tensor(da.from_array(Counting(), chunks=100))
+    assert sum(Counting.reads) == 100
+
+
+def test_unknown_chunk_sizes():
+    numbers = da.arange(10, chunks=3)
+    odd = numbers[numbers % 2 == 1]
+    assert "shape = [?]" in tp.format_tensor(odd)
+    assert tp.summarize(odd).shape == (5,)
+    assert np.isnan(odd.shape[0])
+
+
+def test_a_wrongly_declared_dtype_does_not_change_the_values():
+    halves = da.ones(2, dtype=int).map_blocks(lambda chunk: chunk / 2, dtype=int)
+    assert tp.format_tensor(halves).endswith("0.500 0.500")
+    assert tp.summarize(halves).max == 0.5
+
+
+def test_a_failing_graph_does_not_crash_a_print():
+    failing = da.ones(2).map_blocks(lambda chunk: 1 // 0, dtype=float)
+    assert "by zero" in tp.format_tensor(failing)
+    assert "by zero" in tp.format_summary(failing)
