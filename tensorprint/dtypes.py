@@ -37,6 +37,10 @@ class FloatFormat(NamedTuple):
 
     def spacing(self, values: Array) -> Array:
         """The gap above each magnitude, as if the format's range had no upper end."""
+        if values.dtype == np.float64:  # Masking the mantissa off is much quicker than frexp.
+            binade = (values.view(np.uint64) & np.uint64(0x7FF << 52)).view(np.float64)
+            quick: Array = np.maximum(binade, self.smallest_normal) * self.epsilon
+            return quick
         exponent = np.where(values == 0, self.min_exponent, np.frexp(values)[1] - 1)
         exponent = np.maximum(exponent, self.min_exponent) - self.mantissa_bits
         gaps: Array = np.ldexp(np.ones((), values.dtype), exponent)
@@ -46,8 +50,8 @@ class FloatFormat(NamedTuple):
         """float64 `values` rounded once to this precision. Overflow is left to the caller."""
         gap = self.spacing(values)
         with np.errstate(all="ignore"):
-            result: Array = (np.trunc if truncate else np.rint)(values / gap) * gap
-        return result
+            result = (np.trunc if truncate else np.rint)(values / gap) * gap
+        return np.where(np.isfinite(values), result, values)
 
 
 FLOAT_FORMATS = {

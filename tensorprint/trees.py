@@ -88,6 +88,18 @@ def pair(actual: object, expected: object, is_tensor: IsTensor) -> Paired:
     return paired
 
 
+def mapped(tree: Any, convert: Callable[[Any], Any], is_tensor: IsTensor, keys: Keys = ()) -> Any:
+    """A tree that pairs as `tree` does, with each leaf converted."""
+    _check_depth(keys)
+    branches = children(tree, is_tensor)
+    if branches is None:
+        return convert(tree)
+    items = {key: mapped(branches[key], convert, is_tensor, (*keys, key)) for key in branches}
+    if hasattr(tree, "_fields"):
+        return tree._make(items.values())
+    return list(items.values()) if isinstance(tree, list | tuple) else items
+
+
 def path(keys: Keys) -> str:
     """Keys as users write them: `encoder.layers[0].weight`."""
     steps = [f".{key}" if isinstance(key, str) else f"[{key!r}]" for key in keys]

@@ -90,3 +90,15 @@ def _narrow_digits(size: float, layout: FloatFormat) -> tuple[str, int]:
             if low < read_back < high or (wins_ties and read_back in (low, high)):
                 return str(candidate).rstrip("0"), scale + len(str(candidate)) - 1
     raise AssertionError("17 digits always read back")
+
+
+def rounded_up(value: Any) -> str:
+    """A text of three digits that reads back as no less than the positive `value`."""
+    from decimal import ROUND_CEILING, Context, Decimal
+
+    nearest = Context(prec=3).divide(*map(Decimal, value.as_integer_ratio()))
+    if float(nearest) < value:
+        nearest = Context(prec=3, rounding=ROUND_CEILING).divide(
+            *map(Decimal, value.as_integer_ratio())
+        )
+    return significant(max(float(nearest), 5e-324), 3)

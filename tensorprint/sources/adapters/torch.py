@@ -16,6 +16,7 @@ from tensorprint.dtypes import Array, DType
 from tensorprint.errors import TensorPrintError, first_line
 from tensorprint.nditer import Region
 from tensorprint.sources.base import Absent, ArraySource, Source, masked
+from tensorprint.sources.views import Masked
 
 _CARRIERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
 _SCREENING_DEVICES = ("cuda", "cpu")  # They have float64, and keep subnormals.
@@ -45,7 +46,7 @@ def _adapt(tensor: Any) -> Source:
         return Absent(None, _dtype_name(tensor), "a lazy parameter gets them at the first forward")
     tensor = torch.func.debug_unwrap(tensor)
     if isinstance(tensor, torch.masked.MaskedTensor):
-        return _Masked(tensor)
+        return Masked(adapt(tensor._masked_data), adapt(~tensor._masked_mask))
     if reason := _why_absent(tensor):
         known = numpy_dtype(tensor) or _dtype_name(tensor)
         absent = Absent(tensor.shape, known, reason, device=_device(tensor))
@@ -249,15 +250,6 @@ class _PackedFp4(Source):
     @property
     def nbytes(self) -> int:
         return self.size // 2
-
-
-class _Masked(Source):
-    def __init__(self, tensor: Any) -> None:
-        self._data, self._valid = adapt(tensor._masked_data), adapt(tensor._masked_mask)
-        self.shape, self.dtype, self.device = self._data.shape, self._data.dtype, self._data.device
-
-    def read(self, region: Region) -> Array:
-        return masked(self._data.read(region), ~self._valid.read(region))
 
 
 class _Nested(Source):

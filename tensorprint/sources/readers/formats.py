@@ -16,6 +16,7 @@ from tensorprint.nditer import Region
 from tensorprint.sources.base import Absent, Source
 from tensorprint.sources.readers import raw, zarr
 from tensorprint.sources.readers.files import Contents, Refused, reading
+from tensorprint.sources.views import Retyped
 
 _READERS = {
     ".npy": "npy.read", ".npz": "npz.read", ".safetensors": "safetensors.read",
@@ -127,19 +128,3 @@ def _typed(source: Source, dtype: DType | None, label: str, insist: bool) -> Sou
     return Refused(
         source.shape, source.dtype, label, f"{reason} or whichever it is (dtype= in Python)"
     )
-
-
-class Retyped(Source):
-    """The same bits as another type of the same width."""
-
-    def __init__(self, inner: Source, dtype: DType) -> None:
-        self._inner, self._as, self.dtype = inner, dtype, dtypes.native_dtype(dtype)
-        self.shape, self.strides, self.chunks = inner.shape, inner.strides, inner.chunks
-        self.thread_safe, self.portable = inner.thread_safe, inner.portable
-        self.random_access = inner.random_access
-
-    def read(self, region: Region) -> Array:
-        return dtypes.native(self._inner.read(region).view(self._as))
-
-    def take(self, flat: Array) -> Array:
-        return dtypes.native(self._inner.take(flat).view(self._as))

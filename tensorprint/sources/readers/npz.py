@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import struct
 import threading
 import zipfile
@@ -13,13 +14,16 @@ from typing import IO, Any
 
 import numpy as np
 
-from tensorprint.dtypes import Array
+from tensorprint.dtypes import Array, parse_dtype
 from tensorprint.errors import BadFileError
 from tensorprint.sources.base import Source
 from tensorprint.sources.readers import npy
 from tensorprint.sources.readers.files import reading
 from tensorprint.sources.readers.stored import FileStore, ReadBytes, Store, check_fits
+from tensorprint.sources.views import Masked, Retyped
 
+# A failure dump is an .npz with this member, which gives what .npy cannot: see docs/formats.md.
+DUMP_MANIFEST, DUMP_VERSION = "tensorprint.json", 1
 _MAX_DEFLATE_RATIO = 1032
 _PAGE = 2**18
 _MAX_CHECKPOINTS = 256
@@ -37,9 +41,28 @@ def read(path: Path) -> dict[str, Source]:
                 raise BadFileError(f"{path} has two members named {name!r}; write it again")
             label = f"{path}, member {name!r}"
             members[name] = npy.read_store(_store(path, file, entry, label), entry.file_size, label)
+        if DUMP_MANIFEST in archive.namelist():
+            with archive.open(DUMP_MANIFEST) as manifest:
+                return _dumped(path, json.loads(manifest.read(2**26)), members)
         if archive.infolist() and not members:
             raise BadFileError(f"{path} is a zip file with no .npy in it; unpack it first")
     return members
+
+
+def _dumped(path: Path, manifest: Any, members: dict[str, Source]) -> dict[str, Source]:
+    if manifest["version"] != DUMP_VERSION:
+        raise BadFileError(
+            f"{path} is a dump of version {manifest['version']!r}; upgrade tensorprint"
+        )
+    tensors: dict[str, Source] = {}
+    for entry in manifest["tensors"]:
+        source = members[entry["member"]]
+        if "dtype" in entry:
+            source = Retyped(source, parse_dtype(entry["dtype"]))
+        tensors[str(entry["name"])] = (
+            Masked(source, members[entry["mask"]]) if "mask" in entry else source
+        )
+    return tensors
 
 
 def _store(path: Path, file: IO[bytes], entry: zipfile.ZipInfo, label: str) -> Store:

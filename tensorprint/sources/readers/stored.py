@@ -99,6 +99,15 @@ class StoredSource(Source):
     def nbytes(self) -> int:
         return super().nbytes if self._bits is None else stored_size(self._layout, self._bits)
 
+    def unpacked(self, dtype: dtypes.DType, bits: int) -> StoredSource:
+        """These bytes, in row-major order, as a stream of narrower values along the last axis."""
+        layout = Layout(dtype, (*self.shape[:-1], self.shape[-1] * 8 // bits))
+        if self.strides == nditer.row_major_strides(self.shape):
+            return StoredSource(self._store, layout, self._offset, bits)
+        return StoredSource(
+            MemoryStore(self.read(nditer.whole(self.shape)).tobytes()), layout, 0, bits
+        )
+
     def read(self, region: Region) -> Array:
         return self.read_many([region])[0]
 

@@ -1,0 +1,27 @@
+"""Writing a file that is either whole or absent."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO
+
+from tensorprint.errors import UnreadableFileError
+
+
+@contextmanager
+def written_whole(path: Path) -> Iterator[IO[bytes]]:
+    draft = path.parent / f".tensorprint-{os.urandom(6).hex()}.part"
+    try:
+        if path.exists() and not path.is_file():  # Replacing /dev/null would be no favour.
+            raise OSError(0, "it is not a regular file")
+        try:
+            with draft.open("xb") as file:
+                yield file
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+    except OSError as error:
+        raise UnreadableFileError(f"cannot write {path}: {error.strerror or error}") from None

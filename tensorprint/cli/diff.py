@@ -1,0 +1,156 @@
+"""`tensorprint diff`."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from tensorprint import trees
+from tensorprint.api.compare import compare_by, mismatch_rows, screened
+from tensorprint.api.files import written_whole
+from tensorprint.api.results import Comparison
+from tensorprint.cli import flags, output, pairing, rule_flags
+from tensorprint.comparison.criteria import Criteria, prepare
+from tensorprint.config import TensorPrintConfig
+from tensorprint.errors import BadValueError
+from tensorprint.formatting import html, text
+from tensorprint.sources.readers.files import Contents
+from tensorprint.sources.resolve import is_tensor
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = """The status is 0 if they are equal within the rule, 1 if they differ, and 2 for trouble.
+
+examples:
+  tensorprint diff out.npy ref.npy --atol 1e-3
+  tensorprint diff out.bin ref.npy --dtype BF16 --shape 64,128 --ignore-dtype
+  tensorprint diff port.safetensors model.pt --rename 'module.=' --only '*.attention.*'"""
+    parser.add_argument(
+        "actual", type=Path, metavar="ACTUAL", help=f"{flags.FILE_KINDS}; or a folder of them"
+    )
+    parser.add_argument(
+        "expected", type=Path, metavar="EXPECTED", help="the reference, in any of those formats"
+    )
+    names = parser.add_argument_group("pairing by name (each may be repeated)")
+    names.add_argument(
+        "--only", action="append", default=[], metavar="GLOB", help="compare only these names"
+    )
+    names.add_argument(
+        "--rename",
+        action="append",
+        default=[],
+        metavar="OLD=NEW",
+        help="change a prefix of ACTUAL's names, or with stars all of one: '*.gamma=*.weight'",
+    )
+    rule_flags.add_rule_flags(parser)
+    flags.add_raw_flags(parser)
+    group = parser.add_argument_group("output")
+    form = group.add_mutually_exclusive_group()
+    form.add_argument(
+        "--list", action="store_true", help="list every mismatch instead of the report"
+    )
+    form.add_argument(
+        "--json", action="store_true", help="write the result as JSON instead of the report"
+    )
+    form.add_argument("-q", "--quiet", action="store_true", help="give the status alone")
+    group.add_argument(
+        "--html", type=Path, metavar="FILE", help="also write the report with heatmaps"
+    )
+    flags.add_color_flag(group)
+
+
+def run(args: argparse.Namespace) -> int:
+    criteria = rule_flags.criteria(args)
+    if args.html is not None:
+        _check_not_an_input(args.html, args.actual, args.expected)
+    actual, expected = _sides(args)
+    leaves = trees.pair(actual, expected, is_tensor).leaves
+    with output.progress_bar(sum(left.size for left, _ in leaves.values()), enabled=not args.quiet):
+        if args.quiet and args.html is None and screened(actual, expected, criteria):
+            return 0
+        comparison = compare_by(
+            actual,
+            expected,
+            criteria,
+            diagnose=args.html is not None or not (args.quiet or args.list),
+        )
+    if args.html is not None:
+        page = html.page(f"{args.actual} against {args.expected}", comparison.to_html())
+        with written_whole(args.html) as file:
+            file.write(page.encode(errors="replace"))
+    if args.json:
+        output.emit([json.dumps(comparison.to_dict(), indent=2, allow_nan=False)])
+    elif args.list:
+        output.emit(_listing(actual, expected, criteria, comparison))
+    elif not args.quiet:
+        config = TensorPrintConfig(color=args.color)
+        output.emit_lines(rule_flags.in_flags(comparison._lines(config, list_passing=True)), config)
+    return 0 if comparison.ok else 1
+
+
+def _check_not_an_input(target: Path, *inputs: Path) -> None:
+    """Nor may it be a shard or other file that an input names, so only a page is ever replaced."""
+    is_input = any(target.resolve() == path.resolve() for path in inputs)
+    if is_input or (
+        target.is_file()
+        and target.stat().st_size
+        and target.suffix.lower() not in (".html", ".htm")
+    ):
+        raise BadValueError(
+            f"--html would replace {target}, which is not a page; choose another name"
+        )
+
+
+def _sides(args: argparse.Namespace) -> tuple[Contents, Contents]:
+    skipped: list[Path] = []
+    options = flags.raw_options(args)
+    actual, expected = (
+        pairing.contents_of(path, options, skipped) for path in (args.actual, args.expected)
+    )
+    if skipped and not args.quiet:
+        names = ", ".join(text.escaped(str(path)) for path in skipped[:4]) + ", ..." * (
+            len(skipped) > 4
+        )
+        print(
+            f"tensorprint: skipped {text.counted(len(skipped), 'file')} in no tensor format: {names}",
+            file=sys.stderr,
+        )
+    if isinstance(actual, dict):
+        actual = pairing.selected(pairing.renamed(actual, args.rename), args.only)
+    if isinstance(expected, dict):
+        expected = pairing.selected(expected, args.only)
+    if isinstance(actual, dict) and isinstance(expected, dict):
+        if not actual and not expected:
+            raise BadValueError(
+                f"no tensor fits --only {args.only[0]!r}"
+                if args.only
+                else "neither side holds a tensor"
+            )
+        if list(actual) != ["tensor"] or list(expected) != ["tensor"]:  # A dump of a lone tensor.
+            return actual, expected
+    return _lone(actual, args.actual), _lone(expected, args.expected)
+
+
+def _lone(contents: Contents, path: Path) -> Contents:
+    if isinstance(contents, dict) and len(contents) != 1:
+        raise BadValueError(
+            f"{path} gives {text.counted(len(contents), 'tensor')} and the other side one; pick one with --only NAME"
+        )
+    return next(iter(contents.values())) if isinstance(contents, dict) else contents
+
+
+def _listing(
+    actual: Contents, expected: Contents, criteria: Criteria, comparison: Comparison
+) -> Iterator[str]:
+    if not isinstance(actual, dict) or not isinstance(expected, dict):
+        job = prepare(actual, expected, criteria)
+        yield from [str(comparison)] if job.shapes_differ else mismatch_rows(job, None)
+        return
+    yield str(comparison).partition("\n\n")[0]
+    for name, leaf in comparison.leaves.items():
+        if leaf.first is not None:
+            yield f"\n\n{text.escaped(name)}\n"
+            yield from mismatch_rows(prepare(actual[name], expected[name], criteria), None)

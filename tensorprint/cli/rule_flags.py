@@ -1,0 +1,76 @@
+"""The flags that say what counts as equal."""
+
+from __future__ import annotations
+
+import argparse
+from decimal import Decimal
+
+from tensorprint.comparison.criteria import Criteria
+from tensorprint.comparison.rules import Bitwise, Ulp
+from tensorprint.formatting.styles import Line, Span
+
+_FLAG_FOR_KEYWORD = {"check_dtype=False": "--ignore-dtype", "equal_nan=True": "--equal-nan"}
+
+
+def _count_or_share(text: str) -> float:
+    try:
+        return (
+            int(text)
+            if text.isdecimal()
+            else float(Decimal(text[:-1]) / 100 if text.endswith("%") else text)
+        )
+    except (ValueError, ArithmeticError):
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not a count, or a share such as 0.01 or 1%"
+        ) from None
+
+
+def add_rule_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group(
+        "what counts as equal (default: torch's tolerances for the dtype)"
+    )
+    group.add_argument("--rtol", type=float, help="allow rtol * |expected|; alone, it makes atol 0")
+    group.add_argument(
+        "--atol", type=_number, help="allow this absolute error; alone, it makes rtol 0"
+    )
+    group.add_argument("--ulp", type=int, metavar="N", help="allow N representable values")
+    group.add_argument("--bitwise", action="store_true", help="require the same bits")
+    group.add_argument("--equal-nan", action="store_true", help="NaN equals NaN")
+    group.add_argument(
+        "--outliers",
+        type=_count_or_share,
+        default=0,
+        metavar="N",
+        help="let a count, or a share such as 0.01, of finite mismatches pass",
+    )
+    group.add_argument(
+        "--ignore-dtype", action="store_true", help="compare the values of differing dtypes"
+    )
+
+
+def _number(text: str) -> float:
+    """An integer stays one: 2^64 - 1 is no float."""
+    try:
+        return int(text) if text.isdecimal() else float(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number") from None
+
+
+def criteria(args: argparse.Namespace) -> Criteria:
+    if (args.rtol is not None or args.atol is not None) + (args.ulp is not None) + args.bitwise > 1:
+        args.parser.error("--rtol and --atol, --ulp and --bitwise are three rules; choose one")
+    rule = Bitwise() if args.bitwise else None if args.ulp is None else Ulp(args.ulp)
+    return Criteria.checked(
+        rule, args.rtol, args.atol, args.equal_nan, not args.ignore_dtype, args.outliers
+    )
+
+
+def in_flags(lines: list[Line]) -> list[Line]:
+    """A report whose advice names the command's flags, and not Python's keywords."""
+
+    def translated(span: Span) -> Span:
+        for keyword, flag in _FLAG_FOR_KEYWORD.items():
+            span = Span(span.text.replace(keyword, flag), span.role)
+        return span
+
+    return [list(map(translated, line)) for line in lines]

@@ -1,0 +1,1 @@
+"""Verdicts and measurements of two tensors, as data. The words are in `reports`."""

@@ -1,0 +1,169 @@
+"""From a caller's arguments to one job: two sources, a rule, and how strictly to apply it."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+import numbers
+from collections.abc import Sequence
+from fractions import Fraction
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tensorprint import dtypes, trees
+from tensorprint.comparison.pair import Pair
+from tensorprint.comparison.rules import Judgement, Rule, Tolerance
+from tensorprint.dtypes import Array, DType
+from tensorprint.errors import BadTypeError, BadValueError
+from tensorprint.sources.base import ArraySource, Source, split_mask
+from tensorprint.sources.resolve import as_leaf_source, as_source
+
+# torch.testing's (rtol, atol), by the format of a float or of a complex number's parts.
+_DEFAULT_TOLERANCES = {
+    "FP128": (1e-7, 1e-7),
+    "FP64": (1e-7, 1e-7),
+    "FP32": (1.3e-6, 1e-5),
+    "FP16": (1e-3, 1e-5),
+    "BF16": (1.6e-2, 1e-5),
+}
+
+
+class Criteria(NamedTuple):
+    rule: Rule | None = None  # None for the dtypes' defaults
+    equal_nan: bool = False
+    check_dtype: bool = True
+    outliers: float = 0
+
+    @classmethod
+    def checked(
+        cls,
+        rule: Rule | None,
+        rtol: float | None,
+        atol: float | None,
+        equal_nan: bool,
+        check_dtype: bool = True,
+        outliers: Any = 0,
+    ) -> Criteria:
+        if rule is not None and not isinstance(rule, Rule):
+            raise BadTypeError(
+                f"rule={rule!r} is not a rule such as tp.Tolerance(rtol, atol); give rtol= and atol= by keyword"
+            )
+        if rtol is not None or atol is not None:
+            if rule is not None:
+                raise BadValueError(f"both {rule!r} and rtol or atol were given; keep one")
+            rule = Tolerance(0 if rtol is None else rtol, 0 if atol is None else atol)
+        if outliers != 0:
+            is_count = isinstance(outliers, numbers.Integral)
+            is_number = isinstance(outliers, numbers.Real) and not isinstance(outliers, bool)
+            if not is_number or not 0 <= outliers < (math.inf if is_count else 1):
+                raise BadValueError(
+                    f"outliers={outliers!r} is not allowed; use a count, or a share below 1"
+                )
+            outliers = int(outliers) if is_count else float(outliers)
+        return cls(rule, bool(equal_nan), bool(check_dtype), outliers)
+
+
+@dataclasses.dataclass(frozen=True)
+class Judge:
+    """A rule as it applies to blocks of one comparison. It holds no data, so it can travel."""
+
+    rule: Rule
+    equal_nan: bool
+
+    def __call__(self, pair: Pair) -> Judgement:
+        return self.rule._judge(pair, self.equal_nan)
+
+    def mismatches(self, arrays: Sequence[Array]) -> Array:
+        """For arrays of any one shape, which may be masked: actual, expected and the operands."""
+        (actual, hides_actual), (expected, hides_expected), *operands = map(split_mask, arrays)
+        with np.errstate(all="ignore"):
+            pair = Pair(actual.ravel(), expected.ravel(), [each.ravel() for each, _ in operands])
+            bad = self(pair).bad.reshape(actual.shape)
+        if hides_actual is None and hides_expected is None:
+            return bad
+        left, right = (
+            np.False_ if mask is None else mask for mask in (hides_actual, hides_expected)
+        )
+        return np.where(left | right, left ^ right, bad)
+
+
+class Job(NamedTuple):
+    actual: Source
+    expected: Source
+    operands: Sequence[Source]
+    judge: Judge
+    dtypes_differ: bool  # and it matters
+    allowed_outliers: int
+
+    @property
+    def sources(self) -> list[Source]:
+        return [self.actual, self.expected, *self.operands]
+
+    @property
+    def shapes_differ(self) -> bool:
+        return self.actual.shape != self.expected.shape
+
+
+def prepare(actual: object, expected: object, criteria: Criteria, path: str | None = None) -> Job:
+    """`path` names the leaf, if the two are leaves of trees."""
+    convert, where = (as_source, "") if path is None else (as_leaf_source, f" at {path}")
+    left = convert(actual).with_values(f"actual{where}")
+    right = convert(expected).with_values(f"expected{where}")
+    left_is_python, right_is_python = _is_python(actual), _is_python(expected)
+    deciding = (left.dtype, right.dtype)
+    if left_is_python and not right_is_python:
+        left, deciding = _as_floats_of(left, right.dtype), (right.dtype, right.dtype)
+    elif right_is_python and not left_is_python:
+        right, deciding = _as_floats_of(right, left.dtype), (left.dtype, left.dtype)
+    rule = criteria.rule or default_tolerance(*deciding)
+    dtypes_matter = (
+        criteria.check_dtype and rule._checks_dtype and not (left_is_python or right_is_python)
+    )
+    are_strings = left.dtype.kind == right.dtype.kind and left.dtype.kind in "SU"
+    outliers = criteria.outliers
+    return Job(
+        left,
+        right,
+        rule._operands(left, right) if left.shape == right.shape else (),
+        Judge(rule, criteria.equal_nan),
+        dtypes_matter and left.dtype != right.dtype and not are_strings,
+        # By its decimal text, so that 0.29 of 100 is 29.
+        outliers if isinstance(outliers, int) else int(Fraction(repr(outliers)) * left.size),
+    )
+
+
+@functools.cache
+def default_tolerance(left: DType, right: DType) -> Tolerance:
+    """The looser of the two dtypes' defaults."""
+    formats = (dtypes.info(dtype).format for dtype in (left, right))
+    defaults = [
+        _DEFAULT_TOLERANCES.get(each.short_name if each else "", (0, 0)) for each in formats
+    ]
+    return Tolerance(*map(max, zip(*defaults, strict=True)))
+
+
+def _is_python(value: object) -> bool:
+    return not isinstance(value, np.generic) and trees.is_literal(value)
+
+
+def _as_floats_of(literal: Source, dtype: DType) -> Source:
+    """Python floats, rounded as the other side would store them."""
+    target, own = dtypes.info(dtype), dtypes.info(literal.dtype)
+    if target.format is None or own.format is None or not isinstance(literal, ArraySource):
+        return literal
+    layout, values = (
+        target.format,
+        literal.array.reshape(-1).astype(np.result_type(literal.dtype, np.float64)),
+    )
+    parts = values.view(values.real.dtype)
+    with np.errstate(all="ignore"):
+        rounded = layout.rounded(parts) if layout.bits < 64 else parts
+        # What the format cannot hold stays as it is: 1e10 must not become float16's inf.
+        rounded = np.where(np.abs(rounded) <= layout.largest, rounded, parts).view(values.dtype)
+        if own.kind == "float" or target.kind == "complex":
+            cast = rounded.astype(dtype)
+            if np.array_equal(dtypes.widen(cast), rounded, equal_nan=True):
+                rounded = cast
+    return ArraySource(rounded.reshape(literal.shape))

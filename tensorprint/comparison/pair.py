@@ -1,0 +1,157 @@
+"""Two runs of elements, and their differences in a type where nothing wraps or is rounded away."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tensorprint import dtypes
+from tensorprint.comparison import ulp
+from tensorprint.dtypes import Array
+from tensorprint.sources.passes import scratch
+
+_NOWHERE = np.zeros(0, np.intp)
+
+
+class Pair:
+    """Flat `actual` and `expected` of one length, as stored, with any `operands` of the rule.
+
+    `a` and `e` are their values in one type that holds both exactly. `error` is `|a - e|` and
+    `magnitude` is `|e|`; at the `nonfinite` positions they are 0 and 1. Use it under
+    `np.errstate(all="ignore")`. A `transient` pair borrows buffers that the next one overwrites.
+    """
+
+    a: Array
+    e: Array
+    error: Array
+    magnitude: Array
+
+    def __init__(
+        self,
+        actual: Array,
+        expected: Array,
+        operands: Sequence[Array] = (),
+        *,
+        transient: bool = False,
+    ) -> None:
+        self.actual, self.expected, self.operands = actual, expected, operands
+        self._transient = transient
+        self.nonfinite = self.overflowed = _NOWHERE
+        kinds = {_kind(actual), _kind(expected)}
+        self.is_text, self.is_integer = "text" in kinds, kinds <= {"int", "bool"}
+        if self.is_text:
+            self._compare_as_text()
+        elif self.is_integer and max(actual.itemsize, expected.itemsize) == 8:
+            self._subtract_integers()
+        else:
+            self._subtract_floats("complex" in kinds)
+
+    def buffer(self, name: str, dtype: np.typing.DTypeLike) -> Array:
+        size = self.actual.size
+        return scratch(name, size, dtype) if self._transient else np.empty(size, dtype)
+
+    def largest_error(self) -> Any:
+        """Exact for integers. A float difference beyond the largest float is given as an int."""
+        if self.is_integer:
+            return int(self.error.max())
+        if self.overflowed.size and np.isinf(self.error[self.overflowed]).any():
+            return 4 * int(self.quartered()[0].max())
+        return self.error.max().item()
+
+    def largest_relative_error(self) -> float:
+        """Infinite if something differs from an expected 0."""
+        error = self.error if self.error.dtype.kind == "f" else as_floats(self.error)
+        relative = np.divide(error, self.magnitude, out=self.buffer("relative", error.dtype))
+        if self.overflowed.size:
+            relative[self.overflowed] = np.divide(*self.quartered())
+        return float(np.fmax.reduce(relative, initial=0))  # fmax skips the NaN of 0 / 0.
+
+    def quartered(self) -> tuple[Array, Array]:
+        """A quarter of the error and of the magnitude, at the positions where one `overflowed`."""
+        a, e = self.a[self.overflowed] / 4, self.e[self.overflowed] / 4
+        return np.abs(a - e), np.abs(e)
+
+    def ulps(self) -> Array:
+        """How many of actual's representable values apart they are; 0 where not finite."""
+        if dtypes.info(self.actual.dtype).format is None:
+            return np.ceil(self.error) if self.error.dtype.kind == "f" else self.error
+        distances = ulp.distances(self.actual, self.expected, self.a, self.e, self.nonfinite)
+        distances[self.nonfinite] = 0
+        return distances
+
+    def _subtract_floats(self, is_complex: bool) -> None:
+        a, e = (_numeric(side) for side in (self.actual, self.expected))
+        is_long = any(side.dtype.kind in "iu" and side.itemsize == 8 for side in (a, e))
+        common = np.result_type(a, e, np.longdouble if is_long else np.float64)
+        self.a, self.e = self._cast("a", a, common), self._cast("e", e, common)
+        if is_complex:
+            self.error, self.magnitude = np.abs(self.a - self.e), np.abs(self.e)
+        else:
+            self.error = np.subtract(self.a, self.e, out=self.buffer("error", common))
+            np.abs(self.error, out=self.error)
+            self.magnitude = np.abs(self.e, out=self.buffer("magnitude", common))
+        if is_complex or not np.isfinite(self.error.max(initial=0)):
+            odd = np.flatnonzero(~(np.isfinite(self.error) & np.isfinite(self.magnitude)))
+            finite = np.isfinite(self.a[odd]) & np.isfinite(self.e[odd])
+            self.nonfinite, self.overflowed = odd[~finite], odd[finite]
+            self.error[self.nonfinite], self.magnitude[self.nonfinite] = 0, 1
+
+    def _cast(self, name: str, values: Array, dtype: dtypes.DType) -> Array:
+        if values.dtype == dtype:
+            return values
+        cast = self.buffer(name, dtype)
+        cast[...] = values
+        return cast
+
+    def _subtract_integers(self) -> None:
+        a, e = dtypes.widen(self.actual), dtypes.widen(self.expected)
+        low, high = (
+            min(int(x.min(initial=0)) for x in (a, e)),
+            max(int(x.max(initial=0)) for x in (a, e)),
+        )
+        fits = -(2**63) <= low and high < (2**63 if low < 0 else 2**64)
+        common = object if not fits else np.int64 if low < 0 else np.uint64
+        self.a, self.e = a.astype(common, copy=False), e.astype(common, copy=False)
+        # Larger minus smaller, as uint64: the gap between two int64 values can overflow int64.
+        gap = np.maximum(self.a, self.e) - np.minimum(self.a, self.e)
+        self.error = gap.view(np.uint64) if fits else gap
+        self.magnitude = np.abs(as_floats(self.e))
+
+    def _compare_as_text(self) -> None:
+        self.a, self.e = self.actual, self.expected
+        if self.a.dtype.kind == self.e.dtype.kind and self.a.dtype.kind in "SUMm":
+            same = (self.a == self.e) | ((self.a != self.a) & (self.e != self.e))  # NaT
+        else:
+            same = np.array([_same(x, y) for x, y in zip(self.a, self.e, strict=True)], bool)
+        self.error, self.magnitude = (~same).astype(np.float64), np.ones(same.shape)
+
+
+def as_floats(values: Array) -> Array:
+    """Whole numbers, which may be Python's and of any size, as float64."""
+    if values.dtype == object:
+        return np.array([float(n) if abs(n) < 2**1023 else math.inf for n in values], np.float64)
+    return values.astype(np.float64)
+
+
+def _kind(values: Array) -> str:
+    if values.dtype == object and values.size:
+        types = set(map(type, values))
+        if types <= {int, bool}:
+            return "int"
+        if types <= {int, bool, float} and all(abs(n) < 2**63 for n in values if type(n) is int):
+            return "float"
+    return dtypes.info(values.dtype).kind
+
+
+def _numeric(values: Array) -> Array:
+    return values.astype(np.longdouble) if values.dtype == object else dtypes.widen(values)
+
+
+def _same(left: Any, right: Any) -> bool:
+    try:
+        return left is right or bool(left == right)
+    except (TypeError, ValueError):
+        return False

@@ -1,0 +1,85 @@
+"""Small unstructured errors, of the size that lower precision or another summation order gives."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from tensorprint.diagnosis import words
+from tensorprint.diagnosis.evidence import Claim, Cloud, Evidence, share
+from tensorprint.diagnosis.places import find_place
+from tensorprint.dtypes import FLOAT_FORMATS, Array
+from tensorprint.formatting import numbers
+
+# What leaves errors of up to this size, as a share of the values' size.
+_SOURCES = (
+    (1e-12, "float64 rounding"),
+    (3e-5, "float32 rounding"),
+    (1.2e-3, "float16 or tf32 precision"),
+    (2e-2, "bfloat16 precision"),
+)
+
+
+def relative_errors(evidence: Evidence, cloud: Cloud) -> Array:
+    """Beside the value or the tensor's typical size, if that is more: a sum's error ignores how
+    much of it cancels."""
+    errors: Array = np.abs(cloud.a - cloud.e) / np.maximum(
+        np.abs(cloud.e), evidence.typical_size or np.nan
+    )
+    return errors
+
+
+def detect(evidence: Evidence, *, beside_bug: bool = False) -> Claim | None:
+    formats = [each.format for each in evidence.types]
+    if any(layout is None for layout in formats):
+        return None
+    epsilon = max(layout.epsilon for layout in formats if layout is not None)
+    wrong, right = (
+        relative_errors(evidence, evidence.wrong),
+        relative_errors(evidence, evidence.right.thinned(8192)),
+    )
+    right, wrong_share = right[np.isfinite(right)], evidence.total / evidence.size
+    level = np.sqrt(
+        wrong_share * np.mean(wrong**2) + (1 - wrong_share) * np.sum(right**2) / max(right.size, 1)
+    )
+    ceiling = max(_SOURCES[-1][0], epsilon)
+    if not (0 < level <= ceiling and wrong.max() <= min(10 * ceiling, 0.5)):
+        return None
+    worst = evidence.outcome.worst_finite
+    if not beside_bug and worst is not None and worst.errors is not None:
+        size = max(abs(worst.expected.item()), evidence.typical_size)
+        if worst.errors[0] > size * 4 * wrong.max():
+            return None  # A gross error that the sample missed.
+    if not _is_everywhere(evidence, wrong, right, epsilon) or _follows_the_values(evidence):
+        return None
+    source = next((name for limit, name in _SOURCES if level <= limit), "8-bit precision")
+    if level <= 16 * epsilon and epsilon >= FLOAT_FORMATS["float16"].epsilon:
+        source = f"rounding in {min(evidence.types, key=lambda each: each.bits).name}"
+    statement = (
+        f"the errors look like rounding noise: they have no pattern, and are about {words.number(level, 2)}"
+        f" of the values' size, as {source} or another summation order gives"
+    )
+    advice = ""
+    if not beside_bug and evidence.outcome.suggests_tolerance:
+        advice = f"If that is expected, atol={numbers.rounded_up(2 * evidence.outcome.max_abs_error)} passes with room to spare."
+    return Claim("noise", statement, np.ones(wrong.size, bool), advice=advice)
+
+
+def _is_everywhere(evidence: Evidence, wrong: Array, right: Array, epsilon: float) -> bool:
+    """Noise touches the passing elements too, and the mismatches are only its tail."""
+    touched = right[right > 0]
+    if touched.size >= 8 and np.quantile(touched, 0.9) * 12 >= np.median(wrong):
+        return np.quantile(touched, 0.9) * 3 >= np.median(wrong) or find_place(evidence) is None
+    if find_place(evidence) is not None:
+        return False
+    return wrong.size >= 4 and (
+        wrong.max() <= 4 * epsilon or (evidence.total > 0.3 * evidence.size and wrong.size >= 16)
+    )
+
+
+def _follows_the_values(evidence: Evidence) -> bool:
+    """A wrong formula gives like values like errors; noise does not."""
+    cloud = evidence.spread
+    cloud = cloud.subset(np.isfinite(cloud.a - cloud.e))
+    errors = (cloud.a - cloud.e)[np.unique(cloud.e, return_index=True)[1]]
+    signs = np.sign(errors.real[errors != 0])
+    return signs.size >= 16 and share(signs[1:] == signs[:-1]) > 0.9

@@ -1,0 +1,89 @@
+"""The text that the plugin adds to one failure."""
+
+from __future__ import annotations
+
+import shlex
+import sys
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tensorprint import trees
+from tensorprint.api.compare import compare
+from tensorprint.comparison.rules import Bitwise, Tolerance, Ulp
+from tensorprint.errors import TensorPrintError
+from tensorprint.pytest_plugin.calls import FailedCall
+from tensorprint.pytest_plugin.dumps import save_failure
+from tensorprint.sources.resolve import is_tensor
+
+
+def explain(call: FailedCall, test_id: str, dump_folder: Path | None) -> str:
+    sides, parts = (call.actual, call.expected), []
+    if not call.has_report:
+        if not all(map(_is_inert, sides)):
+            return ""
+        sides = _as_compared(call)
+        comparison = compare(*sides, **call.criteria)
+        if comparison.ok:  # It failed on something that we do not judge, such as the device.
+            return ""
+        parts.append(comparison.format(color=False))
+    if dump_folder is not None:
+        try:
+            paths = save_failure(dump_folder, test_id, *sides)
+        except (OSError, TensorPrintError) as error:
+            parts.append(f"Not saved: {error}")
+        else:
+            command = shlex.join(["tensorprint", "diff", *map(str, paths), *_flags(call.criteria)])
+            parts.append(f"Both sides are saved. To look again:\n  {command}")
+    return "\n\n".join(parts)
+
+
+def _is_inert(value: object) -> bool:
+    """Whether reading it runs no code of the user's, as a lazy array or a container might."""
+    if type(value).__module__ in ("builtins", "collections") or isinstance(value, tuple):
+        if isinstance(value, dict | list | tuple) and not trees.is_literal(value):
+            return all(map(_is_inert, value.values() if isinstance(value, dict) else value))
+        return trees.is_literal(value)
+    return type(value).__module__.partition(".")[0] in (
+        "numpy",
+        "ml_dtypes",
+        "torch",
+        "jaxlib",
+    ) and (is_tensor(value) or isinstance(value, np.generic))
+
+
+def _as_compared(call: FailedCall) -> tuple[Any, Any]:
+    """The two sides as the function that failed saw them."""
+    sides = [call.actual, call.expected]
+    if call.broadcasts == "never":
+        return sides[0], sides[1]
+    torch = sys.modules.get("torch")
+    if torch and all(isinstance(side, torch.Tensor) for side in sides):
+        left, right = torch.broadcast_tensors(*sides)
+        return left, right
+    left, right = map(np.asanyarray, sides)
+    if left.shape != right.shape and (call.broadcasts == "always" or 0 in (left.ndim, right.ndim)):
+        shape = np.broadcast_shapes(left.shape, right.shape)
+        left, right = (
+            side if side.shape == shape else np.broadcast_to(side, shape) for side in (left, right)
+        )
+    return left, right
+
+
+def _flags(criteria: dict[str, Any]) -> list[str]:
+    rule = criteria.get("rule")
+    values = {name: criteria.get(name) for name in ("rtol", "atol")}
+    if isinstance(rule, Tolerance):
+        values = {"rtol": rule.rtol, "atol": rule.atol}
+    values |= {
+        "ulp": rule.n if isinstance(rule, Ulp) else None,
+        "outliers": criteria.get("outliers") or None,
+    }
+    switches = {
+        "--bitwise": isinstance(rule, Bitwise),
+        "--equal-nan": criteria.get("equal_nan"),
+        "--ignore-dtype": not criteria.get("check_dtype", True),
+    }
+    valued = [f"--{name}={value}" for name, value in values.items() if value is not None]
+    return [*valued, *(flag for flag, is_on in switches.items() if is_on)]

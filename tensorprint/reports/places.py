@@ -1,0 +1,145 @@
+"""The parts of a report that show where: windows on the values, and a map of the mismatches."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from tensorprint import nditer
+from tensorprint.comparison.outcome import Outcome, Patch
+from tensorprint.config import TensorPrintConfig
+from tensorprint.dtypes import Array
+from tensorprint.formatting import text
+from tensorprint.formatting.pairs import PairFormat, with_bits
+from tensorprint.formatting.styles import Line, Span, aligned, line_width, stripped
+from tensorprint.reports.heatmap import cell_size_text
+from tensorprint.sources.base import masked
+from tensorprint.summary.grid import Grid
+
+_MAP_ROWS, _MAP_COLUMNS = 8, 64
+_GAP = "     "
+
+
+def index_text(index: Sequence[object]) -> str:
+    return text.shortened(text.bracketed(index), 60)
+
+
+def corner(title: str, patch: Patch, config: TensorPrintConfig, width: int) -> list[Line]:
+    """The first rows and columns of one side."""
+    values = _flat(patch)
+    texts = [left for left, _ in PairFormat(values, values, config).columns()]
+    columns = range(patch.mask.shape[1])
+    while (
+        max(map(line_width, lines := _table(title, patch, texts, None, columns))) > width
+        and len(columns) > 1
+    ):
+        columns = columns[:-1]
+    return lines
+
+
+def neighbourhood(outcome: Outcome, config: TensorPrintConfig, width: int) -> list[Line]:
+    """Both sides around the worst element: next to each other if four columns fit, else stacked."""
+    assert outcome.around is not None and outcome.worst is not None
+    actual, expected, bad = outcome.around
+    if bad.size == 1:
+        return []
+    sides = (_flat(actual), _flat(expected))
+    left, right = zip(
+        *with_bits(PairFormat(*sides, config).columns(), *sides, bad.ravel()), strict=True
+    )
+    centre, available = outcome.worst.index[-1] - actual.region[-1].start, bad.shape[1]
+
+    def tables(count: int) -> tuple[list[Line], list[Line]]:
+        columns = nditer.Shown.around(available, count, centre).head
+        return _table("actual", actual, left, bad, columns), _table(
+            "expected", expected, right, None, columns
+        )
+
+    title = [
+        Span(f"Around {index_text(outcome.worst.index)}", "heading"),
+        Span(" (* differs)", "faint"),
+    ]
+    for count in range(available, min(available, 4) - 1, -1):
+        first, second = tables(count)
+        span = max(map(line_width, first))
+        lines = [
+            [*a, Span(" " * (span - line_width(a)) + _GAP), *e]
+            for a, e in zip(first, second, strict=True)
+        ]
+        if max(map(line_width, lines)) <= width:
+            return [title, *lines]
+    stacked = (
+        [line for table in tables(count) for line in table] for count in range(available, 0, -1)
+    )
+    return [title, *next((lines for lines in stacked if max(map(line_width, lines)) <= width), [])]
+
+
+def _flat(patch: Patch) -> Array:
+    return (
+        masked(patch.values.ravel(), patch.mask.ravel())
+        if patch.mask.any()
+        else patch.values.ravel()
+    )
+
+
+def _table(
+    title: str, patch: Patch, texts: Sequence[str], bad: Array | None, columns: range
+) -> list[Line]:
+    region, (height, length) = patch.region, patch.mask.shape
+    mark = " " * (bad is not None)
+    labels = [f"{region[-1].start + column}{mark}" if region else "" for column in columns]
+    rows = [[Span(f"  {title}", "heading"), *(Span(label, "faint") for label in labels)]]
+    for row in range(height):
+        rows.append([Span(str(region[-2].start + row) if len(region) > 1 else "", "faint")])
+        for column in columns:
+            cell = texts[row * length + column]
+            rows[-1].append(
+                Span(f"{cell}*", "bad")
+                if bad is not None and bad[row, column]
+                else Span(cell + mark)
+            )
+    return aligned(rows, ">" * len(rows[0]), " " if mark else "  ")
+
+
+def mismatch_map(outcome: Outcome, width: int) -> list[Line]:
+    """All axes but the last run down the page, each row labelled with the index that it starts at."""
+    fine, shape = outcome.grid, outcome.actual.shape
+    assert fine is not None and outcome.counts is not None
+    if outcome.around is not None and outcome.around.bad.size == outcome.actual.size:
+        return []  # The window already shows every element.
+    grid = Grid.over(shape, _MAP_ROWS, _MAP_COLUMNS if width >= 80 else _MAP_COLUMNS // 4)
+    counts, sizes = _coarsened(outcome.counts, fine, grid), grid.cell_sizes()
+    symbols = np.select([counts == 0, counts == sizes, counts * 2 >= sizes], [".", "#", "+"], ":")
+    if outcome.hard_counts is not None:
+        symbols[_coarsened(outcome.hard_counts, fine, grid) > 0] = "!"
+    meanings = {"#": "all wrong", "+": "half or more", ":": "some", "!": "NaN, inf or masked"}
+    legend = ", ".join(
+        f"{symbol} {meaning}" for symbol, meaning in meanings.items() if symbol in symbols
+    )
+    rows = []
+    for nth, cells in enumerate(symbols):
+        start = nditer.unravel(nth * grid.cell_rows, shape[:-1])
+        label = text.bracketed(start) if len(start) > 1 else "".join(map(str, start))
+        rows.append(
+            [
+                Span("  " + text.shortened(label, width - symbols.shape[1] - 4), "faint"),
+                Span("".join(cells)),
+            ]
+        )
+    title = [Span("Where", "heading"), Span(f" ({cell_size_text(grid)}; {legend})", "faint")]
+    if line_width(title) > width:
+        heading = [
+            [title[0], Span(f" ({cell_size_text(grid)})", "faint")],
+            [Span(f"  {legend}", "faint")],
+        ]
+    else:
+        heading = [title]
+    return [*heading, *map(stripped, aligned(rows, "<<"))]
+
+
+def _coarsened(counts: Array, fine: Grid, coarse: Grid) -> Array:
+    steps = (coarse.cell_rows // fine.cell_rows, coarse.cell_columns // fine.cell_columns)
+    for axis, step in enumerate(steps):
+        counts = np.add.reduceat(counts, np.arange(0, counts.shape[axis], step), axis)
+    return counts

@@ -1,0 +1,213 @@
+"""`check_result`: from paths and flags to one of the checker's statuses."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import json
+import os
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from tensorprint import dtypes, trees
+from tensorprint.api.compare import compare
+from tensorprint.api.results import Comparison
+from tensorprint.dtypes import Array
+from tensorprint.errors import (
+    BadValueError,
+    MissingFileError,
+    TensorPrintError,
+    did_you_mean,
+    first_line,
+)
+from tensorprint.formatting.text import escaped
+from tensorprint.sources.readers.files import reading
+from tensorprint.sources.views import Computed, Stretched
+from tensorprint.tosa import files, plain, settings
+from tensorprint.tosa.rule import Compliance
+from tensorprint.tosa.settings import Settings
+
+PathLike: TypeAlias = "str | os.PathLike[str]"
+
+
+class Status(enum.IntEnum):
+    """The exit statuses of Arm's result checker."""
+
+    PASS = 0
+    MISSING_FILE = 1
+    INCORRECT_FORMAT = 2
+    MISMATCH = 3
+    INTERNAL_ERROR = 4
+
+
+@dataclasses.dataclass(frozen=True)
+class CheckResult:
+    """`comparison` is None if the check ended before any values were compared."""
+
+    status: Status
+    message: str
+    comparison: Comparison | None = None
+
+
+def check_result(
+    ref_path: PathLike,
+    imp_path: PathLike,
+    *,
+    fp_tolerance: float = 1e-3,
+    test_path: PathLike | None = None,
+    bnd_result_path: PathLike | None = None,
+    ofm_name: str | None = None,
+    verify_lib_path: PathLike | None = None,
+    verify_path: PathLike | None = None,
+    quantize_tolerance: int = 0,
+    bf16: bool = False,
+) -> CheckResult:
+    """Check a result file as `tensorprint check` does. Trouble is a status, not an exception.
+
+    `verify_lib_path` and `verify_path` are accepted for existing scripts, and not needed.
+
+    >>> np.save("ref.npy", np.int8([1, 2]))
+    >>> np.save("imp.npy", np.int8([1, 3]))
+    >>> check_result("ref.npy", "imp.npy", quantize_tolerance=1).status
+    <Status.PASS: 0>
+    """
+    try:
+        test = None if test_path is None else _Test(Path(test_path), ofm_name)
+        if test is not None and test.entries is not None:
+            comparison, note = test.check(ref_path, imp_path, bnd_result_path)
+        else:
+            comparison, note = plain.check(
+                Path(ref_path), Path(imp_path), fp_tolerance, quantize_tolerance, bf16
+            )
+        status = Status.PASS if comparison.ok else Status.MISMATCH
+        report = comparison.format(color=False)
+        lines = [
+            f"{status.name}: {escaped(os.fspath(imp_path))}",
+            note,
+            report.partition("\n")[0] if comparison.ok else report,
+        ]
+        return CheckResult(status, "\n".join(filter(None, lines)), comparison)
+    except files.UnfitError as error:
+        return CheckResult(Status.MISMATCH, escaped(f"MISMATCH: {error}"))
+    except MissingFileError as error:
+        return CheckResult(Status.MISSING_FILE, escaped(str(error)))
+    except TensorPrintError as error:
+        return CheckResult(Status.INCORRECT_FORMAT, escaped(str(error)))
+    except Exception as error:
+        return CheckResult(
+            Status.INTERNAL_ERROR,
+            escaped(f"internal error: {type(error).__name__}: {first_line(error)}"),
+        )
+
+
+class _Test:
+    """A test's desc.json, and the output of it that is being checked."""
+
+    def __init__(self, folder: Path, ofm_name: str | None) -> None:
+        self._path = folder / "desc.json"
+        if not self._path.is_file():
+            raise MissingFileError(
+                f"{self._path}: no such file"
+                if folder.is_dir()
+                else f"{folder}: no such test folder"
+            )
+        with reading(self._path, "read as JSON"):
+            desc = json.loads(self._path.read_bytes())
+        self.entries = self._field(desc, "meta", "compliance")
+        if self.entries is not None:
+            self.entries = self._field(desc, "meta", "compliance", "tensors") or {}
+        names = desc.get("ofm_name")
+        if (
+            not isinstance(names, list)
+            or not names
+            or not all(isinstance(name, str) for name in names)
+        ):
+            raise BadValueError(
+                f"{self._path}: ofm_name must be a list of the outputs' names, not {names!r}"
+            )
+        if ofm_name is None and len(names) > 1:
+            raise MissingFileError(
+                f"the test has several outputs; choose one of {', '.join(names)} with --ofm-name"
+            )
+        self._name: str = names[0] if ofm_name is None else ofm_name
+
+    def check(self, ref: PathLike, imp: PathLike, bnd: PathLike | None) -> tuple[Comparison, str]:
+        own = self._settings(self._name)
+        if own.needs_bounds and bnd is None:
+            raise MissingFileError(
+                f"mode {own.mode} needs the bounds file; give it with --bnd-result-path"
+            )
+        marks = own.older_marks
+        note = (
+            f"This is an older test ({', '.join(marks)}), judged by the older rules."
+            if marks
+            else ""
+        )
+        bounds = files.reference(Path(bnd), own) if own.needs_bounds and bnd is not None else None
+        rule = Compliance(self.entries[self._name], bounds)
+        if own.scale_name is None:
+            return compare(
+                files.result(Path(imp), own), files.reference(Path(ref), own), rule
+            ), note
+        return self._check_block_scaled(
+            own, own.scale_name, rule, _two_paths(ref), _two_paths(imp)
+        ), note
+
+    def _check_block_scaled(
+        self, own: Settings, scale_name: str, rule: Compliance, ref: list[Path], imp: list[Path]
+    ) -> Comparison:
+        scale = self._settings(scale_name)
+        assert own.shape is not None and own.block_size is not None
+        if scale.shape != (*own.shape[:-1], own.shape[-1] // own.block_size):
+            raise BadValueError(
+                f"{self._where(scale_name)}.shape does not give one scale for each block"
+            )
+        result, reference = files.result(imp[0], own), files.reference(ref[0], own)
+        scales = (files.result(imp[1], scale), files.reference(ref[1], scale))
+        if own.mode == "EXACT":  # The verifier ignores the scales' values here.
+            return compare(result, reference, rule)
+        stretched = (Stretched(each, own.block_size, own.shape) for each in scales)
+        rescaled = Computed(_rescaled, np.dtype(np.float64), reference, *stretched)
+        leaves = {
+            scale_name: compare(*scales, Compliance(self.entries[scale_name])),
+            self._name: compare(result, rescaled, rule),
+        }
+        return Comparison._of_trees(leaves, (), ())
+
+    def _settings(self, name: str) -> Settings:
+        if name not in self.entries:
+            raise BadValueError(f"{self._where(name)} is missing{did_you_mean(name, self.entries)}")
+        return settings.parse(self.entries[name], self._where(name))
+
+    def _where(self, name: str) -> str:
+        return f"{self._path}: meta.compliance.tensors.{name}"
+
+    def _field(self, node: Any, *keys: str) -> Any:
+        """The object at a path, or None if a key is absent."""
+        for depth in range(len(keys) + 1):
+            if not isinstance(node, dict):
+                raise BadValueError(
+                    f"{self._path}: {trees.path(keys[:depth])} must be an object, not {str(node)[:40]}"
+                )
+            if depth < len(keys) and keys[depth] not in node:
+                return None
+            node = node[keys[depth]] if depth < len(keys) else node
+        return node
+
+
+def _two_paths(given: PathLike) -> list[Path]:
+    paths = os.fspath(given).split(",")
+    if len(paths) != 2:
+        raise MissingFileError(
+            f"this output is block-scaled, so give data.npy,scale.npy in place of {given}"
+        )
+    return list(map(Path, paths))
+
+
+def _rescaled(reference: Array, result_scale: Array, reference_scale: Array) -> Array:
+    """What the reference would be under the scale that the implementation chose."""
+    with np.errstate(all="ignore"):
+        rescaled: Array = reference_scale * reference / dtypes.widen(result_scale)
+    return rescaled

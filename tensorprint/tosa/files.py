@@ -1,0 +1,98 @@
+"""The .npy files of a TOSA test, decoded by the data type that desc.json gives."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import numpy as np
+
+from tensorprint import dtypes
+from tensorprint.errors import BadFileError
+from tensorprint.nditer import Shape
+from tensorprint.sources.base import Source
+from tensorprint.sources.readers import npy
+from tensorprint.sources.readers.files import Refused, reading
+from tensorprint.sources.readers.formats import format_of
+from tensorprint.sources.readers.stored import StoredSource
+from tensorprint.sources.views import Computed, Retyped, Squeezed
+from tensorprint.tosa.settings import Settings
+
+
+class UnfitError(Exception):
+    """A sound file has the wrong type or shape for the test, which makes the result non-compliant."""
+
+
+def open_npy(path: Path) -> StoredSource:
+    format_of(path)  # For its messages on a missing file, a pipe or a Git LFS pointer.
+    with reading(path, "read as .npy"):
+        source = npy.read(path)
+    if isinstance(source, Refused):
+        raise BadFileError(source.message)
+    assert isinstance(source, StoredSource)
+    return source
+
+
+def result(path: Path, settings: Settings) -> Source:
+    """The implementation's values."""
+    data_type, source = settings.data_type, open_npy(path)
+    if settings.shape is None and _type_string(source) == _oldest_type_string(settings):
+        return Squeezed(source)
+    _check_type(source, data_type.stored_as, path, settings.type_name)
+    dtype, bits = dtypes.parse_dtype(data_type.dtype), data_type.packed_bits
+    if bits is not None:
+        return _shaped(_unpacked(source, dtype, bits, path), path, settings)
+    if settings.numbers.get("unsigned_data"):
+        dtype = np.dtype(f"u{dtype.itemsize}")
+    decoded: Source = Retyped(source, dtype)
+    if settings.type_name == "MXINT8":
+        decoded = Computed(
+            lambda codes: np.asarray(codes / np.float32(64)), np.dtype(np.float32), decoded
+        )
+    return _shaped(decoded, path, settings)
+
+
+def reference(path: Path, settings: Settings) -> Source:
+    """The reference's values, or the bounds: float64 for every real type."""
+    if settings.data_type.format is None:
+        return result(path, settings)
+    source = open_npy(path)
+    if settings.shape is not None or source.dtype.kind != "f":
+        _check_type(source, ("f8",), path, "a reference or bounds file")
+    return _shaped(source, path, settings)
+
+
+def _type_string(source: Source) -> str:
+    return source.dtype.str[1:]
+
+
+def _oldest_type_string(settings: Settings) -> str | None:
+    return {"BF16": "f4", "INT4": "i4", "INT8": "i4", "INT16": "i4"}.get(settings.type_name)
+
+
+def _check_type(source: Source, allowed: tuple[str, ...], path: Path, what: str) -> None:
+    if _type_string(source) not in allowed:
+        raise UnfitError(
+            f"{path} holds {source.dtype_name}, but {what} is stored as {' or '.join(allowed)}"
+        )
+
+
+def _unpacked(source: StoredSource, dtype: dtypes.DType, bits: int, path: Path) -> Source:
+    if not source.shape or source.shape[-1] * 8 % bits:
+        raise UnfitError(
+            f"{path} has shape {list(source.shape)}, whose rows are not whole {bits}-bit values"
+        )
+    return source.unpacked(dtype, bits)
+
+
+def _shaped(source: Source, path: Path, settings: Settings) -> Source:
+    if settings.shape is None:
+        return Squeezed(source)
+    # A shape of rank 0 has no entries.
+    wanted: Shape = (0,) if settings.type_name == "SHAPE" and not settings.shape else settings.shape
+    if source.shape != wanted:
+        raise UnfitError(
+            f"{path} holds values of shape {list(source.shape)}, but desc.json gives {list(wanted)}"
+        )
+    if 0 in settings.shape:
+        raise UnfitError(f"{path} is empty, and an empty tensor is never compliant")
+    return source

@@ -1,0 +1,91 @@
+"""The check of a result that has no compliance settings."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+from typing import ClassVar
+
+import numpy as np
+
+from tensorprint import dtypes
+from tensorprint.api.compare import compare
+from tensorprint.api.results import Comparison
+from tensorprint.comparison.pair import Pair
+from tensorprint.comparison.rules import Bitwise, Judgement, Rule, Tolerance
+from tensorprint.dtypes import Array
+from tensorprint.errors import BadFileError
+from tensorprint.formatting import numbers
+from tensorprint.nditer import Region
+from tensorprint.sources import passes
+from tensorprint.sources.base import Source
+from tensorprint.sources.readers.formats import is_untyped
+from tensorprint.sources.views import Retyped, Squeezed
+from tensorprint.tosa.files import open_npy
+
+
+@dataclasses.dataclass(frozen=True)
+class _Within(Tolerance):
+    """The checker's own rule, whose relative part is of the result and not of the reference."""
+
+    _is_adjustable: ClassVar[bool] = False  # The advice is in the checker's flags instead.
+
+    def _judge(self, pair: Pair, equal_nan: bool) -> Judgement:
+        return super()._judge(Pair(pair.expected, pair.actual), equal_nan=True)
+
+    def _name(self) -> str:
+        return (
+            f"{self.atol} + {self.rtol} * |result|" if self.rtol else f"a tolerance of {self.atol}"
+        )
+
+    def _sure_tolerance(self) -> tuple[float, float]:
+        return 0, self.atol
+
+
+def check(
+    ref_path: Path, imp_path: Path, fp_tolerance: float, quantize_tolerance: int, bf16: bool
+) -> tuple[Comparison, str]:
+    """The comparison, and advice on the tolerance if it failed."""
+    reference, result = (_opened(path, bf16) for path in (ref_path, imp_path))
+    if reference.shape != result.shape:
+        reference, result = Squeezed(reference), Squeezed(result)
+    rules: dict[str, Rule] = {"int": _Within(0, quantize_tolerance), "bool": _Within(0, 0)}
+    kind = dtypes.info(result.dtype).kind
+    rule = Bitwise() if is_untyped(result.dtype) else rules.get(kind, _Within(1e-5, fp_tolerance))
+    comparison = compare(result, reference, rule, equal_nan=True)
+    if comparison.first is None or result.dtype != reference.dtype:
+        return comparison, ""
+    if is_untyped(result.dtype):
+        raise BadFileError(
+            f"the bits of {imp_path} differ from the reference's, but the file does not tell its type;"
+            " pass --bf16 or --test-path, or use 'tensorprint diff --dtype'"
+        )
+    assert comparison._leaf is not None
+    if comparison._leaf.outcome.hard or kind in ("bool", "text"):
+        return comparison, ""
+    error = comparison.max_abs_error
+    flag = (
+        f"--quantize-tolerance {error}"
+        if kind == "int"
+        else f"--fp-tolerance {numbers.rounded_up(error)}"
+    )
+    return comparison, f"It would pass with {flag}."
+
+
+def _opened(path: Path, bf16: bool) -> Source:
+    source = open_npy(path)
+    if bf16 and is_untyped(source.dtype) and source.dtype.itemsize == 2:
+        return Retyped(source, dtypes.parse_dtype("bfloat16"))
+    if bf16 and source.dtype == np.float32:
+        found = passes.run(
+            [source], _not_bfloat16, lambda parts: [x for part in parts for x in part], until=bool
+        )
+        if found:
+            raise BadFileError(f"{path} holds {found[0]!r}, which is not exactly a bfloat16")
+    return source
+
+
+def _not_bfloat16(region: Region, arrays: Sequence[Array]) -> list[float]:
+    values = arrays[0].ravel()
+    return list(values[(dtypes.codes(values) & 0xFFFF != 0) & ~np.isnan(values)][:1].tolist())
