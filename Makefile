@@ -6,7 +6,7 @@ BIN := .venv/bin
 demo: .venv/core.stamp
 	$(BIN)/python examples/tour.py
 
-test: .venv/dev.stamp
+test: .venv/dev.stamp .venv/oracle.stamp
 	$(BIN)/python -m pytest -n auto --maxprocesses 4
 
 lint: .venv/dev.stamp
@@ -15,11 +15,17 @@ lint: .venv/dev.stamp
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/dev.stamp .venv/bench.stamp
+bench: .venv/dev.stamp .venv/bench.stamp .venv/oracle.stamp
 	$(BIN)/python -m benchmarks $(ONLY)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
+
+# Arm's verifier, which the TOSA rules are tested against. Kept apart: it pins an old numpy.
+.venv/oracle.stamp: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --no-deps --no-warn-script-location \
+		--prefix .venv/oracle tosa-tools==2026.8.0
+	touch $@
 
 .venv/core.stamp: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable .

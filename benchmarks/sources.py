@@ -9,16 +9,8 @@ import numpy as np
 import torch
 
 import tensorprint as tp
+from benchmarks.files import write_square
 from benchmarks.timing import COMMAND, extra_megabytes, process_seconds, report, seconds
-
-
-def write_square(path: Path, side: int) -> None:
-    rows = np.random.default_rng(0).standard_normal((256, side), np.float32)
-    with path.open("wb") as file:
-        header = {"descr": "<f4", "fortran_order": False, "shape": (side, side)}
-        np.lib.format.write_array_header_1_0(file, header)
-        for _ in range(side // len(rows)):
-            rows.tofile(file)
 
 
 def main() -> None:

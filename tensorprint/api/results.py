@@ -50,9 +50,9 @@ class Comparison:
     @classmethod
     def _of_tensors(cls, outcome: Outcome, diagnosis: Diagnosis) -> Comparison:
         def public(element: Element | None) -> Mismatch | None:
-            return element and Mismatch(
-                element.index, element.actual.item(), element.expected.item()
-            )
+            if element is None:
+                return None
+            return Mismatch(element.index, element.actual.item(), element.expected.item())
 
         return cls(
             outcome.ok,

@@ -137,7 +137,8 @@ def _sides(args: argparse.Namespace) -> tuple[Contents, Contents]:
 def _lone(contents: Contents, path: Path) -> Contents:
     if isinstance(contents, dict) and len(contents) != 1:
         raise BadValueError(
-            f"{path} gives {text.counted(len(contents), 'tensor')} and the other side one; pick one with --only NAME"
+            f"{path} gives {text.counted(len(contents), 'tensor')} and the other side one;"
+            " pick one with --only NAME"
         )
     return next(iter(contents.values())) if isinstance(contents, dict) else contents
 

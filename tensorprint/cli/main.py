@@ -57,6 +57,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (TensorPrintError, OSError, MemoryError) as error:
         print(f"tensorprint: error: {_printable(str(error) or 'out of memory')}", file=sys.stderr)
         return TROUBLE
+    except (
+        Exception
+    ) as error:  # Python's own status for a crash is 1, which would mean "they differ".
+        print(f"tensorprint: internal error: {_printable(repr(error))}", file=sys.stderr)
+        return TROUBLE
     except KeyboardInterrupt:
         return 130
     return status

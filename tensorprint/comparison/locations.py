@@ -143,7 +143,7 @@ def _extents(bad: Array) -> list[tuple[int, int]]:
     extents = []
     for length in bad.shape:
         matrix = bad.reshape(length, -1)
-        used = matrix.any(axis=1) if matrix.shape[1] > 1 else matrix[:, 0]
+        used = np.asarray(matrix.any(axis=1)) if matrix.shape[1] > 1 else matrix[:, 0]
         extents.append((int(used.argmax()), length - 1 - int(used[::-1].argmax())))
-        bad = matrix.any(axis=0)
+        bad = np.asarray(matrix.any(axis=0))
     return extents

@@ -51,7 +51,8 @@ class Patch(NamedTuple):
             return None if self.mask[0, 0] else dtypes.widen(self.values).item(0)
 
 
-class Element(NamedTuple):
+@dataclasses.dataclass(frozen=True, eq=False)
+class Element:
     index: Index
     actual: Patch
     expected: Patch

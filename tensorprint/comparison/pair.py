@@ -112,7 +112,7 @@ class Pair:
             min(int(x.min(initial=0)) for x in (a, e)),
             max(int(x.max(initial=0)) for x in (a, e)),
         )
-        fits = -(2**63) <= low and high < (2**63 if low < 0 else 2**64)
+        fits = low >= -(2**63) and high < (2**63 if low < 0 else 2**64)
         common = object if not fits else np.int64 if low < 0 else np.uint64
         self.a, self.e = a.astype(common, copy=False), e.astype(common, copy=False)
         # Larger minus smaller, as uint64: the gap between two int64 values can overflow int64.

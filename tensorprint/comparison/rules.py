@@ -222,10 +222,8 @@ class Bitwise(Rule):
 
 def _floats_differ(left: Array, right: Array) -> Array:
     if left.itemsize == 8:
-        differ: Array = dtypes.codes(left) != dtypes.codes(right)
-        return differ
-    # A longdouble is padded with bytes that hold anything, so go by its value and sign.
-    differ = ((left != right) & ~(np.isnan(left) & np.isnan(right))) | (
-        np.signbit(left) != np.signbit(right)
-    )
-    return differ
+        differ = dtypes.codes(left) != dtypes.codes(right)
+    else:  # A longdouble is padded with bytes that hold anything, so go by its value and sign.
+        differ = (left != right) & ~(np.isnan(left) & np.isnan(right))
+        differ |= np.signbit(left) != np.signbit(right)
+    return np.asarray(differ)

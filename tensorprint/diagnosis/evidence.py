@@ -38,7 +38,7 @@ class Claim(NamedTuple):
     explained: Array  # over `Evidence.wrong`
     is_local: bool = False  # True if it does not hold for the elements that are right
     advice: str = ""
-    count: int | None = None  # of the mismatches that it explains, if that is known exactly
+    exact_count: int | None = None  # of the mismatches that it explains, if that is known exactly
     is_sampled: bool = False  # True if only part of `Evidence.wrong` was checked
 
 

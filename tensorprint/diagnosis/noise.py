@@ -60,7 +60,8 @@ def detect(evidence: Evidence, *, beside_bug: bool = False) -> Claim | None:
     )
     advice = ""
     if not beside_bug and evidence.outcome.suggests_tolerance:
-        advice = f"If that is expected, atol={numbers.rounded_up(2 * evidence.outcome.max_abs_error)} passes with room to spare."
+        atol = numbers.rounded_up(2 * evidence.outcome.max_abs_error)
+        advice = f"If that is expected, atol={atol} passes with room to spare."
     return Claim("noise", statement, np.ones(wrong.size, bool), advice=advice)
 
 

@@ -39,7 +39,7 @@ def detect(evidence: Evidence) -> Claim | None:
         statement = f"expected has {_kinds(e)} where actual is finite, {where}"
     else:
         statement = f"the two sides have NaN or inf in different places, {where}"
-    return Claim("nonfinite", statement, odd, advice=advice, count=outcome.hard)
+    return Claim("nonfinite", statement, odd, advice=advice, exact_count=outcome.hard)
 
 
 def _kinds(values: Array) -> str:

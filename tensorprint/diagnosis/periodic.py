@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
@@ -15,8 +15,8 @@ from tensorprint.dtypes import Array
 _SHORT_PERIODS = 64
 
 
-def candidates(evidence: Evidence) -> Iterator[Place]:
-    axes: list[int | None] = [*evidence.long_axes, *[None] * (len(evidence.long_axes) > 1)]
+def candidates(evidence: Evidence, axes: Iterable[int | None]) -> Iterator[Place]:
+    """None stands for flat order."""
     for axis in axes:
         length = evidence.size if axis is None else evidence.shape[axis]
         used = region.used_indices(_positions(evidence.wrong.thinned(4096), axis))

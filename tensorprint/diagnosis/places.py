@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -39,23 +39,30 @@ def _tightest(evidence: Evidence) -> Place | None:
     if not live.size:
         return None
 
-    def tightest(
-        places: Iterable[Place], best: tuple[float, Place] | None
-    ) -> tuple[float, Place] | None:
-        for place in places:
-            inside = share(place.contains(wrong))
-            spared = live_total * (np.count_nonzero(place.contains(live)) + 0.5) / (live.size + 0.5)
-            extent = (evidence.total + spared) / (evidence.total + live_total)
-            surprise = -wrong.size * inside * math.log(extent) - place.freedom
-            if inside < NEARLY_ALL or extent > 0.9 or surprise < SIGNIFICANT:
-                continue
-            if best is None or extent < 0.7 * best[0]:  # The simpler shapes come first.
-                unspared = live_total * np.count_nonzero(place.contains(live)) / live.size
-                best = (extent, place._replace(fill=evidence.total / (evidence.total + unspared)))
-        return best
+    best, best_extent = None, math.inf
+    for place in _candidates(evidence):
+        inside, spared = share(place.contains(wrong)), np.count_nonzero(place.contains(live))
+        # The share, of the elements that could have been wrong, that lie in it.
+        extent = (evidence.total + live_total * (spared + 0.5) / (live.size + 0.5)) / (
+            evidence.total + live_total
+        )
+        surprise = -wrong.size * inside * math.log(extent) - place.freedom
+        if (
+            inside >= NEARLY_ALL
+            and surprise >= SIGNIFICANT
+            and extent <= min(0.9, 0.7 * best_extent)
+        ):
+            fill = evidence.total / (evidence.total + live_total * spared / live.size)
+            best, best_extent = place._replace(fill=fill), extent
+    return best
 
-    found = tightest(region.candidates(evidence), tightest(periodic.candidates(evidence), None))
-    return None if found is None else found[1]
+
+def _candidates(evidence: Evidence) -> Iterator[Place]:
+    """Simplest first: a later one has to be clearly tighter."""
+    yield from periodic.candidates(evidence, evidence.long_axes)
+    yield from region.candidates(evidence)
+    if len(evidence.long_axes) > 1:  # Last, as any region of the inner axes recurs in flat order.
+        yield from periodic.candidates(evidence, [None])
 
 
 def _small(wrong: Cloud) -> float:

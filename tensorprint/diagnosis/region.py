@@ -125,9 +125,10 @@ def _box_text(shape: nditer.Shape, runs: Mapping[int, list[range]]) -> tuple[str
             else:
                 parts[-1] += f", the last {length - start} of {length}" * (length - start > 1)
             is_tail |= bool(tiles) or start % 8 == 0
-    description = " and ".join(parts)
+    description = (", and " if is_tail else " and ").join(parts)
     if all(len(ranges) == 1 for ranges in runs.values()) and len(shape) > 1:
-        description += f" (actual{words.subscript({axis: spelled(r[0]) for axis, r in runs.items()}, len(shape))})"
+        cut = words.subscript({axis: spelled(r[0]) for axis, r in runs.items()}, len(shape))
+        description += f" (actual{cut})"
     return description, is_tail
 
 
@@ -209,7 +210,7 @@ def _cells(evidence: Evidence) -> Iterator[Place]:
     shape, wrong = evidence.shape, evidence.wrong.thinned(4096)
     rows, columns = shape[-2:]
     tiles = [(rows, columns, "slice"), (1, columns, "row")]
-    tiles += [(n, n, f"{n} x {n} tile") for n in (128, 64, 32, 16, 8) if n < max(rows, columns)]
+    tiles += [(n, n, "tile") for n in (128, 64, 32, 16, 8) if n < max(rows, columns)]
     for height, width, noun in tiles:
 
         def corners(cloud: Cloud, height: int = height, width: int = width) -> Array:
@@ -223,11 +224,12 @@ def _cells(evidence: Evidence) -> Iterator[Place]:
             and wrong.size >= 4 * used.size
             and evidence.total >= 0.3 * used.size * height * width
         ):
+            size = f" of {height} x {width}" * (noun == "tile")
             kept = len(shape) - {"slice": 2, "row": 1}.get(noun, 0)
             starts = [text.bracketed(nditer.unravel(n, shape)[:kept]) for n in used.tolist()]
             yield Place(
                 "region",
-                f"{text.counted(used.size, noun).replace(' ' + str(height) + ' x', f' whole {height} x')}, at {words.listed(starts, 4)}",
+                f"{text.counted(used.size, noun)}{size}, at {words.listed(starts, 4)}",
                 lambda cloud, corners=corners, used=used: np.isin(corners(cloud), used),  # type: ignore[misc]
                 used.size * math.log(evidence.size / (height * width) + 1),
             )

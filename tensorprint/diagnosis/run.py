@@ -154,26 +154,30 @@ class _Inquiry:
                     self._record(claim, rest)
 
     def _first_cause(self, evidence: Evidence) -> Claim | None:
-        local = None
+        local = partial = None
         for name, detect in _CAUSES:
             try:
                 claim = detect(evidence)
             except OverBudgetError:
                 self._unchecked.add(name)
                 continue
-            if claim is not None and not claim.is_local:
+            if claim is not None and claim.kind == "unwritten" and share(claim.explained) < 0.9:
+                partial = claim  # A later cause may explain these too, and the rest.
+            elif claim is not None and not claim.is_local:
                 # What holds in one place says more than a factor for each index, most of them 1.
                 return local if local is not None and local.kind == claim.kind else claim
             # A rule that holds only for scattered elements describes them, but is no cause.
-            if claim is not None and local is None and places.find_place(evidence) is not None:
+            elif claim is not None and local is None and places.find_place(evidence) is not None:
                 local = claim
-        return local
+        return partial or local
 
     def _record(self, claim: Claim, evidence: Evidence) -> None:
         total = self._all.outcome.mismatches
         statement = f"where they differ, {claim.statement}" if claim.is_local else claim.statement
-        is_exact = claim.count is not None or (evidence.is_exhaustive and not claim.is_sampled)
-        explained = claim.count or int(np.count_nonzero(claim.explained))
+        is_exact = claim.exact_count is not None or (
+            evidence.is_exhaustive and not claim.is_sampled
+        )
+        explained = claim.exact_count or int(np.count_nonzero(claim.explained))
         if is_exact:
             extent = f"{text.count(explained)} of the {text.counted(total, 'mismatch')}"
             if explained == total:

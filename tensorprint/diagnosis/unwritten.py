@@ -22,25 +22,22 @@ def detect(evidence: Evidence) -> Claim | None:
     usual = share(evidence.spread.e == value)
     if -count * math.log(max(usual / (1 + usual), 0.02)) < SIGNIFICANT + 4:
         return None
-    place = find_place(evidence.without(~holding) if not holding.all() else evidence)
+    place = find_place(evidence if holding.all() else evidence.without(~holding, now_right=True))
     is_solid = place is not None and place.fill > 0.9
     if share(holding) < 0.9 and not is_solid:
         return None
-    if value != value or abs(value) == math.inf:
-        # A NaN was more likely computed, unless it fills a tail that starts on a tile's edge.
-        if (
-            place is None
-            or not (is_solid and place.is_tile_tail)
-            or np.unique(wrong.e[holding]).size < 3
-        ):
-            return None
+    # A NaN or inf was more likely computed, unless it fills a tail that starts on a tile's edge.
+    fills_a_tail = place is not None and is_solid and place.is_tile_tail
+    if not np.isfinite(value) and not (fills_a_tail and np.unique(wrong.e[holding]).size >= 3):
+        return None
     shown = "NaN" if value != value else words.number(value, 9 if abs(value) > 1e6 else 4)
     if evidence.types[0].kind == "bool":
         shown = str(bool(value))
     if place is not None and is_solid:
         statement = f"actual is {shown} in {place.text}"
     elif evidence.total >= 0.98 * evidence.size or share(evidence.spread.a == value) == 1:
-        statement = f"actual is {shown} {'everywhere' if evidence.outcome.actual.min == evidence.outcome.actual.max else 'nearly everywhere'}"
+        is_constant = evidence.outcome.actual.min == evidence.outcome.actual.max
+        statement = f"actual is {shown} {'everywhere' if is_constant else 'nearly everywhere'}"
     else:
         where = f", all in {place.text}" if place is not None else ""
         statement = f"the wrong elements hold one value, {shown}{where}"

@@ -83,10 +83,8 @@ class PairFormat:
             return self._texts(getattr(numbers, style), self._config.float_precision)
         if style == "auto":
             return None
-        sides = [
-            cells.CellFormat(self._config, lambda s=side: [s]).texts(side)
-            for side, _ in self._sides
-        ]  # type: ignore[misc]
+        data = [side for side, _ in self._sides]
+        sides = map(cells.CellFormat(self._config, lambda: data[:1]).texts, data)
         texts = list(zip(*sides, strict=True))
         return None if any(map(_confusable, self._pairs, texts)) else self._finished(texts)
 

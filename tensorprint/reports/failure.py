@@ -185,7 +185,9 @@ def _errors(errors: tuple[Any, Any, Any], outcome: Outcome, config: TensorPrintC
     absolute, relative, ulps = errors
     if isinstance(absolute, int) and absolute >= 2**66:
         absolute = f"{decimal.Decimal(absolute):.3g}"
-    figures = f"abs {absolute if isinstance(absolute, str) else numbers.significant(absolute, 3)}, rel {numbers.significant(relative, 3)}"
+    else:
+        absolute = numbers.significant(absolute, 3)
+    figures = f"abs {absolute}, rel {numbers.significant(relative, 3)}"
     is_float = "float" in outcome.actual.dtype or "complex" in outcome.actual.dtype
     return figures + (f", {text.count(ulps, config.thousands_sep)} ulp" if is_float else "")
 

@@ -40,6 +40,8 @@ def tree_report(
         if failing
         else f"{total} compared, none differs"
     ]
+    if by_dtype := sum(leaf.outcome.values_pass for leaf in failing.values()):
+        facts[0] += f", {by_dtype} of them only in dtype"
     rows = [
         _row(path, leaf, config) for path, leaf in (leaves if list_passing else failing).items()
     ]

@@ -123,7 +123,7 @@ class Block(NamedTuple):
 def flat_blocks(
     task: Region, arrays: Sequence[Array], scale: float = 1
 ) -> Iterator[tuple[Block, list[Array]]]:
-    """A task's arrays in contiguous 1-D blocks of `scale` times the usual size, in the first one's memory order."""
+    """A task's arrays in 1-D blocks of `scale` times the usual size, in the first one's order."""
     shape = arrays[0].shape
     orders = [nditer.memory_order(array.strides) for array in arrays]
     for part in nditer.blocks(

@@ -67,11 +67,13 @@ class DotProduct(NamedTuple):
         found = []
         if squares > variance_limit:
             found.append(
-                f"the squared errors sum to {significant(squares, 6)}, over the variance limit of {significant(float(variance_limit), 6)}"
+                f"the squared errors sum to {significant(squares, 6)},"
+                f" over the variance limit of {significant(float(variance_limit), 6)}"
             )
         if self.checks_bias and abs(total) > bias_limit:
             found.append(
-                f"the errors sum to {significant(total, 6)}, beyond the bias limit of {significant(bias_limit, 6)}"
+                f"the errors sum to {significant(total, 6)},"
+                f" beyond the bias limit of {significant(bias_limit, 6)}"
             )
         return found
 

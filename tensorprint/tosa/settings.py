@@ -147,9 +147,8 @@ def _numbers(entry: Mapping[str, Any], mode: str, where: str) -> dict[str, Any]:
         if value is _REQUIRED:
             raise BadValueError(f"{where}.{name}.{field} is missing")
         if not isinstance(value, int | float) or isinstance(value, bool) != (field in _FLAGS):
-            raise BadValueError(
-                f"{where}.{name}.{field} must be {'true or false' if field in _FLAGS else 'a number'}, not {value!r}"
-            )
+            wanted = "true or false" if field in _FLAGS else "a number"
+            raise BadValueError(f"{where}.{name}.{field} must be {wanted}, not {value!r}")
         numbers[field] = value
     if mode == "ULP" and "ulp_lower" not in given:
         numbers["ulp_lower"] = numbers["ulp"]

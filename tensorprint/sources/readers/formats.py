@@ -10,9 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from tensorprint import dtypes
-from tensorprint.dtypes import Array, DType
+from tensorprint.dtypes import DType
 from tensorprint.errors import BadFileError, BadValueError, MissingFileError
-from tensorprint.nditer import Region
 from tensorprint.sources.base import Absent, Source
 from tensorprint.sources.readers import raw, zarr
 from tensorprint.sources.readers.files import Contents, Refused, reading

@@ -1,0 +1,131 @@
+"""ONNX: ONNX Runtime against onnx's reference evaluator."""
+
+from __future__ import annotations
+
+import copy
+import ctypes
+import math
+import warnings
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tensorprint import dtypes
+from tensorprint.dtypes import Array
+from tensorprint.errors import BadFileError, BadTypeError, BadValueError
+from tensorprint.harness.model import Input
+from tensorprint.sources.readers.files import library, reading
+
+
+def load(path: Path) -> OnnxModel:
+    onnx = library("onnx", "onnx", f"running {path}")
+    with reading(path, "read as an ONNX model"):
+        proto = onnx.load(path, format="protobuf")
+    if not proto.graph.output:
+        raise BadFileError(f"{path} is not an ONNX model: it has no graph with outputs")
+    return OnnxModel(proto)
+
+
+class OnnxModel:
+    backend, interpreter = "ONNX Runtime", "onnx's reference evaluator"
+
+    def __init__(self, proto: Any) -> None:
+        self._onnx = library("onnx", "onnx", "running an ONNX model")
+        self._runtime = library("onnxruntime", "onnx", "running an ONNX model")
+        self._proto, graph = proto, proto.graph
+        defaults = {tensor.name for tensor in graph.initializer}
+        self.inputs = [self._input(value, value.name in defaults) for value in graph.input]
+        self.signature: object = [
+            self._onnx.helper.printable_value_info(v) for v in (*graph.input, *graph.output)
+        ]
+        self._outputs = [value.name for value in graph.output]
+
+    def _input(self, value: Any, is_optional: bool) -> Input:
+        tensor = value.type.tensor_type
+        if not value.type.HasField("tensor_type") or not tensor.elem_type:
+            raise BadValueError(
+                f"input {value.name!r} is not a tensor, and only tensors can be fed"
+            )
+        shape = [
+            dim.dim_value
+            if dim.HasField("dim_value") and dim.dim_value >= 0
+            else dim.dim_param or f"{value.name}.{axis}"
+            for axis, dim in enumerate(tensor.shape.dim)
+        ]
+        dtype = np.dtype(self._onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type))
+        return Input(value.name, dtype, tuple(shape), is_optional)
+
+    def edited(self, edit: Callable[[Any], Any]) -> OnnxModel:
+        draft = copy.deepcopy(self._proto)
+        result = edit(draft)
+        if not isinstance(result, type(draft) | None):
+            raise BadTypeError(
+                f"reference_preprocessor must edit the model or return one, not {type(result).__name__}"
+            )
+        return OnnxModel(draft if result is None else result)
+
+    def with_every_layer(self) -> tuple[OnnxModel, dict[str, str]]:
+        """This model with each node's results as outputs, in graph order, and the node of each."""
+        draft = copy.deepcopy(self._proto)
+        nodes = {
+            name: f"node {number} of {len(draft.graph.node)}, {node.op_type} {node.name}".rstrip()
+            for number, node in enumerate(draft.graph.node, 1)
+            for name in filter(None, node.output)
+        }
+        draft.graph.output.extend(
+            self._onnx.ValueInfoProto(name=name) for name in nodes if name not in self._outputs
+        )
+        layered = OnnxModel(draft)
+        layered._outputs = list(dict.fromkeys([*nodes, *self._outputs]))
+        return layered, nodes
+
+    def run_backend(self, feeds: Mapping[str, Array], optimize: bool) -> dict[str, Any]:
+        runtime = self._runtime
+        options = runtime.SessionOptions()
+        options.log_severity_level = 4  # Its errors reach the report as exceptions.
+        if not optimize:
+            options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        session = runtime.InferenceSession(
+            self._proto.SerializeToString(), options, providers=["CPUExecutionProvider"]
+        )
+        types = [each.type for each in (*session.get_inputs(), *session.get_outputs())]
+        if not any(narrow in name for name in types for narrow in ("bfloat16", "float8")):
+            return dict(zip(self._outputs, session.run(self._outputs, dict(feeds)), strict=True))
+        # `run` refuses these types, or gives bare codes, so they travel as raw memory.
+        code_of = self._onnx.helper.np_dtype_to_tensor_dtype
+        values = {
+            name: runtime.OrtValue.ortvalue_from_numpy_with_onnx_type(x, code_of(x.dtype))
+            for name, x in feeds.items()
+        }
+        results = session.run_with_ort_values(self._outputs, values)
+        return {
+            name: self._from_memory(result)
+            for name, result in zip(self._outputs, results, strict=True)
+        }
+
+    def _from_memory(self, value: Any) -> Array:
+        dtype = np.dtype(self._onnx.helper.tensor_dtype_to_np_dtype(value.element_type()))
+        described = dtypes.info(dtype)
+        if not described.extension:
+            return np.array(value.numpy())
+        raw = np.frombuffer(
+            ctypes.string_at(value.data_ptr(), value.tensor_size_in_bytes()), np.uint8
+        )
+        if described.bits < 8:
+            raw = dtypes.unpack_bits(raw, described.bits)[: math.prod(value.shape())]
+        values: Array = raw.view(dtype).reshape(value.shape())
+        return values
+
+    def run_reference(self, feeds: Mapping[str, Array]) -> dict[str, Any]:
+        evaluator = library("onnx.reference", "onnx", "running an ONNX model").ReferenceEvaluator
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            return dict(
+                zip(
+                    self._outputs,
+                    evaluator(self._proto).run(self._outputs, dict(feeds)),
+                    strict=True,
+                )
+            )

@@ -1,0 +1,179 @@
+"""`run_model`: a model on an optimising backend, against its format's reference interpreter."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tensorprint import nditer
+from tensorprint.api.compare import compare_by
+from tensorprint.api.results import Comparison
+from tensorprint.comparison.criteria import Criteria
+from tensorprint.comparison.rules import Rule
+from tensorprint.dtypes import Array, info
+from tensorprint.errors import BadTypeError, BadValueError, MissingFileError, did_you_mean
+from tensorprint.formatting import text
+from tensorprint.harness import onnx_model, stablehlo_model
+from tensorprint.harness.differential import realised
+from tensorprint.harness.inputs import fake_inputs
+from tensorprint.harness.model import Input, Model
+from tensorprint.harness.result import RunResult, concluded, raised
+from tensorprint.harness.specs import TensorSpec, check_specs
+from tensorprint.sources.readers.files import reading
+from tensorprint.sources.resolve import as_source
+
+_DEFAULT_LENGTH = 2  # of a symbolic axis: 1 would hide wrong broadcasting
+
+
+def run_model(
+    model: Any,
+    inputs: Sequence[Any] | Mapping[str, Any] | None = None,
+    rule: Rule | None = None,
+    *,
+    optimize: bool = True,
+    reference_preprocessor: Callable[[Any], Any] | None = None,
+    seed: int = 0,
+) -> RunResult:
+    """Run ONNX on ONNX Runtime, or StableHLO on XLA, against the format's reference interpreter.
+
+    `model` is a path, an `onnx.ModelProto` or StableHLO text. `reference_preprocessor` is given a
+    copy of the ModelProto, or the text, and returns what the reference side is to run.
+    """
+    opened = open_model(model)
+    reference = opened
+    if reference_preprocessor is not None:
+        reference = opened.edited(reference_preprocessor)
+        if reference.signature != opened.signature:
+            raise BadValueError(
+                "reference_preprocessor changed the model's signature,"
+                f" from {opened.signature} to {reference.signature}"
+            )
+    criteria = Criteria.checked(rule, None, None, equal_nan=True)
+    return run_both(
+        opened, reference, *feeds_for(opened, inputs, {}, seed), criteria, optimize, seed
+    )
+
+
+def open_model(model: Any) -> Model:
+    if type(model).__name__ == "ModelProto":
+        return onnx_model.OnnxModel(model)
+    if isinstance(model, str) and ("{" in model and "func" in model):
+        return stablehlo_model.StableHloModel(model, "the StableHLO text")
+    if not isinstance(model, str | os.PathLike):
+        raise BadTypeError(
+            f"a model is a path, an onnx.ModelProto or StableHLO text, not {type(model).__name__}"
+        )
+    path = Path(model)
+    if not os.path.isfile(path):
+        raise MissingFileError(f"{text.shortened(str(path), 200)}: no such model file")
+    if path.suffix.lower() == ".onnx":
+        return onnx_model.load(path)
+    if path.suffix.lower() not in (".mlir", ".stablehlo", ".txt"):
+        raise BadValueError(
+            f"{path} is not named as a model; use .onnx, or .mlir for StableHLO text"
+        )
+    with reading(path, "read as text"):
+        return stablehlo_model.StableHloModel(path.read_text("utf-8-sig"), str(path))
+
+
+def feeds_for(
+    model: Model, inputs: Any, dims: Mapping[str, int], seed: int
+) -> tuple[dict[str, Array], list[str]]:
+    """The model's inputs, checked or made up, and notes on what was assumed."""
+    required = [each for each in model.inputs if not each.is_optional]
+    symbols = list(dict.fromkeys(n for each in required for n in each.shape if isinstance(n, str)))
+    for name in dims.keys() - set(symbols):
+        raise BadValueError(
+            f"the model has no symbolic size {name!r}{did_you_mean(name, symbols) or f'; it has {symbols}'}"
+        )
+    if inputs is None:
+        lengths = dict.fromkeys(symbols, _DEFAULT_LENGTH) | dict(dims)
+        feeds = fake_inputs(_specs(required, lengths), seed)
+        for name, values in feeds.items():
+            if info(values.dtype).kind == "int" and values.itemsize >= 4:
+                feeds[name] = np.asarray(
+                    values & 1
+                )  # Mostly indices and masks, for which 0 and 1 are safe.
+        assumed = ", ".join(f"{name}={_DEFAULT_LENGTH}" for name in symbols if name not in dims)
+        return feeds, [
+            text.escaped(f"Symbolic sizes were taken as {assumed}; --dim or inputs= sets them.")
+        ] * bool(assumed)
+    given = realised(inputs, seed)
+    if not isinstance(inputs, Mapping) and not any(each.name in given for each in required):
+        if len(given) != len(required):
+            raise BadValueError(
+                f"the model takes {text.counted(len(required), 'input')}, and {len(given)} were given"
+            )
+        given = dict(zip((each.name for each in required), given.values(), strict=True))
+    sources = {
+        name: as_source(tensor).with_values(f"input {name!r}") for name, tensor in given.items()
+    }
+    used = [each for each in model.inputs if not each.is_optional or each.name in given]
+    lengths = dict(dims)
+    for each in (each for each in used if each.name in sources):
+        for symbol, length in zip(each.shape, sources[each.name].shape, strict=False):
+            if isinstance(symbol, str):
+                lengths.setdefault(symbol, length)
+    check = check_specs(sources, _specs(used, lengths))
+    if not check.ok:
+        rows = (
+            " ".join(row.split()) for row in str(check).splitlines()[2:] if not row.endswith(" ok")
+        )
+        raise BadValueError(
+            f"the inputs do not fit the model (name, given, wanted): {'; '.join(rows)}"
+        )
+    feeds = {
+        each.name: np.array(
+            sources[each.name].read(nditer.whole(sources[each.name].shape)), order="C"
+        )
+        for each in used
+    }
+    return feeds, [text.escaped(f"Unused inputs: {', '.join(check.unused)}.")] * bool(check.unused)
+
+
+def _specs(inputs: Sequence[Input], lengths: Mapping[str, int]) -> list[TensorSpec]:
+    return [
+        TensorSpec(
+            each.name,
+            each.dtype,
+            [lengths.get(n, _DEFAULT_LENGTH) if isinstance(n, str) else n for n in each.shape],
+        )
+        for each in inputs
+    ]
+
+
+def run_both(
+    model: Model,
+    reference: Model,
+    feeds: Mapping[str, Array],
+    notes: Sequence[str],
+    criteria: Criteria,
+    optimize: bool,
+    seed: int,
+) -> RunResult:
+    def copies() -> dict[str, Array]:
+        return {name: values.copy() for name, values in feeds.items()}
+
+    sides: dict[str, Callable[[], dict[str, Any]]] = {
+        model.backend: lambda: model.run_backend(copies(), optimize),
+        reference.interpreter: lambda: reference.run_reference(copies()),
+    }
+    outputs, problems = [], []
+    for side, run in sides.items():
+        try:
+            with np.errstate(all="ignore"):
+                outputs.append(run())
+        except Exception as error:
+            problems.append(raised(side[0].upper() + side[1:], error))
+    comparison: Comparison | None = None
+    if not problems:
+        comparison = compare_by(outputs[0], outputs[1], criteria, diagnose=True)
+        problems = [] if comparison.ok else [comparison.format(color=False)]
+    subject = (
+        f"{model.backend}{'' if optimize else ', unoptimised,'} against {reference.interpreter}"
+    )
+    return concluded(subject, seed, comparison, problems, notes)
