@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import numpy as np
 
 from tensorprint.errors import BadTypeError, BadValueError, did_you_mean
+from tensorprint.scratch import scratch
 
 Array: TypeAlias = "np.ndarray[Any, np.dtype[Any]]"
 DType: TypeAlias = "np.dtype[Any]"
@@ -73,6 +74,7 @@ FLOAT_FORMATS = {
     "float4_e2m1fn": FloatFormat("FP4", 4, 1, 0, 6.0, False, "none"),
 }
 _COMPLEX_PARTS = {"complex32": "float16", "bcomplex32": "bfloat16"}
+_LOOKUP_RUN = 2**17
 _INTEGER_WIDTHS = (1, 2, 4, 8, 16, 32, 64)
 _NAMES_BY_SHORT_NAME = {
     **{layout.short_name: name for name, layout in FLOAT_FORMATS.items()},
@@ -189,19 +191,34 @@ def codes(values: Array) -> Array:
     return values.view(f"u{values.dtype.itemsize}")
 
 
-def widen(values: Array) -> Array:
-    """Native-order `values` as `info(dtype).wide`: exact, and a copy only for narrow types."""
+def widen(values: Array, buffer: str | None = None) -> Array:
+    """Native-order `values` as `info(dtype).wide`: exact, and a copy only for narrow types.
+
+    The copy is made in the scratch buffer of that name, if one is given.
+    """
     described = info(values.dtype)
     if values.dtype == described.wide:
         return values
+    if described.kind != "float":
+        with np.errstate(invalid="ignore"):
+            return values.astype(described.wide)
+    wide, stored = scratch(buffer, values.size, np.float32), codes(values).ravel()
     if described.name == "bfloat16":
-        shifted = codes(values).astype(np.uint32)
-        shifted <<= 16
-        return shifted.view(np.float32)
-    if described.kind == "float":
-        return np.asarray(code_values(values.dtype).take(codes(values), mode="wrap"))
-    with np.errstate(invalid="ignore"):
-        return values.astype(described.wide)
+        np.left_shift(stored, 16, out=wide.view(np.uint32), dtype=np.uint32)
+        return wide.reshape(values.shape)
+    table, target = code_values(values.dtype), wide
+    if values.itemsize == 1 and values.size >= _LOOKUP_RUN and not values.size % 2:
+        table, stored, target = (
+            _code_pair_values(values.dtype),
+            stored.view(np.uint16),
+            wide.view(np.uint64),
+        )
+    for start in range(0, stored.size, _LOOKUP_RUN):
+        run = stored[start : start + _LOOKUP_RUN]
+        indices = scratch("indices", run.size, np.intp)  # Or `take` would allocate them.
+        indices[...] = run
+        table.take(indices, out=target[start : start + _LOOKUP_RUN], mode="clip")
+    return wide.reshape(values.shape)
 
 
 @cache
@@ -210,6 +227,12 @@ def code_values(dtype: DType) -> Array:
     every_code = np.arange(256**dtype.itemsize, dtype=f"u{dtype.itemsize}")
     with np.errstate(invalid="ignore"):
         return every_code.view(dtype).astype(np.float32)
+
+
+@cache
+def _code_pair_values(dtype: DType) -> Array:
+    """`code_values` for two 8-bit codes at once, which halves the look-ups."""
+    return code_values(dtype)[np.arange(2**16, dtype=np.uint16).view(np.uint8)].view(np.uint64)
 
 
 def unpack_bits(packed: Array, bits: int) -> Array:

@@ -31,12 +31,12 @@ class Points(NamedTuple):
 
     @classmethod
     def picked(cls, flat: Array, region: Region, shape: Shape, arrays: Sequence[Array]) -> Points:
-        """Those of the positions that lie in a region, with their values in its arrays."""
+        """Those of the ascending positions that lie in a region, with their values in its arrays."""
         ends = [
             sum(n * s for n, s in zip(corner, nditer.row_major_strides(shape), strict=True))
             for corner in ([part.start for part in region], [part.stop - 1 for part in region])
         ]
-        flat = flat[(flat >= ends[0]) & (flat <= ends[1])]
+        flat = flat[flat.searchsorted(ends[0]) : flat.searchsorted(ends[1], "right")]
         local = [
             along - part.start
             for along, part in zip(nditer.unravel_all(flat, shape), region, strict=True)
@@ -73,21 +73,7 @@ def locate(
     arrays: Sequence[Array],
 ) -> Locations:
     """From the mismatch mask of one task, which has at least one."""
-    counts = np.zeros((2, *grid.shape), np.int64)
-    for cells, mask in zip(counts, (bad, nonfinite), strict=True):
-        if mask is not None:
-            grid.accumulate(np.add, cells, mask.view(np.uint8), region, shape)
-    total, flat_bad = int(counts[0].sum()), bad.reshape(-1)
     origin = np.array([part.start for part in region], np.int64)
-    random = np.random.default_rng([0, *origin.tolist()])
-    rate = min(1.0, SAMPLE_SIZE / total)
-    if total * 16 <= bad.size or rate == 1:
-        found = np.flatnonzero(flat_bad)
-        earliest, chosen = found[:LISTED], found[nditer.scattered(total, SAMPLE_SIZE)]
-        extents = [(along.min(), along.max()) for along in nditer.unravel_all(found, bad.shape)]
-    else:  # Listing them all would be slow, and a scatter of positions will hit enough.
-        chosen = nditer.scattered(bad.size, int(bad.size * rate))
-        earliest, chosen, extents = _earliest(flat_bad), chosen[flat_bad[chosen]], _extents(bad)
 
     def in_tensor(offsets: Array) -> Array:
         local = nditer.unravel_all(offsets, bad.shape)
@@ -95,10 +81,25 @@ def locate(
             -1
         )
 
+    counts, flat_bad = np.zeros((2, *grid.shape), np.int64), bad.reshape(-1)
+    total = int(np.count_nonzero(flat_bad))
+    rate = min(1.0, SAMPLE_SIZE / total)
+    if total * 64 <= bad.size or rate == 1:
+        found = np.flatnonzero(flat_bad)
+        earliest, chosen = found[:LISTED], found[nditer.scattered(total, SAMPLE_SIZE)]
+        extents = [(along.min(), along.max()) for along in nditer.unravel_all(found, bad.shape)]
+        np.add.at(counts[0], grid.cells_of(in_tensor(found)), 1)
+    else:  # Listing them all would be slow, and a scatter of positions will hit enough.
+        chosen = nditer.scattered(bad.size, int(bad.size * rate))
+        earliest, chosen, extents = _earliest(flat_bad), chosen[flat_bad[chosen]], _extents(bad)
+        grid.accumulate(np.add, counts[0], bad.view(np.uint8), region, shape)
+    if nonfinite is not None:
+        grid.accumulate(np.add, counts[1], nonfinite.view(np.uint8), region, shape)
     local = nditer.unravel_all(chosen, bad.shape)
     sample = Points(in_tensor(chosen), tuple(_at(array, local, chosen.size) for array in arrays))
     low, high = np.array(extents, np.int64).reshape(-1, 2).T + origin
     first = tuple(in_tensor(earliest).tolist())
+    random = np.random.default_rng([0, *origin.tolist()])
     return Locations(
         counts[0], counts[1], low, high, first, sample, random.random(chosen.size) * rate, rate
     )

@@ -9,18 +9,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorprint import dtypes
 from tensorprint.comparison import locations
 from tensorprint.comparison.criteria import Job, Judge
 from tensorprint.comparison.locations import Locations, Points
 from tensorprint.comparison.pair import Pair
+from tensorprint.comparison.triage import triage, triage_masked
 from tensorprint.dtypes import Array
 from tensorprint.nditer import Region, Shape
+from tensorprint.scratch import scratch
 from tensorprint.sources import passes
 from tensorprint.sources.base import split_mask
 from tensorprint.summary import statistics
 from tensorprint.summary.grid import Grid
-from tensorprint.summary.statistics import Statistics, block_statistics
+from tensorprint.summary.statistics import Statistics
 
 
 class Worst(NamedTuple):
@@ -88,15 +89,17 @@ class _Task:
                 np.broadcast_to(False if mask is None else mask, data[0].shape)
                 for mask in masks[:2]
             ]
-        bad, hard, parts = np.zeros(data[0].shape, bool), None, []
-        for block, flat in passes.flat_blocks(region, [*data, *hidden], 0.5):
+        scale = 8 / max(4, *(each.itemsize for each in data))
+        bad, hard, parts = scratch("task", data[0].size, bool).reshape(data[0].shape), None, []
+        for block, flat in passes.flat_blocks(region, [*data, *hidden], scale):
             part, block_bad, block_hard = self._block(block, flat[: len(data)], flat[len(data) :])
             parts.append(part)
-            if part.mismatches:
-                block.store(block_bad, bad)
+            block.store(block_bad, bad)
             if part.hard:
                 hard = np.zeros_like(bad) if hard is None else hard
-                block.store(block_hard, hard)
+                mask = np.zeros_like(block_bad)
+                mask[block_hard] = True
+                block.store(mask, hard)
         found = merge(parts)
         if found.mismatches:
             found = found._replace(
@@ -111,48 +114,51 @@ class _Task:
     def _block(
         self, block: passes.Block, values: list[Array], hidden: list[Array]
     ) -> tuple[Measurement, Array, Array]:
-        """The block's figures, the mask of its mismatches, and the mask of the hard ones."""
-        wide = [dtypes.widen(side) for side in values[:2]]
-        sides = zip(wide, hidden or (None, None), strict=True)
-        actual, expected = (
-            block_statistics(side, mask, block, self.shape, rough=True) for side, mask in sides
-        )
-        found, size = Measurement(actual, expected), values[0].size
-        judged = np.flatnonzero(~(hidden[0] | hidden[1])) if hidden else self._differing(*wide)
-        bad, hard = np.zeros(size, bool), hidden[0] ^ hidden[1] if hidden else np.zeros(size, bool)
-        if judged is None or judged.size:
-            chosen = values if judged is None else [each[judged] for each in values]
-            pair = Pair(chosen[0], chosen[1], chosen[2:], transient=True)
-            verdict = self.judge(pair)
-            nonfinite = pair.nonfinite[verdict.bad[pair.nonfinite]]
-            if judged is None:
-                bad, hard[nonfinite] = verdict.bad, True
-            else:
-                bad[judged], hard[judged[nonfinite]] = verdict.bad, True
-            found = found._replace(tally=verdict.tally, **_largest_errors(pair))
-            if np.count_nonzero(verdict.bad) > nonfinite.size:
-                found = found._replace(
-                    worst_finite=self._worst(pair, verdict.excess, verdict.bad, block, judged)
-                )
-        if hard_count := int(np.count_nonzero(hard)):
-            bad |= hard
+        """The block's figures, the mask of its mismatches, and the offsets of the hard ones."""
+        size, hard = values[0].size, [np.zeros(0, np.intp)]
+        bad = scratch("bad", size, bool)
+        if hidden:
+            first_look = triage_masked(block, self.shape, values, hidden, bad)
+            hard.append(np.flatnonzero(bad))
+        else:
+            first_look = triage(self.judge.rule, block, self.shape, values, bad)
+        parts = [Measurement(first_look.actual, first_look.expected, **first_look.largest_errors)]
+        judged = first_look.to_judge
+        step = max(passes.BLOCK_SIZE // 2, 1)  # The exact path takes several float64 buffers.
+        for start in range(0, size if judged is None else judged.size, step):
+            chosen = slice(start, start + step) if judged is None else judged[start : start + step]
+            part, bad[chosen], nonfinite = self._exactly(block, values, chosen)
+            parts.append(part)
+            hard.append(nonfinite)
+        found, offsets = merge(parts), np.sort(np.concatenate(hard))
+        if offsets.size:
             found = found._replace(
-                hard=hard_count, first_hard=block.earliest(np.flatnonzero(hard), self.shape)[1]
+                hard=offsets.size, first_hard=block.earliest(offsets, self.shape)[1]
             )
-        return found._replace(mismatches=int(np.count_nonzero(bad))), bad, hard
+        return found._replace(mismatches=int(np.count_nonzero(bad))), bad, offsets
 
-    def _differing(self, actual: Array, expected: Array) -> Array | None:
-        """The positions worth judging, or None if that is most of them."""
-        if actual.dtype != expected.dtype or actual.dtype.kind not in "biufc":
-            return None
-        if not self.judge.rule._passes_equal_values:
-            return None
-        differs = actual != expected
-        return np.flatnonzero(differs) if np.count_nonzero(differs) * 6 < differs.size else None
+    def _exactly(
+        self, block: passes.Block, values: list[Array], chosen: slice | Array
+    ) -> tuple[Measurement, Array, Array]:
+        """The same of some elements of a block, by the rule itself."""
 
-    def _worst(
-        self, pair: Pair, excess: Array, bad: Array, block: passes.Block, judged: Array | None
-    ) -> Worst:
+        def in_block(offsets: Array) -> Array:
+            return offsets + chosen.start if isinstance(chosen, slice) else chosen[offsets]
+
+        actual, expected, *operands = (each[chosen] for each in values)
+        pair = Pair(actual, expected, operands, transient=True)
+        verdict = self.judge(pair)
+        nonfinite = pair.nonfinite[verdict.bad[pair.nonfinite]]
+        found = Measurement(tally=verdict.tally, **_largest_errors(pair))
+        if np.count_nonzero(verdict.bad) > nonfinite.size:
+            excess, error, ties = self._worst(pair, verdict.excess, verdict.bad)
+            found = found._replace(
+                worst_finite=Worst(excess, error, -block.earliest(in_block(ties), self.shape)[1])
+            )
+        return found, verdict.bad, in_block(nonfinite)
+
+    def _worst(self, pair: Pair, excess: Array, bad: Array) -> tuple[Any, Any, Array]:
+        """The greatest excess of a finite mismatch, its error, and all the offsets that have them."""
         top = excess.max()
         if pair.nonfinite.size or not top > 0 or not self.judge.rule._passes_equal_values:
             excess = np.where(bad, np.fmax(excess, 0), -math.inf)
@@ -160,11 +166,7 @@ class _Task:
             top = excess.max()
         ties = np.flatnonzero(excess == top)
         errors = pair.error[ties]  # Exact, where a huge integer's excess is rounded.
-        largest = errors.max()
-        ties = ties[errors == largest]
-        return Worst(
-            top, largest, -block.earliest(ties if judged is None else judged[ties], self.shape)[1]
-        )
+        return top, errors.max(), ties[errors == errors.max()]
 
 
 def _largest_errors(pair: Pair) -> dict[str, Any]:

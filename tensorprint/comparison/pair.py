@@ -11,7 +11,7 @@ import numpy as np
 from tensorprint import dtypes
 from tensorprint.comparison import ulp
 from tensorprint.dtypes import Array
-from tensorprint.sources.passes import scratch
+from tensorprint.scratch import scratch
 
 _NOWHERE = np.zeros(0, np.intp)
 

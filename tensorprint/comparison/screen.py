@@ -16,6 +16,7 @@ from tensorprint.comparison.pair import Pair
 from tensorprint.comparison.rules import Bitwise
 from tensorprint.dtypes import Array, DType
 from tensorprint.nditer import Region
+from tensorprint.scratch import scratch
 from tensorprint.sources import passes
 from tensorprint.sources.base import ArraySource
 
@@ -65,7 +66,9 @@ def _block_passes(judge: Judge, actual: Array, expected: Array) -> bool:
     elif tolerance is not None and left.kind == right.kind == "float":
         if same_type and left.bits <= 16 and _codes_are_near(actual, expected, *tolerance):
             return True
-        doubtful = _doubtful_floats(dtypes.widen(actual), dtypes.widen(expected), *tolerance)
+        doubtful = _doubtful_floats(
+            dtypes.widen(actual, "actual"), dtypes.widen(expected, "expected"), *tolerance
+        )
         if doubtful is None:
             return True
         actual, expected = actual[doubtful], expected[doubtful]
@@ -83,10 +86,10 @@ def _doubtful_floats(actual: Array, expected: Array, rtol: float, atol: float) -
     """The positions that arithmetic in the values' own type cannot clear, or None if it clears all."""
     dtype = np.result_type(actual, expected)
     atol, rtol = (min(t * _MARGIN, 1e38) if t > _NEGLIGIBLE else 0.0 for t in (atol, rtol))
-    error = np.subtract(actual, expected, out=passes.scratch("error", actual.size, dtype))
+    error = np.subtract(actual, expected, out=scratch("error", actual.size, dtype))
     if np.maximum.reduce(error) <= atol and np.minimum.reduce(error) >= -atol:  # False with a NaN
         return None
-    allowance = np.abs(expected, out=passes.scratch("excess", actual.size, dtype))
+    allowance = np.abs(expected, out=scratch("excess", actual.size, dtype))
     allowance *= rtol
     np.abs(error, out=error)
     error -= allowance
@@ -108,7 +111,7 @@ def _codes_are_near(actual: Array, expected: Array, rtol: float, atol: float) ->
     if not steps or layout.nan_codes != "signed":
         return False
     signed = np.dtype(f"i{actual.itemsize}")
-    apart = passes.scratch("error", actual.size, signed)
+    apart = scratch("error", actual.size, signed)
     np.subtract(actual.view(signed), expected.view(signed), out=apart)
     if apart.max() > steps or apart.min() < -steps:
         return False

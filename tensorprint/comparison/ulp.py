@@ -6,6 +6,7 @@ import numpy as np
 
 from tensorprint import dtypes
 from tensorprint.dtypes import Array, FloatFormat
+from tensorprint.scratch import scratch
 
 
 def distances(actual: Array, expected: Array, a: Array, e: Array, nonfinite: Array) -> Array:
@@ -14,7 +15,7 @@ def distances(actual: Array, expected: Array, a: Array, e: Array, nonfinite: Arr
     layout = described.format
     assert layout is not None
     if actual.dtype == expected.dtype and described.kind == "float" and layout.bits <= 64:
-        return _between_codes(dtypes.codes(actual), dtypes.codes(expected), layout)
+        return between_codes(dtypes.codes(actual), dtypes.codes(expected), layout)
     if nonfinite.size:
         a, e = a.copy(), e.copy()
         a[nonfinite] = e[nonfinite] = 0
@@ -25,18 +26,28 @@ def distances(actual: Array, expected: Array, a: Array, e: Array, nonfinite: Arr
     return gaps[0] if len(gaps) == 1 else np.maximum(*gaps)
 
 
-def _between_codes(left: Array, right: Array, layout: FloatFormat) -> Array:
-    """Codes are a sign and a magnitude, and the magnitudes are in the order of the values."""
-    below_sign = left.dtype.type(2 ** (layout.bits - layout.signed) - 1)
-    left_size, right_size = left & below_sign, right & below_sign
-    gaps: Array = np.maximum(left_size, right_size)
-    nearer = np.minimum(left_size, right_size, out=left_size)
-    gaps -= nearer
-    opposite = np.bitwise_xor(left, right, out=right_size) > below_sign
-    if opposite.any():  # The way leads through zero.
-        nearer *= opposite
-        gaps += nearer
-        gaps += nearer
+def between_codes(left: Array, right: Array, layout: FloatFormat) -> Array:
+    """Codes are a sign and a magnitude, and the magnitudes are in the order of the values.
+
+    The result is in a scratch buffer.
+    """
+    signed, sign_bit = np.dtype(f"i{left.itemsize}"), layout.bits - layout.signed
+    below_sign = left.dtype.type(2**sign_bit - 1)
+    gaps, other, opposite = (scratch(f"ulp {nth}", left.size, left.dtype) for nth in range(3))
+    np.bitwise_and(left, below_sign, out=gaps)
+    np.bitwise_and(right, below_sign, out=other)
+    if sign_bit == 8 * left.itemsize:
+        np.subtract(np.maximum(gaps, other), np.minimum(gaps, other), out=gaps)
+        return gaps
+    # With equal signs the gap is |l - r|. With opposite ones it is l + r, which is no less.
+    np.bitwise_xor(left, right, out=opposite)
+    opposite >>= sign_bit
+    gaps += other
+    opposite *= gaps
+    gaps -= other
+    gaps -= other
+    np.abs(gaps.view(signed), out=gaps.view(signed))
+    np.maximum(gaps, opposite, out=gaps)
     return gaps
 
 

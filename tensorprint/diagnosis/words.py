@@ -13,9 +13,8 @@ from tensorprint.nditer import Shape
 
 def number(value: complex, digits: int = 4) -> str:
     if value.imag:
-        return (
-            f"({number(value.real, digits)}{'+' * (value.imag > 0)}{number(value.imag, digits)}j)"
-        )
+        sign = "+" if value.imag > 0 else ""
+        return f"({number(value.real, digits)}{sign}{number(value.imag, digits)}j)"
     is_whole = abs(value.real) < 2**53 and value.real == int(value.real)
     return str(int(value.real)) if is_whole else numbers.significant(float(value.real), digits)
 

@@ -96,7 +96,7 @@ class SpecCheck:
 def load_specs(path: str | os.PathLike[str]) -> list[TensorSpec]:
     """Read a JSON list of {"name", "type", "port", "shape"}, as LLVM's ML-guided optimisations use.
 
-    >>> _ = open("specs.json", "w").write('[{"name": "x", "type": "float", "port": 0, "shape": [2]}]')
+    >>> _ = Path("specs.json").write_text('[{"name": "x", "type": "float", "shape": [2]}]')
     >>> load_specs("specs.json")
     [TensorSpec('x', 'float32', [2])]
     """

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import decimal
 import math
+import re
 import textwrap
 from collections.abc import Sequence
 from typing import Any
@@ -21,6 +22,7 @@ from tensorprint.reports.summaries import summary_fields, type_text
 
 WIDTH = 100
 _LISTED = 3
+_SHORT_BRACKETS = re.compile(r"\[[^][]{,30}\]")
 
 
 def report(outcome: Outcome, diagnosis: Diagnosis, config: TensorPrintConfig) -> list[Line]:
@@ -50,7 +52,10 @@ def report(outcome: Outcome, diagnosis: Diagnosis, config: TensorPrintConfig) ->
 def wrapped(label: str, sentence: str, width: int, role: Role = "plain") -> list[Line]:
     """A sentence after a styled label, folded to a width."""
     whole = f"{label} {sentence}".lstrip()
-    first, *rest = textwrap.wrap(whole, width, subsequent_indent="  ", break_on_hyphens=False)
+    # An index stays on one line, so that it can be pasted.
+    whole = _SHORT_BRACKETS.sub(lambda found: found[0].replace(" ", "\0"), whole)
+    folded = textwrap.wrap(whole, width, subsequent_indent="  ", break_on_hyphens=False)
+    first, *rest = (line.replace("\0", " ") for line in folded)
     return [
         [Span(first[: len(label)], role), Span(first[len(label) :])],
         *([Span(line)] for line in rest),
@@ -178,7 +183,9 @@ def passing_tolerances(outcome: Outcome) -> str:
         relative *= 1 + 2.0**-48
     if 0 < relative < 1e308:
         options.append(f"rtol={numbers.rounded_up(relative)}")
-    return " or ".join(options[error > 1.79e308 :] or ["atol=inf"])
+    if error > 1.79e308:  # No float holds that atol.
+        del options[0]
+    return " or ".join(options or ["atol=inf"])
 
 
 def _errors(errors: tuple[Any, Any, Any], outcome: Outcome, config: TensorPrintConfig) -> str:
@@ -220,7 +227,7 @@ def _listing(outcome: Outcome, config: TensorPrintConfig, width: int) -> list[Li
         max(text.display_width(pair[side]) for pair in [*texts, ("Actual", "Reference")])
         for side in (0, 1)
     )
-    room = max(width - left - right - 8, 12)
+    room = max(width - left - right - 4, 12)
     rows = [
         [Span("Index", "heading"), Span(f"{'Actual':>{left}}, {'Reference':>{right}}", "heading")]
     ]
@@ -228,6 +235,8 @@ def _listing(outcome: Outcome, config: TensorPrintConfig, width: int) -> list[Li
         values = f"{text.right_aligned(actual, left)}, {text.right_aligned(expected, right)}"
         rows.append([Span(text.shortened(places.index_text(element.index), room)), Span(values)])
     lines = aligned(rows, "<<")
+    if max(map(line_width, lines)) > max(width, WIDTH):
+        return []  # Complex values with all their digits. The worst is given above.
     note = Span(
         f"    (the first {len(shown)} of {text.count(total, config.thousands_sep)})", "faint"
     )

@@ -12,13 +12,14 @@ from typing import NamedTuple
 import numpy as np
 
 from tensorprint import nditer
-from tensorprint.dtypes import Array
+from tensorprint.dtypes import Array, info
 from tensorprint.nditer import Region, Shape
+from tensorprint.scratch import scratch
 from tensorprint.sources.base import Job, Merge, Partial, Source
 
 TASK_SIZE = 2**20  # elements read at a time
 BLOCK_SIZE = 2**18  # elements worked on at a time: smaller ones leave threads fighting for the GIL
-_MAX_THREADS = 4  # Memory bandwidth gives out about here, and each thread has buffers of its own.
+_MAX_THREADS = 3  # Memory bandwidth gives out about here, and each thread has buffers of its own.
 _MERGE_EVERY = 8
 
 # Told the number of elements after each task.
@@ -63,6 +64,8 @@ def run(
                     partials = [merge(partials)]
         finally:
             ended.set()
+            if sources[0].size > TASK_SIZE:  # Kept after a short pass, for the next of many.
+                scratch.release()
         return partials[0] if len(partials) == 1 else merge(partials)
 
     helpers = _thread_count(sources) - 1
@@ -130,35 +133,24 @@ def flat_blocks(
         shape, nditer.block_shape(shape, int(BLOCK_SIZE * scale), orders), orders[0]
     ):
         pieces = [nditer.part_of(array, part).transpose(orders[0]) for array in arrays]
-        yield Block(task, part, orders[0]), [_flattened(piece) for piece in pieces]
+        yield (
+            Block(task, part, orders[0]),
+            [_flattened(piece, f"flat {nth}") for nth, piece in enumerate(pieces)],
+        )
 
 
-def _flattened(piece: Array) -> Array:
-    if not piece.flags.c_contiguous and piece.ndim > 1:
-        order = nditer.memory_order(piece.strides)
-        stored = piece.transpose(order)
-        if order[-1] != piece.ndim - 1 and stored.shape[-1] >= 64:
-            # A transposing copy with a power-of-two stride misses the cache at every element.
-            # Going through a padded buffer is several times faster.
-            padded = np.empty((*stored.shape[:-1], stored.shape[-1] + 16), piece.dtype)[..., :-16]
-            padded[...] = stored
-            piece = padded.transpose(np.argsort(order))
-    return piece.ravel()
-
-
-class _Scratch(threading.local):
-    """Buffers that each thread reuses: fresh ones would cost a page fault every 4 KB."""
-
-    def __init__(self) -> None:
-        self._buffers: dict[str, Array] = {}
-
-    def __call__(self, name: str, size: int, dtype: np.typing.DTypeLike) -> Array:
-        needed = size * np.dtype(dtype).itemsize
-        if needed < 2**15:
-            return np.empty(size, dtype)
-        if name not in self._buffers or self._buffers[name].size < needed:
-            self._buffers[name] = np.empty(needed, np.uint8)
-        return self._buffers[name][:needed].view(dtype)
-
-
-scratch = _Scratch()
+def _flattened(piece: Array, name: str) -> Array:
+    if piece.flags.c_contiguous or info(piece.dtype).kind == "text":
+        return piece.ravel()
+    order = nditer.memory_order(piece.strides)
+    stored = piece.transpose(order)
+    if order[-1] != piece.ndim - 1 and stored.shape[-1] >= 64:
+        # A transposing copy with a power-of-two stride misses the cache at every element.
+        # Going through a padded buffer is several times faster.
+        shape = (*stored.shape[:-1], stored.shape[-1] + 16)
+        padded = scratch("padded", math.prod(shape), piece.dtype).reshape(shape)[..., :-16]
+        padded[...] = stored
+        piece = padded.transpose(np.argsort(order))
+    flat = scratch(name, piece.size, piece.dtype)
+    flat.reshape(piece.shape)[...] = piece
+    return flat

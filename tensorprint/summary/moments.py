@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensorprint.dtypes import Array
-from tensorprint.sources.passes import scratch
+from tensorprint.scratch import scratch
 
 _ROW = 512
 
@@ -31,7 +31,7 @@ def moments(values: Array, low: Any, high: Any, *, rough: bool = False) -> Momen
     """The sums of finite real `values` from `low` to `high`. If `rough`, only a quick total."""
     if low == high:
         return Moments(exact(low) * values.size, exact(low) ** 2 * values.size)
-    if rough and values.dtype.kind == "f" and math.isfinite(total := np.add.reduce(values)):
+    if rough and values.dtype.kind == "f" and math.isfinite(total := _dot(values)):
         return Moments(exact(total))
     # Far from zero, the squares would drown the spread: 1e9 + {0, 1}. So measure from `low`.
     pivot = low if (low > 0 and high / 2 < low) or (high < 0 and low / 2 > high) else 0
@@ -45,7 +45,7 @@ def moments(values: Array, low: Any, high: Any, *, rough: bool = False) -> Momen
     scale = Fraction(2) ** power if abs(power) > 400 else 1  # The squares would leave the range.
     if scale != 1:
         np.ldexp(work, -power, out=work)
-    total, squares = exact(work.sum()) * scale, exact(_sum_of_squares(work)) * scale**2
+    total, squares = exact(_dot(work)) * scale, exact(_dot(work, work)) * scale**2
     if values.dtype.kind in "iu" and values.dtype.itemsize == 8:
         total = Fraction((int((values >> 32).sum()) << 32) + int((values & 0xFFFFFFFF).sum()))
     if not pivot:
@@ -54,11 +54,18 @@ def moments(values: Array, low: Any, high: Any, *, rough: bool = False) -> Momen
     return Moments(total + shift * values.size, squares + shift * (2 * total + shift * values.size))
 
 
-def _sum_of_squares(values: Array) -> Any:
-    # In short rows, because BLAS would start threads of its own for one long dot product.
-    cut = values.size - values.size % _ROW
-    rows, rest = values[:cut].reshape(-1, _ROW), values[cut:]
-    return np.vecdot(rows, rows).sum() + np.dot(rest, rest)
+def _dot(left: Array, right: Array | None = None) -> Any:
+    """A dot product, or with no `right`, a sum. BLAS is quicker at both than NumPy's own loops.
+
+    It gets short rows, because for one long one it would start threads of its own.
+    """
+    cut = left.size - left.size % _ROW
+    rows: Array
+    if right is None:
+        rows, rest = np.ones(_ROW, left.dtype), np.ones(left.size - cut, left.dtype)
+    else:
+        rows, rest = right[:cut].reshape(-1, _ROW), right[cut:]
+    return np.vecdot(left[:cut].reshape(-1, _ROW), rows).sum() + np.dot(left[cut:], rest)
 
 
 def exact(number: Any) -> Fraction:

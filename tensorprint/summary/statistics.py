@@ -11,6 +11,7 @@ import numpy as np
 from tensorprint import dtypes, nditer
 from tensorprint.dtypes import Array
 from tensorprint.nditer import Region, Shape
+from tensorprint.scratch import scratch
 from tensorprint.sources import passes
 from tensorprint.sources.base import Source, split_mask
 from tensorprint.summary.moments import Moments, moments, nearest_float
@@ -65,6 +66,9 @@ class Statistics(NamedTuple):
 
 
 def merge(parts: Sequence[Statistics]) -> Statistics:
+    parts = [part for part in parts if part.finite or part.nans or part.infs or part.masked]
+    if len(parts) == 1:
+        return parts[0]
     with_values = [part for part in parts if part.finite]
     return Statistics(
         finite=sum(part.finite for part in parts),
@@ -123,13 +127,38 @@ def block_statistics(
     ranges = [(low, high)] if len(parts) == 1 else [(p.min().item(), p.max().item()) for p in parts]
     return found._replace(
         finite=wide.size,
-        zeros=int(np.count_nonzero(wide == 0)) if low <= 0 <= high else 0,
+        zeros=int(np.count_nonzero(np.equal(wide, 0, out=scratch("flags", wide.size, bool))))
+        if low <= 0 <= high
+        else 0,
         low=low,
         high=high,
         sums=tuple(
             moments(part, *ends, rough=rough) for part, ends in zip(parts, ranges, strict=True)
         ),
         sample=(_sample(sizes, sample_rate),) if sample_rate else (),
+    )
+
+
+def patched(found: Statistics, size: int, old: Array, new: Array) -> Statistics | None:
+    """The rough statistics of a block once a few values are replaced; None if it takes a new look."""
+    if found.finite != size:
+        return None
+    if not old.size:
+        return found
+    if old.dtype.kind not in "iuf" or not np.isfinite(new).all():
+        return None
+    ends = [(each.min().item(), each.max().item()) for each in (old, new)]
+    (old_low, old_high), (new_low, new_high) = ends
+    if old_low == found.low < new_low or old_high == found.high > new_high:
+        return None  # An end of the range may have gone.
+    removed, added = (
+        moments(each, *end, rough=True) for each, end in zip((old, new), ends, strict=True)
+    )
+    return found._replace(
+        zeros=found.zeros + int(np.count_nonzero(old)) - int(np.count_nonzero(new)),
+        low=min(found.low, new_low),
+        high=max(found.high, new_high),
+        sums=(Moments(found.sums[0].total - removed.total + added.total),),
     )
 
 
@@ -145,7 +174,7 @@ def _task_statistics(
     data, mask = split_mask(arrays[0])
     parts = [
         block_statistics(
-            dtypes.widen(flat[0]),
+            dtypes.widen(flat[0], "actual"),
             None if mask is None else flat[1],
             block,
             shape,

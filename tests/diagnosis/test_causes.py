@@ -1,0 +1,191 @@
+import re
+
+import ml_dtypes
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import BF16
+
+import tensorprint as tp
+from benchmarks import planted
+from benchmarks.planted import replaced
+
+RANDOM = np.random.default_rng(0)
+X, OTHER = RANDOM.standard_normal((2, 48, 64), np.float32)
+NOISY = X * (1 + 1e-3 * OTHER)
+INTEGERS = np.round(X * 300).astype(np.int32)
+TOLERANCE = tp.Tolerance(1e-4, 1e-4)
+
+
+def findings(actual, expected, rule=TOLERANCE):
+    comparison = tp.compare(np.asarray(actual, expected.dtype), expected, rule)
+    assert not comparison.ok
+    assert "failed" not in str(comparison)
+    return comparison.findings
+
+
+def kinds(*pair):
+    return [finding.kind for finding in findings(*pair)]
+
+
+@pytest.mark.parametrize("shape", [(1536,), (48, 64), (2, 6, 12, 16)])
+def test_planted_bugs(shape):
+    found = planted.score(planted.cases(0, [shape]))
+    assert len(found.missed) <= 0.02 * found.planted, found.missed
+    assert len(found.wrong) <= 0.01 * found.total, found.wrong
+
+
+def test_planted_bugs_from_samples_of_larger_tensors():
+    cases = (case for case in planted.cases(0, [(320, 448)]) if "normal, float32" in case.name)
+    assert planted.score(cases)[:2] == ([], [])
+
+
+def test_the_expressions_can_be_pasted():
+    checked = 0
+    for case in planted.cases(0, [(48, 64), (2, 6, 12, 16)]):
+        if "normal, float32" not in case.name or "tail" in case.name:
+            continue
+        for finding in tp.compare(case.actual, case.expected, case.rule).findings:
+            if (
+                match := re.search(r": (actual.*) ≈ (.*?)\. [A-Z]", finding.message)
+            ) and ", ...]" not in match[0]:
+                names = {"actual": case.actual, "expected": case.expected, "np": np}
+                assert np.allclose(eval(match[1], names), eval(match[2], names), 1e-3, 1e-3), (
+                    finding
+                )
+                checked += 1
+    assert checked >= 25
+
+
+@pytest.mark.parametrize(
+    ("actual", "expected", "words"),
+    [
+        (
+            X.reshape(4, 12, 64)[:, :, :12].swapaxes(1, 2),
+            X.reshape(4, 12, 64)[:, :, :12],
+            "axes 1 and 2 swapped",
+        ),
+        (X / 8, X, "1 over sqrt(64), the root of the length of axis 1"),
+        (X * 64 / 63, X, "64/63"),
+        (X * 1j, X + 0j, "1j"),
+        (replaced(X, np.s_[32:], 0), X, "rows 32:48, the tail of 48 = 1 x 32 + 16"),
+        (replaced(X.T, np.s_[15::16], OTHER.T), X.T, "every 16th row (actual[15::16])"),
+        (X.astype(BF16), X, "rounded to bfloat16"),
+        (np.floor(X * 9), X * 9, "np.floor"),
+        (X * 3 - 2, X, "3 * expected - 2"),
+        (X * OTHER[0] + OTHER[1], X, "plus an offset for each"),
+        (X[np.arange(48) // 4 * 4], X, "copies of other rows"),
+        (np.where(abs(X) > 2, np.inf, X * 32752), X * 32752, "an overflow of float16"),
+        (replaced(X, (3, 4), np.nan), replaced(X, (3, 4), np.nan), "equal_nan=True"),
+        (
+            replaced(replaced(X, np.s_[:8, 8:16], OTHER), np.s_[24:32, 40:48], OTHER),
+            X,
+            "2 tiles of 8 x 8",
+        ),
+        (replaced(X, np.s_[:, 60:], 0) > 0, X > 0, "False"),
+    ],
+)
+def test_specifics(actual, expected, words):
+    assert words in findings(actual, expected)[0].message
+
+
+@pytest.mark.parametrize(
+    ("kind", "actual", "expected"),
+    [
+        ("permuted", (X[:, :48] + X[:, :48].T) * OTHER[:, :48], X[:, :48] + X[:, :48].T),
+        ("shifted", np.roll(X, 1, 1) + 0.3 * OTHER, X),
+        ("reversed", np.array([1.0, 0, 0]), np.array([0.0, 0, 1])),
+        ("reordered", RANDOM.integers(0, 2, (500, 4)), RANDOM.integers(0, 2, (500, 4))),
+        ("scaled", replaced(X, np.s_[40:], 0), X),
+        ("scaled", OTHER * np.eye(48, 64), X * np.eye(48, 64)),
+        ("offset", 1000 + OTHER, X),
+        ("unwritten", OTHER * (OTHER > 2), X * (X > 2)),
+        ("region", np.tril(OTHER), np.tril(X)),
+        ("periodic", replaced(OTHER, np.s_[:, ::2], 0), replaced(X, np.s_[:, ::2], 0)),
+        ("repeated", np.tile(OTHER[0], (48, 1)), np.tile(X[0], (48, 1))),
+        ("rounded", OTHER.astype(BF16), X),
+        ("rounded", replaced(X * 1e-5, np.s_[40:], 0), X * 1e-5),
+        ("saturated", replaced(abs(X), np.s_[40:], 0), abs(X)),
+        ("wrapped", INTEGERS + 256, INTEGERS),
+        ("wrapped", INTEGERS[::-1] // 200 * 16, INTEGERS // 200 * 16),
+        ("nonfinite", np.roll(np.where(X > 1, -np.inf, X), 1, 0), np.where(X > 1, -np.inf, X)),
+        ("noise", replaced(X, np.s_[40:], NOISY), X),
+        ("noise", X + 1e-3 * np.sin(3 * X), X),
+        ("noise", replaced(X, OTHER > 2, NOISY), X),
+    ],
+)
+def test_look_alikes_are_not_claimed(kind, actual, expected):
+    assert kind not in kinds(actual, expected, tp.Tolerance(1e-5, 0))
+
+
+@settings(max_examples=300)
+@given(
+    st.lists(st.integers(2, 24), min_size=1, max_size=4).filter(
+        lambda shape: np.prod(shape) < 30000
+    ),
+    st.sampled_from(list(planted.DATA)),
+    st.sampled_from([np.float32, BF16, np.int32]),
+    st.sampled_from([0.001, 0.01, 0.1, 0.5, 1]),
+    st.integers(0, 2**32),
+)
+def test_random_corruption_gets_no_cause(shape, data, dtype, share, seed):
+    rng = np.random.default_rng(seed)
+    expected = planted.DATA[data](rng, shape) * 200
+    actual = np.where(rng.random(shape) < share, rng.standard_normal(shape) * 400, expected)
+    assert tp.compare(actual.astype(dtype), expected.astype(dtype)).findings == ()
+
+
+def test_a_bug_beneath_noise_that_also_fails():
+    assert kinds(replaced(NOISY, np.s_[44:], 0), X) == ["unwritten", "noise"]
+    assert kinds(NOISY[::-1], X) == ["reversed"]
+
+
+def test_two_bugs():
+    assert kinds(replaced(2 * X, OTHER > 2, np.nan), X) == ["nonfinite", "scaled"]
+    assert kinds(replaced(X[:, ::-1], np.s_[32:], 0), X) == ["unwritten", "reversed"]
+
+
+@pytest.mark.parametrize("rule", [tp.Ulp(2), tp.Bitwise(), tp.ErrorSpec(1e-3)])
+def test_other_rules(rule):
+    assert kinds(X * np.float32(3), X, rule) == ["scaled"]
+    assert kinds(np.roll(X, 3, 0), X, rule) == ["shifted"]
+
+
+def test_narrow_types():
+    fp8 = X.astype(ml_dtypes.float8_e4m3fn)
+    assert kinds(fp8.T.reshape(48, 64), fp8, None) == ["permuted"]
+
+
+@pytest.mark.parametrize(
+    ("actual", "words"),
+    [
+        (X.T, "actual ≈ expected.T."),
+        (X.reshape(64, 48), "actual ≈ expected.reshape(64, 48)."),
+        (X.T.ravel(), "expected.T.reshape(3072)"),
+        (OTHER.T, "No transpose or reshape makes"),
+        (X[1:], "No transpose or reshape can"),
+    ],
+)
+def test_different_shapes(actual, words):
+    assert words in " ".join(str(tp.compare(actual, X)).split())
+
+
+def test_a_large_file_is_diagnosed_from_a_sample_and_says_so(tmp_path, rng):
+    expected = rng.standard_normal((1500, 1500), np.float32)
+    np.save(tmp_path / "e.npy", expected)
+    np.savez_compressed(tmp_path / "e.npz", x=expected)
+    for stored in (tp.load(tmp_path / "e.npy"), tp.load(tmp_path / "e.npz")["x"]):
+        (finding,) = tp.compare(expected.T, stored).findings
+        assert "axes 0 and 1 swapped" in finding.message
+        assert "sample" in finding.message
+
+
+def test_diagnosis_cannot_hide_a_verdict(monkeypatch):
+    monkeypatch.setattr("tensorprint.diagnosis.nonfinite.detect", lambda evidence: 1 / 0)
+    comparison = tp.compare(-X, X)
+    assert (comparison.ok, comparison.mismatches) == (
+        False,
+        tp.compare(-X, X, diagnose=False).mismatches,
+    )
+    assert "The search for a cause failed" in str(comparison)
