@@ -86,7 +86,9 @@ _NAMES_BY_SHORT_NAME = {
     "BOOL": "bool",
 }
 _SHORT_NAMES = {name: short for short, name in _NAMES_BY_SHORT_NAME.items()}
-# NumPy counts these in bytes, so it would read "f16" as longdouble and "i8" as int64.
+# NumPy counts bytes where kernel writers count bits. Each spelling goes to those who use it.
+_NUMPY_SPELLINGS = ("i1", "i2", "i4", "u1", "u2", "u4")
+_SPELLINGS_OF_BOTH = {"i8": "int", "u8": "uint"}
 _KERNEL_SPELLINGS = {"F16": "float16", "F32": "float32", "F64": "float64"}
 
 
@@ -150,7 +152,11 @@ def parse_dtype(spec: object) -> DType:
     if spec is None:  # NumPy would make it float64.
         raise BadTypeError("dtype is None; name one, such as 'float32' or 'BF16'")
     wanted: Any = spec
-    if isinstance(spec, str):
+    if isinstance(spec, str) and (kind := _SPELLINGS_OF_BOTH.get(spec)):
+        raise BadValueError(
+            f"dtype {spec!r} could be {kind}8 or NumPy's {kind}64; write one of those"
+        )
+    if isinstance(spec, str) and spec not in _NUMPY_SPELLINGS:
         names = _NAMES_BY_SHORT_NAME | _KERNEL_SPELLINGS
         wanted = names.get(spec.upper(), spec)
         if wanted in _SHORT_NAMES and not hasattr(np, wanted):

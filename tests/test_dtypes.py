@@ -30,3 +30,26 @@ def test_unpacking_against_one_big_integer(bits, rng):
     stream = int.from_bytes(packed.tobytes(), "little")
     wanted = [(stream >> (bits * n)) % 2**bits for n in range(88 // bits)]
     assert dtypes.unpack_bits(packed, bits).tolist() == wanted
+
+
+@pytest.mark.parametrize(
+    ("spelling", "name"),
+    [
+        ("i4", "int32"),
+        ("I4", "int4"),
+        ("u1", "uint8"),
+        ("U8", "uint8"),
+        ("<i8", "int64"),
+        ("i32", "int32"),
+        ("f16", "float16"),
+        ("bf16", "bfloat16"),
+    ],
+)
+def test_spellings_in_bytes_and_in_bits(spelling, name):
+    assert dtypes.parse_dtype(spelling).name == name
+
+
+@pytest.mark.parametrize("spelling", ["i8", "u8"])
+def test_a_spelling_that_could_be_either_is_refused(spelling):
+    with pytest.raises(ValueError, match="int8 or NumPy's u?int64"):
+        dtypes.parse_dtype(spelling)

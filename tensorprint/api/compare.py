@@ -160,7 +160,7 @@ def raise_unless_ok(comparison: Comparison, msg: Message, config: TensorPrintCon
 
 
 def compare_by(actual: object, expected: object, criteria: Criteria, diagnose: bool) -> Comparison:
-    if _are_tensors(actual, expected):
+    if are_tensors(actual, expected):
         job = prepare(actual, expected, criteria)
         return Comparison._of_tensors(*_examined(job, diagnose, pictures=True))
     return compare_paired(trees.pair(actual, expected, is_tensor), criteria, diagnose)
@@ -187,12 +187,12 @@ def _examined(job: Job, diagnose: bool, *, pictures: bool) -> tuple[Outcome, Dia
     return outcome, find_causes(job, outcome, measurement)
 
 
-def _are_tensors(*sides: Any) -> bool:
+def are_tensors(*sides: Any) -> bool:
     return all(trees.children(side, is_tensor) is None for side in sides)
 
 
 def screened(actual: object, expected: object, criteria: Criteria) -> bool:
-    if _are_tensors(actual, expected):
+    if are_tensors(actual, expected):
         return surely_passes(prepare(actual, expected, criteria))
     leaves, *lonely = trees.pair(actual, expected, is_tensor)
     return not any(lonely) and all(

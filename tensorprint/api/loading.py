@@ -73,7 +73,7 @@ class Archive(Mapping[str, LoadedTensor]):
 
     def __getitem__(self, name: str) -> LoadedTensor:
         if name not in self._members:
-            some = ", ".join(map(repr, list(self._members)[:5])) + ", ..." * (len(self) > 5)
+            some = text.listed(map(repr, self._members), 5)
             hint = did_you_mean(str(name), self._members, 3) or f"; it has {some or 'none'}"
             raise UnknownNameError(f"{self._path} has no tensor named {name!r}{hint}")
         if isinstance(member := self._members[name], Refused):

@@ -15,7 +15,7 @@ from tensorprint.api.results import Comparison
 from tensorprint.cli import flags, output, pairing, rule_flags
 from tensorprint.comparison.criteria import Criteria, prepare
 from tensorprint.config import TensorPrintConfig
-from tensorprint.errors import BadValueError
+from tensorprint.errors import BadValueError, did_you_mean
 from tensorprint.formatting import html, text
 from tensorprint.sources.readers.files import Contents
 from tensorprint.sources.resolve import is_tensor
@@ -111,24 +111,24 @@ def _sides(args: argparse.Namespace) -> tuple[Contents, Contents]:
         pairing.contents_of(path, options, skipped) for path in (args.actual, args.expected)
     )
     if skipped and not args.quiet:
-        names = ", ".join(text.escaped(str(path)) for path in skipped[:4]) + ", ..." * (
-            len(skipped) > 4
-        )
+        names = text.escaped(text.listed(skipped, 4))
         print(
             f"tensorprint: skipped {text.counted(len(skipped), 'file')} in no tensor format: {names}",
             file=sys.stderr,
         )
     if isinstance(actual, dict):
-        actual = pairing.selected(pairing.renamed(actual, args.rename), args.only)
-    if isinstance(expected, dict):
-        expected = pairing.selected(expected, args.only)
+        actual = pairing.renamed(actual, args.rename)
+    known = {name: None for side in (actual, expected) if isinstance(side, dict) for name in side}
+    for glob in args.only:  # A misspelt one must not pass by comparing less.
+        if not any(pairing.fits(name, glob) for name in known):
+            raise BadValueError(f"no tensor fits --only {glob!r}{did_you_mean(glob, known)}")
+    actual, expected = (
+        pairing.selected(side, args.only) if isinstance(side, dict) else side
+        for side in (actual, expected)
+    )
     if isinstance(actual, dict) and isinstance(expected, dict):
         if not actual and not expected:
-            raise BadValueError(
-                f"no tensor fits --only {args.only[0]!r}"
-                if args.only
-                else "neither side holds a tensor"
-            )
+            raise BadValueError("neither side holds a tensor")
         if list(actual) != ["tensor"] or list(expected) != ["tensor"]:  # A dump of a lone tensor.
             return actual, expected
     return _lone(actual, args.actual), _lone(expected, args.expected)

@@ -102,11 +102,11 @@ def renamed(named: dict[str, Source], rules: Sequence[str]) -> dict[str, Source]
     return named
 
 
+def fits(name: str, glob: str) -> bool:
+    return name == glob or fnmatch.fnmatchcase(name, glob)  # A name may hold brackets.
+
+
 def selected(named: dict[str, Source], globs: Sequence[str]) -> dict[str, Source]:
     """Those that fit any of the globs, or all if there are none, in natural order."""
-    names = [
-        name
-        for name in named
-        if not globs or any(name == g or fnmatch.fnmatchcase(name, g) for g in globs)
-    ]
+    names = [name for name in named if not globs or any(fits(name, glob) for glob in globs)]
     return {name: named[name] for name in sorted(names, key=natural_key)}

@@ -11,6 +11,7 @@ from tensorprint.diagnosis import region, words
 from tensorprint.diagnosis.evidence import SIGNIFICANT, Cloud, Evidence, commonest
 from tensorprint.diagnosis.region import Place
 from tensorprint.dtypes import Array
+from tensorprint.formatting import text
 
 _SHORT_PERIODS = 64
 
@@ -66,7 +67,7 @@ def _place(evidence: Evidence, axis: int | None, period: int, remainders: Array)
     else:
         is_run = remainders.size > 2 and remainders[-1] - remainders[0] == remainders.size - 1
         which = (
-            f"{remainders[0]} to {remainders[-1]}" if is_run else words.listed(remainders.tolist())
+            f"{remainders[0]} to {remainders[-1]}" if is_run else text.listed(remainders.tolist())
         )
         description = f"each {noun} whose index modulo {period} is {which}"
     box = None if axis is None else region.box(evidence, skip=axis)

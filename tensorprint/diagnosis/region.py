@@ -229,7 +229,7 @@ def _cells(evidence: Evidence) -> Iterator[Place]:
             starts = [text.bracketed(nditer.unravel(n, shape)[:kept]) for n in used.tolist()]
             yield Place(
                 "region",
-                f"{text.counted(used.size, noun)}{size}, at {words.listed(starts, 4)}",
+                f"{text.counted(used.size, noun)}{size}, at {text.listed(starts, 4)}",
                 lambda cloud, corners=corners, used=used: np.isin(corners(cloud), used),  # type: ignore[misc]
                 used.size * math.log(evidence.size / (height * width) + 1),
             )

@@ -12,6 +12,7 @@ from tensorprint.diagnosis import words
 from tensorprint.diagnosis.evidence import Claim, Evidence, numbers, share
 from tensorprint.diagnosis.moves import Move, along, best_move
 from tensorprint.dtypes import Array
+from tensorprint.formatting import text
 from tensorprint.nditer import Shape
 
 _LONGEST_AXIS = 2**15  # on which any order is looked for
@@ -117,7 +118,7 @@ def _described(
     noun, sources = words.slice_noun(axis, shape), order[moved]
 
     def cut(indices: Array) -> str:
-        return words.subscript({axis: f"[{words.listed(indices.tolist())}]"}, len(shape))
+        return words.subscript({axis: f"[{text.listed(indices.tolist())}]"}, len(shape))
 
     expression = f"actual{cut(moved)} ≈ expected{cut(sources)}"
     copies = np.unique(sources).size <= 0.75 * moved.size

@@ -36,11 +36,6 @@ def slice_noun(axis: int, shape: Shape) -> str:
     return {1: "column", 2: "row"}.get(len(shape) - axis, f"axis-{axis} slice")
 
 
-def listed(items: Iterable[object], most: int = 8) -> str:
-    texts = list(map(str, items))
-    return ", ".join(texts[:most] + ["..."] * (len(texts) > most))
-
-
 def axes_text(axes: Iterable[int]) -> str:
     *others, last = map(str, axes)
     return f"axes {', '.join(others)} and {last}" if others else f"axis {last}"

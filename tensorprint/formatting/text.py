@@ -69,6 +69,11 @@ def bracketed(items: Iterable[object]) -> str:
     return f"[{', '.join(map(str, items))}]"
 
 
+def listed(items: Iterable[object], most: int = 8) -> str:
+    texts = list(map(str, items))
+    return ", ".join(texts[:most] + ["..."] * (len(texts) > most))
+
+
 def shape_text(source: Source) -> str:
     if isinstance(source, Absent):
         return (

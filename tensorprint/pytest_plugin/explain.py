@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from tensorprint import trees
-from tensorprint.api.compare import compare
+from tensorprint.api.compare import are_tensors, compare
+from tensorprint.comparison.criteria import Criteria, prepare
 from tensorprint.comparison.rules import Bitwise, Tolerance, Ulp
 from tensorprint.errors import TensorPrintError
 from tensorprint.pytest_plugin.calls import FailedCall
@@ -30,13 +31,27 @@ def explain(call: FailedCall, test_id: str, dump_folder: Path | None) -> str:
         parts.append(comparison.format(color=False))
     if dump_folder is not None:
         try:
-            paths = save_failure(dump_folder, test_id, *sides)
+            parts.append(_saved(dump_folder, test_id, sides, call.criteria))
         except (OSError, TensorPrintError) as error:
             parts.append(f"Not saved: {error}")
-        else:
-            command = shlex.join(["tensorprint", "diff", *map(str, paths), *_flags(call.criteria)])
-            parts.append(f"Both sides are saved. To look again:\n  {command}")
     return "\n\n".join(parts)
+
+
+def _saved(folder: Path, test_id: str, sides: tuple[Any, Any], keywords: dict[str, Any]) -> str:
+    """Save both sides, and give the command that judges them as the test did."""
+    criteria = Criteria.checked(
+        **{"rule": None, "rtol": None, "atol": None, "equal_nan": False, **keywords}
+    )
+    if are_tensors(*sides):  # A Python list has no dtype of its own, but its dump will.
+        job = prepare(*sides, criteria)
+        sides = job.actual, job.expected
+        check_dtype = job.dtypes_differ or job.actual.dtype == job.expected.dtype
+        criteria = criteria._replace(rule=job.judge.rule, check_dtype=check_dtype)
+    paths = save_failure(folder, test_id, *sides)
+    command = shlex.join(["tensorprint", "diff", *map(str, paths), *_flags(criteria)])
+    has_flags = isinstance(criteria.rule, Tolerance | Ulp | Bitwise | None)
+    caveat = "" if has_flags else f", by the default rule ({criteria.rule!r} has no flags)"
+    return f"Both sides are saved. To look again{caveat}:\n  {command}"
 
 
 def _is_inert(value: object) -> bool:
@@ -71,19 +86,16 @@ def _as_compared(call: FailedCall) -> tuple[Any, Any]:
     return left, right
 
 
-def _flags(criteria: dict[str, Any]) -> list[str]:
-    rule = criteria.get("rule")
-    values = {name: criteria.get(name) for name in ("rtol", "atol")}
+def _flags(criteria: Criteria) -> list[str]:
+    rule, flags = criteria.rule, []
     if isinstance(rule, Tolerance):
-        values = {"rtol": rule.rtol, "atol": rule.atol}
-    values |= {
-        "ulp": rule.n if isinstance(rule, Ulp) else None,
-        "outliers": criteria.get("outliers") or None,
-    }
+        flags = [f"--rtol={rule.rtol}", f"--atol={rule.atol}"]
+    elif isinstance(rule, Ulp):
+        flags = [f"--ulp={rule.n}"]
     switches = {
         "--bitwise": isinstance(rule, Bitwise),
-        "--equal-nan": criteria.get("equal_nan"),
-        "--ignore-dtype": not criteria.get("check_dtype", True),
+        "--equal-nan": criteria.equal_nan,
+        "--ignore-dtype": not criteria.check_dtype,
+        f"--outliers={criteria.outliers}": criteria.outliers,
     }
-    valued = [f"--{name}={value}" for name, value in values.items() if value is not None]
-    return [*valued, *(flag for flag, is_on in switches.items() if is_on)]
+    return [*flags, *(flag for flag, is_on in switches.items() if is_on)]

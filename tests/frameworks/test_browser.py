@@ -60,3 +60,14 @@ def test_the_page_is_small_whatever_the_options(shape, rng):
     view = tp.view(rng.standard_normal(shape), tp.TensorPrintConfig.unlimited())
     assert len(view._repr_html_()) < 200_000
     assert repr(view).startswith(f"Tensor: shape = {list(shape)}")
+
+
+@pytest.mark.parametrize("theme", ["light", "dark"])
+def test_a_comparison_shows_three_heatmaps_with_its_one_nan(render, theme, rng):
+    expected = rng.standard_normal((1500, 1500), np.float32)
+    actual = expected.copy()
+    actual[700, 901] = np.nan
+    page = render(tp.compare({HOSTILE: actual}, {HOSTILE: expected}).to_html(), theme)
+    pictures = map(pixels_of, page.locator("svg").all())
+    assert [bool((each == NAN_COLOR).all(-1).any()) for each in pictures] == [True, False, True]
+    assert f"First difference: {HOSTILE}" in page.locator("pre").first.inner_text()

@@ -84,3 +84,27 @@ def test_a_failing_graph_does_not_crash_a_print():
     failing = da.ones(2).map_blocks(lambda chunk: 1 // 0, dtype=float)
     assert "by zero" in tp.format_tensor(failing)
     assert "by zero" in tp.format_summary(failing)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, BF16, ml_dtypes.float8_e5m2])
+def test_a_comparison_on_a_cluster_is_that_of_the_arrays(cluster, dtype, rng):
+    expected = rng.standard_normal((60, 50))
+    actual = np.roll(expected, 3, 1)
+    lazy = [
+        da.from_array(side, chunks=chunks).map_blocks(
+            lambda chunk: chunk.astype(dtype), dtype=dtype
+        )
+        for side, chunks in ((actual, (25, 50)), (expected, (60, 16)))
+    ]
+    wanted = tp.compare(actual.astype(dtype), expected.astype(dtype))
+    assert wanted.findings[0].kind == "shifted"
+    assert tp.compare(*lazy) == tp.compare(lazy[0], expected.astype(dtype)) == wanted
+    tp.assert_close(lazy[1], expected.astype(dtype))
+
+
+def test_chunks_are_compared_on_the_workers(cluster):
+    expected = da.random.default_rng(0).standard_normal((3000, 400), chunks=(500, 400))
+    actual = da.where(da.arange(400) < 396, expected, 0)
+    tp.assert_close(stays_on_workers(expected + 0), stays_on_workers(expected))
+    comparison = tp.compare(stays_on_workers(actual), stays_on_workers(expected))
+    assert (comparison.mismatches, comparison.findings[0].kind) == (12000, "unwritten")

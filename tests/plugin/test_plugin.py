@@ -1,0 +1,136 @@
+import re
+import shlex
+import sys
+
+import pytest
+
+HEADER = "import numpy as np, pytest\na = np.arange(40.0); b = a[::-1].copy()\n"
+
+
+@pytest.fixture
+def run(pytester):
+    def run_file(body, *flags):
+        pytester.makepyfile(test_theirs=HEADER + body)
+        return pytester.runpytest_subprocess("-p", "no:hypothesispytest", *flags)
+
+    return run_file
+
+
+def sections(result):
+    """Each failed test's name, and what the plugin added to it."""
+    parts = re.split(r"^_{3,} (\S+) _{3,}$", result.stdout.str(), flags=re.M)[1:]
+    return {
+        name: "".join(re.split(r"^-+ tensorprint -+$", text, flags=re.M)[1:])
+        for name, text in zip(parts[::2], parts[1::2], strict=True)
+    }
+
+
+def test_each_kind_of_call_gets_a_report_with_its_own_tolerances(run):
+    result = run("""
+import unittest, numpy
+from numpy import allclose
+def test_allclose(): np.testing.assert_allclose(a, b, 0.25, atol=0.5)
+def test_equal(): np.testing.assert_array_equal(a, b)
+def test_scalar(): np.testing.assert_allclose(a, 0)
+def test_lists(): np.testing.assert_allclose([1.0, 2.0], [1.0, 3.0])
+def test_bare():
+    tight = 1e-9
+    assert numpy.allclose(
+        a, b, atol=tight
+    ), "a message"
+def test_imported(): assert allclose(a, b)
+def test_broadcast():
+    column = a[:, None]
+    assert np.allclose(column, b)
+def helper(x): np.testing.assert_allclose(x, b)
+def test_helper(): helper(a)
+class Case(unittest.TestCase):
+    def test_unit(self): np.testing.assert_allclose(a, b)
+""")
+    result.assert_outcomes(failed=9)
+    found = sections(result)
+    assert "outside rtol=0.25, atol=0.5" in found["test_allclose"]
+    assert "40 of 40 elements (100%) are not equal" in found["test_equal"]
+    assert "39 of 40" in found["test_scalar"]
+    assert "1 of 2" in found["test_lists"]
+    assert "outside rtol=1e-05, atol=1e-09" in found["test_bare"]
+    assert "1'560 of 1'600" in found["test_broadcast"]
+    for name in ("test_imported", "test_helper", "Case.test_unit"):
+        assert "expected[::-1]" in found[name]
+
+
+def test_no_user_code_runs_again_and_no_outcome_changes(run):
+    result = run("""
+import tensorprint as tp
+calls = []
+def make():
+    calls.append(1)
+    return a
+class Lazy:
+    def __array__(self, dtype=None, copy=None): return make()
+def test_call(): assert np.allclose(make(), b)
+def test_lazy():
+    lazy = Lazy()
+    assert np.allclose(lazy, b)
+def test_negated(): assert not np.allclose(a, a)
+def test_other(): assert a.size == 3
+def test_ours(): tp.assert_close(a, b)
+@pytest.mark.xfail(strict=True)
+def test_expected_to_fail(): np.testing.assert_allclose(a, b)
+def test_caught():
+    with pytest.raises(AssertionError): np.testing.assert_allclose(a, b)
+def test_nothing_was_patched(): assert np.testing.assert_allclose.__module__.startswith("numpy")
+def test_count():
+    made = len(calls)
+    np.allclose(Lazy(), b)
+    assert made == 1 + (len(calls) - made)
+""")
+    result.assert_outcomes(failed=5, xfailed=1, passed=3)
+    assert set(sections(result).values()) == {""}
+
+
+def test_numpy_is_not_imported_without_a_failure(pytester):
+    pytester.makepyfile("""
+import sys
+def test_unrelated(): assert 1 == 2
+def test_light(): assert "tensorprint.pytest_plugin" in sys.modules and "numpy" not in sys.modules
+""")
+    command = [sys.executable, "-m", "pytest", "-p", "xdist", "-p", "tensorprint.pytest_plugin"]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")  # Others do import it.
+        pytester.run(*command).assert_outcomes(failed=1, passed=1)
+
+
+def test_dumps_open_with_the_command_that_is_shown_under_xdist(cli, run, pytester):
+    result = run(
+        """
+import ml_dtypes, tensorprint as tp
+@pytest.mark.parametrize("name", ["../../x", "..//../x"])
+def test_narrow(name): tp.assert_close(a.astype(ml_dtypes.bfloat16), b.astype(ml_dtypes.bfloat16), atol=2)
+def test_tree(): tp.assert_close({"x": [a, np.ma.array(a, mask=a > 37)]}, {"x": [a, a]})
+def test_spec(): tp.assert_close(a, a + 1, tp.ErrorSpec(0.5, 0.1))
+def test_literal(): tp.assert_close(np.float32([0.1, 1]), [0.1, 2], atol=0)
+def test_numpy(): np.testing.assert_allclose(a.astype("f4"), b, atol=4)
+""",
+        "-n2",
+        "--tensorprint-dump=dumps",
+    )
+    result.assert_outcomes(failed=6)
+    assert len(list((pytester.path / "dumps").iterdir())) == 6
+    commands = re.findall(r"^  tensorprint (diff .*)", result.stdout.str(), re.M)
+    assert len(commands) == 6
+    assert result.stdout.str().count("by the default rule") == 1
+    cli("--version")  # To drop the output of the run.
+    for command in commands:
+        status, out, _ = cli(*shlex.split(command))
+        verdict = re.search("Tensors differ.*", out)[0]
+        assert status == 1
+        assert (verdict in result.stdout.str()) == ("test_spec" not in command)
+        assert ("bfloat16[40]" in out) == ("narrow" in command)
+
+
+def test_a_dump_that_cannot_be_written_still_gives_the_report(run, pytester):
+    (pytester.path / "taken").write_text("")
+    result = run("def test_a(): assert np.allclose(a, b)", "--tensorprint-dump=taken")
+    result.assert_outcomes(failed=1)
+    assert re.search("(?s)Likely cause.*Not saved", sections(result)["test_a"])
