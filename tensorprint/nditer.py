@@ -121,6 +121,14 @@ def scattered(size: int, count: int) -> Array:
     return positions
 
 
+def distinct(*runs: Array) -> Array:
+    """Ascending, and each once. NumPy's `unique` hashes, which takes many times as long."""
+    ordered = np.sort(np.concatenate(runs, axis=None))
+    is_new = np.ones(ordered.size, bool)
+    is_new[1:] = ordered[1:] != ordered[:-1]
+    return ordered[is_new]
+
+
 def boxes(shape: Shape, run: range) -> Iterator[Region]:
     """A few regions that, in order, hold exactly a run of row-major positions."""
     if not shape:

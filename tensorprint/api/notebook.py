@@ -54,7 +54,8 @@ def view(*args: Any, config: TensorPrintConfig | None = None, **options: Any) ->
             parts.append(heatmap.heatmap(title, values, heatmap.largest_finite(values), 384))
         parts.append(html.table_html(table))
     page = html.fragment(
-        html.preformatted([summary_line(name, summary, config)]), html.side_by_side(parts)
+        html.preformatted([summary_line(name, summary, config)], wrap=True),
+        html.side_by_side(parts),
     )
     return View(page, "".join(TableWriter(table, color=False).chunks()))
 

@@ -48,6 +48,8 @@ class Points(NamedTuple):
         return cls(flat[inside], tuple(_at(array, local, int(inside.sum())) for array in arrays))
 
     def subset(self, which: Array | slice) -> Points:
+        if not isinstance(which, slice) and which.dtype == bool:
+            which = np.flatnonzero(which)  # Once, as a mask is slow to index with.
         return Points(self.flat[which], tuple(values[which] for values in self.values))
 
 

@@ -172,8 +172,10 @@ class _Task:
 def _largest_errors(pair: Pair) -> dict[str, Any]:
     if pair.is_text:
         return {}
+    if not (largest := pair.largest_error()):
+        return {}
     return {
-        "max_abs_error": pair.largest_error(),
+        "max_abs_error": largest,
         "max_rel_error": pair.largest_relative_error(),
         "max_ulp_error": int(pair.ulps().max()),
     }

@@ -132,7 +132,9 @@ def examine(job: Job, *, pictures: bool = True) -> tuple[Outcome, Measurement]:
     pictures = pictures and is_numeric and size > 0
     spread = spread_positions(size)
     found = measure(
-        job, grid, np.union1d(spread, grid.corners()) if pictures and spread.size < size else spread
+        job,
+        grid,
+        nditer.distinct(spread, grid.corners()) if pictures and spread.size < size else spread,
     )
     is_float = any(dtypes.info(side.dtype).format for side in (job.actual, job.expected))
     outcome = Outcome(

@@ -133,7 +133,7 @@ def as_floats(values: Array) -> Array:
     """Whole numbers, which may be Python's and of any size, as float64."""
     if values.dtype == object:
         return np.array([float(n) if abs(n) < 2**1023 else math.inf for n in values], np.float64)
-    return values.astype(np.float64)
+    return values.astype(np.float64, copy=False)
 
 
 def _kind(values: Array) -> str:

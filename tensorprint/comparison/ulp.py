@@ -16,6 +16,11 @@ def distances(actual: Array, expected: Array, a: Array, e: Array, nonfinite: Arr
     assert layout is not None
     if actual.dtype == expected.dtype and described.kind == "float" and layout.bits <= 64:
         return between_codes(dtypes.codes(actual), dtypes.codes(expected), layout)
+    if actual.dtype == np.float32 and e.dtype == np.float64:  # The usual kind of reference.
+        nearest = scratch("nearest", e.size, np.float32)
+        nearest[...] = e
+        if np.isfinite(nearest).all():
+            return between_codes(dtypes.codes(actual), dtypes.codes(nearest), layout)
     if nonfinite.size:
         a, e = a.copy(), e.copy()
         a[nonfinite] = e[nonfinite] = 0

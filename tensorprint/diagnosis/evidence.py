@@ -46,12 +46,9 @@ class Cloud:
     """Some elements, with their values as stored and as float64 or complex128 (`a` and `e`)."""
 
     def __init__(self, points: Points, shape: Shape) -> None:
-        self.points, self.flat, self.size, self._shape = (
-            points,
-            points.flat,
-            points.flat.size,
-            shape,
-        )
+        self.points, self.flat, self.size = points, points.flat, points.flat.size
+        self._shape = shape
+        self._thinned: dict[int, Cloud] = {}
 
     @cached_property
     def a(self) -> Array:
@@ -69,7 +66,9 @@ class Cloud:
         return Cloud(self.points.subset(which), self._shape)
 
     def thinned(self, most: int) -> Cloud:
-        return self if self.size <= most else self.subset(nditer.scattered(self.size, most))
+        if self.size > most and most not in self._thinned:
+            self._thinned[most] = self.subset(nditer.scattered(self.size, most))
+        return self._thinned.get(most, self)
 
     def joined(self, other: Cloud) -> Cloud:
         return Cloud(Points.joined([self.points, other.points]), self._shape)
@@ -196,11 +195,13 @@ class Evidence:
         stored: Sequence[Array] = cloud.points.values
         if predicted.ndim > 1:
             stored = [np.broadcast_to(each, predicted.shape).ravel() for each in stored]
-        pair = Pair(stored[0], predicted.ravel(), stored[2:])
+        pair = Pair(stored[0], predicted.ravel(), stored[2:], transient=True)
         close = ~self._judge(pair).bad.reshape(predicted.shape)
         layout = self.types[0].format
+        if close.all():
+            return close
         if layout is None:
-            return close | (computed & (np.abs(cloud.a - predicted) <= 0.5)) if computed else close
+            return close | (np.abs(cloud.a - predicted) <= 0.5) if computed else close
         residual, error = np.abs(cloud.a - numbers(predicted)), np.abs(cloud.a - cloud.e)
         slack = np.where(
             np.isfinite(error), np.minimum(error, np.abs(cloud.a) + self.typical_size) / 50, 0

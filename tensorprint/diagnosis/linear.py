@@ -36,9 +36,7 @@ def constant_fit(evidence: Evidence, model: Model) -> Fit | None:
         inliers = some.subset(residual <= np.quantile(residual, 0.9, method="higher"))
         if inliers.size:
             factors, offsets = _solved(inliers, np.zeros(inliers.size, np.intp), model)
-    if not _is_tight(
-        evidence, some, factors[0] * some.e + offsets[0], np.full(some.size, some.a.mean())
-    ):
+    if not _is_tight(some, factors[0] * some.e + offsets[0], np.full(some.size, some.a.mean())):
         return None
     return verified_constant(evidence, factors[0], offsets[0])
 
@@ -99,42 +97,51 @@ def _whole_groups(evidence: Evidence, axes: tuple[int, ...], groups: int, member
     starts = _group_starts(evidence, some, axes)
     others = evidence.spread.thinned(members)
     # Half where mismatches are known to be, since sparse data would give little but zeros.
-    inside = np.union1d(
+    inside = nditer.distinct(
         (some.flat - starts)[nditer.scattered(some.size, members // 2)],
         (others.flat - _group_starts(evidence, others, axes))[: members // 2 + 4],
     )
-    starts = np.unique(starts)
+    starts = nditer.distinct(starts)
     return evidence.cloud((starts[nditer.scattered(starts.size, groups), None] + inside).ravel())
 
 
 def _fitted(
     evidence: Evidence, cloud: Cloud, axes: tuple[int, ...], model: Model, needed: float
 ) -> Fit | None:
-    groups = np.unique(_group_starts(evidence, cloud, axes), return_inverse=True)[1]
+    lengths = tuple(evidence.shape[axis] for axis in axes)
+    groups = nditer.ravel_all([cloud.coordinates[axis] for axis in axes], lengths)
+    if cloud.size < evidence.size:  # Number just the groups that are there.
+        groups = np.unique(groups, return_inverse=True)[1]
     factors, offsets = _solved(cloud, groups, model)
     predicted = factors[groups] * cloud.e + offsets[groups]
     wrong = ~evidence.agrees(cloud, cloud.points.values[1])
-    affected = np.unique(groups[wrong])
+    affected = np.flatnonzero(np.bincount(groups[wrong]))
     if np.count_nonzero(wrong) < _LEAST_PER_GROUP[model] * affected.size + 4:
         return None
     agrees = evidence.agrees(cloud, predicted, computed=True)
     if np.count_nonzero(~agrees) > (1 - needed) * np.count_nonzero(wrong):
         return None
-    means = (_sums(groups, np.where(np.isfinite(cloud.a), cloud.a, 0)) / np.bincount(groups))[
-        groups
-    ]
-    if not _is_tight(evidence, cloud.subset(wrong), predicted[wrong], means[wrong]):
+    means = _sums(groups, np.where(np.isfinite(cloud.a), cloud.a, 0)) / np.bincount(groups)
+    some = np.flatnonzero(wrong)
+    some = some[nditer.scattered(some.size, 4096)]
+    if not _is_tight(cloud.subset(some), predicted[some], means[groups[some]]):
         return None
     return Fit(axes, factors[affected], offsets[affected], agrees)
 
 
-def _is_tight(evidence: Evidence, cloud: Cloud, predicted: Array, means: Array) -> bool:
+def _is_tight(cloud: Cloud, predicted: Array, means: Array) -> bool:
     """Whether the fit is far better than no change, and than ignoring expected altogether."""
     residual = np.nanmean(np.sort(np.abs(cloud.a - predicted))[: cloud.size - cloud.size // 10])
-    rivals = (np.nanmedian(np.abs(cloud.a - rival)) for rival in (cloud.e, means))
+    rivals = (_middle(np.abs(cloud.a - rival)) for rival in (cloud.e, means))
     return all(
-        residual * 4 < rival and rival > 1e-13 * np.nanmedian(np.abs(cloud.a)) for rival in rivals
+        residual * 4 < rival and rival > 1e-13 * _middle(np.abs(cloud.a)) for rival in rivals
     )
+
+
+def _middle(values: Array) -> float:
+    """The median of those that are not NaN, at a tenth of nanmedian's fixed cost."""
+    ordered = np.sort(values[~np.isnan(values)])
+    return float(ordered[ordered.size // 2]) if ordered.size else math.nan
 
 
 def _sums(groups: Array, values: Array) -> Array:

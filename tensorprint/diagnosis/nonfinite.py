@@ -9,6 +9,7 @@ from tensorprint.diagnosis.evidence import Claim, Evidence, share
 from tensorprint.diagnosis.places import find_place
 from tensorprint.dtypes import FLOAT_FORMATS, Array
 from tensorprint.formatting import text
+from tensorprint.summary.profile import Profile
 
 
 def detect(evidence: Evidence) -> Claim | None:
@@ -16,36 +17,41 @@ def detect(evidence: Evidence) -> Claim | None:
     if not outcome.hard or outcome.worst is None:
         return None
     odd = ~(np.isfinite(wrong.a) & np.isfinite(wrong.e))
-    a, e = wrong.a[odd], wrong.e[odd]
-    if not odd.any():  # Too rare for the sample; the worst element is one of them.
-        a, e = (np.array([side.item()]) for side in (outcome.worst.actual, outcome.worst.expected))
+    # A sample can miss them, but the worst element is the first of them.
+    a = np.append(wrong.a[odd], outcome.worst.actual.item())
+    e = np.append(wrong.e[odd], outcome.worst.expected.item())
     start = text.shortened(text.bracketed(outcome.worst.index), 60)
     place = find_place(evidence if odd.all() else evidence.without(~odd)) if odd.any() else None
-    where = f"first at {start}" + (f", all in {place.text}" if place else "")
+    where = f"first at {start}"
+    if place is not None:
+        extent = "all" if place.contains(wrong.subset(odd)).all() else "nearly all"
+        sampled = "" if np.count_nonzero(odd) == outcome.hard else " of a sample"
+        where += f", {extent}{sampled} in {place.text}"
     advice = ""
     if (np.isnan(a) & np.isnan(e)).all():
-        statement, advice = (
-            f"both sides are NaN in the same places, {where}",
-            "Pass equal_nan=True if that is intended.",
-        )
+        statement = f"both sides are NaN in the same places, {where}"
+        advice = "Pass equal_nan=True if that is intended."
         if outcome.strictness == "bitwise":
             advice = "Their signs or payloads differ."
     elif np.isfinite(e).all():
-        statement, advice = (
-            f"actual has {_kinds(a)} where expected is finite, {where}",
-            _origin(evidence, a, e),
-        )
+        kinds = _kinds(a, outcome.actual, outcome.expected)
+        statement = f"actual has {kinds} where expected is finite, {where}"
+        advice = _origin(evidence, a, e)
     elif np.isfinite(a).all():
-        statement = f"expected has {_kinds(e)} where actual is finite, {where}"
+        kinds = _kinds(e, outcome.expected, outcome.actual)
+        statement = f"expected has {kinds} where actual is finite, {where}"
     else:
         statement = f"the two sides have NaN or inf in different places, {where}"
     return Claim("nonfinite", statement, odd, advice=advice, exact_count=outcome.hard)
 
 
-def _kinds(values: Array) -> str:
-    return " and ".join(
-        name for name, test in (("NaN", np.isnan), ("inf", np.isinf)) if test(values).any()
-    )
+def _kinds(values: Array, own: Profile, other: Profile) -> str:
+    """The counts tell of those that the sample of `values` missed."""
+    present = {
+        "NaN": np.isnan(values).any() or own.nans > other.nans + other.infs,
+        "inf": np.isinf(values).any() or own.infs > other.nans + other.infs,
+    }
+    return " and ".join(name for name, is_present in present.items() if is_present)
 
 
 def _origin(evidence: Evidence, actual: Array, expected: Array) -> str:

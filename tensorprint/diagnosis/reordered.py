@@ -72,7 +72,8 @@ def _matched_order(evidence: Evidence, axis: int) -> Iterator[Move]:
     length, stride = shape[axis], nditer.row_major_strides(shape)[axis]
     if length > _LONGEST_AXIS or evidence.size // length < 3:
         return
-    bases = np.unique(wrong.thinned(512).flat - wrong.thinned(512).coordinates[axis] * stride)
+    some = wrong.thinned(512)
+    bases = nditer.distinct(some.flat - some.coordinates[axis] * stride)
     bases = bases[nditer.scattered(bases.size, 48 if length <= 512 else 12)]
     prints = np.nan_to_num(
         numbers(evidence.expected_at(bases + np.arange(length)[:, None] * stride)),
@@ -98,7 +99,7 @@ def _matched_order(evidence: Evidence, axis: int) -> Iterator[Move]:
         < 0.7
     ):
         return
-    misplaced = np.unique(wrong.coordinates[axis])
+    misplaced = np.flatnonzero(np.bincount(wrong.coordinates[axis]))
     matched = misplaced[: _MOST_DISTANCES // length]
     order = np.arange(length)
     order[misplaced], order[matched] = -1, nearest(matched)

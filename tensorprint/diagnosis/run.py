@@ -11,6 +11,7 @@ from tensorprint.comparison.criteria import Job
 from tensorprint.comparison.measure import Measurement
 from tensorprint.comparison.outcome import Outcome
 from tensorprint.diagnosis import (
+    formula,
     noise,
     nonfinite,
     offset,
@@ -96,14 +97,12 @@ class _Inquiry:
                 remark="No cause named: too few mismatches to tell a pattern from chance."
             )
         ruled_out = [name for name in dict(_CAUSES) if name not in self._unchecked]
-        skipped = (
-            f" Too costly to check here: {', '.join(sorted(self._unchecked))}."
-            if self._unchecked
-            else ""
-        )
-        return Diagnosis(
-            remark=f"No cause found. Ruled out: {', '.join(ruled_out)}, a region, a period.{skipped}"
-        )
+        sentences = [f"No cause found. Ruled out: {', '.join(ruled_out)}, a region, a period."]
+        if self._unchecked:
+            sentences.append(f"Too costly to check here: {', '.join(sorted(self._unchecked))}.")
+        if formula.is_smooth(evidence):
+            sentences.append(formula.HINT)
+        return Diagnosis(remark=" ".join(sentences))
 
     def _explain_nonfinite(self, evidence: Evidence, claim: Claim) -> Evidence:
         """NaN and inf come first, unless they are a fill, or were only moved with everything else."""
@@ -146,6 +145,8 @@ class _Inquiry:
         if not background.size:
             return
         slight = errors <= min(20 * np.quantile(background, 0.7), 0.1)
+        if share(slight) < 0.1 and evidence.total > 0.9 * evidence.size:
+            return  # Nearly all is grossly wrong, so nothing is buried.
         if slight.any() and np.count_nonzero(~slight) >= _FEWEST_MISMATCHES:
             gross = evidence.without(slight, now_right=True)
             if self._explain(gross) and share(slight) > 0.05:

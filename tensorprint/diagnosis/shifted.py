@@ -8,14 +8,15 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from tensorprint import nditer
+from tensorprint import dtypes, nditer
 from tensorprint.diagnosis import words
-from tensorprint.diagnosis.evidence import Claim, Evidence
+from tensorprint.diagnosis.evidence import Claim, Cloud, Evidence
 from tensorprint.diagnosis.moves import Move, Origin, along, best_move, chained
 from tensorprint.dtypes import Array
 from tensorprint.nditer import Shape
 
 _REACH = 4096  # the largest shift that is looked for in a large tensor
+_FEW_STEPS = 1024
 _DIAGONAL_STEPS = (1, -1, 2, -2)
 
 
@@ -39,22 +40,30 @@ def _likely_steps(evidence: Evidence, shape: Shape, axis: int) -> list[int]:
     length, stride, probes = shape[axis], nditer.row_major_strides(shape)[axis], evidence.probes
     reach = min(length // 2, evidence.size if evidence.is_exhaustive else _REACH)
     steps = np.arange(-min(reach, (length - 1) // 2), reach + 1)
-    steps = np.union1d(steps, [length // 2])
-    steps = steps[steps != 0]
+    steps[steps == 0] = length // 2  # Swapped halves, however long the axis.
 
-    def matching(cloud_index: slice, candidates: Array) -> Array:
-        cloud = probes.subset(cloud_index)
+    def moved_from(cloud: Cloud, candidates: Array) -> Array:
         index = cloud.flat // stride % length
-        origins = cloud.flat + ((index - candidates[:, None]) % length - index) * stride
-        votes: Array = evidence.agrees(cloud, evidence.expected_at(origins)).sum(axis=1)
-        return votes
+        before = index - candidates[:, None]
+        before[before < 0] += length
+        before[before >= length] -= length
+        return evidence.expected_at(before * stride + (cloud.flat - index * stride))
+
+    def suiting(probe: Cloud) -> Array:
+        values = moved_from(probe, steps)
+        near = np.arange(steps.size)
+        if steps.size > _FEW_STEPS:  # The rule is slow, and most are plainly far off.
+            distances = np.abs(dtypes.widen(values[:, 0]) - probe.a[0].item())
+            near = np.flatnonzero(~(distances > np.sort(distances[::16])[steps.size // 256]))
+        return steps[near[evidence.agrees(probe, values[near])[:, 0]]]
 
     middle = probes.size // 2
-    steps = steps[matching(slice(max(middle - 1, 0), middle + 1), steps) > 0]
-    steps = steps[np.argsort(np.abs(steps), kind="stable")[:1024]]
+    chosen = range(max(middle - 1, 0), middle + 1)
+    steps = nditer.distinct(*(suiting(probes.subset(slice(n, n + 1))) for n in chosen))
+    steps = steps[np.argsort(np.abs(steps), kind="stable")[:_FEW_STEPS]]
     if not steps.size:
         return []
-    votes = matching(slice(None), steps)
+    votes = evidence.agrees(probes, moved_from(probes, steps)).sum(axis=1)
     ranked = np.argsort(-votes, kind="stable")[:3]
     return [int(steps[nth]) for nth in ranked if votes[nth] * 3 >= probes.size]
 

@@ -48,11 +48,12 @@ def side_by_side(parts: Iterable[str]) -> str:
     return f'<div class="tp-row">{"".join(parts)}</div>'
 
 
-def preformatted(lines: Iterable[Line]) -> str:
+def preformatted(lines: Iterable[Line], *, wrap: bool = False) -> str:
     def span(text: str, role: Role) -> str:
         return escape(text) if role == "plain" else _element("span", text, role)
 
-    return "<pre>" + "\n".join("".join(itertools.starmap(span, line)) for line in lines) + "</pre>"
+    body = "\n".join("".join(itertools.starmap(span, line)) for line in lines)
+    return f'<pre style="white-space:pre-wrap">{body}</pre>' if wrap else f"<pre>{body}</pre>"
 
 
 def table_html(table: Table) -> str:

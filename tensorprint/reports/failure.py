@@ -22,7 +22,8 @@ from tensorprint.reports.summaries import summary_fields, type_text
 
 WIDTH = 100
 _LISTED = 3
-_SHORT_BRACKETS = re.compile(r"\[[^][]{,30}\]")
+_EXPRESSION = re.compile(r"actual[^ ]*(?: [^ ]*[],])* ≈ .*?\.(?= |$)")
+_INDEX = re.compile(r"\[[^][]{,30}\]")
 
 
 def report(outcome: Outcome, diagnosis: Diagnosis, config: TensorPrintConfig) -> list[Line]:
@@ -52,8 +53,10 @@ def report(outcome: Outcome, diagnosis: Diagnosis, config: TensorPrintConfig) ->
 def wrapped(label: str, sentence: str, width: int, role: Role = "plain") -> list[Line]:
     """A sentence after a styled label, folded to a width."""
     whole = f"{label} {sentence}".lstrip()
-    # An index stays on one line, so that it can be pasted.
-    whole = _SHORT_BRACKETS.sub(lambda found: found[0].replace(" ", "\0"), whole)
+    for unbroken in (_EXPRESSION, _INDEX):  # So that they can be pasted.
+        for found in unbroken.findall(whole):
+            if len(found) <= width - 2:
+                whole = whole.replace(found, found.replace(" ", "\0"))
     folded = textwrap.wrap(whole, width, subsequent_indent="  ", break_on_hyphens=False)
     first, *rest = (line.replace("\0", " ") for line in folded)
     return [

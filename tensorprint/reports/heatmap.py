@@ -38,7 +38,8 @@ def heatmap(
     cell = min(side / max(rows, columns), 32)
     width, height = max(round(columns * cell), 32), max(round(rows * cell), 32)
     pixels = _colors(values, scale)
-    notable = np.argwhere(values != 0 if ring_nonzero else ~np.isfinite(values))
+    rings_all = ring_nonzero and np.count_nonzero(values) <= _MOST_RINGS
+    notable = np.argwhere(values != 0 if rings_all else ~np.isfinite(values))
     rings = [
         f'<circle cx="{(column + 0.5) * width / columns:.1f}" cy="{(row + 0.5) * height / rows:.1f}" r="7"'
         f' fill="none" stroke-width="2" stroke="rgb{_ring_color(values[row, column])}"/>'

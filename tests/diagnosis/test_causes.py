@@ -189,3 +189,20 @@ def test_diagnosis_cannot_hide_a_verdict(monkeypatch):
         tp.compare(-X, X, diagnose=False).mismatches,
     )
     assert "The search for a cause failed" in str(comparison)
+
+
+def test_another_formula_gets_a_hint_and_no_finding(rng):
+    other = tp.compare(X * np.tanh(np.abs(X)), X)
+    assert not other.findings and "smooth function" in " ".join(str(other).split())
+    for junk in (rng.standard_normal(X.shape) * size for size in (1, 1e-4)):
+        assert "smooth" not in str(tp.compare(junk.astype(X.dtype), X))
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_rare_nan_and_inf_are_both_named_whichever_the_sample_holds(seed):
+    rng = np.random.default_rng(seed)
+    expected = rng.standard_normal((1000, 400))
+    actual = np.where(np.arange(400) < 380, expected, 0)
+    actual.flat[rng.integers(actual.size, size=2)] = np.nan, np.inf
+    nonfinite, unwritten = tp.compare(actual, expected).findings
+    assert (nonfinite.message[:22], unwritten.kind) == ("actual has NaN and inf", "unwritten")

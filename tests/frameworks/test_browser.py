@@ -63,11 +63,16 @@ def test_the_page_is_small_whatever_the_options(shape, rng):
 
 
 @pytest.mark.parametrize("theme", ["light", "dark"])
-def test_a_comparison_shows_three_heatmaps_with_its_one_nan(render, theme, rng):
+def test_a_comparison_keeps_its_one_nan_visible(render, theme, rng):
     expected = rng.standard_normal((1500, 1500), np.float32)
     actual = expected.copy()
     actual[700, 901] = np.nan
     page = render(tp.compare({HOSTILE: actual}, {HOSTILE: expected}).to_html(), theme)
     pictures = map(pixels_of, page.locator("svg").all())
-    assert [bool((each == NAN_COLOR).all(-1).any()) for each in pictures] == [True, False, True]
+    assert [bool((each == NAN_COLOR).all(-1).any()) for each in pictures] == [
+        True,
+        False,
+        True,
+        True,
+    ]
     assert f"First difference: {HOSTILE}" in page.locator("pre").first.inner_text()
