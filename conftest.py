@@ -1,4 +1,4 @@
-"""Set-up for all tests, those in docstrings and docs included."""
+"""Set-up for all tests, those in docstrings included."""
 
 import os
 import tempfile

@@ -1,5 +1,7 @@
 """A tour of tensorprint on the tensors of one attention head: `make demo`."""
 
+import sys
+
 import ml_dtypes
 import numpy as np
 
@@ -35,3 +37,18 @@ tp.print_tensor("tile", padded.view(np.arange(18, dtype=np.int32).tobytes()))
 
 stop("Many tensors at a glance")
 tp.print_summary({"queries": queries, "scores": scores, "weights": weights, "output": output})
+
+stop("A kernel that skips the last, partial tile of rows")
+expected = output.astype(ml_dtypes.bfloat16)
+actual = np.zeros_like(expected)
+actual[:, : 100 // 32 * 32] = expected[:, : 100 // 32 * 32]
+print(tp.compare(actual, expected).format(color=sys.stdout.isatty()))
+
+stop("More bugs, named from the two tensors alone")
+products = queries @ keys.swapaxes(1, 2)
+for wrong, right in (
+    (products, products / 8),
+    (keys @ queries.swapaxes(1, 2), products),
+    (expected.astype(np.float32), output.astype(np.float32)),
+):
+    print(f"- {tp.compare(wrong, right).findings[0].message}")

@@ -43,4 +43,4 @@ def test_a_tree_that_holds_itself_is_refused():
 
 def test_natural_order():
     names = ["a", "layer2.b", "layer2.w", "layer010", "layer11", "layer" + "9" * 5000]
-    assert sorted(names[::-1], key=trees.natural_key) == names
+    assert sorted(set(names), key=trees.natural_key) == names

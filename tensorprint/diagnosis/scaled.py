@@ -72,7 +72,9 @@ def _telling_numbers(evidence: Evidence) -> Iterator[tuple[complex, str]]:
     named: list[tuple[float, str]] = []
     for axis in reversed(evidence.long_axes):
         n, length = evidence.shape[axis], f"the length of axis {axis}"
-        named += [(n, length), (math.sqrt(n), f"sqrt({n}), the root of {length}")]
+        named.append((n, length))
+        if n > 4:  # A factor of 2 is seldom the root of 4.
+            named.append((math.sqrt(n), f"sqrt({n}), the root of {length}"))
         named += [
             (n / (n - 1), f"{n}/{n - 1}, from {length}"),
             (math.sqrt(n / (n - 1)), f"sqrt({n}/{n - 1}), from {length}"),
