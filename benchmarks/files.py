@@ -54,7 +54,7 @@ def main() -> None:
         write_square(paths[1], SIDE)
         for case, factor in (("equal", 1), ("close", 1 + 2e-7), ("all wrong", 2)):
             write_square(paths[0], SIDE, factor)
-            for cache, evict in (("from disk", paths), ("cached", [])):
+            for cache, evict in (("from disk", paths), ("again", [])):
                 reading, _ = run([sys.executable, "-c", READ, *map(str, paths)], evict)
                 ours, resident = run([*COMMAND, "diff", *map(str, paths)], evict)
                 report(f"diff, {case}, {cache} ({resident:.0f} MB resident)", ours, reading=reading)

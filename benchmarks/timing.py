@@ -52,9 +52,11 @@ def failing(work: Work) -> Work:
     return run
 
 
+def _time(time: float) -> str:
+    return f"{time:.3g} s" if time >= 1 else f"{time * 1e3:.3g} ms"
+
+
 def report(case: str, ours: float, **peers: float) -> None:
     """Each ratio is the peer's time over ours: above 1, we are faster."""
-    ratios = ", ".join(
-        f"{name} {peer * 1e3:.4g} ms ({peer / ours:.3g}x)" for name, peer in peers.items()
-    )
-    print(f"{case:<44}{ours * 1e3:>8.4g} ms   {ratios}", flush=True)
+    ratios = ", ".join(f"{name} {_time(peer)} ({peer / ours:.3g}x)" for name, peer in peers.items())
+    print(f"{case:<46}{_time(ours):>10}   {ratios}", flush=True)

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tensorprint import dtypes
+from tensorprint import dtypes, nditer
 from tensorprint.comparison.criteria import Job, Judge
 from tensorprint.comparison.pair import Pair
 from tensorprint.comparison.rules import Bitwise
@@ -49,7 +49,11 @@ def surely_passes(job: Job) -> bool:
 
 def _task_passes(judge: Judge, region: Region, arrays: Sequence[Array]) -> bool:
     if any(type(each) is not np.ndarray for each in arrays):
-        return not judge.mismatches(arrays).any()
+        parts = nditer.row_major_blocks(arrays[0].shape, passes.BLOCK_SIZE)
+        return not any(
+            judge.mismatches([nditer.part_of(each, part) for each in arrays]).any()
+            for part in parts
+        )
     scale = 2 / max(each.itemsize or 1 for each in arrays)
     return all(
         _block_passes(judge, *flat)

@@ -15,11 +15,11 @@ from tensorprint import nditer
 from tensorprint.dtypes import Array, info
 from tensorprint.nditer import Region, Shape
 from tensorprint.scratch import scratch
-from tensorprint.sources.base import Job, Merge, Partial, Source
+from tensorprint.sources.base import ArraySource, Job, Merge, Partial, Source
 
-TASK_SIZE = 2**20  # elements read at a time
+TASK_SIZE = 2**20  # 4-byte elements read at a time
 BLOCK_SIZE = 2**18  # elements worked on at a time: smaller ones leave threads fighting for the GIL
-_MAX_THREADS = 3  # Memory bandwidth gives out about here, and each thread has buffers of its own.
+_MAX_THREADS = 2  # Each has up to 30 MB of buffers, and a pass is to stay under 64 MB.
 _MERGE_EVERY = 8
 
 # Told the number of elements after each task.
@@ -81,7 +81,9 @@ def run(
 def task_regions(sources: Sequence[Source]) -> Iterator[Region]:
     """Regions that cover the sources and suit the way that each is stored."""
     shape = sources[0].shape
-    limit = TASK_SIZE * 4 // max(4, *(source.dtype.itemsize for source in sources))
+    # Only arrays get longer tasks for a narrow type: others may be unpacked through wide buffers.
+    widths = [max(s.dtype.itemsize, 1 if isinstance(s, ArraySource) else 4) for s in sources]
+    limit = TASK_SIZE * 4 // max(widths)
     chunks = next((source.chunks for source in sources if source.chunks), None)
     block = nditer.block_shape(shape, limit, [source.order for source in sources], chunks)
     return nditer.blocks(shape, block, sources[0].order)
