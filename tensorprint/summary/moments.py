@@ -60,12 +60,11 @@ def _dot(left: Array, right: Array | None = None) -> Any:
     It gets short rows, because for one long one it would start threads of its own.
     """
     cut = left.size - left.size % _ROW
-    rows: Array
-    if right is None:
-        rows, rest = np.ones(_ROW, left.dtype), np.ones(left.size - cut, left.dtype)
-    else:
-        rows, rest = right[:cut].reshape(-1, _ROW), right[cut:]
-    return np.vecdot(left[:cut].reshape(-1, _ROW), rows).sum() + np.dot(left[cut:], rest)
+    rows = np.ones(_ROW, left.dtype) if right is None else right[:cut].reshape(-1, _ROW)
+    total = np.vecdot(left[:cut].reshape(-1, _ROW), rows).sum()
+    if cut < left.size:
+        total += left[cut:].sum() if right is None else np.dot(left[cut:], right[cut:])
+    return total
 
 
 def exact(number: Any) -> Fraction:

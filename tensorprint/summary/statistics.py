@@ -54,9 +54,11 @@ class Statistics(NamedTuple):
         if self.low == self.high:
             counts[HISTOGRAM_BINS // 2] = 1
         elif self.sample:
-            low, high = np.longdouble(self.low) / 2, np.longdouble(self.high) / 2
+            sample = np.concatenate(self.sample)
+            wide = np.float64 if sample.itemsize < 8 else np.longdouble
+            low, high = wide(self.low) / 2, wide(self.high) / 2
             with np.errstate(all="ignore"):
-                share = (np.concatenate(self.sample).astype(np.longdouble) / 2 - low) / (high - low)
+                share = (sample.astype(wide) / 2 - low) / (high - low)
                 bins = np.clip(np.nan_to_num(share * HISTOGRAM_BINS), 0, HISTOGRAM_BINS - 1)
             counts += np.bincount(bins.astype(np.intp), minlength=HISTOGRAM_BINS)
         scaled = [round(float(n) * self.finite / max(counts.sum(), 1)) for n in counts]
@@ -165,7 +167,10 @@ def patched(found: Statistics, size: int, old: Array, new: Array) -> Statistics 
 def _sample(values: Array, rate: float) -> Array:
     if rate >= 1:
         return values.copy()
-    return values[nditer.scattered(values.size, max(1, round(values.size * rate)))]
+    return values[_sample_positions(values.size, max(1, round(values.size * rate)))]
+
+
+_sample_positions = functools.lru_cache(8)(nditer.scattered)  # Most blocks are of one size.
 
 
 def _task_statistics(

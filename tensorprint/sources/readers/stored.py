@@ -7,6 +7,7 @@ them kills the process.
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
@@ -24,6 +25,7 @@ from tensorprint.sources.readers.files import reading
 
 ReadBytes: TypeAlias = Callable[[int, int], Array]  # (offset, size) -> uint8
 _SEEK_COST = 8192  # bytes that can be read in the time of one more call
+_STREAMING_FROM = 2**20  # bytes
 _MAX_SPAN = 2**22  # bytes read at once for the sake of a part of them
 
 
@@ -53,6 +55,10 @@ class FileStore:
                 raise BadFileError(
                     f"{self._path} has become shorter since it was opened; load it again"
                 )
+            if size >= _STREAMING_FROM and hasattr(os, "posix_fadvise"):
+                # A pass will want what follows, so let the disk fetch it while we work.
+                for ahead in range(file.tell() + size, file.tell() + 3 * size, _STREAMING_FROM):
+                    os.posix_fadvise(file.fileno(), ahead, _STREAMING_FROM, os.POSIX_FADV_WILLNEED)
             return data
 
         with file:
