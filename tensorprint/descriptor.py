@@ -124,6 +124,10 @@ class Layout:
         if not self.size:
             return np.empty(self.lengths, self.dtype)
         item = self.dtype.itemsize
+        if self.size * item >= 2**63:
+            raise BadValueError(
+                f"lengths {list(self.lengths)} are more than a NumPy array can have"
+            )
         start = offset + item * self.offset([0] * len(self.lengths))
         byte_strides = [step * item if length > 1 else 0 for length, step in self._axes()]
         return np.ndarray(self.lengths, self.dtype, memory.data, start, byte_strides)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import numbers
 from collections.abc import Callable, Iterator
 from typing import IO, Any
 
@@ -136,7 +137,7 @@ def format_mismatches(
 
 
 def mismatch_rows(job: Job, limit: int | None) -> Iterator[str]:
-    if limit is not None and (not isinstance(limit, int) or limit < 0):
+    if limit is not None and (not isinstance(limit, numbers.Integral) or limit < 0):
         raise BadValueError(f"limit={limit!r} is not allowed; use a count, or None for all")
     if job.shapes_differ:
         raise BadValueError(

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import argparse
 import json
-import sys
+import shlex
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from tensorprint import trees
 from tensorprint.api.compare import compare_by, mismatch_rows, screened
@@ -15,8 +16,10 @@ from tensorprint.api.results import Comparison
 from tensorprint.cli import flags, output, pairing, rule_flags
 from tensorprint.comparison.criteria import Criteria, prepare
 from tensorprint.config import TensorPrintConfig
+from tensorprint.dtypes import parse_dtype
 from tensorprint.errors import BadValueError, did_you_mean
 from tensorprint.formatting import html, text
+from tensorprint.reports.failure import WIDTH
 from tensorprint.sources.readers.files import Contents
 from tensorprint.sources.resolve import is_tensor
 
@@ -46,7 +49,9 @@ examples:
         help="change a prefix of ACTUAL's names, or with stars all of one: '*.gamma=*.weight'",
     )
     rule_flags.add_rule_flags(parser)
-    flags.add_raw_flags(parser)
+    flags.add_raw_flags(parser).add_argument(
+        "--expected-dtype", metavar="DTYPE", help="EXPECTED's type, if it is not that of --dtype"
+    )
     group = parser.add_argument_group("output")
     form = group.add_mutually_exclusive_group()
     form.add_argument(
@@ -86,9 +91,19 @@ def run(args: argparse.Namespace) -> int:
     elif args.list:
         output.emit(_listing(actual, expected, criteria, comparison))
     elif not args.quiet:
-        config = TensorPrintConfig(color=args.color)
-        output.emit_lines(rule_flags.in_flags(comparison._lines(config, list_passing=True)), config)
+        output.emit([_report(comparison, args.color)])
     return 0 if comparison.ok else 1
+
+
+def _report(comparison: Comparison, color: Any) -> str:
+    config = TensorPrintConfig(color=color, line_width=min(output.terminal_width() or WIDTH, WIDTH))
+    report = rule_flags.in_flags(
+        output.rendered(comparison._lines(config, list_passing=True), config)
+    )
+    rename = pairing.likely_rename(comparison.only_in_actual, comparison.only_in_expected)
+    if rename is not None:
+        report += f"\n\nMore names would pair up with --rename {text.escaped(shlex.quote(rename))}"
+    return report
 
 
 def _check_not_an_input(target: Path, *inputs: Path) -> None:
@@ -105,17 +120,11 @@ def _check_not_an_input(target: Path, *inputs: Path) -> None:
 
 
 def _sides(args: argparse.Namespace) -> tuple[Contents, Contents]:
-    skipped: list[Path] = []
     options = flags.raw_options(args)
-    actual, expected = (
-        pairing.contents_of(path, options, skipped) for path in (args.actual, args.expected)
-    )
-    if skipped and not args.quiet:
-        names = text.escaped(text.listed(skipped, 4))
-        print(
-            f"tensorprint: skipped {text.counted(len(skipped), 'file')} in no tensor format: {names}",
-            file=sys.stderr,
-        )
+    actual = pairing.contents_of(args.actual, options)
+    if args.expected_dtype is not None:
+        options = options._replace(dtype=parse_dtype(args.expected_dtype))
+    expected = pairing.contents_of(args.expected, options)
     if isinstance(actual, dict):
         actual = pairing.renamed(actual, args.rename)
     known = {name: None for side in (actual, expected) if isinstance(side, dict) for name in side}
@@ -129,7 +138,8 @@ def _sides(args: argparse.Namespace) -> tuple[Contents, Contents]:
     if isinstance(actual, dict) and isinstance(expected, dict):
         if not actual and not expected:
             raise BadValueError("neither side holds a tensor")
-        if list(actual) != ["tensor"] or list(expected) != ["tensor"]:  # A dump of a lone tensor.
+        are_named = all(pairing.unwrapped(side) is side for side in (actual, expected))
+        if are_named or len(actual) != 1 or len(expected) != 1:
             return actual, expected
     return _lone(actual, args.actual), _lone(expected, args.expected)
 
@@ -148,6 +158,10 @@ def _listing(
 ) -> Iterator[str]:
     if not isinstance(actual, dict) or not isinstance(expected, dict):
         job = prepare(actual, expected, criteria)
+        if job.dtypes_differ:
+            output.note(
+                f"dtype {job.actual.dtype_name} is not the expected {job.expected.dtype_name}"
+            )
         yield from [str(comparison)] if job.shapes_differ else mismatch_rows(job, None)
         return
     yield str(comparison).partition("\n\n")[0]

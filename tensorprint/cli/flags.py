@@ -59,7 +59,7 @@ def _limit(text: str) -> int | None:
     return int(text)
 
 
-def add_raw_flags(parser: argparse.ArgumentParser) -> None:
+def add_raw_flags(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
     group = parser.add_argument_group("files that do not describe themselves")
     group.add_argument(
         "--dtype", help="the type of a raw dump or of a bf16 or fp8 .npy: bfloat16, FP8, ..."
@@ -73,6 +73,7 @@ def add_raw_flags(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--offset", type=int, default=0, metavar="BYTES", help="the bytes before its data"
     )
+    return group
 
 
 def raw_options(args: argparse.Namespace) -> RawOptions:

@@ -6,7 +6,7 @@ import argparse
 from pathlib import Path
 
 from tensorprint.api.summaries import summary_table
-from tensorprint.cli import flags, output
+from tensorprint.cli import flags, output, pairing
 from tensorprint.config import TensorPrintConfig
 from tensorprint.reports.summaries import tensor_table
 from tensorprint.sources.readers.formats import open_path
@@ -14,7 +14,9 @@ from tensorprint.trees import natural_key
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", type=Path, metavar="FILE", help=flags.FILE_KINDS)
+    parser.add_argument(
+        "file", type=Path, metavar="FILE", help=f"{flags.FILE_KINDS}; or a folder of them"
+    )
     parser.add_argument(
         "--stats", action="store_true", help="read the values too, and summarise them"
     )
@@ -23,8 +25,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    config = TensorPrintConfig(color=args.color)
-    contents = open_path(args.file, flags.raw_options(args))
+    config = TensorPrintConfig(color=args.color, line_width=output.terminal_width())
+    opener = pairing.contents_of if args.file.is_dir() else open_path
+    contents = opener(args.file, flags.raw_options(args))
     named = contents if isinstance(contents, dict) else {args.file.name: contents}
     sources = {name: named[name] for name in sorted(named, key=natural_key)}
     if args.stats:
@@ -32,5 +35,5 @@ def run(args: argparse.Namespace) -> int:
             lines = summary_table(sources, config, sizes=True)
     else:
         lines = tensor_table(sources, None, config, sizes=True)
-    output.emit_lines(lines, config)
+    output.emit([output.rendered(lines, config)])
     return 0

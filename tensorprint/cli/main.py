@@ -23,7 +23,9 @@ _COMMANDS = {
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        self.exit(TROUBLE, f"{self.prog}: error: {_printable(message)}; see '{self.prog} --help'\n")
+        self.exit(
+            TROUBLE, f"{self.prog}: error: {_printable(message)} (see '{self.prog} --help')\n"
+        )
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -57,9 +59,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (TensorPrintError, OSError, MemoryError) as error:
         print(f"tensorprint: error: {_printable(str(error) or 'out of memory')}", file=sys.stderr)
         return TROUBLE
-    except (
-        Exception
-    ) as error:  # Python's own status for a crash is 1, which would mean "they differ".
+    except Exception as error:
+        # Python's own status for a crash is 1, which would mean "they differ".
         print(f"tensorprint: internal error: {_printable(repr(error))}", file=sys.stderr)
         return TROUBLE
     except KeyboardInterrupt:

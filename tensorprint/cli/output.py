@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import os
+import shutil
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from tensorprint.api.calls import write
 from tensorprint.config import TensorPrintConfig
-from tensorprint.formatting import styles
+from tensorprint.formatting import styles, text
 from tensorprint.formatting.styles import Line
 
 
@@ -22,8 +23,16 @@ def emit(chunks: Iterable[str]) -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes at exit.
 
 
-def emit_lines(lines: Iterable[Line], config: TensorPrintConfig) -> None:
-    emit([styles.to_text(lines, styles.wants_color(config, sys.stdout))])
+def rendered(lines: Iterable[Line], config: TensorPrintConfig) -> str:
+    return styles.to_text(lines, styles.wants_color(config, sys.stdout))
+
+
+def terminal_width() -> int | None:
+    return shutil.get_terminal_size().columns if sys.stdout.isatty() else None
+
+
+def note(message: str) -> None:
+    print(f"tensorprint: {text.escaped(message)}", file=sys.stderr)
 
 
 @contextmanager

@@ -3,27 +3,51 @@
 from __future__ import annotations
 
 import fnmatch
+import heapq
+import itertools
 import json
+import operator
 import re
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
+from tensorprint.cli import output
 from tensorprint.errors import BadFileError, BadValueError, did_you_mean
+from tensorprint.formatting import text
 from tensorprint.sources.base import Source
 from tensorprint.sources.readers.files import Contents
 from tensorprint.sources.readers.formats import RawOptions, format_of, open_path
 from tensorprint.trees import natural_key
 
 _RAW_SUFFIXES = (".bin", ".raw", ".dat", ".dump")
+_TEXT_SUFFIXES = (
+    ".txt",
+    ".md",
+    ".log",
+    ".json",
+    ".yaml",
+    ".yml",
+    ".toml",
+    ".csv",
+    ".html",
+    ".py",
+    ".sh",
+)
+_UNNAMED = (["tensor"], ["arr_0"])  # what torch.save and np.savez make of a lone tensor
 _INDEX_SUFFIX = ".safetensors.index.json"
 
 
-def contents_of(path: Path, options: RawOptions, skipped: list[Path]) -> Contents:
+def contents_of(path: Path, options: RawOptions) -> Contents:
     """In a folder, a tensor's name is its file's path without the suffix, then its own name."""
     if not path.is_dir() or format_of(path) is not None:
         return open_path(path, options, strict=False)
+    skipped: list[Path] = []
     files = _tensor_files(path, options, skipped)
+    if skipped:
+        output.note(
+            f"skipped {text.counted(len(skipped), 'file')} in no tensor format: {text.listed(skipped, 4)}"
+        )
     stems = {
         file: re.sub(
             rf"({re.escape(_INDEX_SUFFIX)}|\.[^./]*)$", "", file.relative_to(path).as_posix()
@@ -34,7 +58,7 @@ def contents_of(path: Path, options: RawOptions, skipped: list[Path]) -> Content
     named: dict[str, Source] = {}
     for file, stem in stems.items():
         prefix = stem if uses[stem] == 1 else file.relative_to(path).as_posix()
-        found = open_path(file, options, strict=False)
+        found = unwrapped(open_path(file, options, strict=False))
         members = (
             {f"{prefix}/{name}": each for name, each in found.items()}
             if isinstance(found, dict)
@@ -46,6 +70,13 @@ def contents_of(path: Path, options: RawOptions, skipped: list[Path]) -> Content
             )
         named |= members
     return named
+
+
+def unwrapped(contents: Contents) -> Contents:
+    """An archive of one tensor that was given no name, as that tensor."""
+    if isinstance(contents, dict) and list(contents) in _UNNAMED:
+        return next(iter(contents.values()))
+    return contents
 
 
 def _tensor_files(folder: Path, options: RawOptions, skipped: list[Path]) -> list[Path]:
@@ -66,6 +97,7 @@ def _tensor_files(folder: Path, options: RawOptions, skipped: list[Path]) -> lis
             entry in indices
             or suffix not in (None, ".json")
             or entry.suffix.lower() in _RAW_SUFFIXES
+            or (options.shape is not None and entry.suffix.lower() not in _TEXT_SUFFIXES)
         ):
             files.append(entry)
         else:
@@ -93,7 +125,7 @@ def renamed(named: dict[str, Source], rules: Sequence[str]) -> dict[str, Source]
             if match := pattern.fullmatch(name):
                 first, *rest = new.split("*")
                 name = first + "".join(
-                    part + text for part, text in zip(match.groups(), rest, strict=False)
+                    part + piece for part, piece in zip(match.groups(), rest, strict=False)
                 )
             if name in result:
                 raise BadValueError(f"--rename {rule!r} gives two tensors the name {name!r}")
@@ -102,8 +134,29 @@ def renamed(named: dict[str, Source], rules: Sequence[str]) -> dict[str, Source]
     return named
 
 
+def likely_rename(ours: Sequence[str], theirs: Sequence[str]) -> str | None:
+    """The change of prefix that would pair most of the names that each side has alone."""
+    if not ours:
+        return None
+    sample, wanted = ours[len(ours) // 2], set(theirs)
+    shared = {name: _common_ending(sample, name) for name in theirs}
+    for name in heapq.nlargest(
+        16, (name for name in shared if shared[name]), key=shared.__getitem__
+    ):
+        old, new = sample[: -shared[name]], name[: -shared[name]]
+        paired = sum(each.startswith(old) and new + each[len(old) :] in wanted for each in ours)
+        if paired >= max(2, len(ours) / 2):
+            return f"{old}={new}"
+    return None
+
+
+def _common_ending(left: str, right: str) -> int:
+    return len(list(itertools.takewhile(bool, map(operator.eq, left[::-1], right[::-1]))))
+
+
 def fits(name: str, glob: str) -> bool:
-    return name == glob or fnmatch.fnmatchcase(name, glob)  # A name may hold brackets.
+    # Names hold brackets, as in state[0].step, so those may also stand for themselves.
+    return any(fnmatch.fnmatchcase(name, each) for each in (glob, glob.replace("[", "[[]")))
 
 
 def selected(named: dict[str, Source], globs: Sequence[str]) -> dict[str, Source]:

@@ -7,7 +7,6 @@ from decimal import Decimal
 
 from tensorprint.comparison.criteria import Criteria
 from tensorprint.comparison.rules import Bitwise, Ulp
-from tensorprint.formatting.styles import Line, Span
 
 _FLAG_FOR_KEYWORD = {"check_dtype=False": "--ignore-dtype", "equal_nan=True": "--equal-nan"}
 
@@ -65,12 +64,8 @@ def criteria(args: argparse.Namespace) -> Criteria:
     )
 
 
-def in_flags(lines: list[Line]) -> list[Line]:
+def in_flags(report: str) -> str:
     """A report whose advice names the command's flags, and not Python's keywords."""
-
-    def translated(span: Span) -> Span:
-        for keyword, flag in _FLAG_FOR_KEYWORD.items():
-            span = Span(span.text.replace(keyword, flag), span.role)
-        return span
-
-    return [list(map(translated, line)) for line in lines]
+    for keyword, flag in _FLAG_FOR_KEYWORD.items():
+        report = report.replace(keyword, flag)
+    return report

@@ -71,7 +71,7 @@ def run(args: argparse.Namespace) -> int:
         print(result, file=sys.stderr)
         return 2
     verdicts = _divergence(result.comparison, nodes) if nodes and not result.ok else []
-    output.emit(["\n\n".join([str(result), *verdicts])])
+    output.emit(["\n\n".join([rule_flags.in_flags(str(result)), *verdicts])])
     return 0 if result.ok else 1
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import shutil
 import sys
 from pathlib import Path
 
@@ -45,8 +44,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     options = flags.given_options(args)
     wants_every_column = options.get("col_limit", None if args.all else 1) is None
-    if sys.stdout.isatty() and not wants_every_column:
-        options.setdefault("line_width", shutil.get_terminal_size().columns)
+    if not wants_every_column:
+        options.setdefault("line_width", output.terminal_width())
     config = TensorPrintConfig.unlimited(**options) if args.all else TensorPrintConfig(**options)
     name, source = _chosen(args)
     if args.descriptor:

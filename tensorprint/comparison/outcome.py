@@ -141,7 +141,7 @@ def examine(job: Job, *, pictures: bool = True) -> tuple[Outcome, Measurement]:
         Profile._of(job.actual, found.actual, rough=True),
         Profile._of(job.expected, found.expected, rough=True),
         rule._name(),
-        strictness if is_numeric else "equal",
+        strictness if is_numeric or found.max_abs_error else "equal",
         job.dtypes_differ,
         mismatches=found.mismatches,
         hard=found.hard,

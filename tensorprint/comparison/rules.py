@@ -27,9 +27,7 @@ class Judgement(NamedTuple):
 class Rule:
     _passes_equal_values: ClassVar[bool] = True  # so that they need not be judged
     _checks_dtype: ClassVar[bool] = True
-    _is_adjustable: ClassVar[bool] = (
-        True  # False for a standard, where suggesting a tolerance is no help
-    )
+    _is_adjustable: ClassVar[bool] = True  # For a standard, suggesting a looser check is no help.
 
     def _judge(self, pair: Pair, equal_nan: bool) -> Judgement:
         excess = pair.error if pair.is_text else self._excess(pair)
@@ -76,7 +74,7 @@ def _check_amount(rule: Rule, name: str, *, whole: bool = False, finite: bool = 
     ):
         raise BadTypeError(f"{name}={value!r} is not {'an integer' if whole else 'a number'}")
     amount: Any = value if isinstance(value, int) else float(value)
-    if not amount >= 0 or (finite and amount == math.inf):
+    if not amount >= 0 or (finite and _as_float(amount) == math.inf):
         raise BadValueError(f"{name}={value!r} is not allowed; use a finite number of 0 or more")
     object.__setattr__(rule, name, amount)
 
@@ -191,7 +189,7 @@ class Ulp(Rule):
 
 @dataclasses.dataclass(frozen=True)
 class Bitwise(Rule):
-    """The same bits. Dtypes of different widths are widened exactly first.
+    """The same bits. Differing dtypes are widened exactly first.
 
     >>> tp.compare([0.0], [-0.0], Bitwise()).ok
     False
@@ -200,13 +198,8 @@ class Bitwise(Rule):
     _passes_equal_values: ClassVar[bool] = False
 
     def _judge(self, pair: Pair, equal_nan: bool) -> Judgement:
-        sides = (pair.actual, pair.expected)
-        widths = {side.itemsize for side in sides}
-        if (
-            len(widths) == 1
-            and max(widths) <= 8
-            and not any(side.dtype.hasobject for side in sides)
-        ):
+        dtype = pair.actual.dtype
+        if dtype == pair.expected.dtype and dtype.itemsize in (1, 2, 4, 8) and not dtype.hasobject:
             bad = dtypes.codes(pair.actual) != dtypes.codes(pair.expected)
         elif pair.is_text or pair.is_integer:
             bad = pair.error != 0

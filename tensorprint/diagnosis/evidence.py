@@ -220,9 +220,10 @@ class Evidence:
         sizes = sizes[: sizes.size - sizes.size // 100]
         return float(sizes[-1] * np.sqrt(np.mean((sizes / sizes[-1]) ** 2))) if sizes.size else 0.0
 
-    def surprise(self, count: int) -> float:
-        """The log of the odds against `count` wrong values each matching some other element."""
+    def surprise(self, count: int, side: int = 1) -> float:
+        """The log of the odds against `count` wrong values each matching some element of a side."""
         some = self.wrong.thinned(256)
         others = np.random.default_rng(0).integers(self.spread.size, size=(8, some.size))
-        chance = share(self.agrees(some, self.spread.points.values[1][others]))
-        return -count * math.log(min(max(chance, 0.02), 0.999))
+        chance = share(self.agrees(some, self.spread.points.values[side][others]))
+        # If most match anything, as nearly flat data does, no number of matches tells much.
+        return -count * math.log(max(chance, 0.02)) if chance < 0.75 else 0.0

@@ -131,7 +131,8 @@ def _fitted(
 
 def _is_tight(cloud: Cloud, predicted: Array, means: Array) -> bool:
     """Whether the fit is far better than no change, and than ignoring expected altogether."""
-    residual = np.nanmean(np.sort(np.abs(cloud.a - predicted))[: cloud.size - cloud.size // 10])
+    least = np.sort(np.abs(cloud.a - predicted))[: cloud.size - cloud.size // 10]
+    residual = np.nansum(least) / np.count_nonzero(~np.isnan(least))
     rivals = (_middle(np.abs(cloud.a - rival)) for rival in (cloud.e, means))
     return all(
         residual * 4 < rival and rival > 1e-13 * _middle(np.abs(cloud.a)) for rival in rivals
@@ -160,6 +161,8 @@ def _solved(cloud: Cloud, groups: Array, model: Model) -> tuple[Array, Array]:
     if model == "both":
         mean_a, mean_e = _sums(groups, a) / counts, _sums(groups, e) / counts
         a, e = (a - mean_a[groups]) * finite, (e - mean_e[groups]) * finite
+    unit = np.abs(e).max(initial=0) or 1  # Or the squares could leave float64's range.
+    a, e = a / unit, e / unit
     energy = np.bincount(groups, np.abs(e) ** 2)
     factors = np.where(energy > 0, _sums(groups, a * e.conj()) / energy, 1)
     return factors, mean_a - factors * mean_e

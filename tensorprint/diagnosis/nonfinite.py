@@ -28,7 +28,18 @@ def detect(evidence: Evidence) -> Claim | None:
         sampled = "" if np.count_nonzero(odd) == outcome.hard else " of a sample"
         where += f", {extent}{sampled} in {place.text}"
     advice = ""
-    if (np.isnan(a) & np.isnan(e)).all():
+    count: int | None = outcome.hard
+    is_complete = np.count_nonzero(odd) == outcome.hard
+    if not is_complete and all(
+        each.nans or each.infs for each in (outcome.actual, outcome.expected)
+    ):
+        count = None if odd.any() else 1  # The others may be of another sort.
+    are_both_nan = (np.isnan(a) & np.isnan(e)).all()
+    if are_both_nan and not outcome.actual.nans == outcome.expected.nans == outcome.hard:
+        statement = f"both sides are NaN in the same places, {where}, but some NaN or inf differ"
+        advice = "Pass equal_nan=True to see those."
+    elif are_both_nan:
+        count = outcome.hard
         statement = f"both sides are NaN in the same places, {where}"
         advice = "Pass equal_nan=True if that is intended."
         if outcome.strictness == "bitwise":
@@ -40,9 +51,13 @@ def detect(evidence: Evidence) -> Claim | None:
     elif np.isfinite(a).all():
         kinds = _kinds(e, outcome.expected, outcome.actual)
         statement = f"expected has {kinds} where actual is finite, {where}"
+    elif not (np.isfinite(a) | np.isfinite(e)).any():
+        statement = (
+            f"both sides have NaN or inf in the same places, of another kind or sign, {where}"
+        )
     else:
         statement = f"the two sides have NaN or inf in different places, {where}"
-    return Claim("nonfinite", statement, odd, advice=advice, exact_count=outcome.hard)
+    return Claim("nonfinite", statement, odd, advice=advice, exact_count=count)
 
 
 def _kinds(values: Array, own: Profile, other: Profile) -> str:

@@ -21,7 +21,9 @@ def candidates(evidence: Evidence, axes: Iterable[int | None]) -> Iterator[Place
     for axis in axes:
         length = evidence.size if axis is None else evidence.shape[axis]
         used = region.used_indices(_positions(evidence.wrong.thinned(4096), axis))
-        if 3 <= used.size < length and (found := _period(used, length)) is not None:
+        found = _period(used, length) if 3 <= used.size < length else None
+        # In flat order, a period of one row is only a set of columns.
+        if found and (axis is not None or found[0] != evidence.shape[evidence.long_axes[-1]]):
             yield _place(evidence, axis, *found)
 
 

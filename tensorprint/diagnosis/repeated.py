@@ -32,7 +32,7 @@ def detect(evidence: Evidence) -> Claim | None:
             or share(_like_first(evidence, evidence.right, axis)) < NEARLY_ALL
         ):
             continue
-        if evidence.surprise(int(np.count_nonzero(explained & beyond_first))) < SIGNIFICANT:
+        if evidence.surprise(int(np.count_nonzero(explained & beyond_first)), side=0) < SIGNIFICANT:
             continue
         if _expected_varies(evidence, some, axis):
             return Claim(

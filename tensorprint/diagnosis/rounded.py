@@ -9,6 +9,7 @@ import numpy as np
 
 from tensorprint.diagnosis import words
 from tensorprint.diagnosis.evidence import NEARLY_ALL, Claim, Cloud, Evidence, share
+from tensorprint.diagnosis.places import find_place
 from tensorprint.dtypes import FLOAT_FORMATS, Array, FloatFormat
 
 _NAMES = (
@@ -36,7 +37,7 @@ def detect(evidence: Evidence) -> Claim | None:
     wrong = evidence.wrong
     if wrong.size < 4 or wrong.a.dtype.kind == "c" or wrong.e.dtype.kind == "c":
         return None
-    return _flushed(evidence) or _narrowed(evidence)
+    return _flushed(evidence) or _narrowed(evidence) or _rounded_one_way(evidence)
 
 
 def _flushed(evidence: Evidence) -> Claim | None:
@@ -87,5 +88,35 @@ def _narrowed(evidence: Evidence) -> Claim | None:
             advice = "tf32 keeps the same bits." if " float16" in text else ""
             return Claim(
                 "rounded", f"actual is expected {text}", rounding(wrong.e) == wrong.a, advice=advice
+            )
+    return None
+
+
+def _rounded_one_way(evidence: Evidence) -> Claim | None:
+    """Both sides were rounded to one type, but differently: about half are one step off, one way."""
+    wrong, layout = evidence.wrong, evidence.types[0].format
+    is_about_half = (
+        0.3 < evidence.total / (evidence.size * share(evidence.spread.e != 0) or 1) < 0.7
+    )
+    if wrong.size < 16 or not is_about_half or evidence.types[0] != evidence.types[1]:
+        return None
+    step = 1 if layout is None else layout.spacing(np.minimum(np.abs(wrong.a), np.abs(wrong.e)))
+    is_one_step = np.abs(wrong.a - wrong.e) == step
+    if share(is_one_step) < NEARLY_ALL or evidence.types[0].kind == "bool":
+        return None
+    ways = {
+        "nearer to zero": np.abs(wrong.a) < np.abs(wrong.e),
+        "lower": wrong.a < wrong.e,
+        "higher": wrong.a > wrong.e,
+        "further from zero": np.abs(wrong.a) > np.abs(wrong.e),
+    }
+    for way, holds in ways.items():
+        if share(holds & is_one_step) >= 0.99 and find_place(evidence) is None:
+            statement = f"where they differ, actual is one {evidence.types[0].name} step {way}"
+            return Claim(
+                "rounded",
+                statement,
+                holds & is_one_step,
+                advice="Another rounding mode, such as truncation?",
             )
     return None

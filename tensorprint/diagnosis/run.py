@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from tensorprint.comparison.criteria import Job
 from tensorprint.comparison.measure import Measurement
 from tensorprint.comparison.outcome import Outcome
 from tensorprint.diagnosis import (
-    formula,
+    hints,
     noise,
     nonfinite,
     offset,
@@ -54,6 +54,8 @@ _CAUSES: tuple[tuple[str, Detector], ...] = (
     ("a scale", scaled.detect_with_offset),
     ("noise", noise.detect),
 )
+# Those that go by the stored values, for differences that are finer than float64.
+_EXACT_DETECTORS = (offset.detect, flipped.detect, shifted.detect, permuted.detect)
 _MOST_FINDINGS = 3
 _FEWEST_MISMATCHES = 3
 
@@ -83,9 +85,14 @@ class _Inquiry:
         self._all = evidence
         self._findings: list[Finding] = []
         self._unchecked: set[str] = set()
+        is_blurred = share(evidence.wrong.a == evidence.wrong.e) > 0.1
+        self._causes = [each for each in _CAUSES if not is_blurred or each[1] in _EXACT_DETECTORS]
 
     def diagnosis(self) -> Diagnosis:
         evidence = self._all
+        if not (evidence.outcome.hard or evidence.wrong.a.any() or evidence.wrong.e.any()):
+            is_bitwise = evidence.outcome.strictness == "bitwise"
+            return Diagnosis(remark="The mismatches are zeros of opposite sign." * is_bitwise)
         if (claim := nonfinite.detect(evidence)) is not None:
             evidence = self._explain_nonfinite(evidence, claim)
         if evidence.wrong.size >= _FEWEST_MISMATCHES and not self._explain(evidence):
@@ -96,21 +103,20 @@ class _Inquiry:
             return Diagnosis(
                 remark="No cause named: too few mismatches to tell a pattern from chance."
             )
-        ruled_out = [name for name in dict(_CAUSES) if name not in self._unchecked]
+        ruled_out = [name for name in dict(self._causes) if name not in self._unchecked]
         sentences = [f"No cause found. Ruled out: {', '.join(ruled_out)}, a region, a period."]
         if self._unchecked:
             sentences.append(f"Too costly to check here: {', '.join(sorted(self._unchecked))}.")
-        if formula.is_smooth(evidence):
-            sentences.append(formula.HINT)
-        return Diagnosis(remark=" ".join(sentences))
+        return Diagnosis(remark=" ".join([*sentences, hints.hint(evidence)]).rstrip())
 
     def _explain_nonfinite(self, evidence: Evidence, claim: Claim) -> Evidence:
         """NaN and inf come first, unless they are a fill, or were only moved with everything else."""
         profiles = evidence.outcome.actual, evidence.outcome.expected
         on_both_sides = all(each.nans or each.infs for each in profiles)
-        if evidence.wrong.size >= _FEWEST_MISMATCHES and (
-            on_both_sides or share(claim.explained) > 0.9
-        ):
+        odd = evidence.wrong.subset(claim.explained)
+        have_not_moved = share(np.isnan(odd.a) & np.isnan(odd.e)) > 0.9
+        could_be_other = not have_not_moved and (on_both_sides or share(claim.explained) > 0.9)
+        if evidence.wrong.size >= _FEWEST_MISMATCHES and could_be_other:
             other = self._first_cause(evidence) if on_both_sides else unwritten.detect(evidence)
             if (
                 other is not None
@@ -144,10 +150,14 @@ class _Inquiry:
         background = background[np.isfinite(background)]
         if not background.size:
             return
-        slight = errors <= min(20 * np.quantile(background, 0.7), 0.1)
+        edge = min(20 * np.quantile(background, 0.7), 0.1)
+        slight = errors <= edge
         if share(slight) < 0.1 and evidence.total > 0.9 * evidence.size:
             return  # Nearly all is grossly wrong, so nothing is buried.
-        if slight.any() and np.count_nonzero(~slight) >= _FEWEST_MISMATCHES:
+        # Errors that only just pass the edge are the tail of the others, and no second bug.
+        if slight.any() and np.count_nonzero(errors > 2 * edge) >= max(
+            _FEWEST_MISMATCHES, np.count_nonzero(~slight) / 2
+        ):
             gross = evidence.without(slight, now_right=True)
             if self._explain(gross) and share(slight) > 0.05:
                 rest = evidence.without(~slight)
@@ -156,21 +166,30 @@ class _Inquiry:
 
     def _first_cause(self, evidence: Evidence) -> Claim | None:
         local = partial = None
-        for name, detect in _CAUSES:
-            try:
-                claim = detect(evidence)
-            except OverBudgetError:
-                self._unchecked.add(name)
-                continue
-            if claim is not None and claim.kind == "unwritten" and share(claim.explained) < 0.9:
+        for claim in self._claims(evidence, self._causes):
+            if claim.kind == "unwritten" and share(claim.explained) < 0.9:
                 partial = claim  # A later cause may explain these too, and the rest.
-            elif claim is not None and not claim.is_local:
+            elif not claim.is_local:
+                if claim.kind == "offset" and not claim.explained.all():
+                    # A ramp that was rolled is also offset, but for its end.
+                    shifts = self._claims(evidence, [("a shift", shifted.detect)])
+                    claim = next((each for each in shifts if each.explained.all()), claim)
                 # What holds in one place says more than a factor for each index, most of them 1.
                 return local if local is not None and local.kind == claim.kind else claim
             # A rule that holds only for scattered elements describes them, but is no cause.
-            elif claim is not None and local is None and places.find_place(evidence) is not None:
+            elif local is None and places.find_place(evidence) is not None:
                 local = claim
         return partial or local
+
+    def _claims(
+        self, evidence: Evidence, causes: Iterable[tuple[str, Detector]]
+    ) -> Iterator[Claim]:
+        for name, detect in causes:
+            try:
+                if (claim := detect(evidence)) is not None:
+                    yield claim
+            except OverBudgetError:
+                self._unchecked.add(name)
 
     def _record(self, claim: Claim, evidence: Evidence) -> None:
         total = self._all.outcome.mismatches

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -34,9 +35,8 @@ class PairFormat:
 
     def each(self) -> list[tuple[str, str]]:
         """In significant digits, with more for just the pairs that need them."""
-        return self._chosen_style() or self._texts(
-            numbers.significant, self._config.float_precision + 1
-        )
+        digits = self._config.float_precision + 1
+        return self._chosen_style() or self._texts(numbers.significant, digits, _misleading)
 
     def columns(self) -> list[tuple[str, str]]:
         """With one number of decimals, so that the points line up, if that is not too many."""
@@ -164,6 +164,19 @@ def _confusable(pair: tuple[Any, Any], texts: tuple[str, str]) -> bool:
     if isinstance(left, complex) and isinstance(right, complex):
         return any(x != y and x == x for x, y in ((left.real, right.real), (left.imag, right.imag)))
     return bool(np.all(left != right) and np.all(left == left))
+
+
+def _misleading(pair: tuple[Any, Any], texts: tuple[str, str]) -> bool:
+    """Whether the gap that is shown is far from the real one: 1000.4 and 1000.6 as 1000 and 1001."""
+    if _confusable(pair, texts):
+        return True
+    if not all(type(value) in (int, float) and abs(value) < math.inf for value in pair):
+        return False
+    try:
+        shown, real = (Fraction(left) - Fraction(right) for left, right in (texts, pair))
+    except ValueError:  # A huge integer, cut short.
+        return False
+    return bool(real) and abs(shown - real) > abs(real) / 2
 
 
 def _unsigned(text: str) -> str:

@@ -20,6 +20,9 @@ from tensorprint.sources.resolve import as_leaf_source, is_tensor
 
 Order: TypeAlias = Sequence[int]
 _UNCHANGED = Criteria(Bitwise())
+_BUFFER_ADVICE = (
+    "If it fills an output buffer, wrap it in a function that allocates and returns that."
+)
 
 
 def run_and_compare(
@@ -34,6 +37,7 @@ def run_and_compare(
     layouts: Literal["all"] | Mapping[str, Order] | None = None,
     result_layout: Order | Mapping[str, Order] | None = None,
     output_specs: Specs | None = None,
+    check_dtype: bool = True,
 ) -> RunResult:
     """Call both functions on their own copies of `inputs`, and compare what they return.
 
@@ -47,7 +51,8 @@ def run_and_compare(
     for side, function in (("test", test), ("reference", reference)):
         if not callable(function):
             raise BadTypeError(f"{side} must be a function, not {type(function).__name__}")
-    criteria, given = Criteria.checked(rule, rtol, atol, equal_nan=True), realised(inputs, seed)
+    criteria = Criteria.checked(rule, rtol, atol, equal_nan=True, check_dtype=check_dtype)
+    given = realised(inputs, seed)
     subject = " against ".join(
         text.escaped(getattr(f, "__name__", type(f).__name__)) for f in (test, reference)
     )
@@ -57,14 +62,18 @@ def run_and_compare(
     )
     # A copy, in case the test function writes to the buffer that the reference returned.
     expected = trees.mapped(expected, memory.copied, is_tensor)
+    if has_expected and expected is None:
+        has_expected = False
+        reference_problems.append(f"The reference function returned None. {_BUFFER_ADVICE}")
     problems, comparisons, passed = list(reference_problems), [], []
     for label, arguments in variants:
         actual, found, has_actual = _call("The test function", test, given, arguments())
+        if has_actual and actual is None:
+            has_actual = False
+            found.append(f"The test function returned None. {_BUFFER_ADVICE}")
         if has_actual:
             found += _unmet_requirements(actual, result_layout, output_specs)
         if has_actual and has_expected:
-            if actual is None and expected is None:
-                raise BadValueError("both functions returned None, so there is nothing to compare")
             comparisons.append(compare_by(actual, expected, criteria, diagnose=True))
             found += [] if comparisons[-1].ok else [comparisons[-1].format(color=False)]
         if not found:
@@ -165,22 +174,27 @@ def _call(
         return None, [raised(side, error)], False
     problems = []
     for name, argument in arguments.items():
-        if not (
-            is_tensor(argument) or trees.children(argument, is_tensor) or isinstance(argument, list)
-        ):
-            continue
+        after, before = _watched(argument), _watched(given[name])
         try:
-            if screened(argument, given[name], _UNCHANGED):
+            if screened(after, before, _UNCHANGED):
                 continue
-            change = compare_by(argument, given[name], _UNCHANGED, diagnose=True)
+            change = compare_by(after, before, _UNCHANGED, diagnose=False)
         except NoDataError:  # It was donated, as JAX allows: gone, but not changed.
             continue
         if not change.ok:
             problems.append(
                 f"{side} changed its input {name!r} (actual is after the call, expected before):"
-                f"\n{change.format(color=False)}"
+                f"\n{change.format(color=False)}\n\n{_BUFFER_ADVICE}"
             )
     return returned, problems, True
+
+
+def _watched(argument: Any) -> Any:
+    """Its tensors and numbers. Other objects need not equal their own copies."""
+    if is_tensor(argument):
+        return argument
+    leaves = trees.leaves(argument, is_tensor).items()
+    return {path: leaf for path, leaf in leaves if is_tensor(leaf) or trees.is_literal(leaf)}
 
 
 def _unmet_requirements(actual: Any, result_layout: Any, output_specs: Specs | None) -> list[str]:
@@ -208,8 +222,8 @@ def _unmet_requirements(actual: Any, result_layout: Any, output_specs: Specs | N
                     f"result_layout names {path!r}, but the results are {list(outputs)}"
                 )
             source = as_leaf_source(outputs[path])
-            order = memory.checked_order(order, len(source.shape), "result_layout")
-            if not memory.follows(source, order):
+            order = memory.checked_order(order, len(order), "result_layout")
+            if len(order) != len(source.shape) or not memory.follows(source, order):
                 which = "The result" if path == "(root)" else text.escaped(f"Result {path}")
                 problems.append(
                     f"{which} has the layout {source.order}, where result_layout requires {order}."

@@ -18,6 +18,8 @@ from tensorprint.errors import BadFileError, BadTypeError, BadValueError
 from tensorprint.harness.model import Input
 from tensorprint.sources.readers.files import library, reading
 
+_NARROW_TYPES = ("bfloat16", "float8", "float4", "int4", "int2")
+
 
 def load(path: Path) -> OnnxModel:
     onnx = library("onnx", "onnx", f"running {path}")
@@ -91,7 +93,7 @@ class OnnxModel:
             self._proto.SerializeToString(), options, providers=["CPUExecutionProvider"]
         )
         types = [each.type for each in (*session.get_inputs(), *session.get_outputs())]
-        if not any(narrow in name for name in types for narrow in ("bfloat16", "float8")):
+        if not any(narrow in name for name in types for narrow in _NARROW_TYPES):
             return dict(zip(self._outputs, session.run(self._outputs, dict(feeds)), strict=True))
         # `run` refuses these types, or gives bare codes, so they travel as raw memory.
         code_of = self._onnx.helper.np_dtype_to_tensor_dtype

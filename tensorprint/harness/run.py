@@ -120,12 +120,7 @@ def feeds_for(
                 lengths.setdefault(symbol, length)
     check = check_specs(sources, _specs(used, lengths))
     if not check.ok:
-        rows = (
-            " ".join(row.split()) for row in str(check).splitlines()[2:] if not row.endswith(" ok")
-        )
-        raise BadValueError(
-            f"the inputs do not fit the model (name, given, wanted): {'; '.join(rows)}"
-        )
+        raise BadValueError(f"the inputs do not fit the model: {check._faults}")
     feeds = {
         each.name: np.array(
             sources[each.name].read(nditer.whole(sources[each.name].shape)), order="C"

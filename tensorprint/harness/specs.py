@@ -85,6 +85,7 @@ class SpecCheck:
     mismatched: tuple[str, ...]
     unused: tuple[str, ...]
     _table: str = dataclasses.field(repr=False)
+    _faults: str = dataclasses.field(repr=False)  # in one line
 
     def __bool__(self) -> bool:
         return self.ok
@@ -198,12 +199,18 @@ def check_specs(given: Specs, wanted: Specs) -> SpecCheck:
         if failures
         else f"Specs match: {total} given"
     )
+    faults = (
+        f"{name!r} should be {wanted_text} ({status})"
+        for name, _, wanted_text, status in rows[1:]
+        if status not in ("ok", "unused")
+    )
     return SpecCheck(
         not failures,
         missing,
         mismatched,
         tuple(unused),
         f"{headline}\n{styles.to_text(table, False)}",
+        "; ".join(faults),
     )
 
 

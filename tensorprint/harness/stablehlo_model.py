@@ -13,6 +13,7 @@ from tensorprint import dtypes
 from tensorprint.dtypes import Array, DType
 from tensorprint.errors import BadFileError, BadTypeError, BadValueError
 from tensorprint.harness.model import Input
+from tensorprint.harness.stablehlo_interpreter import interpreted
 from tensorprint.sources.readers.files import library
 
 _NAMED_TYPES = {
@@ -117,12 +118,10 @@ class StableHloModel:
             return {f"result{nth}": np.asarray(each) for nth, each in enumerate(results)}
 
     def run_reference(self, feeds: Mapping[str, Array]) -> dict[str, Any]:
-        ir, stablehlo = _jax("jaxlib.mlir.ir"), _jax("jaxlib.mlir.dialects.stablehlo")
         with _parsed(self._module, self._label) as (module, entry):
-            entry.attributes["sym_name"] = ir.StringAttr.get(_WRAPPED)
+            entry.attributes["sym_name"] = _jax("jaxlib.mlir.ir").StringAttr.get(_WRAPPED)
             body = "\n".join(map(str, module.body.operations))
-        with _parsed(f"module {{\n{body}\n{self._wrapper(feeds)}\n}}", self._label) as (module, _):
-            parts = iter([np.array(attribute) for attribute in stablehlo.eval_module(module, [])])
+        parts = iter(interpreted(f"module {{\n{body}\n{self._wrapper(feeds)}\n}}"))
         results = {}
         for nth, (shape, _, dtype) in enumerate(self._results):
             values = np.empty(shape, dtype)

@@ -12,6 +12,8 @@ import pytest
 
 from tensorprint.pytest_plugin.calls import failed_call
 
+_FAILURES = pytest.StashKey[int]()
+
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.getgroup("tensorprint").addoption(
@@ -40,7 +42,10 @@ def pytest_runtest_makereport(
         from tensorprint.pytest_plugin.explain import explain
 
         folder = item.config.getoption("tensorprint_dump")
-        text = explain(failed, item.nodeid, folder and item.config.invocation_params.dir / folder)
+        # Subtests share their test's id, and each needs a dump of its own.
+        nth = item.stash[_FAILURES] = item.stash.get(_FAILURES, 0) + 1
+        test_id = item.nodeid if nth == 1 else f"{item.nodeid} (failure {nth})"
+        text = explain(failed, test_id, folder and item.config.invocation_params.dir / folder)
     except Exception as error:  # Our trouble must not change the test's outcome.
         text = f"No report: {error!r}"
     if text and hasattr(report.longrepr, "addsection"):

@@ -47,13 +47,17 @@ def _assertion_function(frame: FrameType) -> FailedCall | None:
         "assert_array_equal",
     ):
         names = frame.f_locals
-        criteria = {"rtol": 0, "atol": 0, "equal_nan": True}
+        criteria: dict[str, Any] = {"rtol": 0, "atol": 0, "equal_nan": True}
         criteria |= {name: names[name] for name in criteria if name in names}
         strict = bool(names.get("strict"))
         criteria["check_dtype"] = strict
         return FailedCall(
             names["actual"], names["desired"], criteria, "never" if strict else "scalars"
         )
+    if module.startswith("numpy.testing.") and function == "assert_array_almost_equal":
+        names = frame.f_locals
+        criteria = {**_EXACT, "atol": 1.5 * 10.0 ** -names["decimal"], "equal_nan": True}
+        return FailedCall(names["actual"], names["desired"], criteria, "scalars")
     if function == "assert_close" and module in (
         "torch.testing._comparison",
         "tensorprint.api.compare",

@@ -59,7 +59,7 @@ def _is_inert(value: object) -> bool:
     if type(value).__module__ in ("builtins", "collections") or isinstance(value, tuple):
         if isinstance(value, dict | list | tuple) and not trees.is_literal(value):
             return all(map(_is_inert, value.values() if isinstance(value, dict) else value))
-        return trees.is_literal(value)
+        return isinstance(value, str | None) or trees.is_literal(value)
     return type(value).__module__.partition(".")[0] in (
         "numpy",
         "ml_dtypes",
@@ -83,6 +83,9 @@ def _as_compared(call: FailedCall) -> tuple[Any, Any]:
         left, right = (
             side if side.shape == shape else np.broadcast_to(side, shape) for side in (left, right)
         )
+    if left.shape == right.shape and (np.ma.is_masked(left) or np.ma.is_masked(right)):
+        either = np.ma.getmaskarray(left) | np.ma.getmaskarray(right)  # NumPy passes over those.
+        left, right = (np.ma.MaskedArray(np.asarray(side), either) for side in (left, right))
     return left, right
 
 

@@ -76,9 +76,17 @@ def verdict(outcome: Outcome, config: TensorPrintConfig) -> str:
         clauses.append(text.escaped(f"dtype {actual.dtype} is not the expected {expected.dtype}"))
     if not outcome.shapes_differ:
         clauses += [*outcome.breaches, _count_clause(outcome, config.thousands_sep)]
-    if outcome.dtypes_differ and outcome.values_pass:
+    if outcome.dtypes_differ and outcome.values_pass and outcome.suggests_tolerance:
         clauses[-1] += ", so it would pass with check_dtype=False"
     return "; ".join(clauses)
+
+
+def uniform_filling(outcome: Outcome) -> str:
+    """What both tensors are full of, if that makes a pass worth little."""
+    actual, expected = outcome.actual, outcome.expected
+    if actual.zeros == expected.zeros == actual.size > 0:
+        return "all zeros"
+    return "all NaN" if actual.nans == expected.nans == actual.size > 0 else ""
 
 
 def _count_clause(outcome: Outcome, separator: str) -> str:
@@ -94,11 +102,8 @@ def _count_clause(outcome: Outcome, separator: str) -> str:
         clause = f"all {elements} are {passing}" if size > 1 else f"the one element is {passing}"
         if outcome.actual.masked == size:
             return f"all {elements} are masked on both sides"
-        return clause + (
-            ", but both tensors are all zeros"
-            if outcome.actual.zeros == outcome.expected.zeros == size
-            else ""
-        )
+        filling = uniform_filling(outcome)
+        return clause + (f", but both tensors are {filling}" if filling else "")
     share = text.percent(wrong, size)
     clause = f"{text.count(wrong, separator)} of {elements} ({share}) {'is' if wrong == 1 else 'are'} {failing}"
     if outcome.allowed_outliers:
@@ -199,7 +204,12 @@ def _errors(errors: tuple[Any, Any, Any], outcome: Outcome, config: TensorPrintC
         absolute = numbers.significant(absolute, 3)
     figures = f"abs {absolute}, rel {numbers.significant(relative, 3)}"
     is_float = "float" in outcome.actual.dtype or "complex" in outcome.actual.dtype
-    return figures + (f", {text.count(ulps, config.thousands_sep)} ulp" if is_float else "")
+    unit = (
+        "ulp"
+        if outcome.actual.dtype == outcome.expected.dtype
+        else f"ulp of {outcome.actual.dtype}"
+    )
+    return figures + (f", {text.count(ulps, config.thousands_sep)} {unit}" if is_float else "")
 
 
 def _texts(elements: Sequence[Element], config: TensorPrintConfig) -> list[tuple[str, str]]:

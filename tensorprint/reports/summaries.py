@@ -9,13 +9,14 @@ from typing import Any
 from tensorprint.config import TensorPrintConfig
 from tensorprint.formatting import numbers, text
 from tensorprint.formatting.cells import complex_text
-from tensorprint.formatting.styles import Line, Span, aligned
+from tensorprint.formatting.styles import Line, Span, aligned, line_width
 from tensorprint.sources.base import Absent, Source
 from tensorprint.summary.profile import Profile
 
 _BARS = "▁▂▃▄▅▆▇█"
 _STATISTICS = ("min", "max", "mean", "std")
 _MAX_DIGITS = 21
+_DISPENSABLE = ("zeros", "histogram", "size", "mean", "std")
 
 
 def number_text(value: Any, digits: int = 3) -> str:
@@ -118,7 +119,19 @@ def tensor_table(
             row.append(Span(""))
         rows.append(row)
     alignment = "<<<<<>" + (">>>><>" if profiles is not None else "") + "<"
-    return [*aligned(rows, alignment), _totals(sources, broken, config)]
+    return [*_fitted(rows, alignment, config.line_width), _totals(sources, broken, config)]
+
+
+def _fitted(rows: list[list[Span]], alignment: str, width: int | None) -> list[Line]:
+    """The table, without its least telling columns if it is too wide. Names stay whole."""
+    lines, titles = aligned(rows, alignment), [cell.text for cell in rows[0]]
+    for title in (each for each in _DISPENSABLE if each in titles):
+        if width is None or line_width(lines[0]) <= width:
+            break
+        for row in (row for row in rows if len(row) > titles.index(title) + 1):
+            row[titles.index(title)] = Span("")
+        lines = aligned(rows, alignment)
+    return lines
 
 
 def byte_size(size: int) -> str:

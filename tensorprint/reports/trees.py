@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -51,9 +52,11 @@ def tree_report(
             [Span("  FAIL", "bad"), Span(text.escaped(path)), Span(f"only in {side}")]
             for path in paths
         ]
-    zeros = [leaf.outcome.actual.zeros == leaf.outcome.actual.size > 0 for leaf in leaves.values()]
-    if ok and any(zeros):
-        facts.append(f"{sum(zeros)} all zeros")
+    if ok:
+        fillings = Counter(failure.uniform_filling(leaf.outcome) for leaf in leaves.values())
+        facts += [f"{count} {filling}" for filling, count in fillings.items() if filling]
+    elif not leaves:
+        facts[0] = "no names in common"
     headline = [
         Span("Match:", "good") if ok else Span("Mismatch:", "bad"),
         Span(f" {'; '.join(facts)}"),
@@ -84,17 +87,8 @@ def _row(path: str, leaf: Leaf, config: TensorPrintConfig) -> list[Span]:
         f"max abs {numbers.significant(outcome.max_abs_error, 3)}" if outcome.max_abs_error else ""
     )
     if outcome.ok and not outcome.mismatches:
-        return [
-            *row,
-            Span(
-                error
-                or (
-                    "equal, all zeros"
-                    if outcome.actual.zeros == outcome.actual.size > 0
-                    else "equal"
-                )
-            ),
-        ]
+        filling = failure.uniform_filling(outcome)
+        return [*row, Span(error or (f"equal, {filling}" if filling else "equal"))]
     counts = " of ".join(
         text.count(n, config.thousands_sep) for n in (outcome.mismatches, outcome.actual.size)
     )

@@ -171,6 +171,10 @@ class Absent(Source):
         self._recover = recover
 
     @property
+    def size(self) -> int:
+        return 0 if self.described_shape is None else super().size
+
+    @property
     def dtype_name(self) -> str:
         return self._dtype_name
 

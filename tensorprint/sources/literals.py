@@ -53,9 +53,11 @@ def _flat_array(items: list[Any]) -> Array:
             array = np.array(items)
         except TypeError:  # Narrow types that NumPy has no common type for.
             return np.fromiter(items, object, len(items))
-        # NumPy rounds [2**63, -1] to floats.
-        if array.dtype.kind != "f" or not items or not kinds <= {int, bool}:
+        if array.dtype.kind != "f" or not items:
             return array
+        if not kinds <= {int, bool}:  # NumPy rounds [2**63, -1] to floats, and [2**53 + 1, 0.5].
+            is_exact = int not in kinds or all(float(n) == n for n in items if type(n) is int)
+            return array if is_exact else np.array(items, np.longdouble)
     return np.fromiter(items, object, len(items))
 
 

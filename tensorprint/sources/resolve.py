@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import importlib
+import os
+import re
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -30,6 +32,9 @@ _FRAMEWORKS = (
 _PROTOCOLS = ("__array__", "__dlpack__", "__array_interface__", "__cuda_array_interface__")
 _LITERALS = (bool, int, float, complex, str, bytes, list, tuple, range)
 _MAX_CONVERSIONS = 16
+_FILE_NAME = re.compile(
+    r".*\.(np[yz]|safetensors|json|pth?|ckpt|gguf|onnx|pb|h5|hdf5|zarr|bin|raw)"
+)
 _registered: dict[type, Callable[[Any], object]] = {}
 
 
@@ -66,6 +71,15 @@ def is_tensor(value: object) -> bool:
 
 
 def as_source(tensor: object) -> Source:
+    # As text, two names would compare equal without either file being read.
+    if isinstance(tensor, os.PathLike) or (
+        isinstance(tensor, str) and _FILE_NAME.fullmatch(tensor)
+    ):
+        raise BadTypeError(f"{os.fspath(tensor)!r} is a path; open it with tp.load first")
+    return _converted(tensor)
+
+
+def _converted(tensor: object) -> Source:
     for _ in range(_MAX_CONVERSIONS):
         convert = _converter(tensor)
         if convert is None:
@@ -80,7 +94,7 @@ def as_source(tensor: object) -> Source:
 def as_leaf_source(leaf: object) -> Source:
     """Like `as_source`, but None, or any other object in a tree, is one element."""
     if is_tensor(leaf) or isinstance(leaf, _LITERALS):
-        return as_source(leaf)
+        return _converted(leaf)
     return ArraySource(np.fromiter([leaf], object, 1).reshape(()))
 
 
@@ -104,13 +118,22 @@ def _known_source(tensor: object) -> Source:
         )
     if adapter is None:
         raise BadTypeError(
-            f"{type(tensor).__name__} is not a tensor that tensorprint knows;"
-            " convert it, or teach it with register_adapter"
+            f"{type(tensor).__name__} is not a tensor that tensorprint knows; {_advice(tensor)}"
         )
     source: Source = importlib.import_module(f"tensorprint.sources.adapters.{adapter}").adapt(
         tensor
     )
     return source
+
+
+def _advice(value: object) -> str:
+    if value is None:
+        return "check what should have set it"
+    if hasattr(type(value), "state_dict"):
+        return "for its tensors, pass .state_dict()"
+    if isinstance(value, Iterator):
+        return "collect it with dict() or list() first"
+    return "convert it, or teach it with register_adapter"
 
 
 def _nested_array(item: object) -> object:

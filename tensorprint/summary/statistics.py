@@ -55,7 +55,7 @@ class Statistics(NamedTuple):
             counts[HISTOGRAM_BINS // 2] = 1
         elif self.sample:
             sample = np.concatenate(self.sample)
-            wide = np.float64 if sample.itemsize < 8 else np.longdouble
+            wide: Any = np.float64 if sample.itemsize < 8 else np.longdouble
             low, high = wide(self.low) / 2, wide(self.high) / 2
             with np.errstate(all="ignore"):
                 share = (sample.astype(wide) / 2 - low) / (high - low)
@@ -119,10 +119,10 @@ def block_statistics(
         low = high = None
     parts, sizes = [wide], wide
     if wide.dtype.kind == "c":
-        parts, sizes = (
-            [wide.real, wide.imag],
-            np.abs(wide.astype(np.result_type(wide.dtype, np.complex128))),
-        )
+        parts = [wide.real, wide.imag]
+        sizes = np.abs(wide.astype(np.result_type(wide.dtype, np.complex128)))
+        if np.isinf(sizes.max()):  # Finite parts can have a magnitude beyond float64.
+            sizes = np.abs(wide.astype(np.clongdouble))
     low, high = (
         (sizes.min().item(), sizes.max().item()) if low is None else (low.item(), high.item())
     )

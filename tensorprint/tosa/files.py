@@ -23,7 +23,8 @@ class UnfitError(Exception):
 
 
 def open_npy(path: Path) -> StoredSource:
-    format_of(path)  # For its messages on a missing file, a pipe or a Git LFS pointer.
+    if format_of(path) != ".npy":
+        raise BadFileError(f"{path} is not a .npy file; 'tensorprint diff' reads other formats")
     with reading(path, "read as .npy"):
         source = npy.read(path)
     if isinstance(source, Refused):
@@ -71,8 +72,11 @@ def _oldest_type_string(settings: Settings) -> str | None:
 
 def _check_type(source: Source, allowed: tuple[str, ...], path: Path, what: str) -> None:
     if _type_string(source) not in allowed:
+        first = np.dtype(allowed[0])
+        wanted = f"untyped {first.itemsize}-byte elements" if first.kind == "V" else first.name
+        order = "; the reference goes first" if _type_string(source) == "f8" else ""
         raise UnfitError(
-            f"{path} holds {source.dtype_name}, but {what} is stored as {' or '.join(allowed)}"
+            f"{path} holds {source.dtype_name}, but {what} is stored as {wanted}{order}"
         )
 
 

@@ -52,7 +52,8 @@ def check(
         reference, result = Squeezed(reference), Squeezed(result)
     rules: dict[str, Rule] = {"int": _Within(0, quantize_tolerance), "bool": _Within(0, 0)}
     kind = dtypes.info(result.dtype).kind
-    rule = Bitwise() if is_untyped(result.dtype) else rules.get(kind, _Within(1e-5, fp_tolerance))
+    is_raw = is_untyped(result.dtype) and result.dtype == reference.dtype
+    rule = Bitwise() if is_raw else rules.get(kind, _Within(1e-5, fp_tolerance))
     comparison = compare(result, reference, rule, equal_nan=True)
     if comparison.first is None or result.dtype != reference.dtype:
         return comparison, ""

@@ -178,3 +178,57 @@ def test_a_terminal_gets_a_progress_bar_for_long_work(tmp_path):
     assert b"/2.10M" in os.read(ours, 2**16)
     os.close(ours)
     os.close(terminal)
+
+
+def test_raw_dumps_of_two_dtypes_under_any_name_in_folders(cli):
+    for folder, values in (("a", (-X).astype(BF16)), ("e", X)):
+        os.mkdir(folder)
+        values.tofile(f"{folder}/layer.out")
+        Path(folder, "notes.txt").write_text("")
+    flags = ["--dtype", "BF16", "--expected-dtype", "FP32", "--shape", "20,30", "--ignore-dtype"]
+    assert "opposite sign" in cli("diff", "a", "e", *flags)[1]
+    assert "skipped 1 file" in cli("diff", "a", "e", *flags, "--quiet")[2]
+
+
+def test_a_tensor_that_was_given_no_name_pairs_with_any(cli):
+    for folder in "ae":
+        os.mkdir(folder)
+    np.savez("a/out", X)
+    np.save("e/out", X)
+    np.savez("named", out=X)
+    assert cli("diff", "a", "e")[0] == cli("diff", "a/out.npz", "named.npz")[0] == 0
+    assert re.search(r"out +float32 +\[20, 30\]", cli("ls", "a")[1])
+
+
+def test_narrow_floats_that_torch_saved_as_signed_integers(diff):
+    assert (
+        diff({"x": X.astype(BF16).view(np.int16)}, {"x": X}, "--dtype", "BF16", "--ignore-dtype")[0]
+        == 0
+    )
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs"), [("bert.", ""), ("", "bert."), ("model.", "transformer.")]
+)
+def test_the_rename_that_it_suggests_works(diff, ours, theirs):
+    sides = [{f"{prefix}h.{n}.w": [n] for n in range(30)} for prefix in (ours, theirs)]
+    out = diff(*sides)[1]
+    assert "no names in common" in out
+    assert diff(*sides, "--rename", re.search(r"--rename (\S+)", out)[1])[0] == 0
+
+
+def test_only_takes_names_with_brackets(diff):
+    sides = [{"state[0].m": X, "state[1].m": sign * X} for sign in (1, -1)]
+    assert [diff(*sides, "--only", glob)[0] for glob in ("state[0].*", "state[1].*")] == [0, 1]
+
+
+def test_a_listing_tells_of_differing_dtypes(diff):
+    status, _, err = diff([1.0], [1], "--list")
+    assert (status, "not the expected int64" in err) == (1, True)
+
+
+def test_it_fits_a_narrow_terminal(diff, cli, monkeypatch):
+    monkeypatch.setattr("tensorprint.cli.output.terminal_width", lambda: 72)
+    np.savez("model", **{"encoder.layer.0.weight": X})
+    for out in (diff(-X, X)[1], cli("ls", "model.npz", "--stats")[1]):
+        assert "max" in out and max(map(len, out.splitlines())) <= 72

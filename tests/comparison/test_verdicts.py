@@ -1,6 +1,7 @@
 import gc
 import json
 import math
+import pathlib
 import pickle
 import re
 import weakref
@@ -190,3 +191,29 @@ def test_messages_and_pickled_errors():
 def test_memory_is_bounded(dtype):
     actual = np.broadcast_to(np.arange(2**12).astype(dtype), (2**12, 2**12))
     assert peak_bytes(lambda: tp.compare(actual, actual.T)) < 64e6
+
+
+@pytest.mark.parametrize(
+    ("actual", "expected", "ok"),
+    [
+        (np.float64([1, 2]), np.int64([1, 2]), True),
+        (np.int64([-1]), np.uint64([2**64 - 1]), False),
+        (np.float16([1]), np.array([1], BF16), True),
+        (np.float16([1.875]), np.array([1], BF16), False),
+        (np.array([b"abc"]), np.array([b"abd"]), False),
+    ],
+)
+def test_bitwise_widens_differing_dtypes(actual, expected, ok):
+    assert tp.compare(actual, expected, tp.Bitwise(), check_dtype=False).ok == ok
+
+
+def test_python_integers_beside_floats_stay_exact():
+    assert tp.compare([2**53 + 1, 0.5], [2**53, 0.5], atol=0).max_abs_error == 1
+    assert "within rtol=1e-07" in str(tp.compare(2**70, 2.0**70 * (1 + 1e-12)))
+
+
+@pytest.mark.parametrize("path", ["nope.npy", pathlib.Path("nope")])
+def test_a_path_is_not_compared_as_text(path):
+    with pytest.raises(tp.TensorPrintError, match="tp.load"):
+        tp.compare(path, path)
+    assert tp.compare({"file": path}, {"file": path}).ok

@@ -206,3 +206,69 @@ def test_a_rare_nan_and_inf_are_both_named_whichever_the_sample_holds(seed):
     actual.flat[rng.integers(actual.size, size=2)] = np.nan, np.inf
     nonfinite, unwritten = tp.compare(actual, expected).findings
     assert (nonfinite.message[:22], unwritten.kind) == ("actual has NaN and inf", "unwritten")
+
+
+def said(actual, expected, *rule):
+    return " ".join(str(tp.compare(actual, expected, *rule)).split())
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(("length", "dropped"), [(4097, 1), (513, 1), (260, 4)])
+def test_a_dropped_tail_of_a_product_is_neither_noise_nor_a_period(length, dropped, seed):
+    a, b = np.random.default_rng(seed).normal(size=(2, 128, length))
+    pair = [(a[:, :n] @ b[:, :n].T).astype(BF16) for n in (length - dropped, length)]
+    assert not tp.compare(*pair).findings
+    assert "nearly a matrix of rank" in said(*pair)
+
+
+@pytest.mark.parametrize(
+    "pair",
+    [
+        lambda a, e: (a, 1000 * e),
+        lambda a, e: (1 + a / 1000, e),
+        lambda a, e: (np.exp(a) / np.exp(a).sum(), e),
+        lambda a, e: (100 + a, 100 + e),
+        lambda a, e: (1e6 + a, 1e6 + e),
+        lambda a, e: ((1 + a / 400).astype(BF16), (1 + e / 10).astype(BF16)),
+        lambda a, e: (2**60 + (20 * a).astype(int), 2**60 + (20 * e).astype(int)),
+    ],
+)
+def test_unrelated_values_get_no_cause_whatever_their_scale_and_mean(pair, rng):
+    assert not tp.compare(*pair(*rng.normal(size=(2, 64, 64)))).findings
+
+
+RAMP, TIMES = np.arange(4096.0).reshape(64, 64), 17 * 10**17 + np.arange(100) * 10**9
+HALF_NAN, FINE = np.where(RAMP < 2048, np.nan, RAMP), np.sin(RAMP) * 90
+
+
+@pytest.mark.parametrize(
+    ("actual", "expected", "words"),
+    [
+        (HALF_NAN, HALF_NAN, "cause: both sides are NaN in the same places"),
+        (HALF_NAN * 0, HALF_NAN * 0, "cause: both sides are NaN in the same places"),
+        ([np.inf, 1], [-np.inf, 1], "same places, of another kind or sign"),
+        (TIMES + 1, TIMES, "actual ≈ expected + 1."),
+        (TIMES - 1000, TIMES, "actual ≈ expected - 1000."),
+        (FINE * 2e160, FINE * 1e160, "actual ≈ 2 * expected"),
+        (np.roll(RAMP, 1, 0), RAMP, "np.roll(expected, 1, axis=0)"),
+        (FINE.astype(np.int8), FINE.round().astype(np.int8), "one int8 step nearer to zero"),
+        (np.floor(FINE).astype(int), FINE.round().astype(int), "one int64 step lower"),
+        (np.full(64, complex(np.nan)), np.full(64, complex(np.inf)), "of another kind"),
+    ],
+)
+def test_causes_in_awkward_data(actual, expected, words):
+    assert words in said(actual, expected)
+
+
+def test_differences_that_only_a_strict_rule_sees():
+    truncated = (np.float32(FINE).view(np.uint32) >> 16).astype(np.uint16).view(BF16)
+    assert "one bfloat16 step nearer to zero" in said(truncated, FINE.astype(BF16), tp.Ulp(0))
+    assert "zeros of opposite sign" in said(np.zeros(64), -np.zeros(64), tp.Bitwise())
+
+
+def test_one_more_nan_among_many_shared_ones_is_not_explained_away():
+    expected = np.repeat([np.nan, 1], 2**19)
+    actual = expected.copy()
+    assert "if that is intended. This explains all 524'288" in said(actual, expected)
+    actual[-5] = np.nan
+    assert "but some NaN or inf differ" in said(actual, expected)

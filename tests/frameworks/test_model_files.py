@@ -253,3 +253,23 @@ def test_damaged_files_are_read_or_refused_and_nothing_else(tmp_path, name, rng)
             assert name in str(error)
             refusals += 1
     assert refusals > 100
+
+
+def test_hdf5_soft_links_are_aliases(tmp_path):
+    with h5py.File(tmp_path / "x.h5", "w") as file:
+        file["group/data"] = [1, 2]
+        for name, target in {
+            "absolute": "/group/data",
+            "group/relative": "data",
+            "dead": "/no",
+        }.items():
+            file[name] = h5py.SoftLink(target)
+    loaded = {name: each[:].tolist() for name, each in tp.load(tmp_path / "x.h5").items()}
+    assert loaded == dict.fromkeys(["absolute", "group/data", "group/relative"], [1, 2])  # noqa: RUF024
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_torchscript_is_not_called_damaged(tmp_path):
+    torch.jit.trace(torch.nn.Linear(2, 2), torch.ones(2)).save(tmp_path / "traced.pt")
+    with pytest.raises(tp.TensorPrintError, match="TorchScript program"):
+        tp.load(tmp_path / "traced.pt")

@@ -8,7 +8,7 @@ import pytest
 import scipy.sparse
 import xarray
 import zarr
-from support import assert_reads_like, cells
+from support import assert_reads_like, cells, peak_bytes
 
 import tensorprint as tp
 
@@ -94,3 +94,9 @@ def test_register_adapter():
     tp.register_adapter(Mine, lambda mine: mine)
     with pytest.raises(TypeError, match="back to itself"):
         tp.format_tensor(Mine(1, ""))
+
+
+def test_a_summary_of_a_vast_sparse_array_costs_only_its_entries():
+    vast = scipy.sparse.coo_array(([2.0], ([5], [7])), shape=(10**9, 10**9))
+    assert peak_bytes(lambda: tp.summarize(vast)) < 64e6
+    assert (tp.summarize(vast).max, tp.summarize(vast).zeros) == (2, 10**18 - 1)

@@ -190,3 +190,25 @@ def test_a_side_that_cannot_run_the_model_is_named(cli):
     onnx.save(onnx_model("odd (float[2] x) => (float[2] y) { y = NoSuchOp(x) }"), "odd.onnx")
     status, _, err = cli("run", "odd.onnx")
     assert (status, "ONNX Runtime raised" in err) == (2, True)
+
+
+def test_operations_that_jax_writes_as_chlo():
+    def function(x):
+        return jax.nn.gelu(x, approximate=False), jax.lax.top_k(x, 2)
+
+    run_model(jax.jit(function).lower(np.ones((8, 16), "f4")).as_text()).assert_ok()
+
+
+def test_an_operation_that_aborts_the_interpreter_is_reported():
+    text = jax.jit(jnp.linalg.inv).lower(np.eye(3, dtype="f4")).as_text()
+    assert "StableHLO's interpreter raised RuntimeError" in str(run_model(text))
+
+
+def test_layers_with_a_packed_intermediate(cli):
+    model = onnx_model("""quantize (float[7] x) => (float[7] y) <float scale = {0.03}> {
+        q = QuantizeLinear<output_dtype = 22>(x, scale)
+        y = DequantizeLinear(q, scale)
+    }""")
+    onnx.save(model, "int4.onnx")
+    status, out, _ = cli("run", "int4.onnx", "--layers")
+    assert (status, "2 tensors compared" in out) == (0, True)

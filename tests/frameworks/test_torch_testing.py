@@ -59,7 +59,7 @@ def test_the_plugin_reports_on_torch_failures(pytester):
 import torch
 a = torch.arange(40.0, requires_grad=True).bfloat16(); b = 2 * a
 def test_close(): torch.testing.assert_close(a, b)
-def test_given(): torch.testing.assert_close({"k": [a]}, {"k": [b]}, rtol=0.25, atol=0)
+def test_given(): torch.testing.assert_close({"k": [a, None]}, {"k": [b, None]}, rtol=0.25, atol=0)
 def test_allclose(): assert torch.allclose(a, b, atol=0.5)
 def test_equal(): assert torch.equal(a, b)
 def test_stride(): torch.testing.assert_close(a[::2], a[::2].contiguous(), check_stride=True)

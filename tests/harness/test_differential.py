@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 
@@ -124,10 +126,31 @@ def test_output_specs():
         ({"layouts": {"z": (0,)}}, "not an input"),
         ({"layouts": {"x": (0, 0, 1)}}, "each of the 3 axes once"),
         ({"test": 3}, "must be a function"),
-        ({"test": lambda x: None, "reference": lambda x: None}, "nothing to compare"),
         ({"seed": -1}, "seed"),
     ],
 )
 def test_bad_arguments(options, words):
     with pytest.raises(tp.TensorPrintError, match=words):
         run_and_compare(**{"test": same, "reference": same, "inputs": [X], **options})
+
+
+@pytest.mark.parametrize("sides", [["test"], ["reference"], ["test", "reference"]])
+def test_returning_nothing_fails(sides):
+    functions = {"test": same, "reference": same} | dict.fromkeys(sides, lambda x: None)
+    report = str(run_and_compare(**functions, inputs=[X]))
+    assert re.findall(r"The (\w+) function returned None", report) == sides[::-1]
+
+
+def test_other_objects_among_the_inputs_do_not_count_as_changed():
+    settings = {"random": np.random.default_rng(0), "scale": np.ones(2)}
+    assert run_and_compare(lambda s: s["scale"], lambda s: s["scale"], [settings]).ok
+    assert not run_and_compare(lambda s: s.pop("scale"), lambda s: s["scale"], [settings]).ok
+
+
+def test_a_wider_reference():
+    assert "check_dtype=False" in str(run_and_compare(same, np.float64, [X]))
+    assert run_and_compare(same, np.float64, [X], check_dtype=False).ok
+
+
+def test_a_result_of_another_rank_does_not_have_the_layout():
+    assert not run_and_compare(np.ravel, np.ravel, [X], result_layout=(0, 1)).ok

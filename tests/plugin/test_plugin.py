@@ -134,3 +134,22 @@ def test_a_dump_that_cannot_be_written_still_gives_the_report(run, pytester):
     result = run("def test_a(): assert np.allclose(a, b)", "--tensorprint-dump=taken")
     result.assert_outcomes(failed=1)
     assert re.search("(?s)Likely cause.*Not saved", sections(result)["test_a"])
+
+
+def test_it_judges_as_numpy_did(run):
+    found = sections(run("""
+def test_decimal(): np.testing.assert_almost_equal(a, b, decimal=2)
+def test_masked(): np.testing.assert_allclose(np.ma.array(a, mask=a < 30), b)
+"""))  # fmt: skip
+    assert "atol=0.015" in found["test_decimal"]
+    assert "10 of 40" in found["test_masked"]
+
+
+def test_each_subtest_has_its_own_dump(run, pytester):
+    body = """
+def test_both(subtests):
+    for factor in (2, 3):
+        with subtests.test(factor=factor): np.testing.assert_allclose(a * factor, a)
+"""
+    run(body, "--tensorprint-dump=dumps")
+    assert len(list((pytester.path / "dumps").iterdir())) == 2

@@ -161,3 +161,14 @@ def test_the_listing_of_mismatches(actual, expected, options, rows, capsys):
 def test_the_listing_refuses_different_shapes():
     with pytest.raises(tp.TensorPrintError, match="shapes"):
         tp.format_mismatches([1], [[1]])
+
+
+def test_the_digits_show_the_size_of_the_gap():
+    assert "1000.4 against 1000.6 " in str(tp.compare([1000.4], [1000.6]))
+    assert "16777216 against 16777217 " in str(tp.compare(np.float32([2**24]), [2**24 + 1], atol=0))
+
+
+def test_a_pass_on_nothing_but_nan_says_so():
+    nans = np.full(3, np.nan)
+    assert "both tensors are all NaN" in repr(tp.compare(nans, nans, equal_nan=True))
+    assert "1 all NaN" in str(tp.compare({"x": nans}, {"x": nans}, equal_nan=True))

@@ -39,7 +39,9 @@ class _Sparse(Source):
         return values
 
     def with_values(self, role: str = "the tensor") -> Source:
-        return _Sparse(self._matrix.tocsr()) if len(self.shape) == 2 else self
+        # CSR is quicker to slice, but takes memory for each row, however empty.
+        is_worth_it = len(self.shape) == 2 and self.shape[0] <= 2**20 + self._matrix.nnz
+        return _Sparse(self._matrix.tocsr()) if is_worth_it else self
 
     def entries(self) -> tuple[Array, Array]:
         merged = self._matrix.tocoo(copy=True)

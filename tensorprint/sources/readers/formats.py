@@ -88,12 +88,13 @@ def open_path(path: Path, options: RawOptions, *, strict: bool = True) -> Conten
     reader = getattr(importlib.import_module(f"{__package__}.{module}"), function)
     with reading(path, f"read as {suffix}"):
         contents: Contents = reader(path)
+    carriers = _carrier_kinds(contents, suffix, options.dtype)
     if isinstance(contents, dict):
         return {
-            name: _typed(each, options.dtype, f"{path}, {name!r}", False)
+            name: _typed(each, options.dtype, f"{path}, {name!r}", carriers, insist=False)
             for name, each in contents.items()
         }
-    source = _typed(contents, options.dtype, str(path), strict)
+    source = _typed(contents, options.dtype, str(path), carriers, insist=strict)
     if isinstance(source, Refused):
         raise BadFileError(source.message)
     return source
@@ -103,15 +104,24 @@ def is_untyped(dtype: DType) -> bool:
     return dtype.type is np.void and dtype.names is None and dtype.itemsize > 0
 
 
-def _typed(source: Source, dtype: DType | None, label: str, insist: bool) -> Source:
+def _carrier_kinds(contents: Contents, suffix: str, dtype: DType | None) -> str:
+    """The kinds of integer that are taken for the bits of `dtype`. torch hands NumPy its narrow
+    floats as signed ones, but beside untyped members, or in a richer format, those are real."""
+    members = contents.values() if isinstance(contents, dict) else [contents]
+    is_narrow = dtype is not None and dtypes.info(dtype).extension and suffix in (".npy", ".npz")
+    return "iu" if is_narrow and not any(is_untyped(each.dtype) for each in members) else "u"
+
+
+def _typed(
+    source: Source, dtype: DType | None, label: str, carriers: str, *, insist: bool
+) -> Source:
     """`source` as `dtype`, if it holds bare bits of that width or the user insists."""
     if isinstance(source, Absent):
         return source
     width = source.dtype.itemsize
     if dtype is not None and dtype != source.dtype:
-        holds_bits = is_untyped(source.dtype) or (
-            source.dtype.kind == "u" and dtypes.info(dtype).kind != "int"
-        )
+        is_carrier = source.dtype.kind in carriers and dtypes.info(dtype).kind != "int"
+        holds_bits = is_untyped(source.dtype) or is_carrier
         is_number = dtypes.info(dtype).kind != "text" and not source.dtype.hasobject
         if dtype.itemsize == width and is_number and (insist or holds_bits):
             return Retyped(source, dtype)

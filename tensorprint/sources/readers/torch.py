@@ -21,14 +21,20 @@ _UNMAPPED_FROM = 2**26  # bytes of file from which the mapped pages would weigh 
 
 
 def is_torch_zip(path: Path) -> bool:
-    if not zipfile.is_zipfile(path):
-        return False
+    return zipfile.is_zipfile(path) and _has_member(path, "/data.pkl")
+
+
+def _has_member(path: Path, ending: str) -> bool:
     with zipfile.ZipFile(path) as archive:
-        return any(name.endswith("/data.pkl") for name in archive.namelist())
+        return any(name.endswith(ending) for name in archive.namelist())
 
 
 def read(path: Path) -> dict[str, Source]:
     is_zip = is_torch_zip(path)  # The older format cannot be mapped.
+    if is_zip and _has_member(path, "/constants.pkl"):
+        raise BadFileError(
+            f"{path} is a TorchScript program, which is never run; save its state_dict instead"
+        )
     members = {name: as_leaf_source(leaf) for name, leaf in _load(path, "cpu", is_zip).items()}
     if is_zip and path.stat().st_size >= _UNMAPPED_FROM and _is_plainly_stored(path):
         for name, ghost in _load(path, "meta", False).items():
@@ -46,7 +52,7 @@ def _load(path: Path, device: str, mapped: bool) -> dict[str, Any]:
         wanted = re.search(r"GLOBAL (\S+)", str(error))
         raise BadFileError(
             f"{path} needs pickle{f' for {wanted[1]}' if wanted else ' or is damaged'}, and only"
-            " tensors are loaded; save a state_dict of torch tensors instead"
+            " tensors are loaded; if you trust it, load it yourself and save just its state_dict"
         ) from None
     if trees.children(loaded, is_tensor) is None:
         return {"tensor": loaded}
