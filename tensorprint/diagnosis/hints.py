@@ -34,7 +34,7 @@ def _is_smooth(evidence: Evidence) -> bool:
     actual, errors = some.a[order], (some.a - some.e)[order]
     steps = np.abs(np.diff(errors))
     # Beside actual's spread too, or tiny junk in place of large values would pass.
-    return bool(np.quantile(steps, 0.8) * 20 < min(errors.std(), actual.std()))
+    return bool(np.quantile(steps, 0.8) * 8 < min(errors.std(), actual.std()))
 
 
 def low_rank(evidence: Evidence) -> int | None:

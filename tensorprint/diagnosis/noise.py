@@ -51,7 +51,7 @@ def detect(evidence: Evidence, *, beside_bug: bool = False) -> Claim | None:
             return None  # A gross error that the sample missed.
     if not _is_everywhere(evidence, wrong, right, epsilon) or _follows_the_values(evidence):
         return None
-    if (level > 2 * epsilon and _drowns_the_signal(evidence)) or hints.low_rank(evidence):
+    if (level > 2 * epsilon and _drowns_the_signal(evidence, epsilon)) or hints.low_rank(evidence):
         return None
     source = next((name for limit, name in _SOURCES if level <= limit), "8-bit precision")
     if level <= 16 * epsilon and epsilon >= FLOAT_FORMATS["float16"].epsilon:
@@ -79,14 +79,14 @@ def _is_everywhere(evidence: Evidence, wrong: Array, right: Array, epsilon: floa
     )
 
 
-def _drowns_the_signal(evidence: Evidence) -> bool:
+def _drowns_the_signal(evidence: Evidence, epsilon: float) -> bool:
     """Around a large mean, even unrelated values are near each other."""
     cloud = evidence.spread.subset(np.isfinite(evidence.spread.a - evidence.spread.e))
     if cloud.size < 16:
         return False
     spread, error = (np.mean(np.abs(cloud.e - other)) for other in (cloud.e.mean(), cloud.a))
     # Sums that should all be 1 have no signal to drown.
-    return bool(error / 100 < spread < 2 * error)
+    return bool(4 * epsilon * evidence.typical_size < spread < 2 * error)
 
 
 def _follows_the_values(evidence: Evidence) -> bool:
