@@ -140,6 +140,7 @@ class Evidence:
             Tolerance(0, 0) if isinstance(job.judge.rule, Bitwise) else job.judge.rule, True
         )
         self.is_exhaustive = self.size <= EXHAUSTIVE_SIZE
+        self.noise_level = 0.0  # as a share of the values' size, once it has been set aside
         self.total = float(outcome.mismatches)  # how many mismatches `wrong` stands for
         self.bounds: tuple[Array, Array] | None = (
             measurement.locations.low,
@@ -206,6 +207,10 @@ class Evidence:
         slack = np.where(
             np.isfinite(error), np.minimum(error, np.abs(cloud.a) + self.typical_size) / 50, 0
         )
+        if self.noise_level:
+            slack = np.fmax(
+                slack, self.noise_level * np.maximum(np.abs(cloud.a), self.typical_size)
+            )
         if computed:
             rounding = 2 * layout.epsilon * np.maximum(np.abs(cloud.a), np.abs(cloud.e))
             slack = np.fmax(slack, np.minimum(rounding, error / 2))

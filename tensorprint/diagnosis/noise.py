@@ -17,6 +17,7 @@ _SOURCES = (
     (1.2e-3, "float16 or tf32 precision"),
     (2e-2, "bfloat16 precision"),
 )
+_BANDS = 32
 
 
 def relative_errors(evidence: Evidence, cloud: Cloud) -> Array:
@@ -26,6 +27,24 @@ def relative_errors(evidence: Evidence, cloud: Cloud) -> Array:
         np.abs(cloud.e), evidence.typical_size or np.nan
     )
     return errors
+
+
+def set_aside(evidence: Evidence) -> tuple[Evidence, Evidence] | None:
+    """The gross mismatches, and those no larger than the errors everywhere else, if they part."""
+    background = relative_errors(evidence, evidence.spread)
+    background = background[np.isfinite(background)]
+    if not background.size or not (floor := np.quantile(background, 0.7)):
+        return None
+    errors, edge = relative_errors(evidence, evidence.wrong), min(20 * floor, 0.1)
+    slight = errors <= edge
+    if not slight.any() or (share(slight) < 0.1 and evidence.total > 0.9 * evidence.size):
+        return None
+    # Errors that only just pass the edge are the tail of the others, and no second bug.
+    if np.count_nonzero(errors > 2 * edge) < max(3, np.count_nonzero(~slight) / 2):
+        return None
+    gross = evidence.without(slight, now_right=True)
+    gross.noise_level = float(errors[slight].max()) if edge < 0.1 else 0.0
+    return gross, evidence.without(~slight)
 
 
 def detect(evidence: Evidence, *, beside_bug: bool = False) -> Claim | None:
@@ -95,4 +114,16 @@ def _follows_the_values(evidence: Evidence) -> bool:
     cloud = cloud.subset(np.isfinite(cloud.a - cloud.e))
     errors = (cloud.a - cloud.e)[np.unique(cloud.e, return_index=True)[1]]
     signs = np.sign(errors.real[errors != 0])
-    return signs.size >= 16 and share(signs[1:] == signs[:-1]) > 0.9
+    if signs.size >= 16 and share(signs[1:] == signs[:-1]) > 0.9:
+        return True
+    return cloud.size >= 16 * _BANDS and _curve_share(cloud.e.real, (cloud.a - cloud.e).real) > 0.2
+
+
+def _curve_share(values: Array, errors: Array) -> float:
+    """How much of the errors' variance the band of the value tells, beyond a straight line:
+    truncation gives noise a slope."""
+    order = np.argsort(values)[: values.size - values.size % _BANDS]
+    x, y = (side[order] / np.abs(side).max() for side in (values, errors))
+    x, y = x - x.mean(), y - y.mean()
+    bent = y - x * (np.dot(x, y) / np.dot(x, x))
+    return float(bent.reshape(_BANDS, -1).mean(axis=1).var() / y.var())

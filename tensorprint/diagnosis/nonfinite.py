@@ -66,7 +66,9 @@ def _kinds(values: Array, own: Profile, other: Profile) -> str:
         "NaN": np.isnan(values).any() or own.nans > other.nans + other.infs,
         "inf": np.isinf(values).any() or own.infs > other.nans + other.infs,
     }
-    return " and ".join(name for name, is_present in present.items() if is_present)
+    signs = set(np.sign(values.real[np.isinf(values)]).tolist())
+    kinds = " and ".join(name for name, is_present in present.items() if is_present)
+    return kinds.replace("inf", "-inf") if signs == {-1} else kinds
 
 
 def _origin(evidence: Evidence, actual: Array, expected: Array) -> str:

@@ -42,11 +42,14 @@ def _period(used: Array, length: int) -> tuple[int, Array] | None:
     periods |= {
         int(commonest(used[lag:] - used[:-lag])[0].real) for lag in range(1, min(used.size, 5))
     }
-    best, best_score = None, 0.0
+    best: tuple[int, Array] | None = None
+    best_score = 0.0
     for period in sorted(n for n in periods if 2 <= n <= min(span / 2, 2**16)):
         remainders = np.flatnonzero(np.bincount(used % period))
         if remainders.size > 0.75 * period or used.size < 2.5 * remainders.size:
             continue
+        if best and not period % best[0] and remainders.size * best[0] == best[1].size * period:
+            continue  # The same pattern, told at greater length.
         rarity = math.log(period / remainders.size)
         score = (used.size - remainders.size) * rarity - remainders.size
         # A short axis cannot give long odds, but a pattern with no exception still counts.

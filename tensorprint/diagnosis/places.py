@@ -12,10 +12,12 @@ from tensorprint.diagnosis.evidence import NEARLY_ALL, SIGNIFICANT, Claim, Cloud
 from tensorprint.diagnosis.region import Place
 
 
-def find_place(evidence: Evidence) -> Place | None:
-    if "place" not in evidence.memo:
-        evidence.memo["place"] = _tightest(evidence) if evidence.wrong.size >= 3 else None
-    place: Place | None = evidence.memo["place"]
+def find_place(evidence: Evidence, widest: float = 0.9) -> Place | None:
+    """`widest` is the largest share of the tensor that is still worth calling a place."""
+    key = f"place {widest}"
+    if key not in evidence.memo:
+        evidence.memo[key] = _tightest(evidence, widest) if evidence.wrong.size >= 3 else None
+    place: Place | None = evidence.memo[key]
     return place
 
 
@@ -31,7 +33,7 @@ def detect(evidence: Evidence) -> Claim | None:
     )
 
 
-def _tightest(evidence: Evidence) -> Place | None:
+def _tightest(evidence: Evidence, widest: float) -> Place | None:
     wrong, right = evidence.wrong.thinned(4096), evidence.right.thinned(8192)
     # An element that is zero, or tiny, on both sides could not have shown the bug.
     live = right.subset(np.isfinite(right.e) & (np.abs(right.e) >= _small(wrong)))
@@ -50,7 +52,7 @@ def _tightest(evidence: Evidence) -> Place | None:
         if (
             inside >= NEARLY_ALL
             and surprise >= SIGNIFICANT
-            and extent <= min(0.9, 0.7 * best_extent)
+            and extent <= min(widest, 0.7 * best_extent)
         ):
             fill = evidence.total / (evidence.total + live_total * spared / live.size)
             best, best_extent = place._replace(fill=fill), extent

@@ -86,7 +86,10 @@ def _runs(evidence: Evidence, axis: int) -> list[range]:
     density = along.size / used.size
     steps = np.diff(used)
     spacing = float(np.median(steps)) if density < 4 and steps.size else 1 / density
-    least_gap = (SIGNIFICANT / 2 + math.log(used.size)) * spacing
+    is_complete = along.size >= evidence.total
+    least_gap = (SIGNIFICANT / (2 if is_complete else 1) + math.log(used.size)) * spacing
+    if not is_complete and density < 64:  # In a sample, one index can be left thin by chance.
+        least_gap = max(least_gap, 2)
     breaks = np.flatnonzero(steps - 1 >= least_gap)
     if breaks.size >= _MOST_RUNS:
         breaks = breaks[:0]
@@ -168,7 +171,8 @@ def _border(evidence: Evidence, axes: tuple[int, ...]) -> Iterator[Place]:
             nearest: Array = np.minimum.reduce(distances)
             return nearest
 
-        width = int(depth(evidence.wrong.thinned(4096)).max()) + 1
+        depths = np.sort(depth(evidence.wrong.thinned(4096)))
+        width = int(depths[-1 - int(_STRAYS * depths.size)]) + 1
         if width * 3 <= min(shape[axis] for axis in axes):
             yield Place(
                 "region",

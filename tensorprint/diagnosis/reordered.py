@@ -106,7 +106,7 @@ def _matched_order(evidence: Evidence, axis: int) -> Iterator[Move]:
     matched = matched[order[matched] != matched]
     if matched.size:
         kind, statement = _described(
-            shape, axis, order, matched, evidence.is_exhaustive or length <= 256
+            shape, axis, order, matched, wrong.size >= evidence.total or length <= 256
         )
         yield Move(
             kind, statement, along(shape, axis, order.__getitem__), matched.size * math.log(length)

@@ -95,8 +95,8 @@ class _Inquiry:
             return Diagnosis(remark="The mismatches are zeros of opposite sign." * is_bitwise)
         if (claim := nonfinite.detect(evidence)) is not None:
             evidence = self._explain_nonfinite(evidence, claim)
-        if evidence.wrong.size >= _FEWEST_MISMATCHES and not self._explain(evidence):
-            self._explain_beneath_noise(evidence)
+        if evidence.wrong.size >= _FEWEST_MISMATCHES:
+            self._explain_with_noise(evidence)
         if self._findings:
             return Diagnosis(tuple(self._findings[:_MOST_FINDINGS]))
         if evidence.wrong.size <= _FEWEST_MISMATCHES:
@@ -143,26 +143,22 @@ class _Inquiry:
                 self._explain(rest)
         return claim is not None
 
-    def _explain_beneath_noise(self, evidence: Evidence) -> None:
+    def _explain_with_noise(self, evidence: Evidence) -> None:
         """A tolerance that the noise itself fails can bury a real bug among slight mismatches."""
-        errors = noise.relative_errors(evidence, evidence.wrong)
-        background = noise.relative_errors(evidence, evidence.spread)
-        background = background[np.isfinite(background)]
-        if not background.size:
+        split = noise.set_aside(evidence)
+        if split is None:
+            self._explain(evidence)
             return
-        edge = min(20 * np.quantile(background, 0.7), 0.1)
-        slight = errors <= edge
-        if share(slight) < 0.1 and evidence.total > 0.9 * evidence.size:
-            return  # Nearly all is grossly wrong, so nothing is buried.
-        # Errors that only just pass the edge are the tail of the others, and no second bug.
-        if slight.any() and np.count_nonzero(errors > 2 * edge) >= max(
-            _FEWEST_MISMATCHES, np.count_nonzero(~slight) / 2
-        ):
-            gross = evidence.without(slight, now_right=True)
-            if self._explain(gross) and share(slight) > 0.05:
-                rest = evidence.without(~slight)
-                if (claim := noise.detect(rest, beside_bug=True)) is not None:
-                    self._record(claim, rest)
+        gross, slight = split
+        # Slight mismatches among the gross ones are more likely the same bug, on small values.
+        place = places.find_place(gross) if gross.noise_level else None
+        are_apart = place is not None and share(place.contains(slight.wrong)) < 0.5
+        if not are_apart and self._explain(evidence):
+            return
+        if self._explain(gross) and slight.total > 0.05 * evidence.total:
+            claim = noise.detect(slight, beside_bug=True)
+            if claim is not None:
+                self._record(claim, slight)
 
     def _first_cause(self, evidence: Evidence) -> Claim | None:
         local = partial = None

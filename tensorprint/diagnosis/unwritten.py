@@ -22,7 +22,10 @@ def detect(evidence: Evidence) -> Claim | None:
     usual = share(evidence.spread.e == value)
     if -count * math.log(max(usual / (1 + usual), 0.02)) < SIGNIFICANT + 4:
         return None
-    place = find_place(evidence if holding.all() else evidence.without(~holding, now_right=True))
+    filled = evidence if holding.all() else evidence.without(~holding, now_right=True)
+    place = find_place(filled)
+    if place is None and filled.total > 0.8 * evidence.size:  # Only the first tile was written.
+        place = find_place(filled, widest=0.995)
     is_solid = place is not None and place.fill > 0.9
     if share(holding) < 0.9 and not is_solid:
         return None

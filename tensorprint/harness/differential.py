@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal, TypeAlias
 
@@ -58,7 +59,7 @@ def run_and_compare(
     )
     variants = list(_variants(given, layouts))
     expected, reference_problems, has_expected = _call(
-        "The reference function", reference, given, memory.copied(given)
+        "The reference function", reference, given, _own_copies(given)
     )
     # A copy, in case the test function writes to the buffer that the reference returned.
     expected = trees.mapped(expected, memory.copied, is_tensor)
@@ -117,51 +118,50 @@ def _variants(
     given: dict[str, Any], layouts: Any
 ) -> Iterator[tuple[str, Callable[[], dict[str, Any]]]]:
     """For each run of the test function: its layout's name, and a maker of its arguments."""
-
-    def relaid(convert: Callable[[str, Any], Any]) -> Callable[[], dict[str, Any]]:
-        return lambda: {
-            name: convert(name, each) if memory.has_strides(each) else memory.copied(each)
-            for name, each in given.items()
-        }
-
     if isinstance(layouts, Mapping):
-        orders = {}
-        for name, order in layouts.items():
-            if name not in given:
-                hint = did_you_mean(str(name), given) or f"; they are {list(given)}"
-                raise BadValueError(f"layouts names {name!r}, which is not an input{hint}")
-            if not memory.has_strides(given[name]):
-                raise BadTypeError(
-                    f"input {name!r} has no layout to choose; pass a NumPy array or a torch tensor"
-                )
-            orders[name] = memory.checked_order(order, given[name].ndim, f"the layout of {name!r}")
-        label = text.escaped(
-            ", ".join(f"{name} in axis order {order}" for name, order in orders.items())
-        )
-        yield (
-            f"reordered ({label})",
-            relaid(
-                lambda name, each: (
-                    memory.in_order(each, orders[name]) if name in orders else memory.copied(each)
-                )
-            ),
-        )
+        orders = {name: _input_order(given, name, order) for name, order in layouts.items()}
+        label = ", ".join(f"{name} in axis order {order}" for name, order in orders.items())
+
+        def reordered() -> dict[str, Any]:
+            return {
+                name: memory.in_order(each, orders[name]) if name in orders else memory.copied(each)
+                for name, each in given.items()
+            }
+
+        yield text.escaped(f"reordered ({label})"), reordered
         return
-    if layouts not in (None, "all"):
+    if layouts is not None and not (isinstance(layouts, str) and layouts == "all"):
         raise BadValueError(
             f"layouts={layouts!r} is not allowed; use 'all', or axis orders by input name"
         )
-    yield "given", lambda: {name: memory.copied(each) for name, each in given.items()}
-    ranks = [each.ndim for each in given.values() if memory.has_strides(each)]
-    if layouts == "all" and not ranks:
+    yield "given", functools.partial(_own_copies, given)
+    if layouts is None:
+        return
+    ranks = [
+        leaf.ndim for leaf in trees.leaves(given, is_tensor).values() if memory.has_strides(leaf)
+    ]
+    if not ranks:
         raise BadValueError(
             "layouts='all' needs a NumPy or torch input: the others have no layout to change"
         )
-    for layout, least_rank in (
-        zip(memory.OTHER_LAYOUTS, (2, 3, 1, 0), strict=True) if layouts else ()
-    ):
+    for layout, least_rank in zip(memory.OTHER_LAYOUTS, (2, 3, 1, 0), strict=True):
         if max(ranks) >= least_rank:
-            yield layout, relaid(lambda _, each, layout=layout: memory.in_layout(each, layout))  # type: ignore[misc]
+            yield layout, functools.partial(_own_copies, given, layout)
+
+
+def _own_copies(given: dict[str, Any], layout: str | None = None) -> dict[str, Any]:
+    return {name: memory.copied(each, layout) for name, each in given.items()}
+
+
+def _input_order(given: dict[str, Any], name: str, order: Order) -> tuple[int, ...]:
+    if name not in given:
+        hint = did_you_mean(str(name), given) or f"; they are {list(given)}"
+        raise BadValueError(f"layouts names {name!r}, which is not an input{hint}")
+    if not memory.has_strides(given[name]):
+        raise BadTypeError(
+            f"input {name!r} has no layout to choose; pass a NumPy array or a torch tensor"
+        )
+    return memory.checked_order(order, given[name].ndim, f"the layout of {name!r}")
 
 
 def _call(
@@ -222,7 +222,7 @@ def _unmet_requirements(actual: Any, result_layout: Any, output_specs: Specs | N
                     f"result_layout names {path!r}, but the results are {list(outputs)}"
                 )
             source = as_leaf_source(outputs[path])
-            order = memory.checked_order(order, len(order), "result_layout")
+            order = memory.checked_order(order, None, "result_layout")
             if len(order) != len(source.shape) or not memory.follows(source, order):
                 which = "The result" if path == "(root)" else text.escaped(f"Result {path}")
                 problems.append(

@@ -22,7 +22,7 @@ def fake_inputs(specs: Specs, seed: int = 0, specials: bool = False) -> dict[str
     """Random arrays by name: floats in [-0.1, 0.2) where the dtype resolves that, small integers.
 
     `specials` mixes in zeros, subnormals, extremes, inf and NaN, as far as the dtype has them.
-    An array depends only on the seed and its own spec, so adding a spec changes no other.
+    An array depends only on the seed, its name and its spec, so adding a spec changes no other.
 
     >>> x = fake_inputs([TensorSpec("x", "bfloat16", [2, 3])])["x"]
     >>> x.dtype, x.shape
@@ -30,10 +30,10 @@ def fake_inputs(specs: Specs, seed: int = 0, specials: bool = False) -> dict[str
     """
     if not isinstance(seed, numbers.Integral) or seed < 0:
         raise BadValueError(f"seed={seed!r} is not allowed; use an integer of 0 or more")
-    return {name: _fake(spec, seed, specials) for name, spec in by_name(specs).items()}
+    return {name: _fake(name, spec, seed, specials) for name, spec in by_name(specs).items()}
 
 
-def _fake(spec: TensorSpec, seed: int, specials: bool) -> Array:
+def _fake(name: str, spec: TensorSpec, seed: int, specials: bool) -> Array:
     dtype = dtypes.native_dtype(spec.dtype)
     if dtypes.info(dtype).kind == "text":
         raise BadTypeError(
@@ -43,9 +43,7 @@ def _fake(spec: TensorSpec, seed: int, specials: bool) -> Array:
         raise BadValueError(
             f"{spec!r} has {spec.size} elements, and the limit for made-up inputs is 2^31"
         )
-    random = np.random.default_rng(
-        [seed, zlib.crc32(spec.name.encode(errors="replace")), spec.port]
-    )
+    random = np.random.default_rng([seed, zlib.crc32(name.encode(errors="replace")), spec.port])
     values = np.empty(spec.size, dtype)
     for start in range(0, spec.size, _CHUNK):
         chunk = values[start : start + _CHUNK]

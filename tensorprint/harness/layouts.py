@@ -21,16 +21,19 @@ OTHER_LAYOUTS = ("column-major", "permuted", "padded", "offset")
 _PADDING = 3  # elements: odd, so that nothing stays aligned
 
 
-def copied(tree: Any) -> Any:
-    """A copy of the same type, on the same device and with the same strides."""
+def copied(tree: Any, layout: str | None = None) -> Any:
+    """A copy of the same type and device, with the same strides or in one of OTHER_LAYOUTS."""
     if trees.children(tree, is_tensor) is not None:
         # deepcopy keeps the containers' types, and takes from the memo what is already copied.
         return copy.deepcopy(
-            tree, {id(leaf): copied(leaf) for leaf in trees.leaves(tree, is_tensor).values()}
+            tree,
+            {id(leaf): copied(leaf, layout) for leaf in trees.leaves(tree, is_tensor).values()},
         )
     if isinstance(tree, Backed):
-        return np.asarray(tree)
+        tree = np.asarray(tree)
     if has_strides(tree):
+        if layout is not None:
+            return _in_layout(tree, layout)
         strides = _strides(tree)
         if strides is not None:
             return _relaid(tree, strides, 0)
@@ -46,11 +49,14 @@ def has_strides(tensor: Any) -> bool:
             tensor.layout == sys.modules["torch"].strided
             and not (tensor.is_quantized or tensor.is_nested)
         )
-    return type(tensor) is np.ndarray and not tensor.dtype.hasobject and tensor.itemsize > 0
+    return (
+        type(tensor) in (np.ndarray, np.memmap)
+        and not tensor.dtype.hasobject
+        and tensor.itemsize > 0
+    )
 
 
-def in_layout(tensor: Any, layout: str) -> Any:
-    """A copy in one of OTHER_LAYOUTS."""
+def _in_layout(tensor: Any, layout: str) -> Any:
     shape = tuple(tensor.shape)
     axes = list(range(len(shape)))
     if layout == "padded" and shape:
@@ -71,8 +77,9 @@ def in_order(tensor: Any, order: Sequence[int]) -> Any:
     return _relaid(tensor, _strides_in_order(tuple(tensor.shape), order), 0)
 
 
-def checked_order(order: Sequence[int], rank: int, what: str) -> tuple[int, ...]:
+def checked_order(order: Sequence[int], rank: int | None, what: str) -> tuple[int, ...]:
     axes = integers(what, order)
+    rank = len(axes) if rank is None else rank
     if sorted(axes) != list(range(rank)):
         raise BadValueError(f"{what} is {axes}; give each of the {rank} axes once, outermost first")
     return axes

@@ -11,7 +11,7 @@ from tensorprint.dtypes import Array, DType
 class Input(NamedTuple):
     name: str
     dtype: DType
-    shape: tuple[int | str, ...]  # a string is a symbolic length
+    shape: tuple[int | str, ...] | None  # A string is a symbolic length; None is any rank.
     is_optional: bool = False
 
 

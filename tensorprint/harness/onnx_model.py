@@ -57,7 +57,9 @@ class OnnxModel:
             for axis, dim in enumerate(tensor.shape.dim)
         ]
         dtype = np.dtype(self._onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type))
-        return Input(value.name, dtype, tuple(shape), is_optional)
+        return Input(
+            value.name, dtype, tuple(shape) if tensor.HasField("shape") else None, is_optional
+        )
 
     def edited(self, edit: Callable[[Any], Any]) -> OnnxModel:
         draft = copy.deepcopy(self._proto)

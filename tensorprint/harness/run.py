@@ -85,12 +85,16 @@ def feeds_for(
 ) -> tuple[dict[str, Array], list[str]]:
     """The model's inputs, checked or made up, and notes on what was assumed."""
     required = [each for each in model.inputs if not each.is_optional]
-    symbols = list(dict.fromkeys(n for each in required for n in each.shape if isinstance(n, str)))
+    symbols = list(
+        dict.fromkeys(n for each in required for n in each.shape or () if isinstance(n, str))
+    )
     for name in dims.keys() - set(symbols):
         raise BadValueError(
             f"the model has no symbolic size {name!r}{did_you_mean(name, symbols) or f'; it has {symbols}'}"
         )
     if inputs is None:
+        for each in (each for each in required if each.shape is None):
+            raise BadValueError(f"the model gives no shape for {each.name!r}; pass the inputs")
         lengths = dict.fromkeys(symbols, _DEFAULT_LENGTH) | dict(dims)
         feeds = fake_inputs(_specs(required, lengths), seed)
         for name, values in feeds.items():
@@ -113,9 +117,15 @@ def feeds_for(
         name: as_source(tensor).with_values(f"input {name!r}") for name, tensor in given.items()
     }
     used = [each for each in model.inputs if not each.is_optional or each.name in given]
+    used = [
+        each._replace(shape=sources[each.name].shape)
+        if each.shape is None and each.name in sources
+        else each
+        for each in used
+    ]
     lengths = dict(dims)
     for each in (each for each in used if each.name in sources):
-        for symbol, length in zip(each.shape, sources[each.name].shape, strict=False):
+        for symbol, length in zip(each.shape or (), sources[each.name].shape, strict=False):
             if isinstance(symbol, str):
                 lengths.setdefault(symbol, length)
     check = check_specs(sources, _specs(used, lengths))
@@ -135,7 +145,10 @@ def _specs(inputs: Sequence[Input], lengths: Mapping[str, int]) -> list[TensorSp
         TensorSpec(
             each.name,
             each.dtype,
-            [lengths.get(n, _DEFAULT_LENGTH) if isinstance(n, str) else n for n in each.shape],
+            [
+                lengths.get(n, _DEFAULT_LENGTH) if isinstance(n, str) else n
+                for n in each.shape or ()
+            ],
         )
         for each in inputs
     ]

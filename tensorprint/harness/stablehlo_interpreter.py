@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import signal
 import subprocess
 import sys
 import tempfile
@@ -27,12 +28,16 @@ def interpreted(module: str) -> list[np.ndarray[Any, Any]]:
             check=False,
         )
         if child.returncode:
-            last_words = child.stderr.decode(errors="replace").strip().splitlines()[-1:]
-            raise RuntimeError(
-                f"it ended with status {child.returncode}: {''.join(last_words)[:300]}"
-            )
+            raise RuntimeError(_last_words(child))
         with np.load(results) as archive:
             return list(archive.values())
+
+
+def _last_words(child: subprocess.CompletedProcess[bytes]) -> str:
+    if child.returncode == -signal.SIGFPE:
+        return "it stopped at an integer division by zero; pass inputs that have none"
+    lines = child.stderr.decode(errors="replace").strip().splitlines()
+    return lines[-1][:300] if lines else f"it ended with status {child.returncode}"
 
 
 def _interpret(text: str, results: str) -> None:

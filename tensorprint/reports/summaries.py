@@ -38,9 +38,12 @@ def statistic_texts(profile: Profile, config: TensorPrintConfig) -> dict[str, st
         if number_text(profile.min, digits) != number_text(profile.max, digits):
             break
         digits += 1
+    places = {"min": digits, "max": digits, "mean": digits, "std": least}
+    if digits > least and isinstance(profile.mean, float):  # It lies between two that are close.
+        places["mean"] += 1
     values = {name: getattr(profile, name) for name in _STATISTICS}
     return {
-        name: number_text(value, least if name == "std" else digits)
+        name: number_text(value, places[name])
         for name, value in values.items()
         if value is not None
     }

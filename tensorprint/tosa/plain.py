@@ -15,7 +15,7 @@ from tensorprint.api.results import Comparison
 from tensorprint.comparison.pair import Pair
 from tensorprint.comparison.rules import Bitwise, Judgement, Rule, Tolerance
 from tensorprint.dtypes import Array
-from tensorprint.errors import BadFileError
+from tensorprint.errors import BadFileError, BadValueError
 from tensorprint.formatting import numbers
 from tensorprint.nditer import Region
 from tensorprint.sources import passes
@@ -47,6 +47,12 @@ def check(
     ref_path: Path, imp_path: Path, fp_tolerance: float, quantize_tolerance: int, bf16: bool
 ) -> tuple[Comparison, str]:
     """The comparison, and advice on the tolerance if it failed."""
+    for flag, amount in (
+        ("--fp-tolerance", fp_tolerance),
+        ("--quantize-tolerance", quantize_tolerance),
+    ):
+        if not amount >= 0:
+            raise BadValueError(f"{flag} {amount} is not allowed; use 0 or more")
     reference, result = (_opened(path, bf16) for path in (ref_path, imp_path))
     if reference.shape != result.shape:
         reference, result = Squeezed(reference), Squeezed(result)
@@ -66,6 +72,8 @@ def check(
     if comparison._leaf.outcome.hard or kind in ("bool", "text"):
         return comparison, ""
     error = comparison.max_abs_error
+    if error > 1.79e308:  # No float holds that tolerance.
+        return comparison, ""
     flag = (
         f"--quantize-tolerance {error}"
         if kind == "int"

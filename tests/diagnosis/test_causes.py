@@ -272,3 +272,50 @@ def test_one_more_nan_among_many_shared_ones_is_not_explained_away():
     assert "if that is intended. This explains all 524'288" in said(actual, expected)
     actual[-5] = np.nan
     assert "but some NaN or inf differ" in said(actual, expected)
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng(seed).standard_normal(shape)
+
+
+@pytest.mark.parametrize("shape", [(64, 48), (512, 384)])
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+def test_a_slightly_different_activation_is_not_noise(shape, dtype):
+    x = normal(*shape)
+    tanh_gelu = x / 2 * (1 + np.tanh(0.79788 * (x + 0.044715 * x**3)))
+    for pair in (
+        (np.maximum(x, x / 100), np.maximum(x, 0)),
+        (x / (1 + np.exp(-1.702 * x)), tanh_gelu),
+    ):
+        assert "cause: the errors look like" not in said(*(side.astype(dtype) for side in pair))
+
+
+@pytest.mark.parametrize("shape", [(256, 256), (512, 384)])
+@pytest.mark.parametrize(
+    ("index", "values", "words"),
+    [
+        (np.s_[128:], 0, "(actual[128:"),
+        (np.s_[16:], np.nan, "actual is NaN in rows 16:"),
+        (np.s_[:, 1::2], 0, "every 2nd column"),
+        (np.s_[5, 7], -np.inf, "actual has -inf"),
+    ],
+)
+def test_places_are_told_plainly_at_any_size(shape, index, values, words):
+    for seed in range(3):
+        assert words in said(
+            replaced(normal(*shape, seed=seed), index, values), normal(*shape, seed=seed)
+        )
+
+
+@pytest.mark.parametrize("shape", [(64, 48), (512, 384)])
+def test_bugs_under_noise_that_fails_here_and_there(shape):
+    exact = normal(*shape)
+    noise = 1 + 3e-4 * normal(*shape, seed=1)
+    swapped, border = exact.copy(), normal(*shape, seed=2)
+    swapped[[3, 17]], border[1:-1, 1:-1] = exact[[17, 3]], 0
+    for actual, words in (
+        (swapped, "cause: rows 3 and 17 are swapped"),
+        (exact + border, "a border of axes 0 and 1, 1 wide"),
+        (np.minimum(exact, 1.5), "clamped from above"),
+    ):
+        assert words in said(np.float16(actual * noise), np.float16(exact))

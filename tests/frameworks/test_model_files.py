@@ -1,6 +1,7 @@
 import json
 import struct
 import sys
+import zipfile
 
 import gguf
 import h5py
@@ -119,7 +120,7 @@ def test_shards(tmp_path):
 @pytest.mark.parametrize(("is_zip", "large"), [(True, False), (True, True), (False, False)])
 def test_torch_files(tmp_path, is_zip, large, monkeypatch):
     if large:
-        monkeypatch.setattr("tensorprint.sources.readers.torch._UNMAPPED_FROM", 0)
+        monkeypatch.setattr("tensorprint.sources.readers.torch._LARGE", 0)
     weight = torch.tensor(NUMBERS).bfloat16()
     saved = {"first": torch.ones(3), "model": {"w": weight, "view": weight[2:, 1:].T}, "epoch": 3}
     torch.save(saved, tmp_path / "model.bin", _use_new_zipfile_serialization=is_zip)
@@ -273,3 +274,41 @@ def test_torchscript_is_not_called_damaged(tmp_path):
     torch.jit.trace(torch.nn.Linear(2, 2), torch.ones(2)).save(tmp_path / "traced.pt")
     with pytest.raises(tp.TensorPrintError, match="TorchScript program"):
         tp.load(tmp_path / "traced.pt")
+
+
+@pytest.mark.parametrize("large", [0, 2**25])
+def test_a_checkpoint_zipped_again(large, tmp_path, monkeypatch):
+    def rezipped(compression, cut=None):
+        with (
+            zipfile.ZipFile(tmp_path / "x.pt") as old,
+            zipfile.ZipFile(tmp_path / "y.pt", "w", compression) as new,
+        ):
+            for name in old.namelist():
+                new.writestr(name, old.read(name)[: cut if name.endswith("data/0") else None])
+        return tp.load(tmp_path / "y.pt")
+
+    monkeypatch.setattr("tensorprint.sources.readers.torch._LARGE", large)
+    torch.save(
+        {"w": torch.ones(1000), "b": torch.arange(9), "depths": [[1], [1, 2]]}, tmp_path / "x.pt"
+    )
+    for compression in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+        assert np.asarray(rezipped(compression)["w"]).tolist() == [1] * 1000
+        assert np.asarray(rezipped(compression)["b"]).tolist() == list(range(9))
+    with pytest.raises(tp.TensorPrintError, match="truncated"):
+        rezipped(zipfile.ZIP_STORED, 3800)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_large_quantized_checkpoint(tmp_path, monkeypatch):
+    monkeypatch.setattr("tensorprint.sources.readers.torch._LARGE", 0)
+    torch.save(
+        {"q": torch.quantize_per_tensor(torch.ones(2), 0.5, 0, torch.qint8)}, tmp_path / "q.pt"
+    )
+    assert tp.load(tmp_path / "q.pt")["q"][:].tolist() == [1, 1]
+
+
+def test_an_hdf5_dataset_of_arrays(tmp_path):
+    values = np.arange(24, dtype="f4").reshape(2, 12)
+    with h5py.File(tmp_path / "x.h5", "w") as file:
+        file.create_dataset("x", (2,), np.dtype(("f4", (12,))))[...] = values
+    assert_reads_like(tp.load(tmp_path / "x.h5")["x"], values)

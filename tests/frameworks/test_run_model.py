@@ -212,3 +212,10 @@ def test_layers_with_a_packed_intermediate(cli):
     onnx.save(model, "int4.onnx")
     status, out, _ = cli("run", "int4.onnx", "--layers")
     assert (status, "2 tensors compared" in out) == (0, True)
+
+
+def test_an_input_of_any_rank():
+    model = onnx_model("any (float[] x) => (float[] y) { y = Relu(x) }")
+    assert run_model(model, [FEEDS["x"]]).comparison.size == 20
+    with pytest.raises(tp.TensorPrintError, match="no shape for 'x'"):
+        run_model(model)

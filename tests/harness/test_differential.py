@@ -127,6 +127,8 @@ def test_output_specs():
         ({"layouts": {"x": (0, 0, 1)}}, "each of the 3 axes once"),
         ({"test": 3}, "must be a function"),
         ({"seed": -1}, "seed"),
+        ({"result_layout": 0}, "result_layout"),
+        ({"layouts": np.array([1, 0])}, "layouts"),
     ],
 )
 def test_bad_arguments(options, words):
@@ -154,3 +156,15 @@ def test_a_wider_reference():
 
 def test_a_result_of_another_rank_does_not_have_the_layout():
     assert not run_and_compare(np.ravel, np.ravel, [X], result_layout=(0, 1)).ok
+
+
+def test_one_spec_under_two_names_gives_two_inputs():
+    assert not run_and_compare(lambda a, b: a - b, lambda a, b: b - a, dict.fromkeys("ab", Y)).ok
+
+
+def test_layouts_reach_nested_inputs():
+    nested = [{"a": np.arange(6.0).reshape(2, 3)}]
+    result = run_and_compare(
+        lambda d: d["a"].ravel("K"), lambda d: d["a"].ravel(), nested, layouts="all"
+    )
+    assert "With column-major inputs" in str(result)

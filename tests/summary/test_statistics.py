@@ -123,3 +123,7 @@ def test_a_tree_that_contains_itself():
     tree["again"] = tree
     with pytest.raises(tp.TensorPrintError, match="contain itself"):
         tp.format_summary(tree)
+
+
+def test_the_mean_reads_differently_from_close_ends():
+    assert "max 1000000001  mean 1000000000.5" in tp.format_summary(1e9 + np.array([0, 1]))

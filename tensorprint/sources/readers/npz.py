@@ -65,14 +65,18 @@ def _dumped(path: Path, manifest: Any, members: dict[str, Source]) -> dict[str, 
     return tensors
 
 
+def data_start(file: IO[bytes], entry: zipfile.ZipInfo) -> int:
+    # The local header's extra field can differ from the directory's.
+    file.seek(entry.header_offset + 26)
+    return entry.header_offset + 30 + int(sum(struct.unpack("<HH", file.read(4))))
+
+
 def _store(path: Path, file: IO[bytes], entry: zipfile.ZipInfo, label: str) -> Store:
     if entry.flag_bits & 1 or entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
         raise BadFileError(
             f"{label} is encrypted, or compressed as NumPy never does; unpack it first"
         )
-    # The local header's extra field can differ from the directory's.
-    file.seek(entry.header_offset + 26)
-    start = entry.header_offset + 30 + sum(struct.unpack("<HH", file.read(4)))
+    start = data_start(file, entry)
     check_fits(label, entry.compress_size, path.stat().st_size - start)
     stored = FileStore(path, start)
     if entry.compress_type == zipfile.ZIP_STORED:

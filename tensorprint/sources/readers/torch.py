@@ -11,13 +11,14 @@ from typing import Any
 
 from tensorprint import trees
 from tensorprint.descriptor import Layout
-from tensorprint.errors import BadFileError
+from tensorprint.errors import BadFileError, BadValueError
 from tensorprint.sources.base import ArraySource, Source
-from tensorprint.sources.readers.files import library
+from tensorprint.sources.readers.files import Refused, library
+from tensorprint.sources.readers.npz import data_start
 from tensorprint.sources.readers.stored import FileStore, StoredSource
 from tensorprint.sources.resolve import as_leaf_source, is_tensor
 
-_UNMAPPED_FROM = 2**26  # bytes of file from which the mapped pages would weigh on memory
+_LARGE = 2**25  # bytes of file from which it is read in parts
 
 
 def is_torch_zip(path: Path) -> bool:
@@ -30,19 +31,27 @@ def _has_member(path: Path, ending: str) -> bool:
 
 
 def read(path: Path) -> dict[str, Source]:
-    is_zip = is_torch_zip(path)  # The older format cannot be mapped.
+    is_zip = is_torch_zip(path)
     if is_zip and _has_member(path, "/constants.pkl"):
         raise BadFileError(
             f"{path} is a TorchScript program, which is never run; save its state_dict instead"
         )
-    members = {name: as_leaf_source(leaf) for name, leaf in _load(path, "cpu", is_zip).items()}
-    if is_zip and path.stat().st_size >= _UNMAPPED_FROM and _is_plainly_stored(path):
-        for name, ghost in _load(path, "meta", False).items():
-            members[name] = _unmapped(path, members[name], ghost)
-    return members
+    ghosts = _placed_tensors(path) if is_zip and path.stat().st_size >= _LARGE else {}
+    members = {
+        name: _member(leaf, f"{path}, {name!r}")
+        for name, leaf in _load(path, "cpu", mapped=bool(ghosts)).items()
+    }
+    return members | {name: _unmapped(path, members[name], ghost) for name, ghost in ghosts.items()}
 
 
-def _load(path: Path, device: str, mapped: bool) -> dict[str, Any]:
+def _member(leaf: object, label: str) -> Source:
+    try:
+        return as_leaf_source(leaf)
+    except BadValueError as error:  # Ragged lists among its settings must not hide the weights.
+        return Refused(None, "list", label, str(error))
+
+
+def _load(path: Path, device: str, *, mapped: bool) -> dict[str, Any]:
     torch = library("torch", "torch", f"reading {path}")
     try:
         with warnings.catch_warnings():
@@ -59,23 +68,40 @@ def _load(path: Path, device: str, mapped: bool) -> dict[str, Any]:
     return trees.leaves(loaded, is_tensor)
 
 
-def _is_plainly_stored(path: Path) -> bool:
-    with zipfile.ZipFile(path) as archive:
+def _placed_tensors(path: Path) -> dict[str, Any]:
+    """The tensors as loaded to "meta", where a storage knows its place in the file; or none.
+
+    torch works those places out, and maps them unchecked. So each must be a whole record, which in
+    a damaged or repacked file it is not.
+    """
+    with path.open("rb") as file, zipfile.ZipFile(file) as archive:
         entries = archive.infolist()
         orders = [archive.read(each) for each in entries if each.filename.endswith("/byteorder")]
-    return b"big" not in orders and all(
-        each.compress_type == zipfile.ZIP_STORED for each in entries
-    )
+        if b"big" in orders or any(each.compress_type != zipfile.ZIP_STORED for each in entries):
+            return {}
+        records = {(data_start(file, each), each.file_size) for each in entries}
+    try:
+        leaves = _load(path, "meta", mapped=False)
+    except NotImplementedError:  # Quantized tensors have no meta form.
+        return {}
+    ghosts = {
+        name: ghost
+        for name, ghost in leaves.items()
+        if is_tensor(ghost) and str(ghost.layout) == "torch.strided"
+    }
+    storages = (ghost.untyped_storage() for ghost in ghosts.values())
+    places = {
+        (getattr(each, "_checkpoint_offset", None), each.nbytes())
+        for each in storages
+        if each.nbytes()
+    }
+    return ghosts if places <= records else {}
 
 
 def _unmapped(path: Path, mapped: Source, ghost: Any) -> Source:
-    """The same tensor read from the file. A storage loaded to "meta" knows its place there."""
-    if not isinstance(mapped, ArraySource) or not is_tensor(ghost) or mapped.storage:
+    """The same tensor, read from the file: mapped pages would weigh on memory."""
+    if not isinstance(mapped, ArraySource) or mapped.storage or not mapped.size:
         return mapped
-    start = getattr(ghost.untyped_storage(), "_checkpoint_offset", None)
-    if start is None:
-        return mapped
+    store = FileStore(path, ghost.untyped_storage()._checkpoint_offset)
     layout = Layout(mapped.dtype, mapped.shape, ghost.stride())
-    return StoredSource(
-        FileStore(path, start), layout, ghost.storage_offset() * mapped.dtype.itemsize
-    )
+    return StoredSource(store, layout, ghost.storage_offset() * mapped.dtype.itemsize)
