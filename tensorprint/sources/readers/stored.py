@@ -151,6 +151,19 @@ class StoredSource(Source):
             target[...] = self._span(read, first, target.shape, steps)
             return
         axis = max(range(target.ndim), key=lambda k: abs(steps[k]) if target.shape[k] > 1 else -1)
+        run_axis = min(range(target.ndim), key=lambda k: steps[k] != 1)
+        is_matrix = target.size == target.shape[axis] * target.shape[run_axis]
+        if (
+            is_matrix
+            and axis != run_axis
+            and steps[run_axis] == 1
+            and abs(steps[axis]) > _SEEK_COST
+        ):
+            # Rows that lie far apart, as in the corners of a large file, need no search for spans.
+            rows = np.moveaxis(target, (axis, run_axis), (0, -1))
+            for nth, row in enumerate(rows):
+                row[...] = self._elements(read, first + nth * steps[axis], row.size)
+            return
         before, half = (slice(None),) * axis, target.shape[axis] // 2
         self._fill(read, target[(*before, slice(half))], first, steps)
         self._fill(read, target[(*before, slice(half, None))], first + half * steps[axis], steps)
