@@ -90,9 +90,9 @@ class _Inquiry:
 
     def diagnosis(self) -> Diagnosis:
         evidence = self._all
-        if not (evidence.outcome.hard or evidence.wrong.a.any() or evidence.wrong.e.any()):
-            is_bitwise = evidence.outcome.strictness == "bitwise"
-            return Diagnosis(remark="The mismatches are zeros of opposite sign." * is_bitwise)
+        outcome = evidence.outcome
+        if outcome.strictness == "bitwise" and not (outcome.hard or outcome.max_abs_error):
+            return Diagnosis(remark="The values are equal: they differ in zeros of opposite sign.")
         if (claim := nonfinite.detect(evidence)) is not None:
             evidence = self._explain_nonfinite(evidence, claim)
         if evidence.wrong.size >= _FEWEST_MISMATCHES:
