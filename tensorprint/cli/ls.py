@@ -10,7 +10,6 @@ from tensorprint.cli import flags, output, pairing
 from tensorprint.config import TensorPrintConfig
 from tensorprint.reports.summaries import tensor_table
 from tensorprint.sources.readers.formats import open_path
-from tensorprint.trees import natural_key
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -29,7 +28,7 @@ def run(args: argparse.Namespace) -> int:
     opener = pairing.contents_of if args.file.is_dir() else open_path
     contents = opener(args.file, flags.raw_options(args))
     named = contents if isinstance(contents, dict) else {args.file.name: contents}
-    sources = {name: named[name] for name in sorted(named, key=natural_key)}
+    sources = pairing.selected(named, globs=())
     if args.stats:
         with output.progress_bar(sum(source.size for source in sources.values())):
             lines = summary_table(sources, config, sizes=True)

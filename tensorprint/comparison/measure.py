@@ -133,7 +133,7 @@ class _Task:
         found, offsets = merge(parts), np.sort(np.concatenate(hard))
         if offsets.size:
             found = found._replace(
-                hard=offsets.size, first_hard=block.earliest(offsets, self.shape)[1]
+                hard=offsets.size, first_hard=block.earliest(offsets, self.shape)
             )
         return found._replace(mismatches=int(np.count_nonzero(bad))), bad, offsets
 
@@ -153,7 +153,7 @@ class _Task:
         if np.count_nonzero(verdict.bad) > nonfinite.size:
             excess, error, ties = self._worst(pair, verdict.excess, verdict.bad)
             found = found._replace(
-                worst_finite=Worst(excess, error, -block.earliest(in_block(ties), self.shape)[1])
+                worst_finite=Worst(excess, error, -block.earliest(in_block(ties), self.shape))
             )
         return found, verdict.bad, in_block(nonfinite)
 

@@ -99,14 +99,19 @@ class Reader:
     def take(self, side: int, flat: Array) -> Array:
         source = self._sources[side]
         if not isinstance(source, ArraySource):
-            self._budget -= _cost(source, flat.ravel())
-            if self._budget < 0:
-                self._budget += _cost(source, flat.ravel())
+            cost = _cost(source, flat.ravel())
+            if cost > self._budget:
                 raise OverBudgetError
+            self._budget -= cost
         return source.take(flat.ravel()).reshape(flat.shape)
 
     def points(self, flat: Array) -> Points:
         return Points(flat, tuple(self.take(side, flat) for side in range(len(self._sources))))
+
+    def every_point(self) -> Points:
+        """For small tensors, which are held in memory and so cost nothing more to read."""
+        arrays = [np.asarray(each.read(nditer.whole(each.shape))).ravel() for each in self._sources]
+        return Points(np.arange(arrays[0].size), tuple(arrays))
 
 
 def _held(source: Source) -> Source:
@@ -147,10 +152,7 @@ class Evidence:
             measurement.locations.high,
         )
         if self.is_exhaustive:
-            arrays = [
-                np.asarray(source.read(nditer.whole(self.shape))).ravel() for source in job.sources
-            ]
-            spread = Points(np.arange(self.size), tuple(arrays))
+            spread = self.reader.every_point()
         else:
             spread = measurement.probes.subset(np.argsort(measurement.probes.flat))
             spread = spread.subset(np.isin(spread.flat, spread_positions(self.size)))
@@ -173,6 +175,16 @@ class Evidence:
     @property
     def long_axes(self) -> list[int]:
         return [axis for axis, length in enumerate(self.shape) if length > 1]
+
+    @cached_property
+    def finite_spread(self) -> Cloud:
+        return self.spread.subset(np.isfinite(self.spread.a - self.spread.e))
+
+    def is_local(self, holds: Array) -> bool:
+        """Whether a claim fails on too many right elements, given where it `holds` among them."""
+        # Weighed against the mismatches too: in sparse data, most right elements fit any claim.
+        broken = (1 - share(holds)) * (self.size - self.total)
+        return broken > (1 - NEARLY_ALL) * self.total
 
     @cached_property
     def probes(self) -> Cloud:

@@ -27,7 +27,7 @@ def hint(evidence: Evidence) -> str:
 
 
 def _is_smooth(evidence: Evidence) -> bool:
-    some = evidence.spread.subset(np.isfinite(evidence.spread.a - evidence.spread.e))
+    some = evidence.finite_spread
     order = np.unique(some.e, return_index=True)[1]
     if order.size < 128 or evidence.total < 0.2 * evidence.size:
         return False

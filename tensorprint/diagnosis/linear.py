@@ -46,8 +46,7 @@ def verified_constant(evidence: Evidence, factor: complex, offset: complex) -> F
     explained = evidence.agrees(wrong, factor * wrong.e + offset, computed=True)
     if share(explained) < NEARLY_ALL:
         return None
-    broken = 1 - share(evidence.agrees(right, factor * right.e + offset, computed=True))
-    is_local = broken * (evidence.size - evidence.total) > (1 - NEARLY_ALL) * evidence.total
+    is_local = evidence.is_local(evidence.agrees(right, factor * right.e + offset, computed=True))
     return Fit((), np.array([factor]), np.array([offset]), explained, is_local)
 
 

@@ -105,9 +105,7 @@ def _verified(evidence: Evidence, move: Move, freedom: float, partial: bool) -> 
     if evidence.surprise(int(explained.sum())) < SIGNIFICANT + freedom + move.freedom:
         return None
     holds, covered_right = _holds(evidence, evidence.right, move)
-    # Weighed against the mismatches too: in sparse data, most right elements fit any move.
-    broken = (1 - share(holds[covered_right])) * (evidence.size - evidence.total)
-    is_local = broken > (1 - NEARLY_ALL) * evidence.total
+    is_local = evidence.is_local(holds[covered_right])
     if partial and not covered.all():
         return Claim(move.kind, move.statement, explained | ~covered, is_local, is_sampled=True)
     return Claim(move.kind, move.statement, explained, is_local)

@@ -100,7 +100,7 @@ def _is_everywhere(evidence: Evidence, wrong: Array, right: Array, epsilon: floa
 
 def _drowns_the_signal(evidence: Evidence, epsilon: float) -> bool:
     """Around a large mean, even unrelated values are near each other."""
-    cloud = evidence.spread.subset(np.isfinite(evidence.spread.a - evidence.spread.e))
+    cloud = evidence.finite_spread
     if cloud.size < 16:
         return False
     spread, error = (np.mean(np.abs(cloud.e - other)) for other in (cloud.e.mean(), cloud.a))
@@ -110,8 +110,7 @@ def _drowns_the_signal(evidence: Evidence, epsilon: float) -> bool:
 
 def _follows_the_values(evidence: Evidence) -> bool:
     """A wrong formula gives like values like errors; noise does not."""
-    cloud = evidence.spread
-    cloud = cloud.subset(np.isfinite(cloud.a - cloud.e))
+    cloud = evidence.finite_spread
     errors = (cloud.a - cloud.e)[np.unique(cloud.e, return_index=True)[1]]
     signs = np.sign(errors.real[errors != 0])
     if signs.size >= 16 and share(signs[1:] == signs[:-1]) > 0.9:

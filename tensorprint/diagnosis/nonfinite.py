@@ -20,16 +20,15 @@ def detect(evidence: Evidence) -> Claim | None:
     # A sample can miss them, but the worst element is the first of them.
     a = np.append(wrong.a[odd], outcome.worst.actual.item())
     e = np.append(wrong.e[odd], outcome.worst.expected.item())
-    start = text.shortened(text.bracketed(outcome.worst.index), 60)
+    is_complete = np.count_nonzero(odd) == outcome.hard
     place = find_place(evidence if odd.all() else evidence.without(~odd)) if odd.any() else None
-    where = f"first at {start}"
+    where = f"first at {text.index_text(outcome.worst.index)}"
     if place is not None:
         extent = "all" if place.contains(wrong.subset(odd)).all() else "nearly all"
-        sampled = "" if np.count_nonzero(odd) == outcome.hard else " of a sample"
+        sampled = "" if is_complete else " of a sample"
         where += f", {extent}{sampled} in {place.text}"
     advice = ""
     count: int | None = outcome.hard
-    is_complete = np.count_nonzero(odd) == outcome.hard
     if not is_complete and all(
         each.nans or each.infs for each in (outcome.actual, outcome.expected)
     ):

@@ -69,6 +69,10 @@ def bracketed(items: Iterable[object]) -> str:
     return f"[{', '.join(map(str, items))}]"
 
 
+def index_text(index: Iterable[object]) -> str:
+    return shortened(bracketed(index), 60)
+
+
 def listed(items: Iterable[object], most: int = 8) -> str:
     texts = list(map(str, items))
     return ", ".join(texts[:most] + ["..."] * (len(texts) > most))

@@ -58,23 +58,17 @@ def run_and_compare(
         text.escaped(getattr(f, "__name__", type(f).__name__)) for f in (test, reference)
     )
     variants = list(_variants(given, layouts))
-    expected, reference_problems, has_expected = _call(
+    expected, reference_problems = _call(
         "The reference function", reference, given, _own_copies(given)
     )
     # A copy, in case the test function writes to the buffer that the reference returned.
     expected = trees.mapped(expected, memory.copied, is_tensor)
-    if has_expected and expected is None:
-        has_expected = False
-        reference_problems.append(f"The reference function returned None. {_BUFFER_ADVICE}")
     problems, comparisons, passed = list(reference_problems), [], []
     for label, arguments in variants:
-        actual, found, has_actual = _call("The test function", test, given, arguments())
-        if has_actual and actual is None:
-            has_actual = False
-            found.append(f"The test function returned None. {_BUFFER_ADVICE}")
-        if has_actual:
+        actual, found = _call("The test function", test, given, arguments())
+        if actual is not None:
             found += _unmet_requirements(actual, result_layout, output_specs)
-        if has_actual and has_expected:
+        if actual is not None and expected is not None:
             comparisons.append(compare_by(actual, expected, criteria, diagnose=True))
             found += [] if comparisons[-1].ok else [comparisons[-1].format(color=False)]
         if not found:
@@ -89,7 +83,7 @@ def run_and_compare(
             problems.append(f"It also fails with {label} inputs.")
     notes = (
         [f"Layouts that pass: {', '.join(passed)}."]
-        if layouts == "all" and passed and has_expected
+        if layouts == "all" and passed and expected is not None
         else []
     )
     shown: Comparison | None = min(comparisons, key=bool, default=None)
@@ -166,12 +160,12 @@ def _input_order(given: dict[str, Any], name: str, order: Order) -> tuple[int, .
 
 def _call(
     side: str, function: Callable[..., Any], given: dict[str, Any], arguments: dict[str, Any]
-) -> tuple[Any, list[str], bool]:
-    """What it returned, what went wrong, and whether it returned at all."""
+) -> tuple[Any, list[str]]:
+    """What it returned, or None if it raised, and what went wrong."""
     try:
         returned = function(*arguments.values())
     except Exception as error:
-        return None, [raised(side, error)], False
+        return None, [raised(side, error)]
     problems = []
     for name, argument in arguments.items():
         after, before = _watched(argument), _watched(given[name])
@@ -186,7 +180,9 @@ def _call(
                 f"{side} changed its input {name!r} (actual is after the call, expected before):"
                 f"\n{change.format(color=False)}\n\n{_BUFFER_ADVICE}"
             )
-    return returned, problems, True
+    if returned is None:
+        problems.append(f"{side} returned None. {_BUFFER_ADVICE}")
+    return returned, problems
 
 
 def _watched(argument: Any) -> Any:

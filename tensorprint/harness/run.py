@@ -88,24 +88,32 @@ def feeds_for(
     symbols = list(
         dict.fromkeys(n for each in required for n in each.shape or () if isinstance(n, str))
     )
-    for name in dims.keys() - set(symbols):
-        raise BadValueError(
-            f"the model has no symbolic size {name!r}{did_you_mean(name, symbols) or f'; it has {symbols}'}"
-        )
-    if inputs is None:
-        for each in (each for each in required if each.shape is None):
-            raise BadValueError(f"the model gives no shape for {each.name!r}; pass the inputs")
-        lengths = dict.fromkeys(symbols, _DEFAULT_LENGTH) | dict(dims)
-        feeds = fake_inputs(_specs(required, lengths), seed)
-        for name, values in feeds.items():
-            if info(values.dtype).kind == "int" and values.itemsize >= 4:
-                feeds[name] = np.asarray(
-                    values & 1
-                )  # Mostly indices and masks, for which 0 and 1 are safe.
-        assumed = ", ".join(f"{name}={_DEFAULT_LENGTH}" for name in symbols if name not in dims)
-        return feeds, [
-            text.escaped(f"Symbolic sizes were taken as {assumed}; --dim or inputs= sets them.")
-        ] * bool(assumed)
+    if unknown := [name for name in dims if name not in symbols]:
+        hint = did_you_mean(unknown[0], symbols) or f"; it has {symbols}"
+        raise BadValueError(f"the model has no symbolic size {unknown[0]!r}{hint}")
+    if inputs is not None:
+        return _checked_feeds(model, required, inputs, dims, seed)
+    assumed = ", ".join(f"{name}={_DEFAULT_LENGTH}" for name in symbols if name not in dims)
+    note = text.escaped(f"Symbolic sizes were taken as {assumed}; --dim or inputs= sets them.")
+    return _made_up_feeds(required, dims, seed), [note] if assumed else []
+
+
+def _made_up_feeds(
+    required: Sequence[Input], dims: Mapping[str, int], seed: int
+) -> dict[str, Array]:
+    if shapeless := [each.name for each in required if each.shape is None]:
+        raise BadValueError(f"the model gives no shape for {shapeless[0]!r}; pass the inputs")
+    feeds = fake_inputs(_specs(required, dims), seed)
+    for name, values in feeds.items():
+        if info(values.dtype).kind == "int" and values.itemsize >= 4:
+            # Mostly indices and masks, for which 0 and 1 are safe.
+            feeds[name] = np.asarray(values & 1)
+    return feeds
+
+
+def _checked_feeds(
+    model: Model, required: Sequence[Input], inputs: Any, dims: Mapping[str, int], seed: int
+) -> tuple[dict[str, Array], list[str]]:
     given = realised(inputs, seed)
     if not isinstance(inputs, Mapping) and not any(each.name in given for each in required):
         if len(given) != len(required):

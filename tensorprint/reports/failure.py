@@ -9,9 +9,7 @@ import textwrap
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
-from tensorprint.comparison.outcome import Element, Outcome, Patch
+from tensorprint.comparison.outcome import Element, Outcome
 from tensorprint.config import TensorPrintConfig
 from tensorprint.diagnosis.findings import Diagnosis
 from tensorprint.formatting import numbers, text
@@ -152,9 +150,7 @@ def _worst(outcome: Outcome, config: TensorPrintConfig) -> list[str]:
         facts = [] if element.errors is None else [_errors(element.errors, outcome, config)]
         facts += [element.bound] if element.bound else []
         details = f" ({'; '.join(facts)})" if facts else ""
-        return (
-            f"{title} at {places.index_text(element.index)}: {actual} against {expected}{details}."
-        )
+        return f"{title} at {text.index_text(element.index)}: {actual} against {expected}{details}."
 
     assert outcome.worst is not None
     sentences = [described("Worst", outcome.worst)]
@@ -213,17 +209,8 @@ def _errors(errors: tuple[Any, Any, Any], outcome: Outcome, config: TensorPrintC
 
 
 def _texts(elements: Sequence[Element], config: TensorPrintConfig) -> list[tuple[str, str]]:
-    def joined(patches: list[Patch]) -> Any:
-        values, mask = (
-            np.concatenate([each.ravel() for each in part])
-            for part in zip(*(p[1:] for p in patches), strict=True)
-        )
-        return np.ma.MaskedArray(values, mask) if mask.any() else values
-
-    actual, expected = (
-        joined([each.actual for each in elements]),
-        joined([each.expected for each in elements]),
-    )
+    actual = places.flat_values(*(each.actual for each in elements))
+    expected = places.flat_values(*(each.expected for each in elements))
     return with_bits(
         PairFormat(actual, expected, config).each(), actual, expected, [True] * len(elements)
     )
@@ -231,10 +218,7 @@ def _texts(elements: Sequence[Element], config: TensorPrintConfig) -> list[tuple
 
 def _listing(outcome: Outcome, config: TensorPrintConfig, width: int) -> list[Line]:
     total = outcome.mismatches
-    if total == 1:
-        shown = outcome.listed
-    else:
-        shown = outcome.listed if total == len(outcome.listed) else outcome.listed[:_LISTED]
+    shown = outcome.listed if total == len(outcome.listed) else outcome.listed[:_LISTED]
     texts = _texts(shown, config)
     left, right = (
         max(text.display_width(pair[side]) for pair in [*texts, ("Actual", "Reference")])
@@ -246,7 +230,7 @@ def _listing(outcome: Outcome, config: TensorPrintConfig, width: int) -> list[Li
     ]
     for element, (actual, expected) in zip(shown, texts, strict=True):
         values = f"{text.right_aligned(actual, left)}, {text.right_aligned(expected, right)}"
-        rows.append([Span(text.shortened(places.index_text(element.index), room)), Span(values)])
+        rows.append([Span(text.shortened(text.index_text(element.index), room)), Span(values)])
     lines = aligned(rows, "<<")
     if max(map(line_width, lines)) > max(width, WIDTH):
         return []  # Complex values with all their digits. The worst is given above.

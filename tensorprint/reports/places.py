@@ -12,7 +12,7 @@ from tensorprint.config import TensorPrintConfig
 from tensorprint.dtypes import Array
 from tensorprint.formatting import text
 from tensorprint.formatting.pairs import PairFormat, with_bits
-from tensorprint.formatting.styles import Line, Span, aligned, line_width, stripped
+from tensorprint.formatting.styles import Line, Span, aligned, line_width
 from tensorprint.reports.heatmap import cell_size_text
 from tensorprint.sources.base import masked
 from tensorprint.summary.grid import Grid
@@ -21,13 +21,9 @@ _MAP_ROWS, _MAP_COLUMNS = 8, 64
 _GAP = "     "
 
 
-def index_text(index: Sequence[object]) -> str:
-    return text.shortened(text.bracketed(index), 60)
-
-
 def corner(title: str, patch: Patch, config: TensorPrintConfig, width: int) -> list[Line]:
     """The first rows and columns of one side."""
-    values = _flat(patch)
+    values = flat_values(patch)
     texts = [left for left, _ in PairFormat(values, values, config).columns()]
     columns = range(patch.mask.shape[1])
     while (
@@ -44,7 +40,7 @@ def neighbourhood(outcome: Outcome, config: TensorPrintConfig, width: int) -> li
     actual, expected, bad = outcome.around
     if bad.size == 1:
         return []
-    sides = (_flat(actual), _flat(expected))
+    sides = (flat_values(actual), flat_values(expected))
     left, right = zip(
         *with_bits(PairFormat(*sides, config).columns(), *sides, bad.ravel()), strict=True
     )
@@ -57,7 +53,7 @@ def neighbourhood(outcome: Outcome, config: TensorPrintConfig, width: int) -> li
         )
 
     title = [
-        Span(f"Around {index_text(outcome.worst.index)}", "heading"),
+        Span(f"Around {text.index_text(outcome.worst.index)}", "heading"),
         Span(" (* differs)", "faint"),
     ]
     for count in range(available, min(available, 4) - 1, -1):
@@ -75,12 +71,11 @@ def neighbourhood(outcome: Outcome, config: TensorPrintConfig, width: int) -> li
     return [title, *next((lines for lines in stacked if max(map(line_width, lines)) <= width), [])]
 
 
-def _flat(patch: Patch) -> Array:
-    return (
-        masked(patch.values.ravel(), patch.mask.ravel())
-        if patch.mask.any()
-        else patch.values.ravel()
-    )
+def flat_values(*patches: Patch) -> Array:
+    """The values of the patches, end to end, and masked if any is."""
+    values = np.concatenate([patch.values.ravel() for patch in patches])
+    mask = np.concatenate([patch.mask.ravel() for patch in patches])
+    return masked(values, mask) if mask.any() else values
 
 
 def _table(
@@ -135,7 +130,7 @@ def mismatch_map(outcome: Outcome, width: int) -> list[Line]:
         ]
     else:
         heading = [title]
-    return [*heading, *map(stripped, aligned(rows, "<<"))]
+    return [*heading, *aligned(rows, "<<")]
 
 
 def _coarsened(counts: Array, fine: Grid, coarse: Grid) -> Array:

@@ -113,11 +113,10 @@ class Block(NamedTuple):
             flat += (along + (self.task[axis].start + self.part[axis].start)) * strides[axis]
         return flat
 
-    def earliest(self, offsets: Array, shape: Shape) -> tuple[int, int]:
-        """Of ascending offsets, the one that is first in row-major order, and its position."""
+    def earliest(self, offsets: Array, shape: Shape) -> int:
+        """The least row-major position of ascending offsets."""
         in_order = list(self.order) == sorted(self.order)
-        positions = self.positions(offsets[:1] if in_order else offsets, shape)
-        return int(offsets[positions.argmin()]), int(positions.min())
+        return int(self.positions(offsets[:1] if in_order else offsets, shape).min())
 
     def store(self, flat: Array, target: Array) -> None:
         """Put one value for each element of this block into an array of the task's shape."""

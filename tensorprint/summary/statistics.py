@@ -111,7 +111,7 @@ def block_statistics(
         visible = np.ones(wide.shape, bool) if mask is None else ~mask
         finite = np.isfinite(wide)
         if (nonfinite := np.flatnonzero(~finite & visible)).size:
-            nans, first = int(np.isnan(wide[nonfinite]).sum()), block.earliest(nonfinite, shape)[1]
+            nans, first = int(np.isnan(wide[nonfinite]).sum()), block.earliest(nonfinite, shape)
             found = found._replace(nans=nans, infs=nonfinite.size - nans, first_nonfinite=first)
         wide = wide[finite & visible]
         if not wide.size:
