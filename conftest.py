@@ -32,6 +32,14 @@ def _examples_run_in_a_scratch_folder(request, doctest_namespace):
         request.getfixturevalue("monkeypatch").chdir(request.getfixturevalue("tmp_path"))
 
 
+@pytest.fixture(autouse=True)
+def _a_broken_diagnosis_fails_the_test(monkeypatch):
+    def fail(error):
+        pytest.fail(f"the search for a cause raised {error!r}")
+
+    monkeypatch.setattr("tensorprint.diagnosis.search.broken_off", fail)
+
+
 @pytest.fixture
 def rng():
     return np.random.default_rng(0)

@@ -129,7 +129,8 @@ BUGS = {
     "bf16-sized noise": Bug(
         "noise", "", lambda x, r: x * (1 + 3e-3 * r.standard_normal(x.shape)), 1, (np.float32,)
     ),
-    "unrelated values": Bug("", "", lambda x, r: r.permutation(x.ravel()).reshape(x.shape)),
+    "shuffled": Bug("reordered", "", lambda x, r: r.permutation(x.ravel()).reshape(x.shape)),
+    "unrelated values": Bug("", "", junk),
     "scattered junk": Bug("", "", lambda x, r: replaced(x, r.random(x.shape) < 0.02, junk(x, r))),
     "wrong activation": Bug("", "", lambda x, r: x * np.tanh(np.abs(x) / x.std()), 1, FLOATS),
 }

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
         print_tensor,
     )
     from tensorprint.api.summaries import Summary, format_summary, print_summary, summarize
-    from tensorprint.comparison.rules import Bitwise, ErrorSpec, Tolerance, Ulp
+    from tensorprint.comparison.rules import Bitwise, ErrorSpec, RelativeL2, Tolerance, Ulp
     from tensorprint.config import TensorPrintConfig, print_options, set_print_options
     from tensorprint.errors import TensorPrintError
     from tensorprint.sources.resolve import register_adapter
@@ -32,8 +32,9 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
-    "Bitwise", "Comparison", "ErrorSpec", "MismatchError", "Summary", "TensorDescriptor",
-    "TensorPrintConfig", "TensorPrintError", "Tolerance", "Ulp", "assert_close", "assert_equal",
+    "Bitwise", "Comparison", "ErrorSpec", "MismatchError", "RelativeL2", "Summary",
+    "TensorDescriptor", "TensorPrintConfig",
+    "TensorPrintError", "Tolerance", "Ulp", "assert_close", "assert_equal",
     "compare", "format_descriptor", "format_mismatches", "format_summary", "format_tensor", "load",
     "print_descriptor", "print_mismatches", "print_options", "print_summary", "print_tensor",
     "register_adapter", "set_print_options", "summarize", "view",
@@ -46,7 +47,7 @@ _NAMES_BY_MODULE = {
     "api.results": "Comparison MismatchError",
     "api.show": "TensorDescriptor format_descriptor format_tensor print_descriptor print_tensor",
     "api.summaries": "Summary format_summary print_summary summarize",
-    "comparison.rules": "Bitwise ErrorSpec Tolerance Ulp",
+    "comparison.rules": "Bitwise ErrorSpec RelativeL2 Tolerance Ulp",
     "config": "TensorPrintConfig print_options set_print_options",
     "errors": "TensorPrintError",
     "sources.resolve": "register_adapter",

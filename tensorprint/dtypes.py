@@ -77,7 +77,7 @@ _COMPLEX_PARTS = {"complex32": "float16", "bcomplex32": "bfloat16"}
 _LOOKUP_RUN = 2**17
 _INTEGER_WIDTHS = (1, 2, 4, 8, 16, 32, 64)
 _NAMES_BY_SHORT_NAME = {
-    **{layout.short_name: name for name, layout in FLOAT_FORMATS.items()},
+    **{fmt.short_name: name for name, fmt in FLOAT_FORMATS.items()},
     **{f"I{bits}": f"int{bits}" for bits in _INTEGER_WIDTHS},
     **{f"U{bits}": f"uint{bits}" for bits in _INTEGER_WIDTHS},
     **{f"C{bits}": f"complex{bits}" for bits in (32, 64, 128, 256)},
@@ -121,8 +121,8 @@ def info(dtype: DType) -> TypeInfo:
     bits = dtype.itemsize * 8
     wide: DType
     if name in _COMPLEX_PARTS:
-        layout = FLOAT_FORMATS[_COMPLEX_PARTS[name]]
-        return TypeInfo(name, "complex", bits, np.dtype(np.complex64), layout, True)
+        fmt = FLOAT_FORMATS[_COMPLEX_PARTS[name]]
+        return TypeInfo(name, "complex", bits, np.dtype(np.complex64), fmt, True)
     if extension and "int" in name:
         wide = np.dtype(np.uint8 if name.startswith("u") else np.int8)
         return TypeInfo(name, "int", int(name.rpartition("t")[2]), wide, None, True)
@@ -139,10 +139,10 @@ def info(dtype: DType) -> TypeInfo:
     if dtype.kind in "iu":
         return TypeInfo(name, "int", bits, wide)
     limits = np.finfo(wide)
-    layout = FLOAT_FORMATS.get(limits.dtype.name) or FloatFormat(
+    fmt = FLOAT_FORMATS.get(limits.dtype.name) or FloatFormat(
         "FP128", 80 if limits.nmant == 63 else 128, limits.nmant, limits.minexp, math.inf
     )
-    return TypeInfo(name, "float" if dtype.kind == "f" else "complex", bits, wide, layout)
+    return TypeInfo(name, "float" if dtype.kind == "f" else "complex", bits, wide, fmt)
 
 
 def parse_dtype(spec: object) -> DType:
@@ -242,10 +242,10 @@ def _code_pair_values(dtype: DType) -> Array:
 
 
 def unpack_bits(packed: Array, bits: int) -> Array:
-    """One byte per element, from a flat uint8 stream that is filled from the lowest bit up."""
+    """One byte per element, from a uint8 stream that is filled from the lowest bit up."""
     group_bytes = math.lcm(bits, 8) // 8
     padded = np.zeros(-(-packed.size // group_bytes) * group_bytes, np.uint32)
-    padded[: packed.size] = packed
+    padded[: packed.size] = packed.ravel()
     groups = padded[::group_bytes].copy()
     for position in range(1, group_bytes):
         groups |= padded[position::group_bytes] << (8 * position)

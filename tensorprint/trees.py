@@ -1,11 +1,11 @@
-"""Walking and pairing trees: nests of mappings, tuples, lists and dataclasses of tensors."""
+"""Walking trees: nests of mappings, tuples, lists and dataclasses of tensors."""
 
 from __future__ import annotations
 
 import dataclasses
 import re
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -15,14 +15,6 @@ Keys: TypeAlias = tuple[Hashable, ...]
 IsTensor: TypeAlias = Callable[[object], bool]
 _MAX_DEPTH = 200
 _SCALARS = (bool, int, float, complex, np.generic)
-
-
-class Paired(NamedTuple):
-    """Two trees side by side, by path, in the order of `actual`."""
-
-    leaves: dict[str, tuple[Any, Any]]
-    only_in_actual: list[str]
-    only_in_expected: list[str]
 
 
 def is_literal(value: object, depth: int = 0) -> bool:
@@ -53,44 +45,13 @@ def leaves(tree: object, is_tensor: IsTensor) -> dict[str, Any]:
     """Every leaf by path, in order."""
     found: dict[str, Any] = {}
     for keys, leaf in _walk(tree, is_tensor, ()):
-        found[_unused_path(keys, found)] = leaf
+        found[unused_path(keys, found)] = leaf
     return found
-
-
-def pair(actual: object, expected: object, is_tensor: IsTensor) -> Paired:
-    """Match the leaves of two trees. A branch that one side lacks is named once, at its top."""
-    paired = Paired({}, [], [])
-
-    def visit(left: Any, right: Any, keys: Keys) -> None:
-        _check_depth(keys)
-        lefts, rights = children(left, is_tensor), children(right, is_tensor)
-        if lefts is None and rights is None:
-            paired.leaves[_unused_path(keys, paired.leaves)] = (left, right)
-            return
-        # Sequences pair by position, unless both name their fields. So a list of scalars, which
-        # is otherwise one tensor, can face a branch: (1.0, 2) and (tensor, 2).
-        both_sequences = isinstance(left, list | tuple) and isinstance(right, list | tuple)
-        if both_sequences and not (hasattr(left, "_fields") and hasattr(right, "_fields")):
-            lefts, rights = dict(enumerate(left)), dict(enumerate(right))
-        if lefts is None:
-            paired.only_in_actual.append(path(keys))
-        if rights is None:
-            paired.only_in_expected.append(path(keys))
-        lefts, rights = lefts or {}, rights or {}
-        for key in lefts:
-            if key in rights:
-                visit(lefts[key], rights[key], (*keys, key))
-            else:
-                paired.only_in_actual.append(path((*keys, key)))
-        paired.only_in_expected.extend(path((*keys, key)) for key in rights if key not in lefts)
-
-    visit(actual, expected, ())
-    return paired
 
 
 def mapped(tree: Any, convert: Callable[[Any], Any], is_tensor: IsTensor, keys: Keys = ()) -> Any:
     """A tree that pairs as `tree` does, with each leaf converted."""
-    _check_depth(keys)
+    check_depth(keys)
     branches = children(tree, is_tensor)
     if branches is None:
         return convert(tree)
@@ -113,7 +74,7 @@ def natural_key(name: str) -> list[tuple[str, int, str]]:
 
 
 def _walk(node: object, is_tensor: IsTensor, keys: Keys) -> Iterator[tuple[Keys, Any]]:
-    _check_depth(keys)
+    check_depth(keys)
     branches = children(node, is_tensor)
     if branches is None:
         yield keys, node
@@ -122,14 +83,14 @@ def _walk(node: object, is_tensor: IsTensor, keys: Keys) -> Iterator[tuple[Keys,
             yield from _walk(branches[key], is_tensor, (*keys, key))
 
 
-def _check_depth(keys: Keys) -> None:
+def check_depth(keys: Keys) -> None:
     if len(keys) > _MAX_DEPTH:
         raise BadValueError(
             f"the tree is over {_MAX_DEPTH} levels deep at {path(keys[:6])}; does it contain itself?"
         )
 
 
-def _unused_path(keys: Keys, used: Mapping[str, Any]) -> str:
+def unused_path(keys: Keys, used: Mapping[str, Any]) -> str:
     """{"a.b": x} and {"a": {"b": y}} read the same, and neither may hide the other."""
     name = path(keys)
     if name in used:

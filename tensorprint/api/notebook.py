@@ -11,7 +11,7 @@ from tensorprint.api.calls import named_arguments
 from tensorprint.api.summaries import summary_or_absent
 from tensorprint.config import TensorPrintConfig
 from tensorprint.formatting import html
-from tensorprint.formatting.table import Table, TableWriter
+from tensorprint.formatting.table import Table, table_text
 from tensorprint.formatting.window import Window
 from tensorprint.reports import heatmap
 from tensorprint.reports.summaries import summary_line
@@ -44,7 +44,8 @@ def view(*args: Any, config: TensorPrintConfig | None = None, **options: Any) ->
     """
     name, tensor, config = named_arguments(args, config, options)
     source = as_source(tensor)
-    table = Table(name, source, _bounded(source, config))
+    bounded = _bounded(source, config)
+    table = Table(name, source, bounded)
     summary = source if isinstance(source, Absent) else summary_or_absent(source)
     parts = []
     if table.remark is None:
@@ -57,7 +58,9 @@ def view(*args: Any, config: TensorPrintConfig | None = None, **options: Any) ->
         html.preformatted([summary_line(name, summary, config)], wrap=True),
         html.side_by_side(parts),
     )
-    return View(page, "".join(TableWriter(table, color=False).chunks()))
+    if not config.show_indices:
+        table = Table(name, source, dataclasses.replace(bounded, show_indices=False))
+    return View(page, "".join(table_text(table, color=False)))
 
 
 def _bounded(source: Source, config: TensorPrintConfig) -> TensorPrintConfig:
@@ -66,5 +69,5 @@ def _bounded(source: Source, config: TensorPrintConfig) -> TensorPrintConfig:
     while math.prod(limits) > _MOST_CELLS:
         limits[limits.index(max(limits))] //= 2
     return dataclasses.replace(
-        config, slice_limit=limits[0], row_limit=limits[1], col_limit=limits[2]
+        config, show_indices=True, slice_limit=limits[0], row_limit=limits[1], col_limit=limits[2]
     )

@@ -3,17 +3,41 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-from tensorprint.comparison.outcome import Element, Outcome
+from tensorprint.comparison.outcome import Element
 from tensorprint.config import TensorPrintConfig, resolve
-from tensorprint.diagnosis.findings import Diagnosis, Finding
-from tensorprint.formatting import html, styles
-from tensorprint.formatting.styles import Line
-from tensorprint.reports import failure, json
+from tensorprint.diagnosis.findings import Cause
+from tensorprint.formatting import html, styles, text
+from tensorprint.reports import json, trees
+from tensorprint.reports.causes import Wording
 from tensorprint.reports.pictures import comparison_pictures
-from tensorprint.reports.trees import Leaf, featured, tree_report
+from tensorprint.reports.records import KEYWORDS, Leaf, Record, Tree
+
+
+@dataclasses.dataclass(frozen=True)
+class Finding:
+    """A cause that was checked against the data. `docs/diagnosis.md` lists the kinds and details."""
+
+    kind: str
+    message: str
+    details: Mapping[str, Any] = dataclasses.field(default_factory=dict, hash=False)
+
+    @classmethod
+    def _of(cls, cause: Cause, wording: Wording, size: int) -> Finding:
+        details = {
+            **cause.facts,
+            "explained": cause.explained,
+            "sampled": cause.is_sampled,
+            "local": cause.is_local,
+        }
+        if cause.expression:
+            details.setdefault("expression", cause.expression)
+        if cause.holds_for is not None:
+            details["holds_for"] = cause.holds_for
+        message = wording.sentences(cause, size).replace(text.FIRM_SPACE, " ")
+        return cls(cause.kind, message, json.strict(details))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,43 +69,49 @@ class Comparison:
     leaves: Mapping[str, Comparison] = dataclasses.field(default_factory=dict)
     only_in_actual: tuple[str, ...] = ()
     only_in_expected: tuple[str, ...] = ()
-    _leaf: Leaf | None = None  # None for trees
+    rel_l2_error: float | None = None
+    cosine: float | None = None
+    _record: Record = Tree({})  # noqa: RUF009
 
     @classmethod
-    def _of_tensors(cls, outcome: Outcome, diagnosis: Diagnosis) -> Comparison:
+    def _of(cls, record: Record) -> Comparison:
+        return cls._of_tensors(record) if isinstance(record, Leaf) else cls._of_trees(record)
+
+    @classmethod
+    def _of_tensors(cls, leaf: Leaf) -> Comparison:
         def public(element: Element | None) -> Mismatch | None:
             if element is None:
                 return None
             return Mismatch(element.index, element.actual.item(), element.expected.item())
 
+        outcome, causes = leaf.outcome, leaf.diagnosis.causes if leaf.diagnosis else ()
+        size = max(outcome.actual.size, outcome.expected.size)
+        wording = Wording(max(len(outcome.actual.shape), len(outcome.expected.shape)), KEYWORDS)
         return cls(
             outcome.ok,
-            max(outcome.actual.size, outcome.expected.size),
+            size,
             outcome.mismatches,
             outcome.max_abs_error,
             outcome.max_rel_error,
             outcome.max_ulp_error,
             public(outcome.worst),
             public(outcome.listed[0] if outcome.listed else None),
-            diagnosis.findings,
-            _leaf=Leaf(outcome, diagnosis),
+            tuple(Finding._of(cause, wording, size) for cause in causes),
+            rel_l2_error=outcome.norms.relative_error,
+            cosine=outcome.norms.cosine,
+            _record=leaf,
         )
 
     @classmethod
-    def _of_trees(
-        cls,
-        leaves: Mapping[str, Comparison],
-        only_in_actual: Iterable[str],
-        only_in_expected: Iterable[str],
-    ) -> Comparison:
+    def _of_trees(cls, tree: Tree) -> Comparison:
         def largest(field: str) -> Any:
             values = (getattr(leaf, field) for leaf in leaves.values())
             return max((value for value in values if value is not None), default=None)
 
-        lonely = (tuple(only_in_actual), tuple(only_in_expected))
-        failing = _featured(leaves)
+        leaves = {path: cls._of_tensors(leaf) for path, leaf in tree.leaves.items()}
+        failing, norms = None if tree.featured is None else leaves[tree.featured], tree.norms
         return cls(
-            failing is None and not any(lonely),
+            tree.ok,
             sum(leaf.size for leaf in leaves.values()),
             sum(leaf.mismatches for leaf in leaves.values()),
             largest("max_abs_error"),
@@ -90,8 +120,12 @@ class Comparison:
             None if failing is None else failing.worst,
             None if failing is None else failing.first,
             () if failing is None else failing.findings,
-            dict(leaves),
-            *lonely,
+            leaves,
+            tree.only_in_actual,
+            tree.only_in_expected,
+            norms.relative_error,
+            norms.cosine,
+            tree,
         )
 
     def to_dict(self) -> dict[str, Any]:
@@ -101,14 +135,18 @@ class Comparison:
     def format(self, config: TensorPrintConfig | None = None, **options: Any) -> str:
         """The report, as `str()` gives it with the ambient options."""
         config = resolve(config, options)
-        return styles.to_text(self._lines(config), styles.wants_color(config, None))
+        return styles.to_text(
+            trees.report(self._record, config, KEYWORDS), styles.wants_color(config, None)
+        )
 
     def to_html(self) -> str:
         """The report with heatmaps, as self-contained HTML."""
-        shown = _featured(self.leaves)
-        leaf = self._leaf if shown is None else shown._leaf
-        pictures = "" if leaf is None else comparison_pictures(leaf.outcome)
-        return html.fragment(html.preformatted(self._lines(resolve(None, {}))), pictures)
+        record: Record | None = self._record
+        if isinstance(record, Tree):
+            record = None if record.featured is None else record.leaves[record.featured]
+        pictures = "" if record is None else comparison_pictures(record.outcome)
+        lines = trees.report(self._record, resolve(None, {}), KEYWORDS)
+        return html.fragment(html.preformatted(lines), pictures)
 
     _repr_html_ = to_html
 
@@ -127,29 +165,19 @@ class Comparison:
     def __hash__(self) -> int:
         return hash((self.ok, self.size, self.mismatches))
 
-    def _lines(self, config: TensorPrintConfig, *, list_passing: bool = False) -> list[Line]:
-        if self._leaf is not None:
-            return failure.report(*self._leaf, config)
-        leaves = _records(self.leaves)
-        return tree_report(
-            leaves, self.only_in_actual, self.only_in_expected, config, list_passing=list_passing
-        )
-
     def _fields(self) -> dict[str, Any]:
         fields = {name: getattr(self, name) for name in _PLAIN_FIELDS}
         for name in ("worst", "first"):
             fields[name] = None if getattr(self, name) is None else vars(getattr(self, name))
-        fields["findings"] = [
-            {"kind": each.kind, "message": each.message} for each in self.findings
-        ]
-        if self._leaf is None:
+        fields["findings"] = [vars(each) for each in self.findings]
+        if isinstance(self._record, Tree):
             fields["only_in_actual"], fields["only_in_expected"] = (
                 self.only_in_actual,
                 self.only_in_expected,
             )
             fields["leaves"] = {path: leaf._fields() for path, leaf in self.leaves.items()}
         else:
-            outcome = self._leaf.outcome
+            outcome = self._record.outcome
             fields["rule"] = outcome.rule
             for name, side in (("actual", outcome.actual), ("expected", outcome.expected)):
                 fields[name] = {"dtype": side.dtype, "shape": side.shape}
@@ -157,16 +185,16 @@ class Comparison:
         return strict
 
 
-_PLAIN_FIELDS = ("ok", "size", "mismatches", "max_abs_error", "max_rel_error", "max_ulp_error")
-
-
-def _records(leaves: Mapping[str, Comparison]) -> dict[str, Leaf]:
-    return {path: each._leaf for path, each in leaves.items() if each._leaf is not None}
-
-
-def _featured(leaves: Mapping[str, Comparison]) -> Comparison | None:
-    path = featured(_records(leaves))
-    return None if path is None else leaves[path]
+_PLAIN_FIELDS = (
+    "ok",
+    "size",
+    "mismatches",
+    "max_abs_error",
+    "max_rel_error",
+    "max_ulp_error",
+    "rel_l2_error",
+    "cosine",
+)
 
 
 class MismatchError(AssertionError):

@@ -11,7 +11,7 @@ from tensorprint.descriptor import Layout, integers
 from tensorprint.dtypes import info
 from tensorprint.formatting.descriptor import descriptor_text, layout_of
 from tensorprint.formatting.styles import wants_color
-from tensorprint.formatting.table import Table, TableWriter
+from tensorprint.formatting.table import Table, table_text
 from tensorprint.nditer import column_major_strides
 from tensorprint.sources.resolve import as_source
 
@@ -69,7 +69,7 @@ def print_tensor(
     name, tensor, config = named_arguments(args, config, options)
     out = destination(file)
     table = Table(name, as_source(tensor), config, at, around)
-    write(out, TableWriter(table, wants_color(config, out)).chunks())
+    write(out, table_text(table, wants_color(config, out)))
 
 
 @untraced
@@ -87,7 +87,7 @@ def format_tensor(
     """
     name, tensor, config = named_arguments(args, config, options)
     table = Table(name, as_source(tensor), config, at, around)
-    return "".join(TableWriter(table, wants_color(config, None)).chunks())
+    return "".join(table_text(table, wants_color(config, None)))
 
 
 def print_descriptor(

@@ -4,24 +4,22 @@ from __future__ import annotations
 
 import argparse
 import json
-import shlex
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
-from tensorprint import trees
-from tensorprint.api.compare import compare_by, mismatch_rows, screened
+from tensorprint.api.compare import mismatch_rows
+from tensorprint.api.examining import Prepared
 from tensorprint.api.files import written_whole
 from tensorprint.api.results import Comparison
-from tensorprint.cli import flags, output, pairing, rule_flags
-from tensorprint.comparison.criteria import Criteria, prepare
+from tensorprint.cli import flags, output, rule_flags
+from tensorprint.comparison.pairing import Paired, pair_files
 from tensorprint.config import TensorPrintConfig
 from tensorprint.dtypes import parse_dtype
-from tensorprint.errors import BadValueError, did_you_mean
+from tensorprint.errors import BadValueError
 from tensorprint.formatting import html, text
+from tensorprint.reports import trees
 from tensorprint.reports.failure import WIDTH
-from tensorprint.sources.readers.files import Contents
-from tensorprint.sources.resolve import is_tensor
+from tensorprint.reports.records import FLAGS, Leaf, Record
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -71,17 +69,16 @@ def run(args: argparse.Namespace) -> int:
     criteria = rule_flags.criteria(args)
     if args.html is not None:
         _check_not_an_input(args.html, args.actual, args.expected)
-    actual, expected = _sides(args)
-    leaves = trees.pair(actual, expected, is_tensor).leaves
-    with output.progress_bar(sum(left.size for left, _ in leaves.values()), enabled=not args.quiet):
-        if args.quiet and args.html is None and screened(actual, expected, criteria):
+    prepared = Prepared.of_paired(_paired(args), criteria)
+    size = sum(matchup.actual.size for matchup in prepared.matchups.values())
+    with output.progress_bar(size, enabled=not args.quiet):
+        if args.quiet and args.html is None and prepared.surely_passes():
             return 0
-        comparison = compare_by(
-            actual,
-            expected,
-            criteria,
-            diagnose=args.html is not None or not (args.quiet or args.list),
-        )
+        record = prepared.examined(diagnose=args.html is not None or not (args.quiet or args.list))
+    comparison = Comparison._of(record)
+    config = TensorPrintConfig(
+        color=args.color, line_width=min(output.terminal_width() or WIDTH, WIDTH)
+    )
     if args.html is not None:
         page = html.page(f"{args.actual} against {args.expected}", comparison.to_html())
         with written_whole(args.html) as file:
@@ -89,21 +86,12 @@ def run(args: argparse.Namespace) -> int:
     if args.json:
         output.emit([json.dumps(comparison.to_dict(), indent=2, allow_nan=False)])
     elif args.list:
-        output.emit(_listing(actual, expected, criteria, comparison))
+        output.emit(_listing(prepared, record, config))
     elif not args.quiet:
-        output.emit([_report(comparison, args.color)])
+        output.emit(
+            [output.rendered(trees.report(record, config, FLAGS, list_passing=True), config)]
+        )
     return 0 if comparison.ok else 1
-
-
-def _report(comparison: Comparison, color: Any) -> str:
-    config = TensorPrintConfig(color=color, line_width=min(output.terminal_width() or WIDTH, WIDTH))
-    report = rule_flags.in_flags(
-        output.rendered(comparison._lines(config, list_passing=True), config)
-    )
-    rename = pairing.likely_rename(comparison.only_in_actual, comparison.only_in_expected)
-    if rename is not None:
-        report += f"\n\nMore names would pair up with --rename {text.escaped(shlex.quote(rename))}"
-    return report
 
 
 def _check_not_an_input(target: Path, *inputs: Path) -> None:
@@ -119,53 +107,29 @@ def _check_not_an_input(target: Path, *inputs: Path) -> None:
         )
 
 
-def _sides(args: argparse.Namespace) -> tuple[Contents, Contents]:
+def _paired(args: argparse.Namespace) -> Paired:
     options = flags.raw_options(args)
-    actual = pairing.contents_of(args.actual, options)
+    actual = output.contents_of(args.actual, options)
     if args.expected_dtype is not None:
         options = options._replace(dtype=parse_dtype(args.expected_dtype))
-    expected = pairing.contents_of(args.expected, options)
-    if isinstance(actual, dict):
-        actual = pairing.renamed(actual, args.rename)
-    known = {name: None for side in (actual, expected) if isinstance(side, dict) for name in side}
-    for glob in args.only:  # A misspelt one must not pass by comparing less.
-        if not any(pairing.fits(name, glob) for name in known):
-            raise BadValueError(f"no tensor fits --only {glob!r}{did_you_mean(glob, known)}")
-    actual, expected = (
-        pairing.selected(side, args.only) if isinstance(side, dict) else side
-        for side in (actual, expected)
-    )
-    if isinstance(actual, dict) and isinstance(expected, dict):
-        if not actual and not expected:
-            raise BadValueError("neither side holds a tensor")
-        are_named = all(pairing.unwrapped(side) is side for side in (actual, expected))
-        if are_named or len(actual) != 1 or len(expected) != 1:
-            return actual, expected
-    return _lone(actual, args.actual), _lone(expected, args.expected)
+    sides = (actual, output.contents_of(args.expected, options))
+    return pair_files(sides, (args.actual, args.expected), args.rename, args.only)
 
 
-def _lone(contents: Contents, path: Path) -> Contents:
-    if isinstance(contents, dict) and len(contents) != 1:
-        raise BadValueError(
-            f"{path} gives {text.counted(len(contents), 'tensor')} and the other side one;"
-            " pick one with --only NAME"
-        )
-    return next(iter(contents.values())) if isinstance(contents, dict) else contents
-
-
-def _listing(
-    actual: Contents, expected: Contents, criteria: Criteria, comparison: Comparison
-) -> Iterator[str]:
-    if not isinstance(actual, dict) or not isinstance(expected, dict):
-        job = prepare(actual, expected, criteria)
-        if job.dtypes_differ:
+def _listing(prepared: Prepared, record: Record, config: TensorPrintConfig) -> Iterator[str]:
+    if isinstance(record, Leaf):
+        matchup = prepared.matchups[None]
+        if matchup.dtypes_differ:
             output.note(
-                f"dtype {job.actual.dtype_name} is not the expected {job.expected.dtype_name}"
+                f"dtype {matchup.actual.dtype_name} is not the expected {matchup.expected.dtype_name}"
             )
-        yield from [str(comparison)] if job.shapes_differ else mismatch_rows(job, None)
+        if matchup.shapes_differ:
+            yield output.rendered(trees.report(record, config, FLAGS), config)
+        else:
+            yield from mismatch_rows(matchup, None)
         return
-    yield str(comparison).partition("\n\n")[0]
-    for name, leaf in comparison.leaves.items():
-        if leaf.first is not None:
+    yield output.rendered(trees.faults(record, config, FLAGS), config)
+    for name, leaf in record.leaves.items():
+        if leaf.outcome.listed:
             yield f"\n\n{text.escaped(name)}\n"
-            yield from mismatch_rows(prepare(actual[name], expected[name], criteria), None)
+            yield from mismatch_rows(prepared.matchups[name], None)

@@ -9,10 +9,9 @@ from typing import Any
 from tensorprint.config import FLOAT_FORMATS, TensorPrintConfig
 from tensorprint.dtypes import parse_dtype
 from tensorprint.sources.readers.formats import RawOptions
+from tensorprint.sources.suffixes import READERS
 
-FILE_KINDS = (
-    ".npy, .npz, .safetensors, index.json, .pt, .gguf, .onnx, .pb, HDF5, zarr or a raw dump"
-)
+FILE_KINDS = f"{', '.join(READERS)} or a raw dump"
 _DEFAULTS = TensorPrintConfig()
 _TEXT_OPTIONS = {
     "row_prefix": "the start of each row",

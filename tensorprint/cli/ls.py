@@ -6,7 +6,8 @@ import argparse
 from pathlib import Path
 
 from tensorprint.api.summaries import summary_table
-from tensorprint.cli import flags, output, pairing
+from tensorprint.cli import flags, output
+from tensorprint.comparison import pairing
 from tensorprint.config import TensorPrintConfig
 from tensorprint.reports.summaries import tensor_table
 from tensorprint.sources.readers.formats import open_path
@@ -25,7 +26,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     config = TensorPrintConfig(color=args.color, line_width=output.terminal_width())
-    opener = pairing.contents_of if args.file.is_dir() else open_path
+    opener = output.contents_of if args.file.is_dir() else open_path
     contents = opener(args.file, flags.raw_options(args))
     named = contents if isinstance(contents, dict) else {args.file.name: contents}
     sources = pairing.selected(named, globs=())

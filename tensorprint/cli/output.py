@@ -7,11 +7,15 @@ import shutil
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 from tensorprint.api.calls import write
 from tensorprint.config import TensorPrintConfig
 from tensorprint.formatting import styles, text
 from tensorprint.formatting.styles import Line
+from tensorprint.sources.readers import folders
+from tensorprint.sources.readers.files import Contents
+from tensorprint.sources.readers.formats import RawOptions
 
 
 def emit(chunks: Iterable[str]) -> None:
@@ -33,6 +37,16 @@ def terminal_width() -> int | None:
 
 def note(message: str) -> None:
     print(f"tensorprint: {text.escaped(message)}", file=sys.stderr)
+
+
+def contents_of(path: Path, options: RawOptions) -> Contents:
+    skipped: list[Path] = []
+    contents = folders.contents_of(path, options, skipped)
+    if skipped:
+        note(
+            f"skipped {text.counted(len(skipped), 'file')} in no tensor format: {text.listed(skipped, 4)}"
+        )
+    return contents
 
 
 @contextmanager

@@ -6,9 +6,7 @@ import argparse
 from decimal import Decimal
 
 from tensorprint.comparison.criteria import Criteria
-from tensorprint.comparison.rules import Bitwise, Ulp
-
-_FLAG_FOR_KEYWORD = {"check_dtype=False": "--ignore-dtype", "equal_nan=True": "--equal-nan"}
+from tensorprint.comparison.rules import Bitwise, RelativeL2, Rule, Ulp
 
 
 def _count_or_share(text: str) -> float:
@@ -33,6 +31,12 @@ def add_rule_flags(parser: argparse.ArgumentParser) -> None:
         "--atol", type=_number, help="allow this absolute error; alone, it makes rtol 0"
     )
     group.add_argument("--ulp", type=int, metavar="N", help="allow N representable values")
+    group.add_argument(
+        "--rel-l2",
+        type=float,
+        metavar="X",
+        help="allow the difference this share of EXPECTED's norm",
+    )
     group.add_argument("--bitwise", action="store_true", help="require the same bits")
     group.add_argument("--equal-nan", action="store_true", help="NaN equals NaN")
     group.add_argument(
@@ -56,16 +60,18 @@ def _number(text: str) -> float:
 
 
 def criteria(args: argparse.Namespace) -> Criteria:
-    if (args.rtol is not None or args.atol is not None) + (args.ulp is not None) + args.bitwise > 1:
-        args.parser.error("--rtol and --atol, --ulp and --bitwise are three rules; choose one")
-    rule = Bitwise() if args.bitwise else None if args.ulp is None else Ulp(args.ulp)
+    rules: list[Rule] = [Bitwise()] * args.bitwise
+    rules += [] if args.ulp is None else [Ulp(args.ulp)]
+    rules += [] if args.rel_l2 is None else [RelativeL2(args.rel_l2)]
+    if len(rules) + (args.rtol is not None or args.atol is not None) > 1:
+        args.parser.error(
+            "--rtol and --atol, --ulp, --rel-l2 and --bitwise are four rules; choose one"
+        )
     return Criteria.checked(
-        rule, args.rtol, args.atol, args.equal_nan, not args.ignore_dtype, args.outliers
+        next(iter(rules), None),
+        args.rtol,
+        args.atol,
+        args.equal_nan,
+        not args.ignore_dtype,
+        args.outliers,
     )
-
-
-def in_flags(report: str) -> str:
-    """A report whose advice names the command's flags, and not Python's keywords."""
-    for keyword, flag in _FLAG_FOR_KEYWORD.items():
-        report = report.replace(keyword, flag)
-    return report

@@ -6,15 +6,16 @@ import argparse
 import sys
 from pathlib import Path
 
-from tensorprint.api.results import Comparison
 from tensorprint.cli import output, rule_flags
+from tensorprint.comparison.divergence import first_divergence
+from tensorprint.config import TensorPrintConfig
 from tensorprint.errors import BadValueError
-from tensorprint.formatting import text
+from tensorprint.formatting import styles
 from tensorprint.harness.onnx_model import OnnxModel
 from tensorprint.harness.run import feeds_for, open_model, run_both
+from tensorprint.reports import runs
+from tensorprint.reports.records import FLAGS, Tree
 from tensorprint.sources.readers.formats import RawOptions, open_path
-
-_SLIGHT = 1e-3
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -65,43 +66,15 @@ def run(args: argparse.Namespace) -> int:
             raise BadValueError("--layers is for ONNX models only")
         model, nodes = model.with_every_layer()
     inputs = None if args.inputs is None else open_path(args.inputs, RawOptions())
-    feeds, notes = feeds_for(model, inputs, dict(args.dim), args.seed)
-    result = run_both(model, model, feeds, notes, criteria, not args.no_optimize, args.seed)
+    feeds = feeds_for(model, inputs, dict(args.dim), args.seed)
+    result = run_both(model, model, feeds, criteria, not args.no_optimize, args.seed)
+    report = runs.report(result._run, TensorPrintConfig(), FLAGS)
     if result.comparison is None:
-        print(result, file=sys.stderr)
+        print(styles.to_text(report, color=False), file=sys.stderr)
         return 2
-    verdicts = _divergence(result.comparison, nodes) if nodes and not result.ok else []
-    output.emit(["\n\n".join([rule_flags.in_flags(str(result)), *verdicts])])
+    record = result.comparison._record
+    if nodes and isinstance(record, Tree):
+        found = first_divergence({path: leaf.outcome for path, leaf in record.leaves.items()})
+        report = styles.paragraphs([report, runs.divergence_lines(found, nodes) if found else []])
+    output.emit([styles.to_text(report, color=False)])
     return 0 if result.ok else 1
-
-
-def _divergence(comparison: Comparison, nodes: dict[str, str]) -> list[str]:
-    """The first node outside the rule and, if that one may be mere rounding, the first that is not."""
-
-    def named(path: str) -> str:
-        node = nodes.get(path) or nodes.get(path.rpartition("[")[0], "no node")
-        return text.escaped(f"{node} (output {path!r})")
-
-    failing = {path: leaf for path, leaf in comparison.leaves.items() if not leaf.ok}
-    first, gross = (
-        next(iter(failing)),
-        next((p for p in failing if not _is_slight(failing[p])), None),
-    )
-    lines = [f"The first to diverge is {named(first)}."]
-    if gross is None:
-        lines.append(
-            f"No tensor is off by over {_SLIGHT:.1%} of its largest value, so it may all be rounding."
-        )
-    elif gross != first:
-        lines.append(
-            f"That may be rounding. The first that is off by over {_SLIGHT:.1%} is {named(gross)}."
-        )
-    return lines
-
-
-def _is_slight(comparison: Comparison) -> bool:
-    assert comparison._leaf is not None
-    outcome = comparison._leaf.outcome
-    if outcome.hard or outcome.max_abs_error is None or outcome.expected.max is None:
-        return False
-    return bool(outcome.max_abs_error <= _SLIGHT * max(outcome.expected.max, -outcome.expected.min))

@@ -12,7 +12,7 @@ from tensorprint.config import TensorPrintConfig
 from tensorprint.errors import BadValueError
 from tensorprint.formatting.descriptor import descriptor_text
 from tensorprint.formatting.styles import wants_color
-from tensorprint.formatting.table import Table, TableWriter
+from tensorprint.formatting.table import Table, table_text
 from tensorprint.formatting.text import counted
 from tensorprint.sources.base import Source
 from tensorprint.sources.readers.formats import open_path
@@ -52,7 +52,7 @@ def run(args: argparse.Namespace) -> int:
         output.emit([descriptor_text(name, source, config, source.device)])
     else:
         table = Table(name, source, config, args.at, args.around)
-        output.emit(TableWriter(table, wants_color(config, sys.stdout)).chunks())
+        output.emit(table_text(table, wants_color(config, sys.stdout)))
     return 0
 
 

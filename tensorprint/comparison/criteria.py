@@ -1,33 +1,22 @@
-"""From a caller's arguments to one job: two sources, a rule, and how strictly to apply it."""
+"""From a caller's arguments to one matchup: two sources, a rule, and how strictly to apply it."""
 
 from __future__ import annotations
 
-import dataclasses
-import functools
 import math
 import numbers
-from collections.abc import Sequence
 from fractions import Fraction
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tensorprint import dtypes, trees
-from tensorprint.comparison.pair import Pair
-from tensorprint.comparison.rules import Judgement, Rule, Tolerance
-from tensorprint.dtypes import Array, DType
+from tensorprint.comparison.judges import Judge
+from tensorprint.comparison.rules import Rule, Tolerance, default_tolerance
+from tensorprint.dtypes import DType
 from tensorprint.errors import BadTypeError, BadValueError
-from tensorprint.sources.base import ArraySource, Source, split_mask
+from tensorprint.sources import views
+from tensorprint.sources.base import ArraySource, Source
 from tensorprint.sources.resolve import as_leaf_source, as_source
-
-# torch.testing's (rtol, atol), by the format of a float or of a complex number's parts.
-_DEFAULT_TOLERANCES = {
-    "FP128": (1e-7, 1e-7),
-    "FP64": (1e-7, 1e-7),
-    "FP32": (1.3e-6, 1e-5),
-    "FP16": (1e-3, 1e-5),
-    "BF16": (1.6e-2, 1e-5),
-}
 
 
 class Criteria(NamedTuple):
@@ -35,6 +24,7 @@ class Criteria(NamedTuple):
     equal_nan: bool = False
     check_dtype: bool = True
     outliers: float = 0
+    broadcast: bool = False
 
     @classmethod
     def checked(
@@ -45,6 +35,7 @@ class Criteria(NamedTuple):
         equal_nan: bool,
         check_dtype: bool = True,
         outliers: Any = 0,
+        broadcast: bool = False,
     ) -> Criteria:
         if rule is not None and not isinstance(rule, Rule):
             raise BadTypeError(
@@ -54,7 +45,14 @@ class Criteria(NamedTuple):
             if rule is not None:
                 raise BadValueError(f"both {rule!r} and rtol or atol were given; keep one")
             rule = Tolerance(0 if rtol is None else rtol, 0 if atol is None else atol)
-        if outliers != 0:
+        for name, flag in (
+            ("equal_nan", equal_nan),
+            ("check_dtype", check_dtype),
+            ("broadcast", broadcast),
+        ):
+            if getattr(flag, "ndim", 0):
+                raise BadTypeError(f"{name} must be True or False, not an array")
+        if getattr(outliers, "ndim", 0) or outliers != 0:
             is_count = isinstance(outliers, numbers.Integral)
             is_number = isinstance(outliers, numbers.Real) and not isinstance(outliers, bool)
             if not is_number or not 0 <= outliers < (math.inf if is_count else 1):
@@ -62,51 +60,31 @@ class Criteria(NamedTuple):
                     f"outliers={outliers!r} is not allowed; use a count, or a share below 1"
                 )
             outliers = int(outliers) if is_count else float(outliers)
-        return cls(rule, bool(equal_nan), bool(check_dtype), outliers)
+        return cls(rule, bool(equal_nan), bool(check_dtype), outliers, bool(broadcast))
 
 
-@dataclasses.dataclass(frozen=True)
-class Judge:
-    """A rule as it applies to blocks of one comparison. It holds no data, so it can travel."""
+class Matchup(NamedTuple):
+    """Two tensors and their bound rule: all that one comparison needs."""
 
-    rule: Rule
-    equal_nan: bool
-
-    def __call__(self, pair: Pair) -> Judgement:
-        return self.rule._judge(pair, self.equal_nan)
-
-    def mismatches(self, arrays: Sequence[Array]) -> Array:
-        """For arrays of any one shape, which may be masked: actual, expected and the operands."""
-        (actual, hides_actual), (expected, hides_expected), *operands = map(split_mask, arrays)
-        with np.errstate(all="ignore"):
-            pair = Pair(actual.ravel(), expected.ravel(), [each.ravel() for each, _ in operands])
-            bad = self(pair).bad.reshape(actual.shape)
-        if hides_actual is None and hides_expected is None:
-            return bad
-        left, right = (
-            np.False_ if mask is None else mask for mask in (hides_actual, hides_expected)
-        )
-        return np.where(left | right, left ^ right, bad)
-
-
-class Job(NamedTuple):
     actual: Source
     expected: Source
-    operands: Sequence[Source]
+    rule: Rule
     judge: Judge
     dtypes_differ: bool  # and it matters
     allowed_outliers: int
 
     @property
     def sources(self) -> list[Source]:
-        return [self.actual, self.expected, *self.operands]
+        return [self.actual, self.expected, *self.judge.operands]
 
     @property
     def shapes_differ(self) -> bool:
         return self.actual.shape != self.expected.shape
 
 
-def prepare(actual: object, expected: object, criteria: Criteria, path: str | None = None) -> Job:
+def prepare(
+    actual: object, expected: object, criteria: Criteria, path: str | None = None
+) -> Matchup:
     """`path` names the leaf, if the two are leaves of trees."""
     convert, where = (as_source, "") if path is None else (as_leaf_source, f" at {path}")
     left = convert(actual).with_values(f"actual{where}")
@@ -118,30 +96,27 @@ def prepare(actual: object, expected: object, criteria: Criteria, path: str | No
     elif right_is_python and not left_is_python:
         right, deciding = _as_floats_of(right, left.dtype), (left.dtype, left.dtype)
     rule = criteria.rule or default_tolerance(*deciding)
+    if (
+        criteria.broadcast
+        and left.shape != right.shape
+        and views.can_broadcast(right.shape, left.shape)
+    ):
+        right = views.broadcast(right, left.shape)
+    judge = rule._bind(left, right, criteria.equal_nan)
     dtypes_matter = (
-        criteria.check_dtype and rule._checks_dtype and not (left_is_python or right_is_python)
+        criteria.check_dtype and judge.checks_dtype and not (left_is_python or right_is_python)
     )
     are_strings = left.dtype.kind == right.dtype.kind and left.dtype.kind in "SU"
     outliers = criteria.outliers
-    return Job(
+    return Matchup(
         left,
         right,
-        rule._operands(left, right) if left.shape == right.shape else (),
-        Judge(rule, criteria.equal_nan),
+        rule,
+        judge,
         dtypes_matter and left.dtype != right.dtype and not are_strings,
         # By its decimal text, so that 0.29 of 100 is 29.
         outliers if isinstance(outliers, int) else int(Fraction(repr(outliers)) * left.size),
     )
-
-
-@functools.cache
-def default_tolerance(left: DType, right: DType) -> Tolerance:
-    """The looser of the two dtypes' defaults."""
-    formats = (dtypes.info(dtype).format for dtype in (left, right))
-    defaults = [
-        _DEFAULT_TOLERANCES.get(each.short_name if each else "", (0, 0)) for each in formats
-    ]
-    return Tolerance(*map(max, zip(*defaults, strict=True)))
 
 
 def _is_python(value: object) -> bool:
@@ -153,15 +128,15 @@ def _as_floats_of(literal: Source, dtype: DType) -> Source:
     target, own = dtypes.info(dtype), dtypes.info(literal.dtype)
     if target.format is None or own.format is None or not isinstance(literal, ArraySource):
         return literal
-    layout, values = (
+    fmt, values = (
         target.format,
         literal.array.reshape(-1).astype(np.result_type(literal.dtype, np.float64)),
     )
     parts = values.view(values.real.dtype)
     with np.errstate(all="ignore"):
-        rounded = layout.rounded(parts) if layout.bits < 64 else parts
+        rounded = fmt.rounded(parts) if fmt.bits < 64 else parts
         # What the format cannot hold stays as it is: 1e10 must not become float16's inf.
-        rounded = np.where(np.abs(rounded) <= layout.largest, rounded, parts).view(values.dtype)
+        rounded = np.where(np.abs(rounded) <= fmt.largest, rounded, parts).view(values.dtype)
         if own.kind == "float" or target.kind == "complex":
             cast = rounded.astype(dtype)
             if np.array_equal(dtypes.widen(cast), rounded, equal_nan=True):

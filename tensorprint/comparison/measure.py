@@ -10,10 +10,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensorprint.comparison import locations
-from tensorprint.comparison.criteria import Job, Judge
+from tensorprint.comparison.criteria import Matchup
+from tensorprint.comparison.fast.triage import triage, triage_masked
+from tensorprint.comparison.judges import Judge
 from tensorprint.comparison.locations import Locations, Points
+from tensorprint.comparison.norms import Norms
 from tensorprint.comparison.pair import Pair
-from tensorprint.comparison.triage import triage, triage_masked
 from tensorprint.dtypes import Array
 from tensorprint.nditer import Region, Shape
 from tensorprint.scratch import scratch
@@ -42,13 +44,20 @@ class Measurement(NamedTuple):
     max_abs_error: Any = 0
     max_rel_error: float = 0.0
     max_ulp_error: int = 0
+    norms: Norms = Norms()
     tally: tuple[float, ...] = ()
     locations: Locations | None = None
     probes: Points | None = None  # the values at the positions that were asked for
 
 
-def measure(job: Job, grid: Grid, probes: Array) -> Measurement:
-    return passes.run(job.sources, _Task(job.judge, job.actual.shape, grid, probes), merge)
+def measure(matchup: Matchup, grid: Grid, probes: Array) -> Measurement:
+    found = passes.run(
+        matchup.sources, _Task(matchup.judge, matchup.actual.shape, grid, probes), merge
+    )
+    return found._replace(
+        actual=statistics.settled(matchup.actual, found.actual),
+        expected=statistics.settled(matchup.expected, found.expected),
+    )
 
 
 def merge(parts: Sequence[Measurement]) -> Measurement:
@@ -68,6 +77,7 @@ def merge(parts: Sequence[Measurement]) -> Measurement:
         max_abs_error=max(present("max_abs_error")),
         max_rel_error=max(present("max_rel_error")),
         max_ulp_error=max(present("max_ulp_error")),
+        norms=Norms.merged(present("norms")),
         tally=tuple(map(sum, zip(*(part.tally for part in parts if part.tally), strict=True))),
         locations=locations.merge(found) if (found := present("locations")) else None,
         probes=Points.joined(found) if (found := present("probes")) else None,
@@ -121,13 +131,13 @@ class _Task:
             first_look = triage_masked(block, self.shape, values, hidden, bad)
             hard.append(np.flatnonzero(bad))
         else:
-            first_look = triage(self.judge.rule, block, self.shape, values, bad)
-        parts = [Measurement(first_look.actual, first_look.expected, **first_look.largest_errors)]
-        judged = first_look.to_judge
+            first_look = triage(self.judge, block, self.shape, values, bad)
+        actual, expected, judged, errors, norms = first_look
+        parts = [Measurement(actual, expected, norms=norms or Norms(), **errors)]
         step = max(passes.BLOCK_SIZE // 2, 1)  # The exact path takes several float64 buffers.
         for start in range(0, size if judged is None else judged.size, step):
             chosen = slice(start, start + step) if judged is None else judged[start : start + step]
-            part, bad[chosen], nonfinite = self._exactly(block, values, chosen)
+            part, bad[chosen], nonfinite = self._exactly(block, values, chosen, norms is None)
             parts.append(part)
             hard.append(nonfinite)
         found, offsets = merge(parts), np.sort(np.concatenate(hard))
@@ -138,7 +148,7 @@ class _Task:
         return found._replace(mismatches=int(np.count_nonzero(bad))), bad, offsets
 
     def _exactly(
-        self, block: passes.Block, values: list[Array], chosen: slice | Array
+        self, block: passes.Block, values: list[Array], chosen: slice | Array, with_norms: bool
     ) -> tuple[Measurement, Array, Array]:
         """The same of some elements of a block, by the rule itself."""
 
@@ -149,7 +159,8 @@ class _Task:
         pair = Pair(actual, expected, operands, transient=True)
         verdict = self.judge(pair)
         nonfinite = pair.nonfinite[verdict.bad[pair.nonfinite]]
-        found = Measurement(tally=verdict.tally, **_largest_errors(pair))
+        norms = Norms.of_pair(pair) if with_norms else Norms()
+        found = Measurement(norms=norms, tally=verdict.tally, **_largest_errors(pair))
         if np.count_nonzero(verdict.bad) > nonfinite.size:
             excess, error, ties = self._worst(pair, verdict.excess, verdict.bad)
             found = found._replace(
@@ -160,7 +171,7 @@ class _Task:
     def _worst(self, pair: Pair, excess: Array, bad: Array) -> tuple[Any, Any, Array]:
         """The greatest excess of a finite mismatch, its error, and all the offsets that have them."""
         top = excess.max()
-        if pair.nonfinite.size or not top > 0 or not self.judge.rule._passes_equal_values:
+        if pair.nonfinite.size or not top > 0 or not self.judge.passes_equal_values:
             excess = np.where(bad, np.fmax(excess, 0), -math.inf)
             excess[pair.nonfinite] = -math.inf
             top = excess.max()

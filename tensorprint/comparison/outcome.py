@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tensorprint import dtypes, nditer
-from tensorprint.comparison.criteria import Job
+from tensorprint.comparison.allowance import as_float
+from tensorprint.comparison.criteria import Matchup
 from tensorprint.comparison.locations import Points
 from tensorprint.comparison.measure import Measurement, measure
+from tensorprint.comparison.norms import Norms
 from tensorprint.comparison.pair import Pair
-from tensorprint.comparison.rules import Bitwise, Tolerance
 from tensorprint.dtypes import Array
 from tensorprint.nditer import Index, Region, Shown
 from tensorprint.sources.base import Source, split_mask
@@ -78,6 +80,11 @@ class Outcome:
     allowed_outliers: int = 0
     breaches: tuple[str, ...] = ()
     suggests_tolerance: bool = True
+    norm_limit: float | None = None
+    is_over_norm_limit: bool = False
+    accepts_nans: bool = False  # whether some NaN passed, as by a plain tolerance it would not
+    atol_over_most: float | None = None  # the atol, if it is larger than most expected values
+    norms: Norms = Norms()  # noqa: RUF009
     max_abs_error: Any = None
     max_rel_error: float | None = None
     max_ulp_error: int | None = None
@@ -98,61 +105,72 @@ class Outcome:
     @property
     def values_pass(self) -> bool:
         return (
-            not (self.shapes_differ or self.breaches or self.hard)
+            not (self.shapes_differ or self.breaches or self.hard or self.is_over_norm_limit)
             and self.mismatches <= self.allowed_outliers
         )
+
+    @property
+    def takes_a_tolerance(self) -> bool:
+        """Whether a larger atol, with no other change, would make it pass."""
+        obstacles = (self.hard, self.dtypes_differ, self.accepts_nans, self.norm_limit is not None)
+        return self.suggests_tolerance and not any(obstacles) and 0 < self.max_abs_error < 1e307
 
     @property
     def ok(self) -> bool:
         return self.values_pass and not self.dtypes_differ
 
 
-def examine(job: Job, *, pictures: bool = True) -> tuple[Outcome, Measurement]:
+def examine(matchup: Matchup, *, pictures: bool = True) -> tuple[Outcome, Measurement]:
     """Compare in full. The measurement has the samples that diagnosis starts from."""
-    rule, shape = job.judge.rule, job.actual.shape
-    strictness = (
-        "bitwise" if isinstance(rule, Bitwise) else "equal" if rule == Tolerance(0, 0) else "close"
-    )
-    if job.shapes_differ:
+    judge, shape = matchup.judge, matchup.actual.shape
+    if matchup.shapes_differ:
         profiles = [
-            Profile._of(side, statistics(side), rough=True) for side in (job.actual, job.expected)
+            Profile._of(side, statistics(side), rough=True)
+            for side in (matchup.actual, matchup.expected)
         ]
         return Outcome(
             profiles[0],
             profiles[1],
-            rule._name(),
-            strictness,
-            job.dtypes_differ,
-            mismatches=max(job.actual.size, job.expected.size),
-            corners=(_corner(job.actual), _corner(job.expected)),
+            judge.name,
+            judge.strictness,
+            matchup.dtypes_differ,
+            mismatches=max(matchup.actual.size, matchup.expected.size),
+            corners=(_corner(matchup.actual), _corner(matchup.expected)),
         ), Measurement()
-    size = job.actual.size
+    size = matchup.actual.size
     grid = Grid.over(shape, PICTURE_CELLS, PICTURE_CELLS)
-    is_numeric = all(dtypes.info(side.dtype).kind != "text" for side in (job.actual, job.expected))
+    is_numeric = all(
+        dtypes.info(side.dtype).kind != "text" for side in (matchup.actual, matchup.expected)
+    )
     pictures = pictures and is_numeric and size > 0
     spread = spread_positions(size)
     found = measure(
-        job,
+        matchup,
         grid,
         nditer.distinct(spread, grid.corners()) if pictures and spread.size < size else spread,
     )
-    is_float = any(dtypes.info(side.dtype).format for side in (job.actual, job.expected))
+    is_float = any(dtypes.info(side.dtype).format for side in (matchup.actual, matchup.expected))
     outcome = Outcome(
-        Profile._of(job.actual, found.actual, rough=True),
-        Profile._of(job.expected, found.expected, rough=True),
-        rule._name(),
-        strictness if is_numeric or found.max_abs_error else "equal",
-        job.dtypes_differ,
+        Profile._of(matchup.actual, found.actual, rough=True),
+        Profile._of(matchup.expected, found.expected, rough=True),
+        judge.name,
+        judge.strictness if is_numeric or found.max_abs_error else "equal",
+        matchup.dtypes_differ,
         mismatches=found.mismatches,
         hard=found.hard,
-        allowed_outliers=job.allowed_outliers,
-        breaches=tuple(rule._breaches(found.tally, size)),
+        allowed_outliers=matchup.allowed_outliers,
+        breaches=tuple(judge.breaches(found.tally, size)),
         max_abs_error=(found.max_abs_error or 0.0) if is_float else found.max_abs_error,
         max_rel_error=found.max_rel_error,
         max_ulp_error=found.max_ulp_error,
-        suggests_tolerance=rule._is_adjustable,
+        suggests_tolerance=judge.is_adjustable,
+        norm_limit=judge.norm_limit,
+        is_over_norm_limit=judge.is_over_norm_limit,
+        accepts_nans=found.expected.nans > found.hard,
+        atol_over_most=_atol_over_most(matchup, found) if is_numeric else None,
+        norms=found.norms,
         grid=grid,
-        **_details(job, found),
+        **_details(matchup, found),
     )
     if pictures:
         outcome = dataclasses.replace(outcome, pictures=_pictures(grid, found, outcome))
@@ -164,11 +182,21 @@ def spread_positions(size: int) -> Array:
     return nditer.scattered(size, _SPREAD_SAMPLE)
 
 
-def _details(job: Job, found: Measurement) -> dict[str, Any]:
+def _atol_over_most(matchup: Matchup, found: Measurement) -> float | None:
+    """Zeros do not count: any atol is larger than those."""
+    sure = matchup.judge.sure
+    if not sure or not 0 < sure.atol < math.inf or found.probes is None or matchup.judge.norm_limit:
+        return None
+    sizes = np.abs(drawable(found.probes.values[1]))
+    sizes = sizes[(sizes > 0) & (sizes < np.inf)]
+    return sure.atol if 2 * np.count_nonzero(sizes < as_float(sure.atol)) > sizes.size else None
+
+
+def _details(matchup: Matchup, found: Measurement) -> dict[str, Any]:
     """The few elements that a report shows, read again in one trip to each source."""
     if found.locations is None:
         return {}
-    shape = job.actual.shape
+    shape = matchup.actual.shape
     finite = None if found.worst_finite is None else -found.worst_finite.negated_position
     worst = finite if found.first_hard is None else found.first_hard
     assert worst is not None
@@ -179,9 +207,9 @@ def _details(job: Job, found: Measurement) -> dict[str, Any]:
     }
     regions = [tuple(slice(n, n + 1) for n in index) for index in indices.values()]
     regions.append(_window(indices[worst], shape))
-    *singles, window = zip(*(source.read_many(regions) for source in job.sources), strict=True)
+    *singles, window = zip(*(source.read_many(regions) for source in matchup.sources), strict=True)
     elements = {
-        flat: _element(job, index, region, arrays)
+        flat: _element(matchup, index, region, arrays)
         for (flat, index), region, arrays in zip(indices.items(), regions, singles, strict=False)
     }
     actual, expected = (Patch.of(regions[-1], side) for side in window[:2])
@@ -190,21 +218,21 @@ def _details(job: Job, found: Measurement) -> dict[str, Any]:
         "worst_finite": None if finite is None else elements[finite],
         "listed": tuple(elements[flat] for flat in found.locations.first),
         "around": Neighbourhood(
-            actual, expected, job.judge.mismatches(window).reshape(actual.mask.shape)
+            actual, expected, matchup.judge.mismatches(window).reshape(actual.mask.shape)
         ),
         "counts": found.locations.counts,
         "hard_counts": found.locations.nonfinite_counts if found.hard else None,
     }
 
 
-def _element(job: Job, index: Index, region: Region, arrays: tuple[Array, ...]) -> Element:
+def _element(matchup: Matchup, index: Index, region: Region, arrays: tuple[Array, ...]) -> Element:
     actual, expected = (Patch.of(region, side) for side in arrays[:2])
     flat = [np.asarray(each).ravel() for each in arrays]
     with np.errstate(all="ignore"):
         pair, errors = Pair(flat[0], flat[1], flat[2:]), None
         if not (pair.is_text or pair.nonfinite.size or actual.mask.any() or expected.mask.any()):
             errors = (pair.largest_error(), pair.largest_relative_error(), int(pair.ulps()[0]))
-        return Element(index, actual, expected, errors, job.judge.rule._bound(pair))
+        return Element(index, actual, expected, errors, matchup.judge.bound(pair))
 
 
 def _window(centre: Index, shape: nditer.Shape) -> Region:

@@ -67,7 +67,9 @@ class Pair:
         relative = np.divide(error, self.magnitude, out=self.buffer("relative", error.dtype))
         if self.overflowed.size:
             relative[self.overflowed] = np.divide(*self.quartered())
-        return float(np.fmax.reduce(relative, initial=0))  # fmax skips the NaN of 0 / 0.
+        largest = np.fmax.reduce(relative, initial=0)  # fmax skips the NaN of 0 / 0.
+        # A longdouble is rounded up, so that it still passes as an rtol.
+        return math.nextafter(largest, math.inf) if float(largest) < largest else float(largest)
 
     def quartered(self) -> tuple[Array, Array]:
         """A quarter of the error and of the magnitude, at the positions where one `overflowed`."""

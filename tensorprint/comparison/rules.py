@@ -3,65 +3,39 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 import numbers
-from collections.abc import Callable, Sequence
 from fractions import Fraction
-from typing import Any, ClassVar, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from tensorprint import dtypes
-from tensorprint.comparison.pair import Pair, as_floats
-from tensorprint.dtypes import Array
+from tensorprint.comparison.allowance import Allowance, as_float
+from tensorprint.comparison.judges import Judge, SameBits, WithinAllowance, WithinUlps
+from tensorprint.comparison.norms import Norms, exact_norms
+from tensorprint.dtypes import DType
 from tensorprint.errors import BadTypeError, BadValueError
 from tensorprint.sources.base import Source
+from tensorprint.summary.moments import nearest_float
 
-
-class Judgement(NamedTuple):
-    bad: Array
-    excess: Array  # how far each finite pair is beyond its allowance
-    tally: tuple[float, ...] = ()  # sums for the rule's tests of the whole tensor
+# torch.testing's (rtol, atol), by the format of a float or of a complex number's parts.
+_DEFAULT_TOLERANCES = {
+    "FP128": (1e-7, 1e-7),
+    "FP64": (1e-7, 1e-7),
+    "FP32": (1.3e-6, 1e-5),
+    "FP16": (1e-3, 1e-5),
+    "BF16": (1.6e-2, 1e-5),
+}
 
 
 class Rule:
-    _passes_equal_values: ClassVar[bool] = True  # so that they need not be judged
-    _checks_dtype: ClassVar[bool] = True
-    _is_adjustable: ClassVar[bool] = True  # For a standard, suggesting a looser check is no help.
-
-    def _judge(self, pair: Pair, equal_nan: bool) -> Judgement:
-        excess = pair.error if pair.is_text else self._excess(pair)
-        bad = excess > 0
-        if pair.nonfinite.size:
-            a, e = pair.a[pair.nonfinite], pair.e[pair.nonfinite]
-            bad[pair.nonfinite] = (a != e) & ~self._accepts_nan(np.isnan(a), np.isnan(e), equal_nan)
-        return Judgement(bad, excess)
-
-    def _excess(self, pair: Pair) -> Array:
+    def _bind(self, actual: Source, expected: Source, equal_nan: bool) -> Judge:
         raise NotImplementedError
 
-    def _accepts_nan(self, actual: Array, expected: Array, equal_nan: bool) -> Array:
-        accepted: Array = actual & expected & equal_nan
-        return accepted
-
-    def _name(self) -> str:
-        """What failing elements are outside of."""
-        raise NotImplementedError
-
-    def _sure_tolerance(self) -> tuple[float, float] | None:
-        """An rtol and atol within which every pair passes, for the quick screens."""
-        return None
-
-    def _operands(self, actual: Source, expected: Source) -> Sequence[Source]:
-        """More tensors of the same shape that the rule reads, such as bounds."""
-        return ()
-
-    def _breaches(self, tally: Sequence[float], size: int) -> list[str]:
-        """The tests of the whole tensor that failed."""
-        return []
-
-    def _bound(self, pair: Pair) -> str | None:
-        """What one element was allowed, where the rule's name does not tell."""
+    def _flags(self) -> list[str] | None:
+        """The same rule as flags of the command, if it has any."""
         return None
 
 
@@ -74,38 +48,13 @@ def _check_amount(rule: Rule, name: str, *, whole: bool = False, finite: bool = 
     ):
         raise BadTypeError(f"{name}={value!r} is not {'an integer' if whole else 'a number'}")
     amount: Any = value if isinstance(value, int) else float(value)
-    if not amount >= 0 or (finite and _as_float(amount) == math.inf):
+    if not amount >= 0 or (finite and as_float(amount) == math.inf):
         raise BadValueError(f"{name}={value!r} is not allowed; use a finite number of 0 or more")
     object.__setattr__(rule, name, amount)
 
 
 def _amount_text(amount: float) -> str:
     return repr(amount).removesuffix(".0")
-
-
-def _as_float(amount: float) -> float:
-    return float(amount) if amount < 2**1023 * 1.9999999999999998 else math.inf
-
-
-def _beyond_allowance(pair: Pair, rtol: float, atol: float, combine: Callable[..., Any]) -> Array:
-    """`error - combine(rtol * |e|, atol)`, with the right sign even where floats give out."""
-    error = pair.error if pair.error.dtype.kind == "f" else as_floats(pair.error)
-    excess = pair.buffer("excess", error.dtype)
-    if rtol:
-        np.multiply(pair.magnitude, rtol, out=excess)
-        np.subtract(error, combine(excess, _as_float(atol), out=excess), out=excess)
-    else:
-        np.subtract(error, _as_float(atol), out=excess)
-    if pair.overflowed.size:
-        quarter_error, quarter_size = pair.quartered()
-        quarter_atol = quarter_error.dtype.type(atol // 4 if isinstance(atol, int) else atol / 4)
-        excess[pair.overflowed] = 4 * (quarter_error - combine(quarter_size * rtol, quarter_atol))
-    if pair.error.dtype.kind != "f" and atol != math.inf:
-        rounded = (error >= 2**53) | ((pair.magnitude >= 2**53) & (rtol > 0))
-        for nth in np.flatnonzero(rounded & ~(np.abs(excess) > error * 2.0**-48)).tolist():
-            allowance = combine(Fraction(rtol) * abs(int(pair.e[nth])), Fraction(atol))
-            excess[nth] = min(max(int(pair.error[nth]) - allowance, -1), 2**1000)
-    return excess
 
 
 @dataclasses.dataclass(frozen=True)
@@ -123,14 +72,12 @@ class Tolerance(Rule):
         _check_amount(self, "rtol", finite=True)
         _check_amount(self, "atol")
 
-    def _excess(self, pair: Pair) -> Array:
-        return _beyond_allowance(pair, self.rtol, self.atol, np.add)
+    def _bind(self, actual: Source, expected: Source, equal_nan: bool) -> Judge:
+        name = f"rtol={_amount_text(self.rtol)}, atol={_amount_text(self.atol)}"
+        return WithinAllowance(name, equal_nan, Allowance(self.rtol, self.atol))
 
-    def _name(self) -> str:
-        return f"rtol={_amount_text(self.rtol)}, atol={_amount_text(self.atol)}"
-
-    def _sure_tolerance(self) -> tuple[float, float]:
-        return self.rtol, min(self.atol, 1e300)
+    def _flags(self) -> list[str]:
+        return [f"--rtol={self.rtol}", f"--atol={self.atol}"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -150,17 +97,9 @@ class ErrorSpec(Rule):
         _check_amount(self, "abs")
         _check_amount(self, "rel", finite=True)
 
-    def _excess(self, pair: Pair) -> Array:
-        return _beyond_allowance(pair, self.rel, self.abs, np.maximum)
-
-    def _accepts_nan(self, actual: Array, expected: Array, equal_nan: bool) -> Array:
-        return expected if self.relaxed_nans else actual & expected
-
-    def _name(self) -> str:
-        return f"both abs={_amount_text(self.abs)} and rel={_amount_text(self.rel)}"
-
-    def _sure_tolerance(self) -> tuple[float, float]:
-        return (0, min(self.abs, 1e300)) if self.abs else (self.rel, 0)
+    def _bind(self, actual: Source, expected: Source, equal_nan: bool) -> Judge:
+        name = f"both abs={_amount_text(self.abs)} and rel={_amount_text(self.rel)}"
+        return WithinAllowance(name, True, Allowance(self.rel, self.abs, True), self.relaxed_nans)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -176,15 +115,11 @@ class Ulp(Rule):
     def __post_init__(self) -> None:
         _check_amount(self, "n", whole=True)
 
-    def _excess(self, pair: Pair) -> Array:
-        ulps = pair.ulps()
-        return np.where(ulps > self.n, np.maximum(as_floats(ulps) - _as_float(self.n), 1), 0)
+    def _bind(self, actual: Source, expected: Source, equal_nan: bool) -> Judge:
+        return WithinUlps(self.n, equal_nan)
 
-    def _name(self) -> str:
-        return f"{self.n} ulp"
-
-    def _sure_tolerance(self) -> tuple[float, float]:
-        return 0, 0
+    def _flags(self) -> list[str]:
+        return [f"--ulp={self.n}"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -195,28 +130,46 @@ class Bitwise(Rule):
     False
     """
 
-    _passes_equal_values: ClassVar[bool] = False
+    def _bind(self, actual: Source, expected: Source, equal_nan: bool) -> Judge:
+        return SameBits("the same bits", equal_nan)
 
-    def _judge(self, pair: Pair, equal_nan: bool) -> Judgement:
-        dtype = pair.actual.dtype
-        if dtype == pair.expected.dtype and dtype.itemsize in (1, 2, 4, 8) and not dtype.hasobject:
-            bad = dtypes.codes(pair.actual) != dtypes.codes(pair.expected)
-        elif pair.is_text or pair.is_integer:
-            bad = pair.error != 0
-        else:
-            bad = _floats_differ(pair.a.real, pair.e.real)
-            if pair.a.dtype.kind == "c":
-                bad |= _floats_differ(pair.a.imag, pair.e.imag)
-        return Judgement(bad, as_floats(pair.error))
-
-    def _name(self) -> str:
-        return "the same bits"
+    def _flags(self) -> list[str]:
+        return ["--bitwise"]
 
 
-def _floats_differ(left: Array, right: Array) -> Array:
-    if left.itemsize == 8:
-        differ = dtypes.codes(left) != dtypes.codes(right)
-    else:  # A longdouble is padded with bytes that hold anything, so go by its value and sign.
-        differ = (left != right) & ~(np.isnan(left) & np.isnan(right))
-        differ |= np.signbit(left) != np.signbit(right)
-    return np.asarray(differ)
+@dataclasses.dataclass(frozen=True)
+class RelativeL2(Rule):
+    """The norm of the difference is at most `limit` times the norm of expected.
+
+    If it is not, the mismatches are the elements that are off by over `limit` times expected's
+    root mean square. A NaN or inf mismatch fails it too.
+
+    >>> tp.compare([3.0, 4.04], [3.0, 4.0], RelativeL2(0.01)).ok
+    True
+    """
+
+    limit: float
+
+    def __post_init__(self) -> None:
+        _check_amount(self, "limit", finite=True)
+
+    def _bind(self, actual: Source, expected: Source, equal_nan: bool) -> Judge:
+        name, share = f"a relative L2 error of {_amount_text(self.limit)}", math.inf
+        norms = exact_norms(actual, expected) if actual.shape == expected.shape else Norms()
+        allowed = Fraction(self.limit) ** 2 * norms.expected
+        if is_over := norms.difference > allowed:
+            share = nearest_float(allowed / norms.count, root=True)
+        judge = WithinAllowance(name, equal_nan, Allowance(0, share))
+        judge.norm_limit, judge.is_over_norm_limit, judge.strictness = self.limit, is_over, "close"
+        return judge
+
+    def _flags(self) -> list[str]:
+        return [f"--rel-l2={self.limit}"]
+
+
+@functools.cache
+def default_tolerance(left: DType, right: DType) -> Tolerance:
+    """The looser of the two dtypes' defaults."""
+    formats = (dtypes.info(dtype).format for dtype in (left, right))
+    defaults = [_DEFAULT_TOLERANCES.get(fmt.short_name if fmt else "", (0, 0)) for fmt in formats]
+    return Tolerance(*map(max, zip(*defaults, strict=True)))

@@ -12,31 +12,31 @@ from tensorprint.scratch import scratch
 def distances(actual: Array, expected: Array, a: Array, e: Array, nonfinite: Array) -> Array:
     """In actual's format, from the values as stored and as widened. Of complex: the further part."""
     described = dtypes.info(actual.dtype)
-    layout = described.format
-    assert layout is not None
-    if actual.dtype == expected.dtype and described.kind == "float" and layout.bits <= 64:
-        return between_codes(dtypes.codes(actual), dtypes.codes(expected), layout)
+    fmt = described.format
+    assert fmt is not None
+    if actual.dtype == expected.dtype and described.kind == "float" and fmt.bits <= 64:
+        return between_codes(dtypes.codes(actual), dtypes.codes(expected), fmt)
     if actual.dtype == np.float32 and e.dtype == np.float64:  # The usual kind of reference.
         nearest = scratch("nearest", e.size, np.float32)
         nearest[...] = e
         if np.isfinite(nearest).all():
-            return between_codes(dtypes.codes(actual), dtypes.codes(nearest), layout)
+            return between_codes(dtypes.codes(actual), dtypes.codes(nearest), fmt)
     if nonfinite.size:
         a, e = a.copy(), e.copy()
         a[nonfinite] = e[nonfinite] = 0
     parts = [(a.real, e.real), (a.imag, e.imag)] if a.dtype.kind == "c" else [(a, e)]
-    ranked = [(_ordinals(x, layout), _ordinals(y, layout)) for x, y in parts]
+    ranked = [(_ordinals(x, fmt), _ordinals(y, fmt)) for x, y in parts]
     gaps = [np.maximum(x, y) - np.minimum(x, y) for x, y in ranked]
     gaps = [gap if gap.dtype == object else gap.view(np.uint64) for gap in gaps]
     return gaps[0] if len(gaps) == 1 else np.maximum(*gaps)
 
 
-def between_codes(left: Array, right: Array, layout: FloatFormat) -> Array:
+def between_codes(left: Array, right: Array, fmt: FloatFormat) -> Array:
     """Codes are a sign and a magnitude, and the magnitudes are in the order of the values.
 
     The result is in a scratch buffer.
     """
-    signed, sign_bit = np.dtype(f"i{left.itemsize}"), layout.bits - layout.signed
+    signed, sign_bit = np.dtype(f"i{left.itemsize}"), fmt.bits - fmt.signed
     below_sign = left.dtype.type(2**sign_bit - 1)
     gaps, other, opposite = (scratch(f"ulp {nth}", left.size, left.dtype) for nth in range(3))
     np.bitwise_and(left, below_sign, out=gaps)
@@ -56,15 +56,15 @@ def between_codes(left: Array, right: Array, layout: FloatFormat) -> Array:
     return gaps
 
 
-def _ordinals(values: Array, layout: FloatFormat) -> Array:
+def _ordinals(values: Array, fmt: FloatFormat) -> Array:
     """The signed rank, from zero, of the nearest value of the format."""
     sizes = np.abs(values)
-    if sizes.dtype == np.float64 and layout.mantissa_bits < 52:
+    if sizes.dtype == np.float64 and fmt.mantissa_bits < 52:
         # A normal float64's code is its rank already, but for the extra bits and the exponent's bias.
-        dropped, ranks = 52 - layout.mantissa_bits, sizes.view(np.int64)
-        tiny = np.flatnonzero(sizes < layout.smallest_normal)
-        tiny_ranks = np.rint(sizes[tiny] / (layout.smallest_normal * layout.epsilon))
-        ranks -= (1022 + layout.min_exponent) << 52
+        dropped, ranks = 52 - fmt.mantissa_bits, sizes.view(np.int64)
+        tiny = np.flatnonzero(sizes < fmt.smallest_normal)
+        tiny_ranks = np.rint(sizes[tiny] / (fmt.smallest_normal * fmt.epsilon))
+        ranks -= (1022 + fmt.min_exponent) << 52
         ranks += (ranks >> dropped & 1) + (2 ** (dropped - 1) - 1)  # To nearest, ties to even.
         ranks >>= dropped
         ranks[tiny] = tiny_ranks
@@ -72,12 +72,12 @@ def _ordinals(values: Array, layout: FloatFormat) -> Array:
         ranks ^= signs
         ranks -= signs
         return ranks
-    gap = layout.spacing(sizes)
-    binades = np.frexp(gap)[1] - 1 - (layout.min_exponent - layout.mantissa_bits)
+    gap = fmt.spacing(sizes)
+    binades = np.frexp(gap)[1] - 1 - (fmt.min_exponent - fmt.mantissa_bits)
     steps = np.rint(sizes / gap)
-    if layout.bits <= 64 and binades.max(initial=0) < 2 ** (63 - layout.mantissa_bits) - 2:
-        ranks = (binades.astype(np.int64) << layout.mantissa_bits) + steps.astype(np.int64)
+    if fmt.bits <= 64 and binades.max(initial=0) < 2 ** (63 - fmt.mantissa_bits) - 2:
+        ranks = (binades.astype(np.int64) << fmt.mantissa_bits) + steps.astype(np.int64)
     else:
         pairs = zip(binades.tolist(), steps, strict=True)
-        ranks = np.array([(n << layout.mantissa_bits) + int(step) for n, step in pairs], object)
+        ranks = np.array([(n << fmt.mantissa_bits) + int(step) for n, step in pairs], object)
     return np.where(values < 0, -ranks, ranks)

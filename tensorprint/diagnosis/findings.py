@@ -1,19 +1,30 @@
-"""What diagnosis returns."""
+"""What diagnosis returns. `reports.causes` makes sentences of it."""
 
 from __future__ import annotations
 
-import dataclasses
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+PLACE_KINDS = ("region", "periodic")  # They say where, and not why.
 
 
-@dataclasses.dataclass(frozen=True)
-class Finding:
-    """A cause that was checked against the data. `docs/diagnosis.md` lists the kinds."""
+class Cause(NamedTuple):
+    """A claim that held. `statement` and `advice` are templates: see `fitting.words`."""
 
     kind: str
-    message: str
+    statement: str
+    expression: str
+    advice: str
+    facts: Mapping[str, Any]
+    is_local: bool  # whether it fails for the elements that pass
+    explained: int  # of the mismatches; an estimate if `is_sampled`
+    mismatches: int
+    is_sampled: bool
+    holds_for: int | None = None  # of all elements, for a rule about them all
 
 
 class Diagnosis(NamedTuple):
-    findings: tuple[Finding, ...] = ()
-    remark: str = ""  # with no finding: what was ruled out
+    causes: tuple[Cause, ...] = ()
+    ruled_out: tuple[str, ...] = ()
+    untested: tuple[str, ...] = ()  # neither shown nor ruled out
+    remark: str = ""  # something that is no cause, but worth knowing

@@ -107,11 +107,11 @@ class CellFormat:
         imaginaries = self._float_texts(wide.imag, described.format)
         return list(map(complex_text, reals, imaginaries))
 
-    def _float_texts(self, wide: Array, layout: FloatFormat) -> list[str]:
+    def _float_texts(self, wide: Array, fmt: FloatFormat) -> list[str]:
         finite_text: Callable[[Any, Any], str] = _FINITE_TEXT[self._style]
-        setting = layout if self._style == "shortest" else self._config.float_precision
+        setting = fmt if self._style == "shortest" else self._config.float_precision
         return [
-            finite_text(value, setting) if finite else nonfinite_text(value, layout, self._config)
+            finite_text(value, setting) if finite else nonfinite_text(value, fmt, self._config)
             for value, finite in zip(wide.tolist(), np.isfinite(wide).tolist(), strict=True)
         ]
 
@@ -124,11 +124,11 @@ _FINITE_TEXT: dict[str, Callable[[Any, Any], str]] = {
 }
 
 
-def nonfinite_text(value: Any, layout: FloatFormat, config: TensorPrintConfig) -> str:
+def nonfinite_text(value: Any, fmt: FloatFormat, config: TensorPrintConfig) -> str:
     sign = "-" if math.copysign(1, value) < 0 else ""
     if math.isinf(value):
         return sign + config.inf_str
-    return (sign if config.signed_nan and layout.nan_codes == "signed" else "") + config.nan_str
+    return (sign if config.signed_nan and fmt.nan_codes == "signed" else "") + config.nan_str
 
 
 def complex_text(real: str, imaginary: str) -> str:

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Iterable
 from html import escape
 
-from tensorprint.formatting import cells
-from tensorprint.formatting.styles import Line, Role
-from tensorprint.formatting.table import Table
+from tensorprint.formatting.styles import Line, Role, Span
+from tensorprint.formatting.table import Table, body_spans
 
 # The page's own text and background colours are inherited, and ours are mid-tones, so that all
 # of it reads in a light theme and in a dark one.
@@ -49,7 +47,7 @@ def side_by_side(parts: Iterable[str]) -> str:
 
 
 def preformatted(lines: Iterable[Line], *, wrap: bool = False) -> str:
-    def span(text: str, role: Role) -> str:
+    def span(text: str, role: Role, shade: int | None) -> str:
         return escape(text) if role == "plain" else _element("span", text, role)
 
     body = "\n".join("".join(itertools.starmap(span, line)) for line in lines)
@@ -57,44 +55,30 @@ def preformatted(lines: Iterable[Line], *, wrap: bool = False) -> str:
 
 
 def table_html(table: Table) -> str:
-    """One `<table>` for each shown slice, with true indices in the margins."""
-    window, config = table.window, table.config
-    shown = [
-        _element("td", text, role)
-        for _, values in window.pieces()
-        for text, role in zip(
-            table.cells.texts(values.ravel()), cells.roles(values.ravel()), strict=True
-        )
-    ]
-
-    def row(label: object, fields: list[str]) -> str:
-        if window.cols.skipped:
-            fields.insert(len(window.cols.head), _element("th", config.row_skip_val))
-        return f"<tr>{_element('th', str(label)) if window.rank > 1 else ''}{''.join(fields)}</tr>"
-
-    parts, width = [], window.cols.size
-    for nth in range(window.slices.size):
-        starts = range(nth * math.prod(window.shape[1:]), len(shown), width)[: window.rows.size]
-        rows = [
-            row(window.row_index(n), shown[start : start + width]) for n, start in enumerate(starts)
-        ]
-        if window.rows.skipped:
-            rows.insert(
-                len(window.rows.head), row("", [_element("th", config.matrix_row_skip_val)] * width)
-            )
-        if window.rank:
-            rows.insert(
-                0, row("", [_element("th", str(window.col_index(n))) for n in range(width)])
-            )
-        caption = (
-            _element("caption", f"slice {window.slice_label(nth)}")
-            if table.has_slice_headings
-            else ""
-        )
-        parts.append(f"<table>{caption}{''.join(rows)}</table>")
-        if window.slices.skipped and nth == len(window.slices.head) - 1:
-            parts.append(_element("pre", table.skipped_slices(), "faint"))
+    """One `<table>` for each shown slice."""
+    lines: list[list[Span]] = []
+    for span in body_spans(table, styled=True):
+        if span.role != "gap":
+            lines[-1].append(span)
+        elif span.text.startswith("\n"):
+            lines += [[] for _ in range(span.text.count("\n"))]
+    parts = []
+    for is_filled, section in itertools.groupby(lines, bool):
+        rows = "".join(map(_row_html, section)) if is_filled else ""
+        parts.append(rows and f"<table>{rows}</table>")
     return f'<div style="overflow-x:auto;max-width:100%">{"".join(parts)}</div>'
+
+
+def _row_html(line: Line) -> str:
+    if line[0].role == "title":
+        return _element("caption", line[0].text)
+    cells = (
+        _element("th", each.text.strip())
+        if each.role == "faint" or each.text.isspace()
+        else _element("td", each.text.strip(), each.role)
+        for each in line
+    )
+    return f"<tr>{''.join(cells)}</tr>"
 
 
 def _element(tag: str, text: str, role: Role = "plain") -> str:

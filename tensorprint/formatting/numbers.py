@@ -36,17 +36,17 @@ def automatic(value: Any, precision: int) -> str:
     return scientific(value, 0) if value and not text.strip("-0.") else text
 
 
-def shortest(value: Any, layout: FloatFormat) -> str:
+def shortest(value: Any, fmt: FloatFormat) -> str:
     """The fewest digits that read back as `value` in its format, with all its integer digits."""
     size = abs(value)
     if size < 1e16 and size == int(size):
         return fixed(value, 0)
-    if layout.bits > 64 or layout.mantissa_bits in _NUMPY_TYPES:
-        typed = _NUMPY_TYPES.get(layout.mantissa_bits, np.longdouble)(size)
+    if fmt.bits > 64 or fmt.mantissa_bits in _NUMPY_TYPES:
+        typed = _NUMPY_TYPES.get(fmt.mantissa_bits, np.longdouble)(size)
         mantissa, _, power = np.format_float_scientific(typed, unique=True, trim="-").partition("e")
         digits, exponent = mantissa.replace(".", ""), int(power)
     else:
-        digits, exponent = _narrow_digits(size, layout)
+        digits, exponent = _narrow_digits(size, fmt)
     sign = "-" if value < 0 else ""
     if size >= 1e16 or exponent < -4:
         return f"{sign}{digits[0]}{'.' * (len(digits) > 1)}{digits[1:]}e{exponent:+03d}"
@@ -74,11 +74,11 @@ def _trimmed(text: str) -> str:
 
 
 @lru_cache(maxsize=2**16)
-def _narrow_digits(size: float, layout: FloatFormat) -> tuple[str, int]:
+def _narrow_digits(size: float, fmt: FloatFormat) -> tuple[str, int]:
     """Digits and exponent of the shortest decimal that is nearer to `size` than to a neighbour."""
     fraction, power = math.frexp(size)
-    gap = 2.0 ** (max(power - 1, layout.min_exponent) - layout.mantissa_bits)
-    at_binade_start = fraction == 0.5 and power - 1 > layout.min_exponent
+    gap = 2.0 ** (max(power - 1, fmt.min_exponent) - fmt.mantissa_bits)
+    at_binade_start = fraction == 0.5 and power - 1 > fmt.min_exponent
     low, high = size - gap / (4 if at_binade_start else 2), size + gap / 2
     wins_ties = size / gap % 2 == 0
     for precision in range(17):

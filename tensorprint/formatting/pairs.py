@@ -102,7 +102,7 @@ class PairFormat:
         return self._finished(texts)
 
     def _last_resort(self, pair: tuple[Any, Any]) -> tuple[str, str]:
-        if all(layout is not None for layout in self._formats):
+        if all(fmt is not None for fmt in self._formats):
             return self._pair(pair, numbers.significant, _MOST_DIGITS)
         # Texts that were cut to one width, or 1 and "1": show them from where they part.
         left, right = map(repr, pair)
@@ -119,8 +119,8 @@ class PairFormat:
         return self._value(pair[0], 0, write, digits), self._value(pair[1], 1, write, digits)
 
     def _value(self, value: Any, side: int, write: Writer, digits: int) -> str:
-        layout = self._formats[side]
-        if layout is None:
+        fmt = self._formats[side]
+        if fmt is None:
             return cells.text_cell(value)
         if isinstance(value, complex | np.complexfloating):
             return cells.complex_text(
@@ -129,7 +129,7 @@ class PairFormat:
         return (
             write(value, digits)
             if abs(value) < math.inf
-            else cells.nonfinite_text(value, layout, self._config)
+            else cells.nonfinite_text(value, fmt, self._config)
         )
 
     def _finished(self, texts: Iterable[tuple[str, str]]) -> list[tuple[str, str]]:

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import operator
 import os
-from collections.abc import Iterable, Sequence
+import textwrap
+from collections.abc import Iterable, Iterator, Sequence
 from typing import IO, Literal, NamedTuple, TypeAlias
 
 from tensorprint.config import TensorPrintConfig
-from tensorprint.formatting.text import display_width, left_aligned, right_aligned
+from tensorprint.formatting.text import FIRM_SPACE, display_width, left_aligned, right_aligned
 
-Role: TypeAlias = Literal["plain", "nan", "inf", "zero", "faint", "heading", "bad", "good", "cause"]
+Role: TypeAlias = Literal[
+    "plain", "nan", "inf", "zero", "faint", "heading", "bad", "good", "cause", "gap", "title"
+]
 
 _ANSI = {
     "nan": "1;31", "inf": "1;35", "zero": "2", "faint": "2",
@@ -23,7 +27,8 @@ SHADE_STEPS = len(_SHADES) // 2
 
 class Span(NamedTuple):
     text: str
-    role: Role = "plain"
+    role: Role = "plain"  # A "gap" is a table's ruling, and a "title" heads a slice of it.
+    shade: int | None = None  # from -SHADE_STEPS to SHADE_STEPS
 
 
 Line: TypeAlias = list[Span]
@@ -40,20 +45,41 @@ def wants_color(config: TensorPrintConfig, file: IO[str] | None) -> bool:
     return hasattr(file, "isatty") and file.isatty() and os.environ.get("TERM") != "dumb"
 
 
-def paint(text: str, role: Role) -> str:
-    return f"\x1b[{_ANSI[role]}m{text}\x1b[0m" if role != "plain" and text else text
+def painted(span: Span) -> str:
+    """The one place where ANSI is written."""
+    look = _ANSI.get(span.role)
+    if span.shade is not None:
+        foreground = 231 if abs(span.shade) == SHADE_STEPS else 16
+        look = f"38;5;{foreground};48;5;{_SHADES[span.shade + SHADE_STEPS]}"
+    return f"\x1b[{look}m{span.text}\x1b[0m" if look and span.text else span.text
 
 
-def shade(text: str, level: int) -> str:
-    """`text` on the background for a level of -SHADE_STEPS to SHADE_STEPS."""
-    foreground = 231 if abs(level) == SHADE_STEPS else 16
-    return f"\x1b[38;5;{foreground};48;5;{_SHADES[level + SHADE_STEPS]}m{text}\x1b[0m"
+def written(spans: Iterable[Span], color: bool) -> Iterator[str]:
+    return map(painted if color else operator.itemgetter(0), spans)
 
 
 def to_text(lines: Iterable[Line], color: bool) -> str:
-    return "\n".join(
-        "".join(paint(*span) if color else span.text for span in line) for line in lines
-    )
+    return "\n".join("".join(written(line, color)) for line in lines)
+
+
+def folded(label: str, sentence: str, width: int, role: Role = "plain") -> list[Line]:
+    """A sentence after a styled label, folded at spaces that are not firm, where those will do."""
+    lines = [label]
+    for word in sentence.split(" "):
+        is_too_long = display_width(word) > width - 2
+        for part in (
+            textwrap.wrap(word.replace(FIRM_SPACE, " "), width - 2) if is_too_long else [word]
+        ):
+            if lines[-1] and display_width(lines[-1] + part) >= width:
+                lines.append(" ")
+            lines[-1] += f" {part}" if lines[-1] else part
+    first, *rest = (line.replace(FIRM_SPACE, " ") for line in lines)
+    return [[Span(label, role), Span(first[len(label) :])], *([Span(line)] for line in rest)]
+
+
+def paragraphs(sections: Iterable[Sequence[Line]]) -> list[Line]:
+    """The sections that are not empty, with a blank line between them."""
+    return [line for section in sections if section for line in ([], *section)][1:]
 
 
 def line_width(line: Line) -> int:
@@ -80,6 +106,21 @@ def aligned(rows: Sequence[Sequence[Span]], alignment: str, gap: str = "  ") -> 
                 line += [Span(align(cell.text, width), cell.role), Span(gap)]
         lines.append(stripped(line))
     return lines
+
+
+def clipped(line: Line, width: int) -> Line:
+    """`line`, ending in dots where it would pass `width`."""
+    if line_width(line) <= width:
+        return line
+    kept: Line = []
+    for span in line:
+        room, part = width - 3 - line_width(kept), span.text
+        while display_width(part := part[:room]) > room:
+            part = part[:-1]
+        kept.append(span._replace(text=part))
+        if part != span.text:
+            break
+    return [*kept, Span("...", "faint")]
 
 
 def stripped(line: Line) -> Line:

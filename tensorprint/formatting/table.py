@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import Any
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
 
 from tensorprint.config import TensorPrintConfig
 from tensorprint.dtypes import Array
 from tensorprint.errors import TensorPrintError, first_line
-from tensorprint.formatting import cells, styles, text
+from tensorprint.formatting import cells, text
 from tensorprint.formatting.cells import CellFormat
-from tensorprint.formatting.styles import Role
+from tensorprint.formatting.styles import Span, written
 from tensorprint.formatting.window import Window
 from tensorprint.nditer import Region
 from tensorprint.sources.base import Absent, Source
@@ -100,109 +101,139 @@ def _no_values(source: Source, reason: str) -> str:
     return text.escaped(f"({source.dtype_name}{where}, no values: {reason})")
 
 
-class TableWriter:
-    """Streams a table as plain or coloured text."""
+class Ruling(NamedTuple):
+    """How the lines of any table of values are laid out."""
 
-    def __init__(self, table: Table, color: bool) -> None:
-        self._table, self._config, self._color = table, table.config, color
-        self._skip = self._config.row_field_sep + self._paint(self._config.row_skip_val, "faint")
+    prefix: str
+    separator: str
+    margin: int  # for the rows' labels
+    width: int  # of each cell
 
-    def chunks(self) -> Iterator[str]:
-        """The text in bounded parts. Each line's break comes before it, so none ends the text."""
-        table = self._table
-        yield table.heading
-        if table.remark is not None:
-            yield f"\n{self._config.row_prefix}{self._config.row_field_sep}{table.remark}"
-            return
-        for part, values in table.window.pieces():
-            yield from self._piece(part, values)
+    def start(self, label: object = "") -> list[Span]:
+        spans = [Span(self.prefix, "gap")]
+        if self.margin:
+            spans.append(Span(str(label).rjust(self.margin), "faint" if label != "" else "plain"))
+        return spans
 
-    def _piece(self, part: Region, values: Array) -> Iterator[str]:
+    def fields(self, cells: Iterable[Span]) -> list[Span]:
+        gap = Span(self.separator, "gap")
+        padded = (Span(text.right_aligned(cell[0], self.width), *cell[1:]) for cell in cells)
+        return [span for cell in padded for span in (gap, cell)]
+
+    def labels(self, labels: Iterable[object]) -> list[Span]:
+        return self.fields(Span(str(label), "faint") for label in labels)
+
+
+def table_spans(table: Table, *, styled: bool) -> Iterator[Span]:
+    """The whole table. Each line's break comes before it. Unless `styled`, spans may be merged."""
+    yield Span(table.heading)
+    if table.remark is not None:
+        yield Span(f"\n{table.config.row_prefix}{table.config.row_field_sep}{table.remark}")
+    else:
+        yield from body_spans(table, styled=styled)
+
+
+def body_spans(table: Table, *, styled: bool) -> Iterator[Span]:
+    body = _Body(table, styled)
+    return itertools.chain.from_iterable(itertools.starmap(body.piece, table.window.pieces()))
+
+
+class _Body:
+    def __init__(self, table: Table, styled: bool) -> None:
+        self._table, self._styled, config = table, styled, table.config
+        self._ruling = Ruling(
+            f"\n{config.row_prefix}", config.row_field_sep, table.margin, table.width
+        )
+        self._skip = [Span(config.row_field_sep, "gap"), Span(config.row_skip_val, "faint")]
+
+    def piece(self, part: Region, values: Array) -> Iterator[Span]:
         table, window = self._table, self._table.window
         slices, rows, cols = (range(each.start, each.stop) for each in part)
-        lines = self._fields(values.reshape(-1, len(cols)), cols)
+        lines = self._lines(values.reshape(-1), cols)
         ends_rows = cols.stop == window.cols.size
-        last_head_row = len(window.rows.head) - 1 if window.rows.skipped else None
+        gap = len(window.rows.head) - rows.start
+        has_gap = window.rows.skipped and ends_rows and 0 < gap <= len(rows)
         last_head_slice = len(window.slices.head) - 1 if window.slices.skipped else None
-        start = f"\n{self._config.row_prefix}" if cols.start == 0 else ""
         for number, nth in enumerate(slices):
             if rows.start == cols.start == 0:
                 if table.has_slice_headings:
-                    yield ("\n\n" if nth else "\n") + table.slice_heading(nth)
+                    yield Span("\n\n" if nth else "\n", "gap")
+                    yield Span(table.slice_heading(nth), "title")
                 if table.has_indices:
                     yield from self._label_line(None)
             own = lines[number * len(rows) : (number + 1) * len(rows)]
-            if table.margin and cols.start == 0:
-                labels = (str(window.row_index(row)).rjust(table.margin) for row in rows)
-                own = [
-                    self._paint(label, "faint") + line
-                    for label, line in zip(labels, own, strict=True)
-                ]
-            if ends_rows and last_head_row is not None and last_head_row in rows:
-                split = rows.index(last_head_row) + 1
-                yield start + start.join(own[:split])
-                yield from self._label_line(self._config.matrix_row_skip_val)
-                own = own[split:]
-            if own:
-                yield start + start.join(own)
+            if has_gap:
+                yield from self._rows(own[:gap], rows, cols)
+                yield from self._label_line(table.config.matrix_row_skip_val)
+                yield from self._rows(own[gap:], rows[gap:], cols)
+            else:
+                yield from self._rows(own, rows, cols)
             if ends_rows and rows.stop == window.rows.size and nth == last_head_slice:
-                yield "\n\n" + self._paint(table.skipped_slices(), "faint")
+                yield Span("\n\n", "gap")
+                yield Span(table.skipped_slices(), "faint")
 
-    def _fields(self, values: Array, cols: range) -> list[str]:
-        """For each row, its cells, each after a separator, with the skip mark in its place."""
-        table, separator = self._table, self._config.row_field_sep
-        shown, flat = table.window.cols, values.reshape(-1)
+    def _rows(self, lines: list[Any], rows: range, cols: range) -> Iterator[Span]:
+        ruling, window = self._ruling, self._table.window
+        if lines and not (self._styled or ruling.margin or cols.start):
+            yield Span(ruling.prefix + ruling.prefix.join(lines))
+            return
+        for row, line in zip(rows, lines, strict=False):
+            if cols.start == 0:
+                yield from ruling.start(window.row_index(row))
+            yield from line if self._styled else [Span(line)]
+
+    def _lines(self, flat: Array, cols: range) -> list[Any]:
+        """For each row, its fields with the skip mark in its place: as spans, or unstyled, as text."""
+        table, shown, ruling = self._table, self._table.window.cols, self._ruling
         split = len(shown.head) - cols.start
-        skip = self._skip if shown.skipped and 0 < split <= len(cols) else ""
-        split = split if skip else 0
-        if not self._color and flat.size >= _VECTORISED_FROM:
-            joined = table.cells.matrix(flat, table.width, separator)
-            if joined is not None:
-                field = len(separator) + table.width
-                length, cut = field * len(cols), field * split
-                starts = range(0, len(joined), length)
-                return [joined[i : i + cut] + skip + joined[i + cut : i + length] for i in starts]
-        padded = [text.right_aligned(cell, table.width) for cell in table.cells.texts(flat)]
-        if self._color:
-            padded = self._colored(padded, flat)
-        fields = [separator + cell for cell in padded]
-        return [
-            "".join(fields[i : i + split]) + skip + "".join(fields[i + split : i + len(cols)])
-            for i in range(0, len(fields), len(cols))
-        ]
+        skip: Any = self._skip if shown.skipped and 0 < split <= len(cols) else []
+        fields: Any = None
+        if not self._styled and flat.size >= _VECTORISED_FROM:
+            fields = table.cells.matrix(flat, ruling.width, ruling.separator)
+        is_joined = fields is not None
+        unit = len(ruling.separator) + ruling.width if is_joined else 2
+        if is_joined:
+            skip = "".join(span.text for span in skip)
+        else:
+            fields = ruling.fields(self._cells(flat))
+        length, cut = unit * len(cols), unit * split if skip else 0
+        starts = range(0, len(fields), length)
+        lines = [fields[i : i + cut] + skip + fields[i + cut : i + length] for i in starts]
+        return (
+            lines
+            if is_joined or self._styled
+            else ["".join(written(line, False)) for line in lines]
+        )
 
-    def _colored(self, padded: list[str], values: Array) -> list[str]:
+    def _cells(self, values: Array) -> Iterable[Span]:
+        texts = self._table.cells.texts(values)
+        if not self._styled:
+            return map(Span, texts)
         roles = cells.roles(values)
-        if not self._config.heatmap:
-            return list(map(styles.paint, padded, roles))
-        return [
-            styles.shade(cell, level) if role in ("plain", "zero") else styles.paint(cell, role)
+        if not self._table.config.heatmap:
+            return map(Span, texts, roles)
+        return (
+            Span(cell, role, level if role in ("plain", "zero") else None)
             for cell, role, level in zip(
-                padded, roles, self._table.cells.shades(values), strict=True
+                texts, roles, self._table.cells.shades(values), strict=True
             )
-        ]
+        )
 
-    def _label_line(self, filler: str | None) -> Iterator[str]:
+    def _label_line(self, filler: str | None) -> Iterator[Span]:
         """The line that stands for skipped rows, or with no `filler`, the column numbers."""
-        table, window = self._table, self._table.window
-        yield f"\n{self._config.row_prefix}{' ' * table.margin}"
-        for columns in (
-            range(len(window.cols.head)),
-            range(len(window.cols.head), window.cols.size),
-        ):
+        window, ruling = self._table.window, self._ruling
+        yield from ruling.start()
+        split = len(window.cols.head)
+        for columns in (range(split), range(split, window.cols.size)):
             for start in range(0, len(columns), _LABELS_AT_ONCE):
                 part = columns[start : start + _LABELS_AT_ONCE]
                 if filler is None:
-                    yield "".join(self._label(str(window.col_index(nth))) for nth in part)
+                    yield from ruling.labels(map(window.col_index, part))
                 else:
-                    yield self._label(filler) * len(part)
+                    yield from ruling.labels([filler]) * len(part)
             if columns.start == 0 and window.cols.skipped:
-                yield self._skip
+                yield from self._skip
 
-    def _label(self, label: str) -> str:
-        return self._config.row_field_sep + self._paint(
-            text.right_aligned(label, self._table.width), "faint"
-        )
 
-    def _paint(self, piece: str, role: Role) -> str:
-        return styles.paint(piece, role) if self._color else piece
+def table_text(table: Table, color: bool) -> Iterator[str]:
+    return written(table_spans(table, styled=color), color)

@@ -6,6 +6,8 @@ from collections.abc import Iterable
 
 from tensorprint.sources.base import Absent, Source
 
+FIRM_SPACE = "\xa0"  # It never comes from a user, as `escaped` spells it out.
+
 
 def display_width(text: str) -> int:
     """The terminal columns that `text` takes."""
@@ -67,6 +69,11 @@ def percent(part: int, total: int) -> str:
 
 def bracketed(items: Iterable[object]) -> str:
     return f"[{', '.join(map(str, items))}]"
+
+
+def unbroken(text: str) -> str:
+    """`text` with spaces that no line is folded at, so that it can be pasted."""
+    return text.replace(" ", FIRM_SPACE)
 
 
 def index_text(index: Iterable[object]) -> str:

@@ -77,25 +77,25 @@ def _ordinary(random: np.random.Generator, dtype: DType, size: int) -> Array:
     return random.choice(usable, size, p=widths / widths.sum()).astype(dtype)
 
 
-def _floats(random: np.random.Generator, layout: FloatFormat, size: int) -> Array:
+def _floats(random: np.random.Generator, fmt: FloatFormat, size: int) -> Array:
     values = random.uniform(_LOW, _HIGH, size)
     # Towards zero, since the nearest value may lie outside the range.
-    return layout.rounded(values, truncate=True) if layout.bits < 64 else values
+    return fmt.rounded(values, truncate=True) if fmt.bits < 64 else values
 
 
 def _specials(dtype: DType) -> Array:
     described = dtypes.info(dtype)
-    layout = described.format
-    if layout is None:
+    fmt = described.format
+    if fmt is None:
         return np.array([0, *described.integer_range], described.wide).astype(dtype)
     one = np.longdouble(1)
-    normal = np.ldexp(one, layout.min_exponent)
-    largest = layout.largest if layout.bits <= 64 else np.finfo(np.longdouble).max
-    sizes = [normal, largest, *[np.inf] * layout.has_infinity]
-    sizes += [0, normal * layout.epsilon] if layout.mantissa_bits else []
+    normal = np.ldexp(one, fmt.min_exponent)
+    largest = fmt.largest if fmt.bits <= 64 else np.finfo(np.longdouble).max
+    sizes = [normal, largest, *[np.inf] * fmt.has_infinity]
+    sizes += [0, normal * fmt.epsilon] if fmt.mantissa_bits else []
     values: Array = np.array(
-        [*sizes, *[np.nan] * (layout.nan_codes != "none")],
-        np.longdouble if layout.bits > 64 else np.float64,
+        [*sizes, *[np.nan] * (fmt.nan_codes != "none")],
+        np.longdouble if fmt.bits > 64 else np.float64,
     )
-    values = np.concatenate([values, -values]) if layout.signed else values
+    values = np.concatenate([values, -values]) if fmt.signed else values
     return (values + 0j if described.kind == "complex" else values).astype(dtype)

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
-import traceback
-from collections.abc import Sequence
 
 from tensorprint.api.results import Comparison, MismatchError
-from tensorprint.formatting import text
+from tensorprint.config import resolve
+from tensorprint.formatting import styles
+from tensorprint.reports import runs
+from tensorprint.reports.records import KEYWORDS
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -17,50 +18,27 @@ class RunResult:
     ok: bool
     comparison: Comparison | None
     seed: int
-    _report: str
+    _run: runs.Run
+
+    @classmethod
+    def _of(cls, run: runs.Run) -> RunResult:
+        return cls(
+            run.ok, None if run.record is None else Comparison._of(run.record), run.seed, run
+        )
 
     def assert_ok(self) -> None:
         """Raise AssertionError with the report unless `ok`: a `MismatchError` if values differ."""
         __tracebackhide__ = True
         if self.comparison is not None and not self.comparison.ok:
-            raise MismatchError(self._report, self.comparison)
+            raise MismatchError(str(self), self.comparison)
         if not self.ok:
-            raise AssertionError(self._report)
+            raise AssertionError(str(self))
 
     def __bool__(self) -> bool:
         return self.ok
 
     def __str__(self) -> str:
-        return self._report
+        return styles.to_text(runs.report(self._run, resolve(None, {}), KEYWORDS), color=False)
 
     def __repr__(self) -> str:
-        return f"<RunResult {self._report.splitlines()[0]}>"
-
-
-def concluded(
-    subject: str,
-    seed: int,
-    comparison: Comparison | None,
-    problems: Sequence[str],
-    notes: Sequence[str] = (),
-) -> RunResult:
-    """A result that passes if there are no `problems`, each a paragraph of the report."""
-    headline = f"{'FAILED' if problems else 'Passed'}: {subject} (seed {seed})"
-    body = problems or ([] if comparison is None else [comparison.format(color=False)])
-    return RunResult(
-        not problems, comparison, seed, "\n\n".join(["\n".join([headline, *notes]), *body])
-    )
-
-
-def raised(side: str, error: BaseException) -> str:
-    """A paragraph for an exception, with the last frames of its traceback that are not ours."""
-    frames = traceback.extract_tb(error.__traceback__)
-    theirs = [
-        frame for frame in frames if "tensorprint/harness" not in frame.filename.replace("\\", "/")
-    ]
-    lines = "".join(
-        [*traceback.format_list(theirs[-4:]), *traceback.format_exception_only(error)]
-    ).splitlines()
-    return "\n".join(
-        [f"{side} raised {type(error).__name__}:", *(text.escaped(line) for line in lines[:40])]
-    )
+        return f"<RunResult {str(self).splitlines()[0]}>"

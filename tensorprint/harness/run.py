@@ -5,13 +5,11 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tensorprint import nditer
-from tensorprint.api.compare import compare_by
-from tensorprint.api.results import Comparison
 from tensorprint.comparison.criteria import Criteria
 from tensorprint.comparison.rules import Rule
 from tensorprint.dtypes import Array, info
@@ -21,12 +19,21 @@ from tensorprint.harness import onnx_model, stablehlo_model
 from tensorprint.harness.differential import realised
 from tensorprint.harness.inputs import fake_inputs
 from tensorprint.harness.model import Input, Model
-from tensorprint.harness.result import RunResult, concluded, raised
+from tensorprint.harness.result import RunResult
+from tensorprint.harness.runner import Side, run_sides
 from tensorprint.harness.specs import TensorSpec, check_specs
+from tensorprint.reports.runs import Run
+from tensorprint.reports.specs import faults
 from tensorprint.sources.readers.files import reading
 from tensorprint.sources.resolve import as_source
 
 _DEFAULT_LENGTH = 2  # of a symbolic axis: 1 would hide wrong broadcasting
+
+
+class Feeds(NamedTuple):
+    values: dict[str, Array]
+    assumed_sizes: dict[str, int]
+    unused: tuple[str, ...] = ()
 
 
 def run_model(
@@ -54,7 +61,7 @@ def run_model(
             )
     criteria = Criteria.checked(rule, None, None, equal_nan=True)
     return run_both(
-        opened, reference, *feeds_for(opened, inputs, {}, seed), criteria, optimize, seed
+        opened, reference, feeds_for(opened, inputs, {}, seed), criteria, optimize, seed
     )
 
 
@@ -80,10 +87,8 @@ def open_model(model: Any) -> Model:
         return stablehlo_model.StableHloModel(path.read_text("utf-8-sig"), str(path))
 
 
-def feeds_for(
-    model: Model, inputs: Any, dims: Mapping[str, int], seed: int
-) -> tuple[dict[str, Array], list[str]]:
-    """The model's inputs, checked or made up, and notes on what was assumed."""
+def feeds_for(model: Model, inputs: Any, dims: Mapping[str, int], seed: int) -> Feeds:
+    """The model's inputs, checked or made up."""
     required = [each for each in model.inputs if not each.is_optional]
     symbols = list(
         dict.fromkeys(n for each in required for n in each.shape or () if isinstance(n, str))
@@ -93,9 +98,8 @@ def feeds_for(
         raise BadValueError(f"the model has no symbolic size {unknown[0]!r}{hint}")
     if inputs is not None:
         return _checked_feeds(model, required, inputs, dims, seed)
-    assumed = ", ".join(f"{name}={_DEFAULT_LENGTH}" for name in symbols if name not in dims)
-    note = text.escaped(f"Symbolic sizes were taken as {assumed}; --dim or inputs= sets them.")
-    return _made_up_feeds(required, dims, seed), [note] if assumed else []
+    assumed = {name: _DEFAULT_LENGTH for name in symbols if name not in dims}
+    return Feeds(_made_up_feeds(required, dims, seed), assumed)
 
 
 def _made_up_feeds(
@@ -113,7 +117,7 @@ def _made_up_feeds(
 
 def _checked_feeds(
     model: Model, required: Sequence[Input], inputs: Any, dims: Mapping[str, int], seed: int
-) -> tuple[dict[str, Array], list[str]]:
+) -> Feeds:
     given = realised(inputs, seed)
     if not isinstance(inputs, Mapping) and not any(each.name in given for each in required):
         if len(given) != len(required):
@@ -138,14 +142,14 @@ def _checked_feeds(
                 lengths.setdefault(symbol, length)
     check = check_specs(sources, _specs(used, lengths))
     if not check.ok:
-        raise BadValueError(f"the inputs do not fit the model: {check._faults}")
+        raise BadValueError(f"the inputs do not fit the model: {faults(check._rows)}")
     feeds = {
         each.name: np.array(
             sources[each.name].read(nditer.whole(sources[each.name].shape)), order="C"
         )
         for each in used
     }
-    return feeds, [text.escaped(f"Unused inputs: {', '.join(check.unused)}.")] * bool(check.unused)
+    return Feeds(feeds, {}, check.unused)
 
 
 def _specs(inputs: Sequence[Input], lengths: Mapping[str, int]) -> list[TensorSpec]:
@@ -163,33 +167,15 @@ def _specs(inputs: Sequence[Input], lengths: Mapping[str, int]) -> list[TensorSp
 
 
 def run_both(
-    model: Model,
-    reference: Model,
-    feeds: Mapping[str, Array],
-    notes: Sequence[str],
-    criteria: Criteria,
-    optimize: bool,
-    seed: int,
+    model: Model, reference: Model, feeds: Feeds, criteria: Criteria, optimize: bool, seed: int
 ) -> RunResult:
-    def copies() -> dict[str, Array]:
-        return {name: values.copy() for name, values in feeds.items()}
-
-    sides: dict[str, Callable[[], dict[str, Any]]] = {
-        model.backend: lambda: model.run_backend(copies(), optimize),
-        reference.interpreter: lambda: reference.run_reference(copies()),
-    }
-    outputs, problems = [], []
-    for side, run in sides.items():
-        try:
-            with np.errstate(all="ignore"):
-                outputs.append(run())
-        except Exception as error:
-            problems.append(raised(side[0].upper() + side[1:], error))
-    comparison: Comparison | None = None
-    if not problems:
-        comparison = compare_by(outputs[0], outputs[1], criteria, diagnose=True)
-        problems = [] if comparison.ok else [comparison.format(color=False)]
-    subject = (
-        f"{model.backend}{'' if optimize else ', unoptimised,'} against {reference.interpreter}"
+    sides = (
+        (model.backend, lambda values: model.run_backend(values, optimize)),
+        (reference.interpreter, reference.run_reference),
     )
-    return concluded(subject, seed, comparison, problems, notes)
+    test, trusted = (
+        Side(name[0].upper() + name[1:], np.errstate(all="ignore")(run)) for name, run in sides
+    )
+    trials, record = run_sides(test, trusted, feeds.values, criteria)
+    names = model.backend + ", unoptimised," * (not optimize), reference.interpreter
+    return RunResult._of(Run(names, seed, trials, record, False, feeds.assumed_sizes, feeds.unused))

@@ -18,10 +18,9 @@ from tensorprint.errors import (
     BadTypeError,
     BadValueError,
     TensorPrintError,
-    did_you_mean,
 )
-from tensorprint.formatting import styles, text
-from tensorprint.formatting.styles import Span
+from tensorprint.formatting import styles
+from tensorprint.reports.specs import SpecRow, Typed, report
 from tensorprint.sources.readers.files import reading
 from tensorprint.sources.resolve import as_source
 
@@ -84,14 +83,13 @@ class SpecCheck:
     missing: tuple[str, ...]
     mismatched: tuple[str, ...]
     unused: tuple[str, ...]
-    _table: str = dataclasses.field(repr=False)
-    _faults: str = dataclasses.field(repr=False)  # in one line
+    _rows: tuple[SpecRow, ...] = dataclasses.field(repr=False)
 
     def __bool__(self) -> bool:
         return self.ok
 
     def __str__(self) -> str:
-        return self._table
+        return styles.to_text(report(self._rows), color=False)
 
 
 def load_specs(path: str | os.PathLike[str]) -> list[TensorSpec]:
@@ -178,50 +176,19 @@ def check_specs(given: Specs, wanted: Specs) -> SpecCheck:
         else side
         for side in (by_name(given), by_name(wanted))
     )
-    unused = [name for name in have if name not in want]
-    statuses = {name: _status(have.get(name), spec) for name, spec in want.items()} | dict.fromkeys(
-        unused, "unused"
-    )
-    missing = tuple(name for name in want if name not in have)
-    mismatched = tuple(name for name, status in statuses.items() if status.startswith("wrong"))
-    statuses |= {name: "missing" + did_you_mean(name, unused) for name in missing}
-    rows = [("name", "given", "wanted", "status")]
-    rows += [
-        (name, _described(have.get(name)), _described(want.get(name)), status)
-        for name, status in statuses.items()
-    ]
-    table = styles.aligned(
-        [[Span("  " + text.escaped(name)), *map(Span, rest)] for name, *rest in rows], "<<<<"
-    )
-    failures, total = len(missing) + len(mismatched), text.counted(len(want), "wanted tensor")
-    headline = (
-        f"Specs differ: {failures} of {total} {'is' if failures == 1 else 'are'} missing or wrong"
-        if failures
-        else f"Specs match: {total} given"
-    )
-    faults = (
-        f"{name!r} should be {wanted_text} ({status})"
-        for name, _, wanted_text, status in rows[1:]
-        if status not in ("ok", "unused")
+    rows = tuple(
+        SpecRow(name, _typed(have.get(name)), _typed(want.get(name))) for name in {**want, **have}
     )
     return SpecCheck(
-        not failures,
-        missing,
-        mismatched,
-        tuple(unused),
-        f"{headline}\n{styles.to_text(table, False)}",
-        "; ".join(faults),
+        not any(row.is_faulty for row in rows),
+        tuple(row.name for row in rows if row.given is None),
+        tuple(row.name for row in rows if row.is_faulty and row.given is not None),
+        tuple(row.name for row in rows if row.wanted is None),
+        rows,
     )
 
 
-def _status(given: TensorSpec | None, wanted: TensorSpec) -> str:
-    if given is None:
-        return "missing"
-    wrong = [
-        field for field in ("dtype", "shape") if getattr(given, field) != getattr(wanted, field)
-    ]
-    return f"wrong {' and '.join(wrong)}" if wrong else "ok"
-
-
-def _described(spec: TensorSpec | None) -> str:
-    return "-" if spec is None else text.escaped(f"{info(spec.dtype).name}{list(spec.shape)}")
+def _typed(spec: TensorSpec | None) -> Typed | None:
+    if spec is None:
+        return None
+    return info(spec.dtype).name + " (byte-swapped)" * (not spec.dtype.isnative), spec.shape

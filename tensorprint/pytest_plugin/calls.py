@@ -63,7 +63,7 @@ def _assertion_function(frame: FrameType) -> FailedCall | None:
         "tensorprint.api.compare",
     ):
         names = frame.f_locals
-        wanted = ("rule", "rtol", "atol", "equal_nan", "check_dtype", "outliers")
+        wanted = ("rule", "rtol", "atol", "equal_nan", "check_dtype", "outliers", "broadcast")
         criteria = {name: names[name] for name in wanted if name in names}
         return FailedCall(names["actual"], names["expected"], criteria, has_report="rule" in names)
     return None

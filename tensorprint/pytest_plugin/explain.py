@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from tensorprint import trees
-from tensorprint.api.compare import are_tensors, compare
-from tensorprint.comparison.criteria import Criteria, prepare
-from tensorprint.comparison.rules import Bitwise, Tolerance, Ulp
+from tensorprint.api.compare import compare
+from tensorprint.api.examining import Prepared
+from tensorprint.comparison.criteria import Criteria
 from tensorprint.errors import TensorPrintError
 from tensorprint.pytest_plugin.calls import FailedCall
 from tensorprint.pytest_plugin.dumps import save_failure
@@ -42,15 +42,17 @@ def _saved(folder: Path, test_id: str, sides: tuple[Any, Any], keywords: dict[st
     criteria = Criteria.checked(
         **{"rule": None, "rtol": None, "atol": None, "equal_nan": False, **keywords}
     )
-    if are_tensors(*sides):  # A Python list has no dtype of its own, but its dump will.
-        job = prepare(*sides, criteria)
-        sides = job.actual, job.expected
-        check_dtype = job.dtypes_differ or job.actual.dtype == job.expected.dtype
-        criteria = criteria._replace(rule=job.judge.rule, check_dtype=check_dtype)
+    # A Python list has no dtype of its own, but its dump will.
+    if (matchup := Prepared.of(*sides, criteria).matchups.get(None)) is not None:
+        sides = matchup.actual, matchup.expected
+        check_dtype = matchup.dtypes_differ or matchup.actual.dtype == matchup.expected.dtype
+        criteria = criteria._replace(rule=matchup.rule, check_dtype=check_dtype)
     paths = save_failure(folder, test_id, *sides)
-    command = shlex.join(["tensorprint", "diff", *map(str, paths), *_flags(criteria)])
-    has_flags = isinstance(criteria.rule, Tolerance | Ulp | Bitwise | None)
-    caveat = "" if has_flags else f", by the default rule ({criteria.rule!r} has no flags)"
+    rule_flags = [] if criteria.rule is None else criteria.rule._flags()
+    command = shlex.join(
+        ["tensorprint", "diff", *map(str, paths), *(rule_flags or ()), *_flags(criteria)]
+    )
+    caveat = f", by the default rule ({criteria.rule!r} has no flags)" if rule_flags is None else ""
     return f"Both sides are saved. To look again{caveat}:\n  {command}"
 
 
@@ -90,15 +92,9 @@ def _as_compared(call: FailedCall) -> tuple[Any, Any]:
 
 
 def _flags(criteria: Criteria) -> list[str]:
-    rule, flags = criteria.rule, []
-    if isinstance(rule, Tolerance):
-        flags = [f"--rtol={rule.rtol}", f"--atol={rule.atol}"]
-    elif isinstance(rule, Ulp):
-        flags = [f"--ulp={rule.n}"]
     switches = {
-        "--bitwise": isinstance(rule, Bitwise),
         "--equal-nan": criteria.equal_nan,
         "--ignore-dtype": not criteria.check_dtype,
         f"--outliers={criteria.outliers}": criteria.outliers,
     }
-    return [*flags, *(flag for flag, is_on in switches.items() if is_on)]
+    return [flag for flag, is_on in switches.items() if is_on]

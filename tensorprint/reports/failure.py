@@ -4,79 +4,114 @@ from __future__ import annotations
 
 import decimal
 import math
-import re
-import textwrap
 from collections.abc import Sequence
 from typing import Any
 
+from tensorprint.comparison.norms import Norms
 from tensorprint.comparison.outcome import Element, Outcome
 from tensorprint.config import TensorPrintConfig
 from tensorprint.diagnosis.findings import Diagnosis
 from tensorprint.formatting import numbers, text
 from tensorprint.formatting.pairs import PairFormat, with_bits
-from tensorprint.formatting.styles import Line, Role, Span, aligned, line_width
-from tensorprint.reports import places
+from tensorprint.formatting.styles import Line, Span, aligned, folded, line_width, paragraphs
+from tensorprint.reports import causes, places
+from tensorprint.reports.records import Leaf, Vocabulary
 from tensorprint.reports.summaries import summary_fields, type_text
+from tensorprint.sources.views import can_broadcast
 
-WIDTH = 100
+WIDTH, HEIGHT = 100, 60
 _LISTED = 3
-_EXPRESSION = re.compile(r"actual[^ ]*(?: [^ ]*[],])* ≈ .*?\.(?= |$)")
-_INDEX = re.compile(r"\[[^][]{,30}\]")
+_NORM_DOUBT = 1e-5  # The reported norms may be summed in float32.
+_NEAREST_COSINE = 1e-6  # A cosine gets the digits that tell it from 1, up to this gap.
 
 
-def report(outcome: Outcome, diagnosis: Diagnosis, config: TensorPrintConfig) -> list[Line]:
-    width = max(config.line_width or WIDTH, 40)
+def report_width(config: TensorPrintConfig) -> int:
+    return max(config.line_width or WIDTH, 40)
+
+
+def report(
+    leaf: Leaf, config: TensorPrintConfig, words: Vocabulary, height: int = HEIGHT
+) -> list[Line]:
+    """Sections are left out, from the last, until it is no more than `height` lines."""
+    outcome, width = leaf.outcome, report_width(config)
     opening = f"Tensors {'match' if outcome.ok else 'differ'}:"
+    wording = causes.Wording(
+        max(len(outcome.actual.shape), len(outcome.expected.shape)), words, config.thousands_sep
+    )
     sections = [
-        wrapped(opening, verdict(outcome, config), width, "good" if outcome.ok else "bad")
+        folded(
+            opening,
+            "; ".join(verdict(outcome, config, words)),
+            width,
+            "good" if outcome.ok else "bad",
+        )
         + _sides(outcome, config, width),
-        _causes(diagnosis, width),
+        causes.diagnosis_lines(leaf.diagnosis or Diagnosis(), wording, outcome.actual.size, width),
     ]
+    error, cosine = norm_texts(outcome.norms)
+    if outcome.max_abs_error and error:
+        figures = f"relative L2 error {error}" + f", cosine {cosine}" * bool(cosine)
+        sections[0] += folded("  overall  ", figures, width)
     if outcome.corners is not None:
         for title, patch in zip(("actual", "expected"), outcome.corners, strict=True):
             sections.append([] if patch is None else places.corner(title, patch, config, width))
     elif outcome.worst is not None and not outcome.values_pass:
         sections += [
-            [line for sentence in _worst(outcome, config) for line in wrapped("", sentence, width)],
+            [
+                line
+                for sentence in _worst(outcome, config, words)
+                for line in folded("", sentence, width)
+            ],
             _listing(outcome, config, width),
             places.neighbourhood(outcome, config, width),
             places.mismatch_map(outcome, width),
         ]
     elif outcome.max_abs_error:
         errors = (outcome.max_abs_error, outcome.max_rel_error, outcome.max_ulp_error)
-        sections[0] += wrapped("", f"Largest errors: {_errors(errors, outcome, config)}.", width)
-    return [line for section in sections if section for line in ([], *section)][1:]
+        sections[0] += folded("", f"Largest errors: {_errors(errors, outcome, config)}.", width)
+    while len(paragraphs(sections)) > height and len(sections) > 2:
+        sections.pop()
+    return paragraphs(sections)
 
 
-def wrapped(label: str, sentence: str, width: int, role: Role = "plain") -> list[Line]:
-    """A sentence after a styled label, folded to a width."""
-    whole = f"{label} {sentence}".lstrip()
-    for unbroken in (_EXPRESSION, _INDEX):  # So that they can be pasted.
-        for found in unbroken.findall(whole):
-            if len(found) <= width - 2:
-                whole = whole.replace(found, found.replace(" ", "\0"))
-    folded = textwrap.wrap(whole, width, subsequent_indent="  ", break_on_hyphens=False)
-    first, *rest = (line.replace("\0", " ") for line in folded)
-    return [
-        [Span(first[: len(label)], role), Span(first[len(label) :])],
-        *([Span(line)] for line in rest),
-    ]
+def norm_texts(norms: Norms) -> tuple[str, str]:
+    """The relative L2 error and the cosine; empty where undefined."""
+    error, cosine = norms.relative_error, norms.cosine
+    nines = int(-math.log10(max(1 - abs(cosine or 0), _NEAREST_COSINE)))
+    return (
+        "" if error is None else numbers.significant(error, 3),
+        ""
+        if cosine is None
+        else numbers.fixed(cosine, max(nines + 1, 4))
+        if abs(cosine) > 0.1
+        else numbers.significant(cosine, 2),
+    )
 
 
-def verdict(outcome: Outcome, config: TensorPrintConfig) -> str:
+def verdict(outcome: Outcome, config: TensorPrintConfig, words: Vocabulary) -> list[str]:
     """What passed or failed, in a clause or two."""
     actual, expected = outcome.actual, outcome.expected
     clauses = []
     if outcome.shapes_differ:
-        shapes = [text.shortened(text.bracketed(side.shape), 80) for side in (actual, expected)]
+        shapes = [text.unbroken(text.index_text(side.shape)) for side in (actual, expected)]
         clauses.append(f"shape {shapes[0]} is not the expected {shapes[1]}")
+        if words.broadcast and can_broadcast(expected.shape, actual.shape):
+            clauses.append(f"{words.broadcast} would broadcast expected to it")
     if outcome.dtypes_differ:
         clauses.append(text.escaped(f"dtype {actual.dtype} is not the expected {expected.dtype}"))
+    if outcome.is_over_norm_limit:
+        error = outcome.norms.relative_error
+        shown = (
+            "undefined, as expected is all zeros"
+            if error is None
+            else numbers.significant(error, 3)
+        )
+        clauses.append(f"the relative L2 error is {shown}, and the limit {outcome.norm_limit}")
     if not outcome.shapes_differ:
         clauses += [*outcome.breaches, _count_clause(outcome, config.thousands_sep)]
     if outcome.dtypes_differ and outcome.values_pass and outcome.suggests_tolerance:
-        clauses[-1] += ", so it would pass with check_dtype=False"
-    return "; ".join(clauses)
+        clauses[-1] += f", so it would pass with {words.ignore_dtype}"
+    return clauses
 
 
 def uniform_filling(outcome: Outcome) -> str:
@@ -94,16 +129,28 @@ def _count_clause(outcome: Outcome, separator: str) -> str:
         "bitwise": ("identical bit for bit", "not identical bit for bit"),
     }.get(outcome.strictness, (f"within {outcome.rule}", f"outside {outcome.rule}"))
     elements = text.counted(size, "element", separator)
+    if outcome.norm_limit is not None:
+        passing = f"together within {outcome.rule}" if size > 1 else passing
+        failing = "off by over that share of expected's root mean square"
+        failing = (
+            failing
+            if outcome.is_over_norm_limit
+            else "NaN, inf, masked or text, and unlike the other side"
+        )
     if not size:
         return "both are empty"
     if not wrong:
         clause = f"all {elements} are {passing}" if size > 1 else f"the one element is {passing}"
         if outcome.actual.masked == size:
             return f"all {elements} are masked on both sides"
-        filling = uniform_filling(outcome)
-        return clause + (f", but both tensors are {filling}" if filling else "")
+        if filling := uniform_filling(outcome):
+            return f"{clause}, but both tensors are {filling}"
+        return clause + ", but atol is larger than most of the values, so this shows little" * bool(
+            outcome.atol_over_most
+        )
     share = text.percent(wrong, size)
-    clause = f"{text.count(wrong, separator)} of {elements} ({share}) {'is' if wrong == 1 else 'are'} {failing}"
+    verb = "is" if wrong == 1 else "are"
+    clause = f"{text.count(wrong, separator)} of {elements} ({share}) {verb} {failing}"
     if outcome.allowed_outliers:
         clause += f", with {text.counted(outcome.allowed_outliers, 'outlier', separator)} allowed"
         clause += " (a NaN, inf or masked element is never one)" * bool(outcome.hard)
@@ -132,25 +179,14 @@ def _sides(outcome: Outcome, config: TensorPrintConfig, width: int) -> list[Line
     return [[*line[:-1], Span(line[-1].text.rstrip(), line[-1].role)] for line in lines]
 
 
-def _causes(diagnosis: Diagnosis, width: int) -> list[Line]:
-    lines = []
-    for nth, finding in enumerate(diagnosis.findings):
-        lines += wrapped(
-            "Also:" if nth else "Likely cause:",
-            text.shortened(finding.message, 350),
-            width,
-            "cause",
-        )
-    return lines or (wrapped("", diagnosis.remark, width) if diagnosis.remark else [])
-
-
-def _worst(outcome: Outcome, config: TensorPrintConfig) -> list[str]:
+def _worst(outcome: Outcome, config: TensorPrintConfig, words: Vocabulary) -> list[str]:
     def described(title: str, element: Element) -> str:
         actual, expected = _texts([element], config)[0]
         facts = [] if element.errors is None else [_errors(element.errors, outcome, config)]
         facts += [element.bound] if element.bound else []
         details = f" ({'; '.join(facts)})" if facts else ""
-        return f"{title} at {text.index_text(element.index)}: {actual} against {expected}{details}."
+        index = text.unbroken(text.index_text(element.index))
+        return f"{title} at {index}: {actual} against {expected}{details}."
 
     assert outcome.worst is not None
     sentences = [described("Worst", outcome.worst)]
@@ -166,17 +202,26 @@ def _worst(outcome: Outcome, config: TensorPrintConfig) -> list[str]:
             else "NaN or inf"
         )
         rest = (
-            f" The rest would pass with {passing_tolerances(outcome)}."
+            f" The rest would pass with {_passing_options(outcome, words)}."
             if outcome.worst_finite and outcome.max_abs_error
             else ""
         )
         sentences.append(f"No tolerance covers the {hard} with {kind}.{rest}")
     elif outcome.max_abs_error:
-        sentences.append(f"Would pass with {passing_tolerances(outcome)}.")
+        sentences.append(f"Would pass with {_passing_options(outcome, words)}.")
     return sentences
 
 
-def passing_tolerances(outcome: Outcome) -> str:
+def _passing_options(outcome: Outcome, words: Vocabulary) -> str:
+    """Tolerances that pass, with all else that they need."""
+    needs = [words.ignore_dtype] * outcome.dtypes_differ + [words.equal_nan] * outcome.accepts_nans
+    choices, error = _passing_tolerances(outcome), outcome.norms.relative_error
+    if outcome.norm_limit is not None and error is not None and error < math.inf:
+        choices = words.relative_l2.format(numbers.rounded_up(error * (1 + _NORM_DOUBT)))
+    return choices + (f", given {' and '.join(needs)}" if needs else "")
+
+
+def _passing_tolerances(outcome: Outcome) -> str:
     """The smallest atol, and the smallest rtol, that would each pass alone."""
     error, relative = outcome.max_abs_error, outcome.max_rel_error or 0.0
     options = [

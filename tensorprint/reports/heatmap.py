@@ -27,7 +27,9 @@ def cell_size_text(grid: Grid) -> str:
         return "one cell is one element"
     if grid.rows == 1:
         return f"one cell is {text.counted(grid.cell_columns, 'element')}"
-    return f"one cell is {text.counted(grid.cell_rows, 'row')} by {text.counted(grid.cell_columns, 'column')}"
+    up_to = "up to " * bool((np.diff(grid.row_starts) < grid.cell_rows).any())
+    rows, columns = text.counted(grid.cell_rows, "row"), text.counted(grid.cell_columns, "column")
+    return f"one cell is {up_to}{rows} by {columns}"
 
 
 def heatmap(

@@ -16,6 +16,8 @@ def strict(value: Any) -> Any:
         return {key: strict(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [strict(item) for item in value]
+    if isinstance(value, np.integer | np.bool_):
+        return value.item()
     if isinstance(value, complex | np.complexfloating):
         return {"real": strict(value.real), "imag": strict(value.imag)}
     if isinstance(value, float | np.floating):

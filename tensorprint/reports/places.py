@@ -12,7 +12,8 @@ from tensorprint.config import TensorPrintConfig
 from tensorprint.dtypes import Array
 from tensorprint.formatting import text
 from tensorprint.formatting.pairs import PairFormat, with_bits
-from tensorprint.formatting.styles import Line, Span, aligned, line_width
+from tensorprint.formatting.styles import Line, Span, aligned, line_width, stripped
+from tensorprint.formatting.table import Ruling
 from tensorprint.reports.heatmap import cell_size_text
 from tensorprint.sources.base import masked
 from tensorprint.summary.grid import Grid
@@ -83,18 +84,22 @@ def _table(
 ) -> list[Line]:
     region, (height, length) = patch.region, patch.mask.shape
     mark = " " * (bad is not None)
+    rows = [
+        [
+            Span(f"{texts[row * length + column]}*", "bad")
+            if bad is not None and bad[row, column]
+            else Span(texts[row * length + column] + mark)
+            for column in columns
+        ]
+        for row in range(height)
+    ]
     labels = [f"{region[-1].start + column}{mark}" if region else "" for column in columns]
-    rows = [[Span(f"  {title}", "heading"), *(Span(label, "faint") for label in labels)]]
-    for row in range(height):
-        rows.append([Span(str(region[-2].start + row) if len(region) > 1 else "", "faint")])
-        for column in columns:
-            cell = texts[row * length + column]
-            rows[-1].append(
-                Span(f"{cell}*", "bad")
-                if bad is not None and bad[row, column]
-                else Span(cell + mark)
-            )
-    return aligned(rows, ">" * len(rows[0]), " " if mark else "  ")
+    numbers = [region[-2].start + row if len(region) > 1 else "" for row in range(height)]
+    width = max(map(text.display_width, [*labels, *(cell.text for row in rows for cell in row)]))
+    ruling = Ruling("  ", " " if mark else "  ", max(len(title), len(str(numbers[-1]))), width)
+    heading = [Span(f"  {title:>{ruling.margin}}", "heading"), *ruling.labels(labels)]
+    body = ([*ruling.start(n), *ruling.fields(row)] for n, row in zip(numbers, rows, strict=True))
+    return list(map(stripped, [heading, *body]))
 
 
 def mismatch_map(outcome: Outcome, width: int) -> list[Line]:
@@ -104,17 +109,17 @@ def mismatch_map(outcome: Outcome, width: int) -> list[Line]:
     if outcome.around is not None and outcome.around.bad.size == outcome.actual.size:
         return []  # The window already shows every element.
     grid = Grid.over(shape, _MAP_ROWS, _MAP_COLUMNS if width >= 80 else _MAP_COLUMNS // 4)
-    counts, sizes = _coarsened(outcome.counts, fine, grid), grid.cell_sizes()
+    counts, sizes = grid.coarsened(outcome.counts, fine), grid.cell_sizes()
     symbols = np.select([counts == 0, counts == sizes, counts * 2 >= sizes], [".", "#", "+"], ":")
     if outcome.hard_counts is not None:
-        symbols[_coarsened(outcome.hard_counts, fine, grid) > 0] = "!"
+        symbols[grid.coarsened(outcome.hard_counts, fine) > 0] = "!"
     meanings = {"#": "all wrong", "+": "half or more", ":": "some", "!": "NaN, inf or masked"}
     legend = ", ".join(
         f"{symbol} {meaning}" for symbol, meaning in meanings.items() if symbol in symbols
     )
     rows = []
-    for nth, cells in enumerate(symbols):
-        start = nditer.unravel(nth * grid.cell_rows, shape[:-1])
+    for row, cells in zip(grid.row_starts.tolist(), symbols, strict=True):
+        start = nditer.unravel(row, shape[:-1])
         label = text.bracketed(start) if len(start) > 1 else "".join(map(str, start))
         rows.append(
             [
@@ -131,10 +136,3 @@ def mismatch_map(outcome: Outcome, width: int) -> list[Line]:
     else:
         heading = [title]
     return [*heading, *aligned(rows, "<<")]
-
-
-def _coarsened(counts: Array, fine: Grid, coarse: Grid) -> Array:
-    steps = (coarse.cell_rows // fine.cell_rows, coarse.cell_columns // fine.cell_columns)
-    for axis, step in enumerate(steps):
-        counts = np.add.reduceat(counts, np.arange(0, counts.shape[axis], step), axis)
-    return counts

@@ -16,6 +16,7 @@ from tensorprint.nditer import Region, Shape
 Partial = TypeVar("Partial")
 Job = Callable[[Region, Sequence[Array]], Partial]
 Merge = Callable[[Sequence[Partial]], Partial]
+Within = Callable[[Any, Any], Any]  # (actual, expected) -> where they are surely close
 _TAKE_BLOCK = 2**16
 
 
@@ -77,7 +78,7 @@ class Source:
         """Run a whole pass where the data lives, or return None to have it run here."""
         return None
 
-    def regions_in_doubt(self, expected: Source, rtol: float, atol: float) -> list[Region] | None:
+    def regions_in_doubt(self, expected: Source, within: Within) -> list[Region] | None:
         """Screen a pair on its device: outside the regions, all is close. None if it cannot."""
         return None
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import importlib
 import os
-import re
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -15,6 +14,8 @@ from tensorprint import nditer
 from tensorprint.errors import BadTypeError
 from tensorprint.sources.base import Absent, ArraySource, Source
 from tensorprint.sources.literals import from_literal
+from tensorprint.sources.suffixes import TENSOR_FILES
+from tensorprint.sources.views import Stacked
 
 # (module, its tensor classes, our adapter). Whoever holds such a tensor has imported the module.
 _FRAMEWORKS = (
@@ -32,9 +33,6 @@ _FRAMEWORKS = (
 _PROTOCOLS = ("__array__", "__dlpack__", "__array_interface__", "__cuda_array_interface__")
 _LITERALS = (bool, int, float, complex, str, bytes, list, tuple, range)
 _MAX_CONVERSIONS = 16
-_FILE_NAME = re.compile(
-    r".*\.(np[yz]|safetensors|json|pth?|ckpt|gguf|onnx|pb|h5|hdf5|zarr|bin|raw)"
-)
 _registered: dict[type, Callable[[Any], object]] = {}
 
 
@@ -73,7 +71,7 @@ def is_tensor(value: object) -> bool:
 def as_source(tensor: object) -> Source:
     # As text, two names would compare equal without either file being read.
     if isinstance(tensor, os.PathLike) or (
-        isinstance(tensor, str) and _FILE_NAME.fullmatch(tensor)
+        isinstance(tensor, str) and tensor.endswith(TENSOR_FILES)
     ):
         raise BadTypeError(f"{os.fspath(tensor)!r} is a path; open it with tp.load first")
     return _converted(tensor)
@@ -96,6 +94,17 @@ def as_leaf_source(leaf: object) -> Source:
     if is_tensor(leaf) or isinstance(leaf, _LITERALS):
         return _converted(leaf)
     return ArraySource(np.fromiter([leaf], object, 1).reshape(()))
+
+
+def stacked(value: object) -> Source | None:
+    """Nested sequences of tensors of one shape as one tensor; None for anything else."""
+    if not isinstance(value, list | tuple) or not value:
+        return None
+    found = [as_source(item).with_values() if is_tensor(item) else stacked(item) for item in value]
+    parts = [part for part in found if part is not None]
+    if len(parts) < len(value) or len({part.shape for part in parts}) > 1:
+        return None
+    return Stacked(parts) if len({part.dtype for part in parts}) == 1 else as_source(value)
 
 
 def _known_source(tensor: object) -> Source:

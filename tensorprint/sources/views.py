@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
 
 from tensorprint import dtypes, nditer
 from tensorprint.dtypes import Array, DType
 from tensorprint.errors import BadFileError
 from tensorprint.nditer import Region, Shape
-from tensorprint.sources.base import Source, masked
+from tensorprint.sources.base import ArraySource, Source, masked
 
 
 class _View(Source):
@@ -78,17 +82,116 @@ class Squeezed(_View):
         return self._inner[0].read(full).reshape(nditer.region_shape(region))
 
 
-class Stretched(_View):
-    """Each element of the last axis repeated, as the scale of a block applies to all of it."""
+class Stacked(Source):
+    """Sources of one shape and dtype, along a new first axis."""
 
-    def __init__(self, inner: Source, times: int, shape: Shape) -> None:
-        super().__init__(inner)
-        self._times, self.shape = times, shape
+    def __init__(self, parts: Sequence[Source]) -> None:
+        self._parts, self.shape, self.dtype = parts, (len(parts), *parts[0].shape), parts[0].dtype
 
     def read(self, region: Region) -> Array:
-        last = region[-1]
-        first, lead = divmod(last.start, self._times)
-        values = self._inner[0].read((*region[:-1], slice(first, -(-last.stop // self._times))))
-        return values.repeat(self._times, axis=-1)[
-            ..., lead : lead + last.stop - last.start : last.step
+        pieces = [part.read(region[1:]) for part in self._parts[region[0]]]
+        if not pieces:
+            return np.empty(nditer.region_shape(region), self.dtype)
+        is_plain = all(type(piece) is np.ndarray for piece in pieces)
+        return np.stack(pieces) if is_plain else np.ma.stack(pieces)
+
+
+class _Expanded(_View):
+    """Each `block` of values comes from `stored` neighbours along the last axis of the inner one."""
+
+    def __init__(self, inner: Source, shape: Shape, block: Shape, stored: int = 1) -> None:
+        super().__init__(inner)
+        self.shape, self._block, self._stored = shape, block, stored
+
+    def read(self, region: Region) -> Array:
+        return self.read_many([region])[0]
+
+    def read_many(self, regions: Sequence[Region]) -> list[Array]:
+        pieces = self._inner[0].read_many([self._cover(region) for region in regions])
+        return list(map(self._expand, regions, pieces))
+
+    def _cover(self, region: Region) -> Region:
+        cover = [
+            part if size == 1 else slice(part.start // size, -(-part.stop // size))
+            for part, size in zip(region, self._block, strict=True)
         ]
+        if self._stored > 1:
+            cover[-1] = slice(cover[-1].start * self._stored, cover[-1].stop * self._stored)
+        return tuple(cover)
+
+    def _expand(self, region: Region, piece: Array) -> Array:
+        raise NotImplementedError
+
+
+class Stretched(_Expanded):
+    """Each element repeated over a block, as a scale applies to all of its block."""
+
+    def _expand(self, region: Region, piece: Array) -> Array:
+        for axis, (part, size) in enumerate(zip(region, self._block, strict=True)):
+            if size > 1:
+                blocks = np.arange(part.start, part.stop, part.step) // size
+                piece = piece.take(blocks - part.start // size, axis)
+        return piece
+
+
+class Decoded(_Expanded):
+    """Bytes along the last axis, of which each `stored` decode to `values` elements of `dtype`."""
+
+    def __init__(
+        self,
+        inner: Source,
+        dtype: DType,
+        decode: Callable[[Array], Array],
+        values: int,
+        stored: int,
+    ) -> None:
+        *outer, length = inner.shape
+        shape, block = (*outer, length // stored * values), (*[1] * len(outer), values)
+        super().__init__(inner, shape, block, stored)
+        self.dtype, self._decode = dtype, decode
+
+    @property
+    def nbytes(self) -> int:
+        return self._inner[0].nbytes
+
+    def _expand(self, region: Region, piece: Array) -> Array:
+        if 0 in (shape := nditer.region_shape(region)):
+            return np.empty(shape, self.dtype)
+        with np.errstate(all="ignore"):
+            values = self._decode(np.ascontiguousarray(piece)).reshape(*shape[:-1], -1)
+        last, lead = region[-1], region[-1].start % self._block[-1]
+        return values[..., lead : lead + last.stop - last.start : last.step].view(self.dtype)
+
+
+def unpacked(packed: Source, dtype: DType) -> Source:
+    """Bytes whose last axis holds narrower values, from the lowest bit up."""
+    bits = dtypes.info(dtype).bits
+    group = math.lcm(bits, 8)
+    decode = functools.partial(dtypes.unpack_bits, bits=bits)
+    return Decoded(packed, dtype, decode, group // bits, group // 8)
+
+
+class _Padded(_View):
+    """With more axes of length 1 in front."""
+
+    def __init__(self, inner: Source, rank: int) -> None:
+        super().__init__(inner)
+        self._extra = rank - len(inner.shape)
+        self.shape = (1,) * self._extra + inner.shape
+
+    def read(self, region: Region) -> Array:
+        return self._inner[0].read(region[self._extra :])[(None,) * self._extra]
+
+
+def can_broadcast(shape: Shape, target: Shape) -> bool:
+    """As NumPy would, but never to nothing: that would pass with no element compared."""
+    fits = all(n in (1, wanted) for n, wanted in zip(shape[::-1], target[::-1], strict=False))
+    return fits and len(shape) <= len(target) and (0 in shape or 0 not in target)
+
+
+def broadcast(source: Source, shape: Shape) -> Source:
+    if isinstance(source, ArraySource) and source.mask is None:
+        return ArraySource(np.broadcast_to(source.array, shape))
+    padded = _Padded(source, len(shape)) if len(shape) > len(source.shape) else source
+    block = tuple(wanted if n == 1 else 1 for n, wanted in zip(padded.shape, shape, strict=True))
+    return Stretched(padded, shape, block)

@@ -5,65 +5,118 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from fractions import Fraction
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from tensorprint.dtypes import Array
 from tensorprint.scratch import scratch
 
+# "rough" gives just a total that is fit for display, and "exact" one with no rounding at all.
+Effort = Literal["rough", "full", "exact"]
 _ROW = 512
+# The error of a sum, in epsilons of the larger of its size and the size that its terms would reach
+# by chance. In trials on constant, sorted and random data, it stayed under a quarter of this.
+_SUM_ERROR = 8
+_SETTLED = 2**13  # A total this many times its doubt has the digits that a report prints.
+_QUICK_FROM = 2**14  # elements; below, summing in float32 saves nothing
+_WIDEST_POWER = 400  # Beyond 2 to this power, the squares would leave float64's range.
 
 
 class Moments(NamedTuple):
     total: Fraction = Fraction(0)
     squares: Fraction = Fraction(0)
+    doubt: Fraction = Fraction(0)  # the square of how far rounding may have moved the total
 
     @classmethod
     def merged(cls, parts: Sequence[Moments]) -> Moments:
         return cls(*(sum(column, Fraction(0)) for column in zip(*parts, strict=True)))
 
+    @property
+    def is_settled(self) -> bool:
+        return self.total**2 >= self.doubt * _SETTLED**2
+
     def variance(self, count: int) -> Fraction:
         return max(self.squares / count - (self.total / count) ** 2, Fraction(0))
 
+    def mean(self, count: int) -> Any:
+        """With no digit that rounding may have changed, if there are many of those."""
+        mean = nearest_float(self.total / count)
+        if not self.doubt or self.total**2 > self.doubt * 10**20 or not isinstance(mean, float):
+            return mean
+        digits = math.floor(math.log10(max(float(self.total**2 / self.doubt), 100)) / 2)
+        return float(f"{mean:.{digits}g}")
 
-def moments(values: Array, low: Any, high: Any, *, rough: bool = False) -> Moments:
-    """The sums of finite real `values` from `low` to `high`. If `rough`, only a quick total."""
+
+def moments(values: Array, low: Any, high: Any, effort: Effort = "full") -> Moments:
+    """The sums of finite real `values` from `low` to `high`."""
     if low == high:
         return Moments(exact(low) * values.size, exact(low) ** 2 * values.size)
-    if rough and values.dtype.kind == "f" and math.isfinite(total := _dot(values)):
-        return Moments(exact(total))
     # Far from zero, the squares would drown the spread: 1e9 + {0, 1}. So measure from `low`.
     pivot = low if (low > 0 and high / 2 < low) or (high < 0 and low / 2 > high) else 0
+    reach, is_float = max(abs(high - pivot), abs(low - pivot)), values.dtype.kind == "f"
+    if effort == "rough" and is_float and not pivot and values.size >= _QUICK_FROM:
+        total = dot(values)
+        if math.isfinite(total) and (quick := _summed(total, values, reach)).is_settled:
+            return quick
     work = scratch("moments", values.size, np.result_type(values.dtype, np.float64))
-    if pivot and values.dtype.kind in "iu":
-        values = values - values.dtype.type(pivot)
-    work[...] = values
-    if pivot and values.dtype.kind == "f":
+    shifted = values - values.dtype.type(pivot) if pivot and not is_float else values
+    work[...] = shifted
+    if pivot and is_float:
         work -= pivot
-    power = int(np.frexp(work.dtype.type(max(abs(low), abs(high))))[1])
-    scale = Fraction(2) ** power if abs(power) > 400 else 1  # The squares would leave the range.
-    if scale != 1:
+    power = int(np.frexp(work.dtype.type(reach))[1])
+    power, scale = (power, Fraction(2) ** power) if abs(power) > _WIDEST_POWER else (0, 1)
+    if power:
         np.ldexp(work, -power, out=work)
-    total, squares = exact(_dot(work)) * scale, exact(_dot(work, work)) * scale**2
-    if values.dtype.kind in "iu" and values.dtype.itemsize == 8:
-        total = Fraction((int((values >> 32).sum()) << 32) + int((values & 0xFFFFFFFF).sum()))
+    total, _, doubt = found = _summed(dot(work), work, np.ldexp(work.dtype.type(reach), -power))
+    squares = Fraction(0) if effort == "rough" else exact(dot(work, work))
+    if not is_float:
+        doubt = Fraction(0)
+        if values.itemsize == 8:
+            total = Fraction((int((shifted >> 32).sum()) << 32) + int((shifted & 0xFFFFFFFF).sum()))
+    elif effort == "exact" or not found.is_settled:
+        total, doubt = _exact_total(work), Fraction(0)
+    if power:
+        total, squares, doubt = total * scale, squares * scale**2, doubt * scale**2
     if not pivot:
-        return Moments(total, squares)
+        return Moments(total, squares, doubt)
     shift = exact(pivot)
-    return Moments(total + shift * values.size, squares + shift * (2 * total + shift * values.size))
+    squares += shift * (2 * total + shift * values.size)
+    return Moments(total + shift * values.size, squares, doubt)
 
 
-def _dot(left: Array, right: Array | None = None) -> Any:
+def _summed(total: Any, values: Array, reach: Any) -> Moments:
+    size = max(abs(total), float(reach) * math.sqrt(values.size) / 4)
+    return Moments(
+        exact(total), doubt=exact(size * _SUM_ERROR * float(np.finfo(values.dtype).eps)) ** 2
+    )
+
+
+def _exact_total(work: Array) -> Fraction:
+    """Takes off the leading bits of every value, which sum with no rounding, until none is left."""
+    total = Fraction(0)
+    while top := max(work.max(), -work.min()):
+        grid = np.ldexp(work.dtype.type(1), int(np.frexp(top)[1]) + work.size.bit_length() + 1)
+        leading = work + grid
+        leading -= grid
+        work -= leading
+        total += exact(leading.sum())
+    return total
+
+
+def dot(left: Array, right: Array | None = None) -> Any:
     """A dot product, or with no `right`, a sum. BLAS is quicker at both than NumPy's own loops.
 
     It gets short rows, because for one long one it would start threads of its own.
     """
+    wide = np.promote_types(left.dtype, np.float64)
+    if left.size <= _ROW:
+        return left.sum(dtype=wide) if right is None else np.dot(left.astype(wide), right)
     cut = left.size - left.size % _ROW
     rows = np.ones(_ROW, left.dtype) if right is None else right[:cut].reshape(-1, _ROW)
-    total = np.vecdot(left[:cut].reshape(-1, _ROW), rows).sum()
+    total = np.vecdot(left[:cut].reshape(-1, _ROW), rows).sum(dtype=wide)
     if cut < left.size:
-        total += left[cut:].sum() if right is None else np.dot(left[cut:], right[cut:])
+        total += dot(left[cut:], None if right is None else right[cut:])
     return total
 
 

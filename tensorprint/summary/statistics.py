@@ -14,7 +14,7 @@ from tensorprint.nditer import Region, Shape
 from tensorprint.scratch import scratch
 from tensorprint.sources import passes
 from tensorprint.sources.base import Source, split_mask
-from tensorprint.summary.moments import Moments, moments, nearest_float
+from tensorprint.summary.moments import Effort, Moments, moments, nearest_float
 
 HISTOGRAM_BINS = 10
 _SAMPLE_SIZE = 2**16
@@ -36,7 +36,7 @@ class Statistics(NamedTuple):
 
     @property
     def mean(self) -> Any:
-        parts = [nearest_float(each.total / self.finite) for each in self.sums]
+        parts = [each.mean(self.finite) for each in self.sums]
         return complex(*parts) if len(parts) == 2 else parts[0] if parts else None
 
     @property
@@ -94,10 +94,10 @@ def block_statistics(
     block: passes.Block,
     shape: Shape,
     *,
-    rough: bool = False,
+    effort: Effort = "full",
     sample_rate: float = 0,
 ) -> Statistics:
-    """Of one flat block of widened values. If `rough`, with no spread and a mean fit for display."""
+    """Of one flat block of widened values."""
     hidden = 0 if mask is None else int(np.count_nonzero(mask))
     if wide.dtype.kind not in "biufc":
         return Statistics(masked=hidden)
@@ -134,9 +134,7 @@ def block_statistics(
         else 0,
         low=low,
         high=high,
-        sums=tuple(
-            moments(part, *ends, rough=rough) for part, ends in zip(parts, ranges, strict=True)
-        ),
+        sums=tuple(moments(part, *ends, effort) for part, ends in zip(parts, ranges, strict=True)),
         sample=(_sample(sizes, sample_rate),) if sample_rate else (),
     )
 
@@ -154,13 +152,13 @@ def patched(found: Statistics, size: int, old: Array, new: Array) -> Statistics 
     if old_low == found.low < new_low or old_high == found.high > new_high:
         return None  # An end of the range may have gone.
     removed, added = (
-        moments(each, *end, rough=True) for each, end in zip((old, new), ends, strict=True)
+        moments(each, *end, "rough") for each, end in zip((old, new), ends, strict=True)
     )
     return found._replace(
         zeros=found.zeros + int(np.count_nonzero(old)) - int(np.count_nonzero(new)),
         low=min(found.low, new_low),
         high=max(found.high, new_high),
-        sums=(Moments(found.sums[0].total - removed.total + added.total),),
+        sums=(Moments.merged([found.sums[0], added, removed._replace(total=-removed.total)]),),
     )
 
 
@@ -174,7 +172,7 @@ _sample_positions = functools.lru_cache(8)(nditer.scattered)  # Most blocks are 
 
 
 def _task_statistics(
-    shape: Shape, sample_rate: float, region: Region, arrays: Sequence[Array]
+    shape: Shape, sample_rate: float, effort: Effort, region: Region, arrays: Sequence[Array]
 ) -> Statistics:
     data, mask = split_mask(arrays[0])
     parts = [
@@ -183,6 +181,7 @@ def _task_statistics(
             None if mask is None else flat[1],
             block,
             shape,
+            effort=effort,
             sample_rate=sample_rate,
         )
         for block, flat in passes.flat_blocks(region, [data] if mask is None else [data, mask], 2)
@@ -192,14 +191,25 @@ def _task_statistics(
 
 def statistics(source: Source) -> Statistics:
     """Of all of a source, wherever it lives."""
+    return settled(source, _statistics(source, "full"))
+
+
+def settled(source: Source, found: Statistics) -> Statistics:
+    """`found`, unless its blocks' sums cancel down to their rounding: that takes another pass."""
+    return found if all(each.is_settled for each in found.sums) else _statistics(source, "exact")
+
+
+def _statistics(source: Source, effort: Effort) -> Statistics:
     sample_rate = _SAMPLE_SIZE / max(source.size, 1)
     if (entries := source.entries()) is None:
         return passes.run(
-            [source], functools.partial(_task_statistics, source.shape, sample_rate), merge
+            [source], functools.partial(_task_statistics, source.shape, sample_rate, effort), merge
         )
     positions, values = entries
     with np.errstate(all="ignore"):
-        stored = _task_statistics(values.shape, sample_rate, nditer.whole(values.shape), [values])
+        stored = _task_statistics(
+            values.shape, sample_rate, effort, nditer.whole(values.shape), [values]
+        )
     if stored.first_nonfinite is not None:
         stored = stored._replace(first_nonfinite=int(positions[stored.first_nonfinite]))
     implied, described = source.size - values.size, dtypes.info(source.dtype)

@@ -13,7 +13,9 @@ import numpy as np
 
 from tensorprint import dtypes, trees
 from tensorprint.api.compare import compare
+from tensorprint.api.examining import Prepared
 from tensorprint.api.results import Comparison
+from tensorprint.comparison.criteria import Criteria, Matchup, prepare
 from tensorprint.dtypes import Array
 from tensorprint.errors import (
     BadValueError,
@@ -168,13 +170,14 @@ class _Test:
         scales = (files.result(imp[1], scale), files.reference(ref[1], scale))
         if own.mode == "EXACT":  # The verifier ignores the scales' values here.
             return compare(result, reference, rule)
-        stretched = (Stretched(each, own.block_size, own.shape) for each in scales)
+        block = (*[1] * len(own.shape[:-1]), own.block_size)
+        stretched = (Stretched(each, own.shape, block) for each in scales)
         rescaled = Computed(_rescaled, np.dtype(np.float64), reference, *stretched)
-        leaves = {
-            scale_name: compare(*scales, Compliance(self.entries[scale_name])),
-            self._name: compare(result, rescaled, rule),
+        matchups: dict[str | None, Matchup] = {
+            scale_name: prepare(*scales, Criteria(Compliance(self.entries[scale_name]))),
+            self._name: prepare(result, rescaled, Criteria(rule)),
         }
-        return Comparison._of_trees(leaves, (), ())
+        return Comparison._of(Prepared(matchups).examined(diagnose=True))
 
     def _settings(self, name: str) -> Settings:
         if name not in self.entries:

@@ -13,7 +13,7 @@ from tensorprint.tosa.settings import Settings
 
 
 class DotProduct(NamedTuple):
-    layout: FloatFormat
+    fmt: FloatFormat
     error_limit: float
     variance_limit: float  # for each element
     checks_bias: bool
@@ -21,22 +21,22 @@ class DotProduct(NamedTuple):
 
     @classmethod
     def of(cls, settings: Settings) -> DotProduct:
-        layout, numbers = settings.data_type.format, settings.numbers
-        assert layout is not None
+        fmt, numbers = settings.data_type.format, settings.numbers
+        assert fmt is not None
         checks_bias = numbers["s"] in (3, 4, 5)
         if "ks" in numbers:
-            return cls(layout, numbers["ks"], 0.4 * numbers["ks"], checks_bias, True)
+            return cls(fmt, numbers["ks"], 0.4 * numbers["ks"], checks_bias, True)
         error_limit = int(numbers["abs_bound"]) if numbers["abs_bound"] >= 1 else 2 * numbers["ksb"]
         variance = (
             numbers["variance_error_bound"]
             if numbers["variance_error_bound"] > 0
             else 1.6 * numbers["ksb"]
         )
-        return cls(layout, error_limit, variance, checks_bias, False)
+        return cls(fmt, error_limit, variance, checks_bias, False)
 
     def unit(self, b: Array) -> Array:
         """What an error is measured in."""
-        units: Array = np.maximum(b * (self.layout.epsilon / 2), self.layout.smallest_normal)
+        units: Array = np.maximum(b * (self.fmt.epsilon / 2), self.fmt.smallest_normal)
         return units
 
     def judge(self, x: Array, r: Array, b: Array) -> tuple[Array, Array]:
@@ -53,7 +53,7 @@ class DotProduct(NamedTuple):
             ((b * self._growth()).astype(np.float32) >= np.float64(self._overflow_from()), False),
             (b == 0, (r != 0) | (x != 0)),
         ]
-        if not self.layout.has_infinity:
+        if not self.fmt.has_infinity:
             del steps[2]
         applies, fails = zip(*steps, strict=True)
         bad[special] = np.select(list(applies), list(fails), bad[special])
@@ -78,9 +78,9 @@ class DotProduct(NamedTuple):
         return found
 
     def _growth(self) -> float:
-        return 1 + self.error_limit * self.layout.epsilon / 2
+        return 1 + self.error_limit * self.fmt.epsilon / 2
 
     def _overflow_from(self) -> float:
         """The least value that rounds to infinity in the output type."""
-        top = self.layout.largest
-        return top + 2.0 ** (math.frexp(top)[1] - 1) * self.layout.epsilon / 2
+        top = self.fmt.largest
+        return top + 2.0 ** (math.frexp(top)[1] - 1) * self.fmt.epsilon / 2

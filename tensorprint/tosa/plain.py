@@ -5,19 +5,21 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
-from typing import ClassVar
 
 import numpy as np
 
 from tensorprint import dtypes
 from tensorprint.api.compare import compare
 from tensorprint.api.results import Comparison
+from tensorprint.comparison.allowance import Allowance
+from tensorprint.comparison.judges import Judge, Judgement, WithinAllowance
 from tensorprint.comparison.pair import Pair
-from tensorprint.comparison.rules import Bitwise, Judgement, Rule, Tolerance
+from tensorprint.comparison.rules import Bitwise, Rule, Tolerance
 from tensorprint.dtypes import Array
 from tensorprint.errors import BadFileError, BadValueError
 from tensorprint.formatting import numbers
 from tensorprint.nditer import Region
+from tensorprint.reports.records import Leaf
 from tensorprint.sources import passes
 from tensorprint.sources.base import Source
 from tensorprint.sources.readers.formats import is_untyped
@@ -29,18 +31,19 @@ from tensorprint.tosa.files import open_npy
 class _Within(Tolerance):
     """The checker's own rule, whose relative part is of the result and not of the reference."""
 
-    _is_adjustable: ClassVar[bool] = False  # The advice is in the checker's flags instead.
+    def _bind(self, actual: Source, expected: Source, equal_nan: bool) -> Judge:
+        relative = f"{self.atol} + {self.rtol} * |result|"
+        name = relative if self.rtol else f"a tolerance of {self.atol}"
+        judge = _Swapped(name, True, Allowance(self.rtol, self.atol))
+        judge.sure, judge.is_just_sure, judge.strictness = Allowance(0, self.atol), False, "close"
+        return judge
 
-    def _judge(self, pair: Pair, equal_nan: bool) -> Judgement:
-        return super()._judge(Pair(pair.expected, pair.actual), equal_nan=True)
 
-    def _name(self) -> str:
-        return (
-            f"{self.atol} + {self.rtol} * |result|" if self.rtol else f"a tolerance of {self.atol}"
-        )
+class _Swapped(WithinAllowance):
+    is_adjustable = False  # The advice is in the checker's flags instead.
 
-    def _sure_tolerance(self) -> tuple[float, float]:
-        return 0, self.atol
+    def __call__(self, pair: Pair) -> Judgement:
+        return super().__call__(Pair(pair.expected, pair.actual))
 
 
 def check(
@@ -68,8 +71,8 @@ def check(
             f"the bits of {imp_path} differ from the reference's, but the file does not tell its type;"
             " pass --bf16 or --test-path, or use 'tensorprint diff --dtype'"
         )
-    assert comparison._leaf is not None
-    if comparison._leaf.outcome.hard or kind in ("bool", "text"):
+    assert isinstance(comparison._record, Leaf)
+    if comparison._record.outcome.hard or kind in ("bool", "text"):
         return comparison, ""
     error = comparison.max_abs_error
     if error > 1.79e308:  # No float holds that tolerance.

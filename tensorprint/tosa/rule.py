@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
 from tensorprint import dtypes
+from tensorprint.comparison.judges import Judge, Judgement
 from tensorprint.comparison.pair import Pair, as_floats
-from tensorprint.comparison.rules import Judgement, Rule
+from tensorprint.comparison.rules import Rule, default_tolerance
 from tensorprint.dtypes import Array
 from tensorprint.errors import BadTypeError, BadValueError
 from tensorprint.formatting.numbers import significant
@@ -29,10 +30,6 @@ class Compliance(Rule):
     True
     """
 
-    _passes_equal_values: ClassVar[bool] = False  # A negative or NaN bound fails them too.
-    _checks_dtype: ClassVar[bool] = False  # The reference is float64.
-    _is_adjustable: ClassVar[bool] = False
-
     def __init__(self, entry: Mapping[str, Any], bounds: object = None) -> None:
         self._settings = settings.parse(entry, "entry")
         self._bounds = bounds
@@ -42,10 +39,18 @@ class Compliance(Rule):
             )
 
     def __repr__(self) -> str:
-        return f"<Compliance: {self._name()}>"
+        return f"<Compliance: {_name(self._settings)}>"
 
-    def _name(self) -> str:
-        return f"TOSA's {self._settings.mode} bound for {self._settings.type_name}"
+    def _bind(self, actual: Source, expected: Source, equal_nan: bool) -> Judge:
+        if actual.shape != expected.shape:  # It fails anyway, and the bounds fit only one side.
+            judge = default_tolerance(actual.dtype, expected.dtype)._bind(actual, expected, True)
+            judge.name, judge.checks_dtype, judge.is_adjustable = (
+                _name(self._settings),
+                False,
+                False,
+            )
+            return judge
+        return _Complies(self._settings, self._operands(actual, expected))
 
     def _operands(self, actual: Source, expected: Source) -> Sequence[Source]:
         kinds = ("int", "bool") if self._settings.data_type.format is None else ("float",)
@@ -63,7 +68,21 @@ class Compliance(Rule):
             )
         return (bounds,)
 
-    def _judge(self, pair: Pair, equal_nan: bool) -> Judgement:
+
+def _name(own: settings.Settings) -> str:
+    return f"TOSA's {own.mode} bound for {own.type_name}"
+
+
+class _Complies(Judge):
+    passes_equal_values = False  # A negative or NaN bound fails them too.
+    checks_dtype = False  # The reference is float64.
+    is_adjustable = False
+
+    def __init__(self, own: settings.Settings, operands: Sequence[Source]) -> None:
+        super().__init__(_name(own), equal_nan=True)
+        self._settings, self.operands = own, operands
+
+    def __call__(self, pair: Pair) -> Judgement:
         mode, data_type = self._settings.mode, self._settings.data_type
         if data_type.format is None:
             return Judgement(self._integers_fail(pair), as_floats(pair.error))
@@ -108,10 +127,10 @@ class Compliance(Rule):
         stored = map(dtypes.widen, (pair.actual, pair.expected, *pair.operands))
         return [each.view(f"{kind}{size}") if each.itemsize == size else each for each in stored]
 
-    def _breaches(self, tally: Sequence[float], size: int) -> list[str]:
+    def breaches(self, tally: Sequence[float], size: int) -> list[str]:
         return DotProduct.of(self._settings).breaches(tally[0], tally[1], size) if tally else []
 
-    def _bound(self, pair: Pair) -> str | None:
+    def bound(self, pair: Pair) -> str | None:
         mode, data_type = self._settings.mode, self._settings.data_type
         if mode == "RESCALE_INEXACT":
             return "allowed {1[0]} to {2[0]}".format(*self._integers(pair))

@@ -156,8 +156,9 @@ def test_a_dump_of_format_version_1_opens(cli):
     shutil.copytree(Path(__file__).parent / "dump_v1", "dump")
     status, out, _ = cli("diff", "dump/actual.npz", "dump/expected.npz", "--json")
 
-    def facts(text):  # The wording of findings is no part of the format.
-        return json.loads(text, object_hook=lambda fields: {**fields, "message": None})
+    def facts(text):  # The wording of findings is no part of the format, and fields may be added.
+        later = dict.fromkeys(("message", "details", "rel_l2_error", "cosine"))
+        return json.loads(text, object_hook=lambda fields: fields | later)
 
     assert (status, facts(out)) == (1, facts(Path("dump/report.json").read_text()))
     assert np.asarray(tp.load("dump/actual.npz")["out[0]"]).dtype == BF16

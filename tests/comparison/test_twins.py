@@ -16,7 +16,7 @@ from support import BF16, NARROW_FLOATS, NUMPY_INTS, as_floats, every_code, fill
 
 import tensorprint as tp
 from tensorprint.comparison.criteria import Criteria, prepare
-from tensorprint.comparison.screen import surely_passes
+from tensorprint.comparison.fast.screen import surely_passes
 
 TOLERANCES = [
     (0, 0),
@@ -73,9 +73,11 @@ def check(actual, expected, rtol, atol):
         assert comparison.first.index == np.unravel_index(wrong[0], actual.shape)
         if actual.dtype.itemsize < 8:  # Beyond, near ties are rounded.
             assert comparison.worst.index == np.unravel_index(worst, actual.shape)
-        assert comparison._leaf.outcome.counts.sum() == len(wrong)
+        assert comparison._record.outcome.counts.sum() == len(wrong)
     for profile, values in zip(
-        (comparison._leaf.outcome.actual, comparison._leaf.outcome.expected), numbers, strict=True
+        (comparison._record.outcome.actual, comparison._record.outcome.expected),
+        numbers,
+        strict=True,
     ):
         finite = [value for value in values if math.isfinite(value)]
         assert (profile.min, profile.max, profile.zeros) == (

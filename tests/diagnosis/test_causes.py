@@ -182,7 +182,8 @@ def test_a_large_file_is_diagnosed_from_a_sample_and_says_so(tmp_path, rng):
 
 
 def test_diagnosis_cannot_hide_a_verdict(monkeypatch):
-    monkeypatch.setattr("tensorprint.diagnosis.nonfinite.detect", lambda evidence: 1 / 0)
+    monkeypatch.undo()  # of the fixture that makes such a failure raise
+    monkeypatch.setattr("tensorprint.diagnosis.detectors.nonfinite.detect", lambda evidence: 1 / 0)
     comparison = tp.compare(-X, X)
     assert (comparison.ok, comparison.mismatches) == (
         False,

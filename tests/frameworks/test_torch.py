@@ -7,6 +7,7 @@ import torch
 from support import assert_reads_like, cells
 
 import tensorprint as tp
+from tensorprint.comparison.allowance import Allowance
 from tensorprint.sources.adapters.torch import DeviceTensor
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:(?!tensorprint)")
@@ -199,5 +200,5 @@ def test_the_screen_on_the_device_clears_only_what_the_host_would(dtype, device)
     ):
         pair = [torch.tensor([value], dtype=dtype) for value in (a, e)]
         left, right = (DeviceTensor(side.to(device)) for side in pair)
-        if not left.regions_in_doubt(right, rtol, atol):
+        if not left.regions_in_doubt(right, Allowance(rtol, atol).surely_within):
             assert tp.compare(*pair, rtol=rtol, atol=atol).ok, (a, e, rtol, atol)

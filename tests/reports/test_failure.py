@@ -172,3 +172,33 @@ def test_a_pass_on_nothing_but_nan_says_so():
     nans = np.full(3, np.nan)
     assert "both tensors are all NaN" in repr(tp.compare(nans, nans, equal_nan=True))
     assert "1 all NaN" in str(tp.compare({"x": nans}, {"x": nans}, equal_nan=True))
+
+
+@pytest.mark.parametrize("prefix", ["", "base_model.model.model.language_model." * 3, "層" * 70])
+def test_a_tree_of_any_size_fits_one_screen_and_one_budget(prefix, rng):
+    expected = {
+        f"{prefix}layers.{n}.weight": np.float32(rng.normal(size=(24, 24))) for n in range(300)
+    }
+    actual = {name: np.float32(each.astype(BF16)) for name, each in expected.items()}
+    odd = f"{prefix}layers.250.weight"
+    actual[odd] = expected[odd].T
+    comparison = tp.compare(actual | dict.fromkeys(range(99), 1), expected)
+    lines = str(comparison).splitlines()
+    assert len(lines) <= 60 and max(map(wcswidth, lines)) <= 100
+    assert any("250.weight" in line and "permuted" in line for line in lines)
+    assert "The budget for diagnosis ran out at" in str(comparison)
+    assert sum(bool(leaf.findings) for leaf in comparison.leaves.values()) < 50
+
+
+@pytest.mark.parametrize(
+    "shape", [(2, 3, 100, 8), (3, 30, 8), (5, 7, 9, 4), (20, 3, 5), (2, 2, 50, 6)]
+)
+def test_rows_of_the_map_end_where_slices_end(shape):
+    for nth in range(shape[0]):
+        rows = re.findall(
+            r"^  \[(\d+), .*\] +([.#:+]+)$",
+            str(tp.compare(changed(np.zeros(shape), nth, 1), np.zeros(shape))),
+            re.M,
+        )
+        marked = {(int(first), cells[0]) for first, cells in rows if cells[0] != "."}
+        assert len(rows) <= 8 and (marked == {(nth, "#")} or (shape[0] > 8 and len(marked) == 1))

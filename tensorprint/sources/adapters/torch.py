@@ -15,8 +15,8 @@ from tensorprint.descriptor import MAX_RANK
 from tensorprint.dtypes import Array, DType
 from tensorprint.errors import TensorPrintError, first_line
 from tensorprint.nditer import Region
-from tensorprint.sources.base import Absent, ArraySource, Source, masked
-from tensorprint.sources.views import Masked
+from tensorprint.sources.base import Absent, ArraySource, Source, Within, masked
+from tensorprint.sources.views import Masked, unpacked
 
 _CARRIERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
 _SCREENING_DEVICES = ("cuda", "cpu")  # They have float64, and keep subnormals.
@@ -61,7 +61,10 @@ def _adapt(tensor: Any) -> Source:
     if tensor.is_quantized:
         return _Quantized(tensor)
     if str(tensor.dtype) == _PACKED_FP4:
-        return _PackedFp4(tensor)
+        pairs = DeviceTensor(torch.atleast_1d(tensor.view(torch.uint8)))
+        values = unpacked(pairs, dtypes.parse_dtype("float4_e2m1fn"))
+        values.storage = _dtype_name(tensor)
+        return values
     source = DeviceTensor(tensor)
     if source.device or tensor.is_conj() or tensor.is_neg():
         return source
@@ -143,7 +146,7 @@ class DeviceTensor(Source):
             index = torch.from_numpy(np.stack(nditer.unravel_all(flat, self.shape)))
             return _as_numpy(_carried(self.tensor)[tuple(index.to(self.tensor.device))], self.dtype)
 
-    def regions_in_doubt(self, expected: Source, rtol: float, atol: float) -> list[Region] | None:
+    def regions_in_doubt(self, expected: Source, within: Within) -> list[Region] | None:
         if type(self) is not DeviceTensor or type(expected) is not DeviceTensor:
             return None
         kinds = {dtypes.info(side.dtype).kind for side in (self, expected)}
@@ -155,22 +158,19 @@ class DeviceTensor(Source):
         block = nditer.block_shape(self.shape, _SCREEN_SIZE, [self.order, expected.order])
         regions = list(nditer.blocks(self.shape, block, self.order))
         with _plain_torch():
-            verdicts = [_all_close(self.cut(r), expected.cut(r), rtol, atol) for r in regions]
+            verdicts = [_all_close(self.cut(r), expected.cut(r), within) for r in regions]
             # Fetched together: each fetch would wait for the device.
             passed = torch.stack(verdicts).tolist() if verdicts else []
         return [region for region, close in zip(regions, passed, strict=True) if not close]
 
 
-def _all_close(actual: Any, expected: Any, rtol: float, atol: float) -> Any:
+def _all_close(actual: Any, expected: Any, within: Within) -> Any:
     """True only if the host would agree. Integers and complex numbers must be equal."""
     if actual.is_complex():
         return (actual.to(torch.complex128) == expected.to(torch.complex128)).all()
     if not actual.is_floating_point():
         return (_carried(actual) == _carried(expected)).all()
-    actual, expected = actual.double(), expected.double()
-    # The margin covers a fused multiply-add. An infinite error is never under the allowance.
-    allowance = expected.abs().mul_(rtol).add_(atol).mul_(1 - 2.0**-40)
-    return (((actual - expected).abs_() < allowance) | (actual == expected)).all()
+    return within(actual.double(), expected.double()).all()
 
 
 class _Quantized(DeviceTensor):
@@ -220,36 +220,6 @@ class _Sparse(DeviceTensor):
         starts = nditer.ravel_all(list(merged.indices().cpu().numpy()), self.shape[:outer])
         inner = math.prod(self.shape[outer:])
         return (starts.reshape(-1, 1) * inner + np.arange(inner)).ravel(), values.ravel()
-
-
-class _PackedFp4(Source):
-    """Two values a byte, the first in the low half. Its shape here counts values."""
-
-    storage = "float4_e2m1fn_x2"
-
-    def __init__(self, tensor: Any) -> None:
-        self._bytes = DeviceTensor(torch.atleast_1d(tensor.view(torch.uint8)))
-        self.shape = (*self._bytes.shape[:-1], 2 * self._bytes.shape[-1])
-        self.dtype, self.device = dtypes.parse_dtype("float4_e2m1fn"), _device(tensor)
-
-    def read(self, region: Region) -> Array:
-        return self.read_many([region])[0]
-
-    def read_many(self, regions: Sequence[Region]) -> list[Array]:
-        covers = [(*r[:-1], slice(r[-1].start // 2, (r[-1].stop + 1) // 2)) for r in regions]
-        pieces = []
-        for region, packed in zip(regions, self._bytes.read_many(covers), strict=True):
-            values = dtypes.unpack_bits(packed.ravel(), 4)
-            values = values.reshape(*packed.shape[:-1], 2 * packed.shape[-1])
-            last, first = region[-1], region[-1].start % 2
-            pieces.append(
-                values[..., first : first + last.stop - last.start : last.step].view(self.dtype)
-            )
-        return pieces
-
-    @property
-    def nbytes(self) -> int:
-        return self.size // 2
 
 
 class _Nested(Source):

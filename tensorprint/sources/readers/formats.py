@@ -15,14 +15,9 @@ from tensorprint.errors import BadFileError, BadValueError, MissingFileError
 from tensorprint.sources.base import Absent, Source
 from tensorprint.sources.readers import raw, zarr
 from tensorprint.sources.readers.files import Contents, Refused, reading
+from tensorprint.sources.suffixes import READERS
 from tensorprint.sources.views import Retyped
 
-_READERS = {
-    ".npy": "npy.read", ".npz": "npz.read", ".safetensors": "safetensors.read",
-    ".json": "safetensors.read_index", ".pt": "torch.read", ".pth": "torch.read",
-    ".ckpt": "torch.read", ".gguf": "gguf.read", ".onnx": "onnx.read_model",
-    ".pb": "onnx.read_tensor", ".h5": "hdf5.read", ".hdf5": "hdf5.read", ".zarr": "zarr.read",
-}  # fmt: skip
 _SIGNATURES = {
     b"\x93NUMPY": ".npy", b"GGUF": ".gguf", b"\x89HDF\r\n\x1a\n": ".h5", b"PK\x03\x04": ".npz",
     b"\x80\x02\x8a\x0a\x6c\xfc\x9c\x46": ".pt",
@@ -67,7 +62,7 @@ def format_of(path: Path) -> str | None:
             return ".pt" if is_torch_zip(path) else signed
     suffix = path.suffix.lower()
     return signed or (
-        suffix if suffix in _READERS else ".safetensors" if start[8:10] == b'{"' else None
+        suffix if suffix in READERS else ".safetensors" if start[8:10] == b'{"' else None
     )
 
 
@@ -84,7 +79,7 @@ def open_path(path: Path, options: RawOptions, *, strict: bool = True) -> Conten
             )
         with reading(path):
             return raw.read(path, options.dtype, options.shape, options.strides, options.offset)
-    module, function = _READERS[suffix].split(".")
+    module, function = READERS[suffix].split(".")
     reader = getattr(importlib.import_module(f"{__package__}.{module}"), function)
     with reading(path, f"read as {suffix}"):
         contents: Contents = reader(path)

@@ -3,20 +3,20 @@ takes seconds over a vocabulary and trusts the counts that it finds."""
 
 from __future__ import annotations
 
+import functools
 import struct
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 
-from tensorprint import nditer
 from tensorprint.descriptor import Layout
-from tensorprint.dtypes import Array
 from tensorprint.errors import BadFileError
-from tensorprint.nditer import Region, Shape
+from tensorprint.nditer import Shape
 from tensorprint.sources.base import Source
 from tensorprint.sources.readers.files import Refused, checked_shape, library
 from tensorprint.sources.readers.stored import FileStore, StoredSource, check_fits
+from tensorprint.sources.views import Decoded
 
 MAGIC = b"GGUF"
 _PLAIN_TYPES = ("F16", "BF16", "F32", "F64", "I8", "I16", "I32", "I64")
@@ -105,32 +105,8 @@ def _member(gguf: Any, store: FileStore, shape: Shape, type_code: int, label: st
         gguf.dequantize(np.zeros((1, block_bytes), np.uint8), kind)
     except NotImplementedError:
         return Refused(shape, kind.name, label, f"the gguf package cannot dequantise {kind.name}")
-    return _Quantized(gguf, kind, store, shape)
-
-
-class _Quantized(Source):
-    thread_safe = True
-
-    def __init__(self, gguf: Any, kind: Any, store: FileStore, shape: Shape) -> None:
-        self._gguf, self._kind, self.storage = gguf, kind, kind.name
-        self._block_values, self._block_bytes = gguf.GGML_QUANT_SIZES[kind]
-        self.shape, self.dtype = shape, np.dtype(np.float32)
-        row_bytes = shape[-1] // self._block_values * self._block_bytes
-        self._bytes = StoredSource(store, Layout(np.uint8, (*shape[:-1], row_bytes)))
-
-    @property
-    def nbytes(self) -> int:
-        return self._bytes.size
-
-    def read(self, region: Region) -> Array:
-        if 0 in (shape := nditer.region_shape(region)):
-            return np.empty(shape, self.dtype)
-        columns = region[-1]
-        first, end = columns.start // self._block_values, -(-columns.stop // self._block_values)
-        packed = self._bytes.read(
-            (*region[:-1], slice(first * self._block_bytes, end * self._block_bytes))
-        )
-        with np.errstate(all="ignore"):
-            values: Array = self._gguf.dequantize(np.ascontiguousarray(packed), self._kind)
-        lead = columns.start - first * self._block_values
-        return values[..., lead : lead + columns.stop - columns.start : columns.step]
+    stored = Layout(np.uint8, (*shape[:-1], shape[-1] // block_values * block_bytes))
+    decode = functools.partial(gguf.dequantize, qtype=kind)
+    values = Decoded(StoredSource(store, stored), np.dtype("f4"), decode, block_values, block_bytes)
+    values.storage = kind.name
+    return values

@@ -1,0 +1,85 @@
+"""From paired tensors to the record of their comparison: the path that every caller shares."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from typing import NamedTuple
+
+from tensorprint.comparison.criteria import Criteria, Matchup, prepare
+from tensorprint.comparison.fast.screen import surely_passes
+from tensorprint.comparison.outcome import Outcome, examine
+from tensorprint.comparison.pairing import Paired, pair
+from tensorprint.diagnosis.findings import Diagnosis
+from tensorprint.reports.records import Leaf, Record, Tree
+from tensorprint.sources.resolve import is_tensor
+
+_PICTURED_LEAVES = 8  # Pictures of every leaf of a large model would take hundreds of MB.
+# A diagnosis costs about as much as looking at this many elements, and at up to 2^17 more.
+_FIXED_COST, _LARGEST_COST = 2**15, 2**15 + 2**17
+_BUDGET = 16 * _LARGEST_COST  # about a second
+_UNLIKE = (
+    4  # times the error of the mildest so far makes a leaf worth the second half of the budget
+)
+
+
+class Prepared(NamedTuple):
+    """Every leaf with its bound rule. Two tensors are one leaf, with the path None."""
+
+    matchups: dict[str | None, Matchup]
+    only_in_actual: tuple[str, ...] = ()
+    only_in_expected: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, actual: object, expected: object, criteria: Criteria) -> Prepared:
+        if is_tensor(actual) and is_tensor(expected):
+            return cls({None: prepare(actual, expected, criteria)})
+        return cls.of_paired(pair(actual, expected), criteria)
+
+    @classmethod
+    def of_paired(cls, paired: Paired, criteria: Criteria) -> Prepared:
+        matchups = {path: prepare(*sides, criteria, path) for path, sides in paired.leaves.items()}
+        return cls(matchups, tuple(paired.only_in_actual), tuple(paired.only_in_expected))
+
+    def surely_passes(self) -> bool:
+        is_paired = not (self.only_in_actual or self.only_in_expected)
+        return is_paired and all(map(surely_passes, self.matchups.values()))
+
+    def examined(self, *, diagnose: bool) -> Record:
+        budget, leaves, failures = _Budget(), {}, 0
+        for path, matchup in self.matchups.items():
+            outcome, measurement = examine(matchup, pictures=failures < _PICTURED_LEAVES)
+            diagnosis: Diagnosis | None = Diagnosis()
+            if diagnose and not outcome.values_pass:
+                from tensorprint.diagnosis.search import (
+                    find_causes,  # Only a failure pays for the import.
+                )
+
+                diagnosis = (
+                    find_causes(matchup, outcome, measurement) if budget.spent_on(outcome) else None
+                )
+            if path is None:
+                return Leaf(outcome, diagnosis)
+            if outcome.values_pass:
+                outcome = dataclasses.replace(outcome, pictures=None)
+            leaves[path] = Leaf(outcome, diagnosis)
+            failures += not outcome.values_pass
+        return Tree(leaves, self.only_in_actual, self.only_in_expected)
+
+
+class _Budget:
+    """For all the diagnoses of one tree. Half is kept for leaves that are worse than the others."""
+
+    def __init__(self) -> None:
+        self._left, self._usual_error = _BUDGET, 0.0
+
+    def spent_on(self, outcome: Outcome) -> bool:
+        error = outcome.norms.relative_error
+        error = math.inf if outcome.hard or error is None else error
+        is_early = self._left > _BUDGET / 2
+        if not is_early and (self._left <= 0 or error <= _UNLIKE * self._usual_error):
+            return False
+        if is_early and error < math.inf:
+            self._usual_error = min(self._usual_error or error, error)
+        self._left -= min(_FIXED_COST + outcome.actual.size, _LARGEST_COST)
+        return True

@@ -1,0 +1,139 @@
+"""The quick way to a pass. Each shortcut may only clear what the rule itself would clear.
+
+Whatever a shortcut leaves in doubt goes to the rule, so the two can never disagree.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+
+from tensorprint import dtypes, nditer
+from tensorprint.comparison.allowance import Allowance
+from tensorprint.comparison.criteria import Matchup
+from tensorprint.comparison.judges import Judge
+from tensorprint.comparison.pair import Pair
+from tensorprint.dtypes import Array, DType
+from tensorprint.nditer import Region
+from tensorprint.scratch import scratch
+from tensorprint.sources import passes
+from tensorprint.sources.base import ArraySource
+
+_MARGIN = 1 - 2.0**-20  # Covers the few roundings of working in float32.
+_NEGLIGIBLE = 1e-30  # A smaller tolerance would lose the margin to underflow, so it counts as 0.
+_LARGEST = 1e38  # within float32's range
+_SMALL = 2**12  # elements that are not worth planning a pass for
+
+
+def surely_passes(matchup: Matchup) -> bool:
+    """Whether there is no mismatch at all. False may also mean that only measuring can tell."""
+    judge, actual, expected = matchup.judge, matchup.actual, matchup.expected
+    can_screen = judge.sure is not None or judge.strictness == "bitwise"
+    if matchup.shapes_differ or matchup.dtypes_differ or judge.is_over_norm_limit or not can_screen:
+        return False
+    if type(actual) is type(expected) is ArraySource and 0 < actual.array.size <= _SMALL:
+        arrays = [actual.array.ravel(), expected.array.ravel()]
+        if actual.mask is expected.mask is None and all(each.dtype.isnative for each in arrays):
+            with np.errstate(all="ignore"):
+                return _block_passes(judge, *arrays)
+    regions = judge.sure and actual.regions_in_doubt(expected, judge.sure.surely_within)
+    task = functools.partial(_task_passes, judge)
+    return passes.run(
+        [actual, expected], task, all, regions=regions, until=lambda passed: not passed
+    )
+
+
+def _task_passes(judge: Judge, region: Region, arrays: Sequence[Array]) -> bool:
+    if any(type(each) is not np.ndarray for each in arrays):
+        parts = nditer.row_major_blocks(arrays[0].shape, passes.BLOCK_SIZE)
+        return not any(
+            judge.mismatches([nditer.part_of(each, part) for each in arrays]).any()
+            for part in parts
+        )
+    scale = 2 / max(each.itemsize or 1 for each in arrays)
+    return all(
+        _block_passes(judge, *flat)
+        for _, flat in passes.flat_blocks(region, arrays, max(scale, 0.5))
+    )
+
+
+def _block_passes(judge: Judge, actual: Array, expected: Array) -> bool:
+    left, right = dtypes.info(actual.dtype), dtypes.info(expected.dtype)
+    tolerance = judge.sure and judge.sure.narrowed(_MARGIN, _NEGLIGIBLE, _LARGEST)
+    same_type = actual.dtype == expected.dtype
+    if same_type and (tolerance is None or left.format is None):
+        if left.kind != "text" and _same_bytes(actual, expected):
+            return True
+    elif tolerance is not None and left.kind == right.kind == "float":
+        if same_type and left.bits <= 16 and _codes_are_near(actual, expected, tolerance):
+            return True
+        doubtful = _doubtful_floats(
+            dtypes.widen(actual, "actual"), dtypes.widen(expected, "expected"), tolerance
+        )
+        if doubtful is None:
+            return True
+        actual, expected = actual[doubtful], expected[doubtful]
+    elif same_type and (actual == expected).all():
+        return True
+    return not judge(Pair(actual, expected, transient=True)).bad.any()
+
+
+def _same_bytes(left: Array, right: Array) -> bool:
+    word = np.uint8 if left.nbytes % 8 else np.uint64
+    return bool((left.view(word) == right.view(word)).all())
+
+
+def _doubtful_floats(actual: Array, expected: Array, tolerance: Allowance) -> Array | None:
+    """The positions that arithmetic in the values' own type cannot clear, or None if it clears all."""
+    dtype = np.result_type(actual, expected)
+    atol = tolerance.atol
+    error = np.subtract(actual, expected, out=scratch("error", actual.size, dtype))
+    if np.maximum.reduce(error) <= atol and np.minimum.reduce(error) >= -atol:  # False with a NaN
+        return None
+    allowed = tolerance.at(np.abs(expected, out=scratch("excess", actual.size, dtype)))
+    np.abs(error, out=error)
+    # Strictly less, because a subnormal allowance may have been rounded up.
+    clear = np.less(error, allowed, out=scratch("flags", actual.size, bool))
+    return None if clear.all() else np.flatnonzero(~clear & (actual != expected))
+
+
+def _codes_are_near(actual: Array, expected: Array, tolerance: Allowance) -> bool:
+    """For narrow floats, without widening: k codes apart is within k * epsilon of the value."""
+    fmt = dtypes.info(actual.dtype).format
+    assert fmt is not None
+    steps = int(min(tolerance.rtol, 0.5) / fmt.epsilon)
+    # Below the normal range the gap stops shrinking, and only atol can cover it.
+    steps = min(steps, int(min(tolerance.atol / (fmt.epsilon * fmt.smallest_normal), 2**14)))
+    if _same_bytes(actual[:256], expected[:256]) and _same_bytes(actual, expected):
+        return _all_finite(actual)
+    if not steps or fmt.nan_codes != "signed":
+        return False
+    signed = np.dtype(f"i{actual.itemsize}")
+    apart = scratch("error", actual.size, signed)
+    np.subtract(actual.view(signed), expected.view(signed), out=apart)
+    if apart.max() > steps or apart.min() < -steps:
+        return False
+    # Codes also lie near each other across the wrap from the largest value to the other zero.
+    return all(_all_finite(side, spare=steps) for side in (actual, expected))
+
+
+def _all_finite(values: Array, spare: int = 0) -> bool:
+    """Whether all codes are finite, and `spare` or more below the top of their sign's range."""
+    positive, negative = _finite_code_limits(values.dtype)
+    codes, half = dtypes.codes(values), 256**values.itemsize // 2
+    if negative is None:
+        return bool(np.isfinite(dtypes.widen(values)).all())
+    top_positive = int(codes.view(f"i{values.itemsize}").max())
+    return top_positive <= min(positive, half - 1 - spare) and int(codes.max()) <= min(
+        negative, 2 * half - 1 - spare
+    )
+
+
+@functools.cache
+def _finite_code_limits(dtype: DType) -> tuple[int, int | None]:
+    """The last finite code of each sign, where the codes that are not finite follow it."""
+    fmt, finite = dtypes.info(dtype).format, np.isfinite(dtypes.code_values(dtype))
+    last = int(np.flatnonzero(finite[: finite.size // 2])[-1])
+    return last, last + finite.size // 2 if fmt and fmt.nan_codes == "signed" else None

@@ -1,0 +1,1 @@
+"""One file for each cause. A detector takes the evidence, and gives one of three answers."""

@@ -1,0 +1,76 @@
+"""Further reads of the two tensors, within a budget."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from tensorprint import nditer
+from tensorprint.comparison.criteria import Matchup
+from tensorprint.comparison.locations import Points
+from tensorprint.dtypes import Array
+from tensorprint.sources.base import ArraySource, Source
+
+_IN_MEMORY_BYTES = 2**23  # A lazy tensor up to this size is read once, not piecemeal.
+_PASSES = 4  # Diagnosis may read about as much as so many passes do,
+_LEAST_BUDGET = 2**28  # or this many elements, which takes about a second.
+_SEEK_ELEMENTS = 1024  # elements that a pass reads in the time of one seek
+_READ_BLOCK = 2**16  # as in `Source.take`
+
+
+class OverBudgetError(Exception):
+    """Checking this would read a lazy tensor many times over."""
+
+
+class Reader:
+    """Scattered reads of both sides, charged by what they cost each kind of source."""
+
+    def __init__(self, matchup: Matchup) -> None:
+        self.sources = [_held(source) for source in matchup.sources]
+        self._budget = max(_LEAST_BUDGET, _PASSES * matchup.actual.size)
+
+    def take(self, side: int, flat: Array) -> Array:
+        source = self.sources[side]
+        if not isinstance(source, ArraySource):
+            self.charge(_cost(source, flat.ravel()))
+        return source.take(flat.ravel()).reshape(flat.shape)
+
+    def read(self, side: int, region: nditer.Region) -> Array:
+        source = self.sources[side]
+        if not isinstance(source, ArraySource):
+            steps = zip(
+                nditer.region_shape(region), source.chunks or [1] * len(region), strict=True
+            )
+            self.charge(math.prod(max(step) for step in steps))
+        return np.asarray(source.read(region))
+
+    def charge(self, elements: int) -> None:
+        if elements > self._budget:
+            raise OverBudgetError
+        self._budget -= elements
+
+    def points(self, flat: Array) -> Points:
+        return Points(flat, tuple(self.take(side, flat) for side in range(len(self.sources))))
+
+    def every_point(self) -> Points:
+        """For small tensors, which are held in memory and so cost nothing more to read."""
+        arrays = [np.asarray(each.read(nditer.whole(each.shape))).ravel() for each in self.sources]
+        return Points(np.arange(arrays[0].size), tuple(arrays))
+
+
+def _held(source: Source) -> Source:
+    if isinstance(source, ArraySource) or source.size * source.dtype.itemsize > _IN_MEMORY_BYTES:
+        return source
+    return ArraySource(np.asarray(source.read(nditer.whole(source.shape))))
+
+
+def _cost(source: Source, flat: Array) -> int:
+    """In elements of a plain pass."""
+    if source.random_access:
+        return flat.size * _SEEK_ELEMENTS
+    block = source.chunks or nditer.block_shape(source.shape, _READ_BLOCK, [source.order])
+    cells = np.stack(
+        [c // n for c, n in zip(nditer.unravel_all(flat, source.shape), block, strict=True)]
+    )
+    return int(np.unique(cells, axis=1).shape[1]) * math.prod(block)

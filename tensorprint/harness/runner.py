@@ -1,0 +1,97 @@
+"""The one place where users' code is run: each side on its own copy of the inputs, and watched."""
+
+from __future__ import annotations
+
+import traceback
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
+
+from tensorprint import trees
+from tensorprint.api.examining import Prepared
+from tensorprint.comparison.criteria import Criteria
+from tensorprint.comparison.rules import Bitwise
+from tensorprint.errors import NoDataError
+from tensorprint.harness import layouts as memory
+from tensorprint.reports.records import Record
+from tensorprint.reports.runs import ChangedInput, Differs, Problem, Raised, ReturnedNone, Trial
+from tensorprint.sources.resolve import is_tensor
+
+Inputs = dict[str, Any]
+_UNCHANGED = Criteria(Bitwise())
+_MOST_FRAMES, _MOST_LINES = 4, 40  # of a traceback
+
+
+class Side(NamedTuple):
+    title: str  # as a sentence starts: "The test function"
+    function: Callable[[Inputs], Any]
+
+    def call(self, given: Inputs, arguments: Inputs | None = None) -> tuple[Any, list[Problem]]:
+        """What it returned for `arguments`, which are copies of `given`, and what went wrong."""
+        arguments = own_copies(given) if arguments is None else arguments
+        try:
+            returned = self.function(arguments)
+        except Exception as error:
+            return None, [_raised(self.title, error)]
+        changes = ((name, _change(argument, given[name])) for name, argument in arguments.items())
+        problems: list[Problem] = [
+            ChangedInput(self.title, name, change) for name, change in changes if change
+        ]
+        return returned, problems + [ReturnedNone(self.title)] * (returned is None)
+
+
+def run_sides(
+    test: Side,
+    reference: Side,
+    given: Inputs,
+    criteria: Criteria,
+    layouts: Mapping[str, Callable[[], Inputs]] | None = None,
+    requirements: Callable[[Any], Iterable[Problem]] = lambda actual: (),
+) -> tuple[tuple[Trial, ...], Record | None]:
+    """The reference's trial, the test's in each layout, and the first comparison that fails or else any."""
+    expected, problems = reference.call(given)
+    # A copy, in case the test function writes to the buffer that the reference returned.
+    expected = trees.mapped(expected, memory.copied, is_tensor)
+    trials, records = [Trial("", tuple(problems))], []
+    for layout, arguments in (layouts or {"given": lambda: own_copies(given)}).items():
+        actual, problems = test.call(given, arguments())
+        if actual is not None:
+            problems += requirements(actual)
+        if actual is not None and expected is not None:
+            records.append(Prepared.of(actual, expected, criteria).examined(diagnose=True))
+            problems += [] if records[-1].ok else [Differs(records[-1])]
+        trials.append(Trial(layout, tuple(problems)))
+        if problems and layout == "given":
+            break
+    return tuple(trials), min(records, key=lambda record: record.ok, default=None)
+
+
+def own_copies(given: Inputs, layout: str | None = None) -> Inputs:
+    return {name: memory.copied(each, layout) for name, each in given.items()}
+
+
+def _change(after: Any, before: Any) -> Record | None:
+    try:
+        prepared = Prepared.of(_watched(after), _watched(before), _UNCHANGED)
+    except NoDataError:  # It was donated, as JAX allows: gone, but not changed.
+        return None
+    change = None if prepared.surely_passes() else prepared.examined(diagnose=False)
+    return None if change is None or change.ok else change
+
+
+def _watched(argument: Any) -> Any:
+    """Its tensors and numbers. Other objects need not equal their own copies."""
+    if is_tensor(argument):
+        return argument
+    leaves = trees.leaves(argument, is_tensor).items()
+    return {path: leaf for path, leaf in leaves if is_tensor(leaf) or trees.is_literal(leaf)}
+
+
+def _raised(side: str, error: BaseException) -> Raised:
+    """With the last frames of its traceback that are not ours."""
+    frames = traceback.extract_tb(error.__traceback__)
+    theirs = [f for f in frames if "tensorprint/harness" not in f.filename.replace("\\", "/")]
+    parts = [
+        *traceback.format_list(theirs[-_MOST_FRAMES:]),
+        *traceback.format_exception_only(error),
+    ]
+    return Raised(side, type(error).__name__, tuple("".join(parts).splitlines()[:_MOST_LINES]))

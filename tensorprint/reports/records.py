@@ -1,0 +1,56 @@
+"""A comparison as the reports take it, and the words in which its reader gives options."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import NamedTuple, TypeAlias
+
+from tensorprint.comparison.norms import Norms
+from tensorprint.comparison.outcome import Outcome
+from tensorprint.diagnosis.findings import Diagnosis
+
+
+class Leaf(NamedTuple):
+    outcome: Outcome
+    diagnosis: Diagnosis | None = None  # None where a tree's budget for it had run out
+
+    @property
+    def ok(self) -> bool:
+        return self.outcome.ok
+
+
+class Tree(NamedTuple):
+    leaves: Mapping[str, Leaf]
+    only_in_actual: tuple[str, ...] = ()
+    only_in_expected: tuple[str, ...] = ()
+
+    @property
+    def ok(self) -> bool:
+        return self.featured is None and not (self.only_in_actual or self.only_in_expected)
+
+    @property
+    def featured(self) -> str | None:
+        """The first leaf that differs, passing over those that differ only in dtype if it can."""
+        failing = [path for path, leaf in self.leaves.items() if not leaf.ok]
+        return min(failing, key=lambda path: self.leaves[path].outcome.values_pass, default=None)
+
+    @property
+    def norms(self) -> Norms:
+        return Norms.merged([leaf.outcome.norms for leaf in self.leaves.values()])
+
+
+Record: TypeAlias = Leaf | Tree
+
+
+class Vocabulary(NamedTuple):
+    """How to ask for each option. One that is empty cannot be asked for."""
+
+    ignore_dtype: str = "check_dtype=False"
+    equal_nan: str = "equal_nan=True"
+    broadcast: str = "broadcast=True"
+    relative_l2: str = "RelativeL2({})"
+    rename: str = ""
+
+
+KEYWORDS = Vocabulary()
+FLAGS = Vocabulary("--ignore-dtype", "--equal-nan", "", "--rel-l2 {}", "--rename {}")

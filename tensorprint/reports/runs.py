@@ -1,0 +1,145 @@
+"""The record of running two sides, and its report."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import NamedTuple, TypeAlias
+
+from tensorprint.comparison.divergence import SLIGHT, Divergence
+from tensorprint.config import TensorPrintConfig
+from tensorprint.formatting import text
+from tensorprint.formatting.styles import Line, Span, paragraphs
+from tensorprint.reports import specs, trees
+from tensorprint.reports.records import Record, Vocabulary
+
+_BUFFER_ADVICE = (
+    "If it fills an output buffer, wrap it in a function that allocates and returns that."
+)
+
+
+class Raised(NamedTuple):
+    side: str
+    error: str  # its class
+    traceback: tuple[str, ...]
+
+
+class ChangedInput(NamedTuple):
+    side: str
+    name: str
+    change: Record
+
+
+class ReturnedNone(NamedTuple):
+    side: str
+
+
+class Differs(NamedTuple):
+    record: Record
+
+
+class UnfitOutputs(NamedTuple):
+    rows: tuple[specs.SpecRow, ...]
+
+
+class WrongLayout(NamedTuple):
+    path: str | None
+    found: tuple[int, ...]
+    required: tuple[int, ...]
+
+
+Problem: TypeAlias = Raised | ChangedInput | ReturnedNone | Differs | UnfitOutputs | WrongLayout
+
+
+class Trial(NamedTuple):
+    layout: str  # of the inputs; "" for the reference's trial, and "given" for their own
+    problems: tuple[Problem, ...]
+
+
+class Run(NamedTuple):
+    names: tuple[str, str]
+    seed: int
+    trials: tuple[Trial, ...]
+    record: Record | None
+    lists_layouts: bool = False
+    assumed_sizes: Mapping[str, int] = {}
+    unused_inputs: tuple[str, ...] = ()
+
+    @property
+    def ok(self) -> bool:
+        return not any(trial.problems for trial in self.trials)
+
+
+def report(run: Run, config: TensorPrintConfig, words: Vocabulary) -> list[Line]:
+    head = [f"{'Passed' if run.ok else 'FAILED'}: {' against '.join(run.names)} (seed {run.seed})"]
+    if run.lists_layouts and (
+        passed := [t.layout for t in run.trials if t.layout and not t.problems]
+    ):
+        head.append(f"Layouts that pass: {', '.join(passed)}.")
+    if run.assumed_sizes:
+        sizes = ", ".join(f"{name}={length}" for name, length in run.assumed_sizes.items())
+        head.append(f"Symbolic sizes were taken as {sizes}; --dim or inputs= sets them.")
+    if run.unused_inputs:
+        head.append(f"Unused inputs: {', '.join(run.unused_inputs)}.")
+    sections, is_told = [_plain(*head)], False
+    for layout, problems in (trial for trial in run.trials if trial.problems):
+        if is_told:  # One layout in full is enough to read.
+            sections.append(_plain(f"It also fails with {layout} inputs."))
+            continue
+        title = _plain(f"With {layout} inputs:") if layout not in ("", "given") else []
+        sections += [title + problem_lines(problem, config, words) for problem in problems]
+        is_told = bool(layout)
+    if run.ok and run.record is not None:
+        sections.append(trees.report(run.record, config, words))
+    return paragraphs(sections)
+
+
+def problem_lines(problem: Problem, config: TensorPrintConfig, words: Vocabulary) -> list[Line]:
+    match problem:
+        case Raised(side, error, traceback):
+            return _plain(f"{side} raised {error}:", *traceback)
+        case ChangedInput(side, name, change):
+            title = (
+                f"{side} changed its input {name!r} (actual is after the call, expected before):"
+            )
+            return [
+                *_plain(title),
+                *trees.report(change, config, words),
+                *_plain("", _BUFFER_ADVICE),
+            ]
+        case ReturnedNone(side):
+            return _plain(f"{side} returned None. {_BUFFER_ADVICE}")
+        case Differs(record):
+            return trees.report(record, config, words)
+        case UnfitOutputs(rows):
+            return _plain("The test function's outputs do not fit output_specs:") + specs.report(
+                rows
+            )
+        case WrongLayout(path, found, required):
+            which = "The result" if path is None else f"Result {path}"
+            return _plain(
+                f"{which} has the layout {found}, where result_layout requires {required}."
+            )
+
+
+def divergence_lines(found: Divergence, nodes: Mapping[str, str]) -> list[Line]:
+    """`nodes` describes the node that makes each output."""
+
+    def named(path: str) -> str:
+        return (
+            f"{nodes.get(path) or nodes.get(path.rpartition('[')[0], 'no node')} (output {path!r})"
+        )
+
+    lines = [f"The first to diverge is {named(found.first)}."]
+    if found.first_gross is None:
+        lines.append(
+            f"No tensor is off by over {SLIGHT:.1%} of its largest value, so it may all be rounding."
+        )
+    elif found.first_gross != found.first:
+        lines.append(
+            f"That may be rounding. The first that is off by over {SLIGHT:.1%} is {named(found.first_gross)}."
+        )
+    return _plain(*lines)
+
+
+def _plain(*lines: str) -> list[Line]:
+    return [[Span(text.escaped(line))] for line in lines]
