@@ -13,7 +13,7 @@ if TYPE_CHECKING:
         format_mismatches,
         print_mismatches,
     )
-    from tensorprint.api.loading import load
+    from tensorprint.api.loading import dequantize, load
     from tensorprint.api.notebook import view
     from tensorprint.api.results import Comparison, MismatchError
     from tensorprint.api.show import (
@@ -35,14 +35,14 @@ __all__ = [
     "Bitwise", "Comparison", "ErrorSpec", "MismatchError", "RelativeL2", "Summary",
     "TensorDescriptor", "TensorPrintConfig",
     "TensorPrintError", "Tolerance", "Ulp", "assert_close", "assert_equal",
-    "compare", "format_descriptor", "format_mismatches", "format_summary", "format_tensor", "load",
-    "print_descriptor", "print_mismatches", "print_options", "print_summary", "print_tensor",
+    "compare", "dequantize", "format_descriptor", "format_mismatches", "format_summary", "format_tensor",
+    "load",    "print_descriptor", "print_mismatches", "print_options", "print_summary", "print_tensor",
     "register_adapter", "set_print_options", "summarize", "view",
 ]  # fmt: skip
 
 _NAMES_BY_MODULE = {
     "api.compare": "assert_close assert_equal compare format_mismatches print_mismatches",
-    "api.loading": "load",
+    "api.loading": "dequantize load",
     "api.notebook": "view",
     "api.results": "Comparison MismatchError",
     "api.show": "TensorDescriptor format_descriptor format_tensor print_descriptor print_tensor",

@@ -25,6 +25,10 @@ class BadFileError(TensorPrintError, ValueError):
     """A file is damaged, unsafe or not what its name says."""
 
 
+class NeedsPickleError(BadFileError):
+    """A file holds Python objects in place of tensors."""
+
+
 class UnknownNameError(TensorPrintError, KeyError):
     """An archive has no tensor of that name."""
 

@@ -6,6 +6,7 @@ Slices are the one kind of index that every framework takes and that NumPy takes
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, TypeAlias
@@ -196,3 +197,34 @@ def blocks(shape: Shape, block: Shape, order: Sequence[int] | None = None) -> It
 def row_major_blocks(shape: Shape, limit: int) -> Iterator[Region]:
     """Regions of at most `limit` elements that visit the elements in row-major order."""
     return blocks(shape, block_shape(shape, limit))
+
+
+def matching_runs(old: Shape, new: Shape) -> list[tuple[slice, slice]]:
+    """The shortest runs of axes of two shapes of one size that hold the same elements."""
+    ends = [{math.prod(shape[:end]): end for end in range(len(shape) + 1)} for shape in (old, new)]
+    shared = [(0, 0)] + [(end, ends[1][size]) for size, end in ends[0].items() if size in ends[1]]
+    return [
+        (slice(a, c), slice(b, d))
+        for (a, b), (c, d) in itertools.pairwise(shared)
+        if (a, b) != (c, d)
+    ]
+
+
+def covering(shape: Shape, first: int, last: int) -> tuple[Region, int]:
+    """The smallest region that is one run of positions and holds these two, and where it starts."""
+    low, high = unravel(first, shape), unravel(last, shape)
+    cut = next((axis + 1 for axis in range(len(shape)) if low[axis] != high[axis]), len(shape))
+    outer = (slice(a, b + 1) for a, b in zip(low[:cut], high[:cut], strict=True))
+    return (*outer, *whole(shape[cut:])), first - first % math.prod(shape[cut:])
+
+
+def overlap(part: slice, held: range) -> tuple[slice, slice]:
+    """The indices of `part` that a block holds: their place in the result, and in the block."""
+    wanted = range(part.start, part.stop, part.step or 1)
+    first, end = (
+        len(range(wanted.start, min(n, wanted.stop), wanted.step)) for n in (held.start, held.stop)
+    )
+    common = wanted[first:end]
+    return slice(first, end), slice(
+        common.start - held.start, common.stop - held.start, common.step
+    )

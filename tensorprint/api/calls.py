@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import functools
+import io
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from typing import IO, Any, TypeVar, cast
+
+import numpy as np
 
 from tensorprint.config import TensorPrintConfig, resolve
 from tensorprint.errors import BadTypeError
@@ -15,16 +18,21 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def untraced(function: _Function) -> _Function:
-    """Keep torch.compile out of a public function: it would rewrite our NumPy calls into torch's."""
+    """Keep np.seterr out of a public function, and torch.compile, which would rewrite its NumPy calls."""
     disabled: list[Callable[..., Any]] = []
+
+    def quiet(*args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        with np.errstate(all="ignore"):
+            return function(*args, **kwargs)
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
         if "torch._dynamo" not in sys.modules:
-            return function(*args, **kwargs)
+            return quiet(*args, **kwargs)
         if not disabled:
-            disabled.append(sys.modules["torch"].compiler.disable(function))
+            disabled.append(sys.modules["torch"].compiler.disable(quiet))
         return disabled[0](*args, **kwargs)
 
     return cast(_Function, call)
@@ -46,7 +54,8 @@ def named_arguments(
 
 
 def destination(file: IO[str] | None) -> IO[str]:
-    if file is not None and not hasattr(file, "write"):
+    is_binary = isinstance(file, io.RawIOBase | io.BufferedIOBase)
+    if file is not None and (is_binary or not hasattr(file, "write")):
         raise BadTypeError(f"file must be an open text file, not {file!r}")
     return sys.stdout if file is None else file
 

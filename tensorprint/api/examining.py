@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from tensorprint.comparison.criteria import Criteria, Matchup, prepare
@@ -12,7 +13,6 @@ from tensorprint.comparison.outcome import Outcome, examine
 from tensorprint.comparison.pairing import Paired, pair
 from tensorprint.diagnosis.findings import Diagnosis
 from tensorprint.reports.records import Leaf, Record, Tree
-from tensorprint.sources.resolve import is_tensor
 
 _PICTURED_LEAVES = 8  # Pictures of every leaf of a large model would take hundreds of MB.
 # A diagnosis costs about as much as looking at this many elements, and at up to 2^17 more.
@@ -29,21 +29,22 @@ class Prepared(NamedTuple):
     matchups: dict[str | None, Matchup]
     only_in_actual: tuple[str, ...] = ()
     only_in_expected: tuple[str, ...] = ()
+    unread: Mapping[str, str] = {}
 
     @classmethod
     def of(cls, actual: object, expected: object, criteria: Criteria) -> Prepared:
-        if is_tensor(actual) and is_tensor(expected):
-            return cls({None: prepare(actual, expected, criteria)})
         return cls.of_paired(pair(actual, expected), criteria)
 
     @classmethod
     def of_paired(cls, paired: Paired, criteria: Criteria) -> Prepared:
         matchups = {path: prepare(*sides, criteria, path) for path, sides in paired.leaves.items()}
-        return cls(matchups, tuple(paired.only_in_actual), tuple(paired.only_in_expected))
+        return cls(
+            matchups, tuple(paired.only_in_actual), tuple(paired.only_in_expected), paired.unread
+        )
 
     def surely_passes(self) -> bool:
-        is_paired = not (self.only_in_actual or self.only_in_expected)
-        return is_paired and all(map(surely_passes, self.matchups.values()))
+        is_paired = self.matchups and not (self.only_in_actual or self.only_in_expected)
+        return bool(is_paired) and all(map(surely_passes, self.matchups.values()))
 
     def examined(self, *, diagnose: bool) -> Record:
         budget, leaves, failures = _Budget(), {}, 0
@@ -59,12 +60,12 @@ class Prepared(NamedTuple):
                     find_causes(matchup, outcome, measurement) if budget.spent_on(outcome) else None
                 )
             if path is None:
-                return Leaf(outcome, diagnosis)
+                return Leaf(outcome, diagnosis, self.unread)
             if outcome.values_pass:
                 outcome = dataclasses.replace(outcome, pictures=None)
             leaves[path] = Leaf(outcome, diagnosis)
             failures += not outcome.values_pass
-        return Tree(leaves, self.only_in_actual, self.only_in_expected)
+        return Tree(leaves, self.only_in_actual, self.only_in_expected, self.unread)
 
 
 class _Budget:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -10,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from tensorprint import nditer
-from tensorprint.descriptor import integers
-from tensorprint.dtypes import Array, DType, parse_dtype
+from tensorprint.descriptor import Layout, integers
+from tensorprint.dtypes import Array, DType
 from tensorprint.errors import (
     BadFileError,
     BadTypeError,
@@ -22,16 +23,20 @@ from tensorprint.errors import (
 from tensorprint.formatting import text
 from tensorprint.formatting.window import read_at
 from tensorprint.sources.base import Source
-from tensorprint.sources.readers.files import Refused
-from tensorprint.sources.readers.formats import RawOptions, open_path
-from tensorprint.sources.resolve import Backed
+from tensorprint.sources.bits import Bits
+from tensorprint.sources.readers.files import Members, Refused
+from tensorprint.sources.readers.folders import contents_of
+from tensorprint.sources.readers.opening import RawOptions
+from tensorprint.sources.resolve import Backed, lasting_source
+from tensorprint.sources.scaled import dequantized
+from tensorprint.sources.views import Reshaped, Transposed
 
 
 class LoadedTensor(Backed):
-    """A tensor in a file. Nothing is read until it is printed, indexed or given to `np.asarray`."""
+    """A lazy tensor. Nothing is read until it is printed, indexed or given to `np.asarray`."""
 
-    def __init__(self, source: Source) -> None:
-        self._source = source
+    def __init__(self, source: Source, origin: str = "in a file") -> None:
+        self._source, self._origin = source, origin
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -49,6 +54,31 @@ class LoadedTensor(Backed):
     def size(self) -> int:
         return self._source.size
 
+    @property
+    def T(self) -> LoadedTensor:
+        return self.transpose()
+
+    def transpose(self, *axes: Any) -> LoadedTensor:
+        """As NumPy's, and still lazy."""
+        given = _arguments("axes", axes) if axes and axes[0] is not None else range(self.ndim)[::-1]
+        order = [axis + self.ndim * (axis < 0) for axis in given]
+        if sorted(order) != list(range(self.ndim)):
+            raise BadValueError(f"axes {order} do not name each of the {self.ndim} axes once")
+        return self._viewed(Transposed(self._source, order))
+
+    def reshape(self, *shape: Any) -> LoadedTensor:
+        """As NumPy's in row-major order, and still lazy. One length may be -1."""
+        given = _arguments("shape", shape)
+        known = -math.prod(given)
+        lengths = [self.size // known if n == -1 and known > 0 else n for n in given]
+        if math.prod(lengths) != self.size or min(lengths, default=0) < 0 or given.count(-1) > 1:
+            raise BadValueError(f"shape {list(self.shape)} cannot be reshaped to {list(given)}")
+        return self._viewed(Reshaped(self._source, Layout(self.dtype, lengths).lengths))
+
+    def _viewed(self, view: Source) -> LoadedTensor:
+        view.unread = self._source.unread
+        return LoadedTensor(view, self._origin)
+
     def __getitem__(self, index: Any) -> Array:
         return np.array(read_at(self._source, index))
 
@@ -60,7 +90,11 @@ class LoadedTensor(Backed):
         return np.array(values, dtype, copy=None if self._source.portable else True)
 
     def __repr__(self) -> str:
-        return f"<{self._source.dtype_name}{text.shape_text(self._source)} in a file>"
+        return f"<{self._source.dtype_name}{text.shape_text(self._source)} {self._origin}>"
+
+
+def _arguments(name: str, given: tuple[Any, ...]) -> tuple[int, ...]:
+    return integers(name, given[0] if len(given) == 1 and isinstance(given[0], Iterable) else given)
 
 
 class Archive(Mapping[str, LoadedTensor]):
@@ -100,11 +134,12 @@ def load(
     shape: Iterable[int] | None = None,
     strides: Iterable[int] | None = None,
     offset: int = 0,
+    dequantize: bool = False,
 ) -> Any:
-    """Open a file lazily: one tensor for .npy, .pb and raw dumps, a mapping by name for archives.
+    """Open a file or folder lazily: one tensor, or for an archive or a model a mapping by name.
 
     `dtype` names the type where the file does not. `shape`, `strides` (in elements) and `offset`
-    (in bytes) describe a raw dump.
+    (in bytes) describe a raw dump. `dequantize` joins quantised weights to their scales.
 
     >>> np.save("w.npy", np.arange(6, dtype=np.float32).astype(ml_dtypes.bfloat16))
     >>> load("w.npy", dtype="bfloat16")
@@ -112,8 +147,34 @@ def load(
     """
     if not isinstance(path, str | os.PathLike):
         raise BadTypeError(f"load takes a path, not {type(path).__name__}")
-    known = None if dtype is None else parse_dtype(dtype)
-    contents = open_path(
-        Path(path), RawOptions(known, shape, strides, *integers("offset", [offset]))
+    bits = None if dtype is None else Bits.named(dtype)
+    options = RawOptions(bits, shape, strides, integers("offset", [offset])[0], bool(dequantize))
+    contents = contents_of(Path(path), options, strict=True)
+    if isinstance(contents, Members):
+        return Archive(Path(path), contents.sole_model or contents)
+    return LoadedTensor(contents)
+
+
+def dequantize(
+    values: object,
+    scales: object,
+    *,
+    dtype: object = None,
+    block: int | Iterable[int] | None = None,
+) -> LoadedTensor:
+    """Quantised values times their scales, as a lazy tensor.
+
+    `dtype` names what bare bytes are. `block` is what one scale covers, along the last axes, where
+    the shapes do not tell. Scales of uint8 are read as e8m0.
+
+    >>> fp4 = dequantize(np.uint8([0x72] * 16), np.uint8([128]), dtype="float4_e2m1fn")
+    >>> fp4, fp4[:4]
+    (<float32[32] dequantised>, array([ 2., 12.,  2., 12.], dtype=float32))
+    """
+    source = dequantized(
+        lasting_source(values).with_values("values"),
+        lasting_source(scales).with_values("scales"),
+        None if dtype is None else Bits.named(dtype),
+        None if block is None else _arguments("block", (block,)),
     )
-    return Archive(Path(path), contents) if isinstance(contents, dict) else LoadedTensor(contents)
+    return LoadedTensor(source, "dequantised")

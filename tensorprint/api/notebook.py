@@ -7,7 +7,7 @@ import math
 from typing import Any
 
 from tensorprint import dtypes
-from tensorprint.api.calls import named_arguments
+from tensorprint.api.calls import named_arguments, untraced
 from tensorprint.api.summaries import summary_or_absent
 from tensorprint.config import TensorPrintConfig
 from tensorprint.formatting import html
@@ -36,6 +36,7 @@ class View:
         return self._text
 
 
+@untraced
 def view(*args: Any, config: TensorPrintConfig | None = None, **options: Any) -> View:
     """A table and a heatmap of the whole tensor, for a notebook: `view([name,] tensor[, config])`.
 

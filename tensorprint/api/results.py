@@ -6,6 +6,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+from tensorprint.api.calls import untraced
 from tensorprint.comparison.outcome import Element
 from tensorprint.config import TensorPrintConfig, resolve
 from tensorprint.diagnosis.findings import Cause
@@ -71,6 +72,7 @@ class Comparison:
     only_in_expected: tuple[str, ...] = ()
     rel_l2_error: float | None = None
     cosine: float | None = None
+    not_compared: Mapping[str, str] = dataclasses.field(default_factory=dict)
     _record: Record = Tree({})  # noqa: RUF009
 
     @classmethod
@@ -99,6 +101,7 @@ class Comparison:
             tuple(Finding._of(cause, wording, size) for cause in causes),
             rel_l2_error=outcome.norms.relative_error,
             cosine=outcome.norms.cosine,
+            not_compared=leaf.unread,
             _record=leaf,
         )
 
@@ -125,6 +128,7 @@ class Comparison:
             tree.only_in_expected,
             norms.relative_error,
             norms.cosine,
+            tree.unread,
             tree,
         )
 
@@ -132,6 +136,7 @@ class Comparison:
         """The result as strict JSON data, in the format that `docs/formats.md` describes."""
         return {"version": json.FORMAT_VERSION, **self._fields()}
 
+    @untraced
     def format(self, config: TensorPrintConfig | None = None, **options: Any) -> str:
         """The report, as `str()` gives it with the ambient options."""
         config = resolve(config, options)
@@ -139,6 +144,7 @@ class Comparison:
             trees.report(self._record, config, KEYWORDS), styles.wants_color(config, None)
         )
 
+    @untraced
     def to_html(self) -> str:
         """The report with heatmaps, as self-contained HTML."""
         record: Record | None = self._record
@@ -170,6 +176,8 @@ class Comparison:
         for name in ("worst", "first"):
             fields[name] = None if getattr(self, name) is None else vars(getattr(self, name))
         fields["findings"] = [vars(each) for each in self.findings]
+        if self.not_compared:
+            fields["not_compared"] = dict(self.not_compared)
         if isinstance(self._record, Tree):
             fields["only_in_actual"], fields["only_in_expected"] = (
                 self.only_in_actual,

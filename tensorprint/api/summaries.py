@@ -90,8 +90,11 @@ def summary_table(
 
 
 def _lines(name: str | None, tree: object, config: TensorPrintConfig) -> list[Line]:
-    if trees.children(tree, is_tensor) is None:
+    if trees.children(tree, is_tensor, objects=True) is None:
         return [summary_line(name, summary_or_absent(as_source(tree)), config)]
-    sources = {path: as_leaf_source(leaf) for path, leaf in trees.leaves(tree, is_tensor).items()}
+    sources = {
+        path: as_leaf_source(leaf)
+        for path, leaf in trees.leaves(tree, is_tensor, objects=True).items()
+    }
     title = [] if name is None else [[Span(f"{text.escaped(name)}:", "heading")]]
     return [*title, *summary_table(sources, config, sizes=False)]

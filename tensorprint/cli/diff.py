@@ -12,14 +12,15 @@ from tensorprint.api.examining import Prepared
 from tensorprint.api.files import written_whole
 from tensorprint.api.results import Comparison
 from tensorprint.cli import flags, output, rule_flags
-from tensorprint.comparison.pairing import Paired, pair_files
+from tensorprint.comparison.names import pair_files
+from tensorprint.comparison.pairing import Paired
 from tensorprint.config import TensorPrintConfig
-from tensorprint.dtypes import parse_dtype
 from tensorprint.errors import BadValueError
 from tensorprint.formatting import html, text
 from tensorprint.reports import trees
-from tensorprint.reports.failure import WIDTH
+from tensorprint.reports.failure import WIDTH, unread_clauses
 from tensorprint.reports.records import FLAGS, Leaf, Record
+from tensorprint.sources.bits import Bits
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -111,7 +112,7 @@ def _paired(args: argparse.Namespace) -> Paired:
     options = flags.raw_options(args)
     actual = output.contents_of(args.actual, options)
     if args.expected_dtype is not None:
-        options = options._replace(dtype=parse_dtype(args.expected_dtype))
+        options = options._replace(bits=Bits.named(args.expected_dtype))
     sides = (actual, output.contents_of(args.expected, options))
     return pair_files(sides, (args.actual, args.expected), args.rename, args.only)
 
@@ -123,6 +124,8 @@ def _listing(prepared: Prepared, record: Record, config: TensorPrintConfig) -> I
             output.note(
                 f"dtype {matchup.actual.dtype_name} is not the expected {matchup.expected.dtype_name}"
             )
+        for remark in (*matchup.label_faults, *unread_clauses(record.unread)):
+            output.note(remark)
         if matchup.shapes_differ:
             yield output.rendered(trees.report(record, config, FLAGS), config)
         else:

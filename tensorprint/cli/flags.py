@@ -7,8 +7,8 @@ import re
 from typing import Any
 
 from tensorprint.config import FLOAT_FORMATS, TensorPrintConfig
-from tensorprint.dtypes import parse_dtype
-from tensorprint.sources.readers.formats import RawOptions
+from tensorprint.sources.bits import Bits
+from tensorprint.sources.readers.opening import RawOptions
 from tensorprint.sources.suffixes import READERS
 
 FILE_KINDS = f"{', '.join(READERS)} or a raw dump"
@@ -72,12 +72,17 @@ def add_raw_flags(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
     group.add_argument(
         "--offset", type=int, default=0, metavar="BYTES", help="the bytes before its data"
     )
+    group.add_argument(
+        "--dequantize",
+        action="store_true",
+        help="join quantised weights to their scales, by their names",
+    )
     return group
 
 
 def raw_options(args: argparse.Namespace) -> RawOptions:
-    dtype = None if args.dtype is None else parse_dtype(args.dtype)
-    return RawOptions(dtype, args.shape, args.strides, args.offset)
+    bits = None if args.dtype is None else Bits.named(args.dtype)
+    return RawOptions(bits, args.shape, args.strides, args.offset, args.dequantize)
 
 
 def add_color_flag(parser: argparse._ActionsContainer) -> None:

@@ -7,10 +7,12 @@ from pathlib import Path
 
 from tensorprint.api.summaries import summary_table
 from tensorprint.cli import flags, output
-from tensorprint.comparison import pairing
 from tensorprint.config import TensorPrintConfig
+from tensorprint.formatting.styles import folded
+from tensorprint.reports.failure import WIDTH, unread_clauses
 from tensorprint.reports.summaries import tensor_table
-from tensorprint.sources.readers.formats import open_path
+from tensorprint.sources.readers.files import Members
+from tensorprint.sources.readers.folders import contents_of
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -26,14 +28,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     config = TensorPrintConfig(color=args.color, line_width=output.terminal_width())
-    opener = output.contents_of if args.file.is_dir() else open_path
-    contents = opener(args.file, flags.raw_options(args))
-    named = contents if isinstance(contents, dict) else {args.file.name: contents}
-    sources = pairing.selected(named, globs=())
+    contents = contents_of(args.file, flags.raw_options(args), strict=True)
+    sources = contents.in_order() if isinstance(contents, Members) else {args.file.name: contents}
     if args.stats:
         with output.progress_bar(sum(source.size for source in sources.values())):
             lines = summary_table(sources, config, sizes=True)
     else:
         lines = tensor_table(sources, None, config, sizes=True)
+    for clause in unread_clauses(contents.unread, "Not read"):
+        lines += folded("", clause, config.line_width or WIDTH)
     output.emit([output.rendered(lines, config)])
     return 0

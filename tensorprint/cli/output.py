@@ -15,7 +15,7 @@ from tensorprint.formatting import styles, text
 from tensorprint.formatting.styles import Line
 from tensorprint.sources.readers import folders
 from tensorprint.sources.readers.files import Contents
-from tensorprint.sources.readers.formats import RawOptions
+from tensorprint.sources.readers.opening import RawOptions
 
 
 def emit(chunks: Iterable[str]) -> None:
@@ -40,8 +40,8 @@ def note(message: str) -> None:
 
 
 def contents_of(path: Path, options: RawOptions) -> Contents:
-    skipped: list[Path] = []
-    contents = folders.contents_of(path, options, skipped)
+    contents = folders.contents_of(path, options)
+    skipped = [path / name for name, why in contents.unread.items() if why == folders.NO_FORMAT]
     if skipped:
         note(
             f"skipped {text.counted(len(skipped), 'file')} in no tensor format: {text.listed(skipped, 4)}"

@@ -15,7 +15,7 @@ from tensorprint.harness.onnx_model import OnnxModel
 from tensorprint.harness.run import feeds_for, open_model, run_both
 from tensorprint.reports import runs
 from tensorprint.reports.records import FLAGS, Tree
-from tensorprint.sources.readers.formats import RawOptions, open_path
+from tensorprint.sources.readers.opening import RawOptions, open_path
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -15,7 +15,7 @@ from tensorprint.formatting.styles import wants_color
 from tensorprint.formatting.table import Table, table_text
 from tensorprint.formatting.text import counted
 from tensorprint.sources.base import Source
-from tensorprint.sources.readers.formats import open_path
+from tensorprint.sources.readers.folders import contents_of
 from tensorprint.sources.resolve import as_source
 
 
@@ -57,17 +57,20 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _chosen(args: argparse.Namespace) -> tuple[str, Source]:
-    contents = open_path(args.file, flags.raw_options(args))
+    contents = contents_of(args.file, flags.raw_options(args), strict=True)
     if not isinstance(contents, dict):
         if args.name is not None:
             raise BadValueError(
                 f"{args.file} holds one unnamed tensor; leave out the name {args.name!r}"
             )
         return args.file.name, contents
+    if contents.sole_model and args.name not in contents:
+        contents = contents.sole_model
     if args.name is None and len(contents) != 1:
         example = f", such as {next(iter(contents))!r}" if contents else ""
         raise BadValueError(
-            f"{args.file} holds {counted(len(contents), 'tensor')}; name one{example}"
+            f"{'the folder ' * args.file.is_dir()}{args.file} holds"
+            f" {counted(len(contents), 'tensor')}; name one{example}"
             " ('tensorprint ls' lists them)"
         )
     name = next(iter(contents)) if args.name is None else args.name

@@ -11,6 +11,7 @@ import numpy as np
 
 from tensorprint import dtypes, trees
 from tensorprint.comparison.judges import Judge
+from tensorprint.comparison.labels import label_faults
 from tensorprint.comparison.rules import Rule, Tolerance, default_tolerance
 from tensorprint.dtypes import DType
 from tensorprint.errors import BadTypeError, BadValueError
@@ -72,6 +73,7 @@ class Matchup(NamedTuple):
     judge: Judge
     dtypes_differ: bool  # and it matters
     allowed_outliers: int
+    label_faults: tuple[str, ...] = ()
 
     @property
     def sources(self) -> list[Source]:
@@ -87,14 +89,14 @@ def prepare(
 ) -> Matchup:
     """`path` names the leaf, if the two are leaves of trees."""
     convert, where = (as_source, "") if path is None else (as_leaf_source, f" at {path}")
-    left = convert(actual).with_values(f"actual{where}")
-    right = convert(expected).with_values(f"expected{where}")
+    sides = convert(actual), convert(expected)
+    left, right = sides[0].with_values(f"actual{where}"), sides[1].with_values(f"expected{where}")
     left_is_python, right_is_python = _is_python(actual), _is_python(expected)
     deciding = (left.dtype, right.dtype)
     if left_is_python and not right_is_python:
-        left, deciding = _as_floats_of(left, right.dtype), (right.dtype, right.dtype)
+        left, deciding = _as_floats_of(actual, left, right.dtype), (right.dtype, right.dtype)
     elif right_is_python and not left_is_python:
-        right, deciding = _as_floats_of(right, left.dtype), (left.dtype, left.dtype)
+        right, deciding = _as_floats_of(expected, right, left.dtype), (left.dtype, left.dtype)
     rule = criteria.rule or default_tolerance(*deciding)
     if (
         criteria.broadcast
@@ -116,6 +118,7 @@ def prepare(
         dtypes_matter and left.dtype != right.dtype and not are_strings,
         # By its decimal text, so that 0.29 of 100 is 29.
         outliers if isinstance(outliers, int) else int(Fraction(repr(outliers)) * left.size),
+        label_faults(*sides) if sides[0].dims or sides[0].ticks else (),
     )
 
 
@@ -123,7 +126,7 @@ def _is_python(value: object) -> bool:
     return not isinstance(value, np.generic) and trees.is_literal(value)
 
 
-def _as_floats_of(literal: Source, dtype: DType) -> Source:
+def _as_floats_of(given: object, literal: Source, dtype: DType) -> Source:
     """Python floats, rounded as the other side would store them."""
     target, own = dtypes.info(dtype), dtypes.info(literal.dtype)
     if target.format is None or own.format is None or not isinstance(literal, ArraySource):
@@ -137,6 +140,9 @@ def _as_floats_of(literal: Source, dtype: DType) -> Source:
         rounded = fmt.rounded(parts) if fmt.bits < 64 else parts
         # What the format cannot hold stays as it is: 1e10 must not become float16's inf.
         rounded = np.where(np.abs(rounded) <= fmt.largest, rounded, parts).view(values.dtype)
+        # An integer among them is exact, and stays so.
+        is_float = [isinstance(x, float | complex) for x in np.array(given, object).ravel()]
+        rounded = np.where(is_float, rounded, values)
         if own.kind == "float" or target.kind == "complex":
             cast = rounded.astype(dtype)
             if np.array_equal(dtypes.widen(cast), rounded, equal_nan=True):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -125,7 +126,7 @@ class Pair:
     def _compare_as_text(self) -> None:
         self.a, self.e = self.actual, self.expected
         if self.a.dtype.kind == self.e.dtype.kind and self.a.dtype.kind in "SUMm":
-            same = (self.a == self.e) | ((self.a != self.a) & (self.e != self.e))  # NaT
+            same = self.a == self.e if self.a.dtype.kind in "SU" else _same_times(self.a, self.e)
         else:
             same = np.array([_same(x, y) for x, y in zip(self.a, self.e, strict=True)], bool)
         self.error, self.magnitude = (~same).astype(np.float64), np.ones(same.shape)
@@ -152,8 +153,30 @@ def _numeric(values: Array) -> Array:
     return values.astype(np.longdouble) if values.dtype == object else dtypes.widen(values)
 
 
+def _same_times(left: Array, right: Array) -> Array:
+    """In the coarser unit, since the finer one may overflow. NaT equals NaT."""
+    same: Array = np.isnat(left) & np.isnat(right)
+    with suppress(TypeError, OverflowError):  # Years and days, for one, have no common unit.
+        is_finer = np.promote_types(left.dtype, right.dtype) == left.dtype
+        fine, coarse = (left, right) if is_finer else (right, left)
+        cut = fine.astype(coarse.dtype)
+        same = same | ((cut == coarse) & (cut.astype(fine.dtype) == fine))
+    return same
+
+
 def _same(left: Any, right: Any) -> bool:
+    if left is right:
+        return True
+    if type(left) is type(right) and isinstance(left, np.datetime64 | np.timedelta64):
+        return bool(_same_times(np.array([left]), np.array([right]))[0])
+    if isinstance(left, np.ndarray) or isinstance(right, np.ndarray):  # Rows of differing lengths.
+        are_alike = np.shape(left) == np.shape(right)
+        return are_alike and all(map(_same, np.ravel(left), np.ravel(right)))
+    # NumPy would round an integer to compare it with a float.
+    left, right = (
+        x.item() if isinstance(x, np.number) and x.dtype.kind != "m" else x for x in (left, right)
+    )
     try:
-        return left is right or bool(left == right)
-    except (TypeError, ValueError):
+        return bool(left == right)
+    except Exception:  # Users' objects may raise anything.
         return False

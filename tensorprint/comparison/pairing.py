@@ -1,22 +1,23 @@
-"""Pairing the leaves of two trees by name, and choosing and changing the names."""
+"""Pairing the leaves of two trees by name."""
 
 from __future__ import annotations
 
-import fnmatch
 import heapq
 import itertools
 import operator
-import re
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
 
 from tensorprint import trees
-from tensorprint.errors import BadValueError, did_you_mean
-from tensorprint.formatting import text
+from tensorprint.objects import attributes
 from tensorprint.sources.base import Source
-from tensorprint.sources.resolve import is_tensor, stacked
+from tensorprint.sources.readers.files import Members
+from tensorprint.sources.resolve import Backed, as_source, is_tensor, stacked
 
 _RENAMES_TRIED = 16  # The right one shares the longest ending with a name, or nearly.
+Branches: TypeAlias = Mapping[Any, Any] | None
 
 
 class Paired(NamedTuple):
@@ -25,17 +26,40 @@ class Paired(NamedTuple):
     leaves: dict[Any, tuple[Any, Any]]
     only_in_actual: list[str]
     only_in_expected: list[str]
+    unread: dict[str, str]  # what either side's files hold besides, and why it is not read
 
 
 def pair(actual: object, expected: object) -> Paired:
     """Match the leaves of two trees. A branch that one side lacks is named once, at its top."""
-    paired = Paired({}, [], [])
+    if type(actual) is type(expected) is np.ndarray and not actual.dtype.names:
+        return Paired({None: (actual, expected)}, [], [], {})
+    paired = Paired({}, [], [], {})
+    entered: dict[tuple[int, int], object] = {}
 
     def visit(left: Any, right: Any, keys: trees.Keys) -> None:
         trees.check_depth(keys)
         if is_tensor(left) != is_tensor(right):  # A list of rows faces the whole.
             left, right = stacked(left) or left, stacked(right) or right
         lefts, rights = trees.children(left, is_tensor), trees.children(right, is_tensor)
+        if lefts is None and rights is None:
+            lefts, rights = _parts(left, right, is_root=not keys)
+            if lefts is not None and not is_tensor(left):
+                if (id(left), id(right)) in entered:  # Objects often point back at their owners.
+                    return
+                entered[id(left), id(right)] = left, right
+        # An archive's account covers its members.
+        is_member = bool(keys) and any(isinstance(side, Source) for side in (left, right))
+        for side in (
+            ()
+            if is_member
+            else (
+                lefts,
+                rights,
+                *(s._source if isinstance(s, Backed) else s for s in (left, right)),
+            )
+        ):
+            for name, why in side.unread.items() if isinstance(side, Source | Members) else ():
+                paired.unread[trees.path((*keys, name))] = why
         if lefts is None and rights is None:
             paired.leaves[trees.unused_path(keys, paired.leaves) if keys else None] = (left, right)
             return
@@ -60,68 +84,22 @@ def pair(actual: object, expected: object) -> Paired:
     return paired
 
 
-def pair_files(
-    sides: Sequence[Source | dict[str, Source]],
-    labels: Sequence[object],
-    renames: Sequence[str],
-    globs: Sequence[str],
-) -> Paired:
-    """Pair the contents of two files. A lone tensor pairs with any name."""
-    from tensorprint.sources.readers.folders import unwrapped
-
-    actual, expected = sides
-    if isinstance(actual, dict):
-        actual = _renamed(actual, renames)
-    known = [name for side in (actual, expected) if isinstance(side, dict) for name in side]
-    for glob in globs:  # A misspelt one must not pass by comparing less.
-        if not any(fits(name, glob) for name in known):
-            raise BadValueError(f"no tensor fits --only {glob!r}{did_you_mean(glob, known)}")
-    chosen = [selected(s, globs) if isinstance(s, dict) else s for s in (actual, expected)]
-    archives = [side for side in chosen if isinstance(side, dict)]
-    if len(archives) == 2:
-        if not any(archives):
-            raise BadValueError("neither side holds a tensor")
-        if all(unwrapped(each) is each for each in archives) or set(map(len, archives)) != {1}:
-            return pair(*archives)
-    return pair(*map(_lone, labels, chosen))
+def _parts(left: Any, right: Any, *, is_root: bool) -> tuple[Branches, Branches]:
+    """The fields of two records, or the attributes of two objects of one class."""
+    parts: tuple[Branches, Branches] = None, None
+    if is_tensor(left) and is_tensor(right):
+        if all(hasattr(type(side), "columns") or _has_fields(side) for side in (left, right)):
+            parts = as_source(left).fields(), as_source(right).fields()
+    elif type(left) is type(right) and not is_tensor(left):
+        kind: Any = type(left)
+        is_bare = kind.__eq__ is object.__eq__ and left is not right and not is_root
+        if is_bare or (trees.holds_tensor(left, is_tensor) or trees.holds_tensor(right, is_tensor)):
+            parts = attributes(left), attributes(right)
+    return (None, None) if None in parts else parts
 
 
-def _lone(label: object, contents: Source | dict[str, Source]) -> Source:
-    if isinstance(contents, dict) and len(contents) != 1:
-        raise BadValueError(
-            f"{label} gives {text.counted(len(contents), 'tensor')} and the other side one;"
-            " pick one with --only NAME"
-        )
-    return next(iter(contents.values())) if isinstance(contents, dict) else contents
-
-
-def _renamed(named: dict[str, Source], rules: Sequence[str]) -> dict[str, Source]:
-    """Apply each `OLD=NEW` in turn: to a name's start, or with `*`s, to the whole name."""
-    for rule in rules:
-        old, equals, new = rule.partition("=")
-        if not equals or new.count("*") > old.count("*"):
-            raise BadValueError(
-                f"--rename {rule!r} is not OLD=NEW with at most as many * in NEW as in OLD"
-            )
-        if "*" not in old:
-            old, new = f"{old}*", f"{new}*"
-        pattern = re.compile("(.*)".join(map(re.escape, old.split("*"))), re.DOTALL)
-        if not any(map(pattern.fullmatch, named)):
-            raise BadValueError(
-                f"--rename {rule!r} fits no name in ACTUAL{did_you_mean(old.strip('*'), named)}"
-            )
-        result = {}
-        for name, source in named.items():
-            if match := pattern.fullmatch(name):
-                first, *rest = new.split("*")
-                name = first + "".join(
-                    part + piece for part, piece in zip(match.groups(), rest, strict=False)
-                )
-            if name in result:
-                raise BadValueError(f"--rename {rule!r} gives two tensors the name {name!r}")
-            result[name] = source
-        named = result
-    return named
+def _has_fields(tensor: object) -> bool:
+    return bool(getattr(getattr(tensor, "dtype", None), "names", None))
 
 
 def likely_rename(ours: Sequence[str], theirs: Sequence[str]) -> str | None:
@@ -142,14 +120,3 @@ def likely_rename(ours: Sequence[str], theirs: Sequence[str]) -> str | None:
 
 def _common_ending(left: str, right: str) -> int:
     return len(list(itertools.takewhile(bool, map(operator.eq, left[::-1], right[::-1]))))
-
-
-def fits(name: str, glob: str) -> bool:
-    # Names hold brackets, as in state[0].step, so those may also stand for themselves.
-    return any(fnmatch.fnmatchcase(name, each) for each in (glob, glob.replace("[", "[[]")))
-
-
-def selected(named: dict[str, Source], globs: Sequence[str]) -> dict[str, Source]:
-    """Those that fit any of the globs, or all if there are none, in natural order."""
-    names = [name for name in named if not globs or any(fits(name, glob) for glob in globs)]
-    return {name: named[name] for name in sorted(names, key=trees.natural_key)}

@@ -16,6 +16,7 @@ from tensorprint import dtypes
 from tensorprint.dtypes import Array
 from tensorprint.errors import BadFileError, BadTypeError, BadValueError
 from tensorprint.harness.model import Input
+from tensorprint.sources.bits import Bits
 from tensorprint.sources.readers.files import library, reading
 
 _NARROW_TYPES = ("bfloat16", "float8", "float4", "int4", "int2")
@@ -94,20 +95,27 @@ class OnnxModel:
         session = runtime.InferenceSession(
             self._proto.SerializeToString(), options, providers=["CPUExecutionProvider"]
         )
-        types = [each.type for each in (*session.get_inputs(), *session.get_outputs())]
-        if not any(narrow in name for name in types for narrow in _NARROW_TYPES):
-            return dict(zip(self._outputs, session.run(self._outputs, dict(feeds)), strict=True))
-        # `run` refuses these types, or gives bare codes, so they travel as raw memory.
+        # `run` refuses the narrow types, or gives bare codes, so they travel as raw memory.
+        types = {each.name: each.type for each in session.get_outputs()}
+        narrow = [n for n in self._outputs if any(kind in types[n] for kind in _NARROW_TYPES)]
+        plain = [name for name in self._outputs if name not in narrow]
+        buffers = {
+            name: _packed(x)
+            for name, x in feeds.items()
+            if narrow or dtypes.info(x.dtype).extension
+        }
         code_of = self._onnx.helper.np_dtype_to_tensor_dtype
         values = {
             name: runtime.OrtValue.ortvalue_from_numpy_with_onnx_type(x, code_of(x.dtype))
-            for name, x in feeds.items()
+            for name, x in buffers.items()
         }
-        results = session.run_with_ort_values(self._outputs, values)
-        return {
-            name: self._from_memory(result)
-            for name, result in zip(self._outputs, results, strict=True)
-        }
+        results = dict(
+            zip(plain, session.run(plain, {**feeds, **values}) if plain else (), strict=True)
+        )
+        if narrow:
+            raw = session.run_with_ort_values(narrow, values)
+            results |= zip(narrow, map(self._from_memory, raw), strict=True)
+        return {name: results[name] for name in self._outputs}
 
     def _from_memory(self, value: Any) -> Array:
         dtype = np.dtype(self._onnx.helper.tensor_dtype_to_np_dtype(value.element_type()))
@@ -133,3 +141,15 @@ class OnnxModel:
                     strict=True,
                 )
             )
+
+
+def _packed(values: Array) -> Array:
+    """The same shape, with narrow values packed at the start of its memory, as ONNX Runtime reads them."""
+    width = Bits(values.dtype).width
+    if width is None:
+        return values
+    bits = np.unpackbits(
+        values.reshape(-1, 1).view(np.uint8), axis=1, count=width, bitorder="little"
+    )
+    packed = np.resize(np.packbits(bits, bitorder="little"), values.size)
+    return packed.view(values.dtype).reshape(values.shape)

@@ -24,6 +24,7 @@ from tensorprint.harness.runner import Side, run_sides
 from tensorprint.harness.specs import TensorSpec, check_specs
 from tensorprint.reports.runs import Run
 from tensorprint.reports.specs import faults
+from tensorprint.sources.base import ArraySource
 from tensorprint.sources.readers.files import reading
 from tensorprint.sources.resolve import as_source
 
@@ -128,6 +129,9 @@ def _checked_feeds(
     sources = {
         name: as_source(tensor).with_values(f"input {name!r}") for name, tensor in given.items()
     }
+    for name, source in sources.items():
+        if source.dtype.kind in "UT":  # A model's strings are objects.
+            sources[name] = ArraySource(source.read(nditer.whole(source.shape)).astype(object))
     used = [each for each in model.inputs if not each.is_optional or each.name in given]
     used = [
         each._replace(shape=sources[each.name].shape)

@@ -16,7 +16,7 @@ from tensorprint import dtypes, nditer, trees
 from tensorprint.api.files import written_whole
 from tensorprint.dtypes import Array, DType
 from tensorprint.sources import passes
-from tensorprint.sources.base import ArraySource, Source
+from tensorprint.sources.base import ArraySource, Source, split_mask
 from tensorprint.sources.readers.npz import DUMP_MANIFEST, DUMP_VERSION
 from tensorprint.sources.resolve import as_leaf_source, is_tensor
 
@@ -28,9 +28,9 @@ def save_failure(folder: Path, test_id: str, actual: object, expected: object) -
     case.mkdir(parents=True, exist_ok=True)
     paths = [case / "actual.npz", case / "expected.npz"]
     for path, side in zip(paths, (actual, expected), strict=True):
-        is_tree = trees.children(side, is_tensor) is not None
+        is_tree = trees.children(side, is_tensor, objects=True) is not None
         with written_whole(path) as file, zipfile.ZipFile(file, "w") as archive:
-            leaves = trees.leaves(side, is_tensor) if is_tree else {"tensor": side}
+            leaves = trees.leaves(side, is_tensor, objects=True) if is_tree else {"tensor": side}
             entries = [
                 _save(archive, f"arr_{nth}", name, leaf)
                 for nth, (name, leaf) in enumerate(leaves.items())
@@ -43,14 +43,20 @@ def save_failure(folder: Path, test_id: str, actual: object, expected: object) -
 def _save(archive: zipfile.ZipFile, member: str, name: str, leaf: object) -> dict[str, Any]:
     source = as_leaf_source(leaf).with_values()
     if source.dtype.hasobject:  # As text, since pickles are never read back.
-        source = ArraySource(np.asarray(source.read(nditer.whole(source.shape))).astype(str))
+        objects = np.asarray(source.read(nditer.whole(source.shape))).astype(object)
+        source = ArraySource(np.array([str(x) for x in objects.ravel()], str).reshape(source.shape))
     entry, stored = {"name": name, "member": member}, source.dtype
     if dtypes.info(stored).extension:
         entry["dtype"], stored = dtypes.info(stored).name, np.dtype(f"u{stored.itemsize}")
     if _write(archive, member, source, stored, lambda values: np.asarray(values).view(stored)):
         entry["mask"] = f"{member}_mask"
-        _write(archive, entry["mask"], source, np.dtype(bool), np.ma.getmaskarray)
+        _write(archive, entry["mask"], source, np.dtype(bool), _mask)
     return entry
+
+
+def _mask(values: Array) -> Array:
+    mask = split_mask(values)[1]
+    return np.zeros(values.shape, bool) if mask is None else mask
 
 
 def _write(

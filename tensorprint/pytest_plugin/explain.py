@@ -13,9 +13,10 @@ from tensorprint import trees
 from tensorprint.api.compare import compare
 from tensorprint.api.examining import Prepared
 from tensorprint.comparison.criteria import Criteria
-from tensorprint.errors import TensorPrintError
+from tensorprint.comparison.names import pair_files
 from tensorprint.pytest_plugin.calls import FailedCall
 from tensorprint.pytest_plugin.dumps import save_failure
+from tensorprint.sources.readers.opening import RawOptions, open_path
 from tensorprint.sources.resolve import is_tensor
 
 
@@ -32,7 +33,7 @@ def explain(call: FailedCall, test_id: str, dump_folder: Path | None) -> str:
     if dump_folder is not None:
         try:
             parts.append(_saved(dump_folder, test_id, sides, call.criteria))
-        except (OSError, TensorPrintError) as error:
+        except Exception as error:  # The report is worth having all the same.
             parts.append(f"Not saved: {error}")
     return "\n\n".join(parts)
 
@@ -48,6 +49,11 @@ def _saved(folder: Path, test_id: str, sides: tuple[Any, Any], keywords: dict[st
         check_dtype = matchup.dtypes_differ or matchup.actual.dtype == matchup.expected.dtype
         criteria = criteria._replace(rule=matchup.rule, check_dtype=check_dtype)
     paths = save_failure(folder, test_id, *sides)
+    dumped = [open_path(path, RawOptions()) for path in paths]
+    if Prepared.of_paired(pair_files(dumped, paths, (), ()), criteria).examined(diagnose=False).ok:
+        return (
+            f"Both sides are saved in {paths[0].parent}, but what differs is not in their tensors."
+        )
     rule_flags = [] if criteria.rule is None else criteria.rule._flags()
     command = shlex.join(
         ["tensorprint", "diff", *map(str, paths), *(rule_flags or ()), *_flags(criteria)]

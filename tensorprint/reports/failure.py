@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import decimal
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tensorprint.comparison.norms import Norms
@@ -21,6 +21,7 @@ from tensorprint.sources.views import can_broadcast
 
 WIDTH, HEIGHT = 100, 60
 _LISTED = 3
+_MOST_UNREAD, _LONGEST_UNREAD = 5, 48  # names for each reason, and reasons; columns of a name
 _NORM_DOUBT = 1e-5  # The reported norms may be summed in float32.
 _NEAREST_COSINE = 1e-6  # A cosine gets the digits that tell it from 1, up to this gap.
 
@@ -41,7 +42,7 @@ def report(
     sections = [
         folded(
             opening,
-            "; ".join(verdict(outcome, config, words)),
+            "; ".join([*verdict(outcome, config, words), *unread_clauses(leaf.unread)]),
             width,
             "good" if outcome.ok else "bad",
         )
@@ -112,6 +113,21 @@ def verdict(outcome: Outcome, config: TensorPrintConfig, words: Vocabulary) -> l
     if outcome.dtypes_differ and outcome.values_pass and outcome.suggests_tolerance:
         clauses[-1] += f", so it would pass with {words.ignore_dtype}"
     return clauses
+
+
+def unread_clauses(unread: Mapping[str, str], label: str = "not compared") -> list[str]:
+    """The names by their reason, in a few lines at most."""
+    groups: dict[str, list[str]] = {}
+    for name, reason in unread.items():
+        groups.setdefault(reason, []).append(text.shortened(text.escaped(name), _LONGEST_UNREAD))
+    # The rare reasons first: a missing shard matters more than a dozen texts.
+    kinds = sorted(groups.items(), key=lambda group: (group[0] != "missing", len(group[1])))
+    parts = [
+        f"{text.listed(names, _MOST_UNREAD)} ({text.escaped(why)})"
+        for why, names in kinds[:_MOST_UNREAD]
+    ]
+    rest = sum(len(names) for _, names in kinds[_MOST_UNREAD:])
+    return [f"{label}: {', '.join(parts)}" + f" and {rest} more" * bool(rest)] if parts else []
 
 
 def uniform_filling(outcome: Outcome) -> str:

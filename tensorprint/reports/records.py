@@ -13,6 +13,7 @@ from tensorprint.diagnosis.findings import Diagnosis
 class Leaf(NamedTuple):
     outcome: Outcome
     diagnosis: Diagnosis | None = None  # None where a tree's budget for it had run out
+    unread: Mapping[str, str] = {}  # what the files hold besides, and why it was not compared
 
     @property
     def ok(self) -> bool:
@@ -23,10 +24,14 @@ class Tree(NamedTuple):
     leaves: Mapping[str, Leaf]
     only_in_actual: tuple[str, ...] = ()
     only_in_expected: tuple[str, ...] = ()
+    unread: Mapping[str, str] = {}
 
     @property
     def ok(self) -> bool:
-        return self.featured is None and not (self.only_in_actual or self.only_in_expected)
+        is_all_unread = self.unread and not self.leaves
+        return self.featured is None and not (
+            self.only_in_actual or self.only_in_expected or is_all_unread
+        )
 
     @property
     def featured(self) -> str | None:

@@ -116,6 +116,7 @@ def _headline(tree: Tree, config: TensorPrintConfig, width: int) -> list[Line]:
         if loose := sum(bool(outcome.atol_over_most) for outcome in outcomes):
             facts.append(f"in {loose}, atol is larger than most of the values")
     label = Span("Match:", "good") if tree.ok else Span("Mismatch:", "bad")
+    facts += failure.unread_clauses(tree.unread)
     return folded(label.text, "; ".join(facts), width, label.role)
 
 

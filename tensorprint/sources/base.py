@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -29,6 +29,9 @@ class Source:
     strides: tuple[float, ...] | None = None  # in elements, if the tensor has any
     storage: str | None = None  # how the values are kept, if not plainly: "sparse", "Q4_K"
     chunks: Shape | None = None  # the least that can be read at once
+    dims: tuple[str | None, ...] | None = None  # the names of its axes
+    ticks: Mapping[int | str, Any] = {}  # coordinates: by axis, or by name where they have none
+    unread: Mapping[str, str] = {}  # what else its file holds, and why that is not read
     thread_safe = False  # whether reads from several threads are safe and useful
     random_access = False  # whether `take` costs only the elements taken
     portable = False  # whether it is cheap to pickle and can be read in another process
@@ -68,6 +71,12 @@ class Source:
         """Of a sparse tensor: the ascending row-major positions that it stores, and their values."""
         return None
 
+    def fields(self) -> Mapping[Hashable, Source] | None:
+        """Of records, or of a frame whose columns differ in type: a tensor for each field."""
+        from tensorprint.sources.views import Field
+
+        return {name: Field(self, name) for name in self.dtype.names} if self.dtype.names else None
+
     def with_values(self, role: str = "the tensor") -> Source:
         """This source, ready for a pass over all of it."""
         return self
@@ -96,6 +105,11 @@ class Source:
         return self.size * self.dtype.itemsize
 
     @property
+    def grain(self) -> Shape | None:
+        """Reading less than a block of this shape costs as much as reading it all."""
+        return self.chunks
+
+    @property
     def order(self) -> tuple[int, ...]:
         """The axes from the slowest to read along to the fastest."""
         strides: Any = self.strides
@@ -112,7 +126,10 @@ class ArraySource(Source):
         self.array = np.asarray(array)  # Drops subclasses: np.matrix would stay 2-D.
         # Checked by attribute, because numpy.ma is slow to import.
         mask = getattr(array, "mask", None)
-        has_mask = getattr(mask, "dtype", None) == np.bool_ and mask is not np.False_
+        has_mask = isinstance(mask, np.ndarray | np.generic) and mask is not np.False_
+        has_mask = has_mask and hasattr(
+            type(array), "mask"
+        )  # and not a record's field of that name
         self.mask = (
             np.broadcast_to(mask, self.array.shape) if has_mask and mask is not None else None
         )
@@ -196,5 +213,7 @@ def split_mask(values: Array) -> tuple[Array, Array | None]:
     """The data of what `read` returned, and its mask if any element is masked."""
     if type(values) is np.ndarray:
         return values, None
-    mask = np.ma.getmaskarray(values)
+    mask: Any = np.ma.getmaskarray(values)
+    if mask.dtype.names:  # A record is hidden if any of its fields is.
+        mask = np.ascontiguousarray(mask).view(bool).reshape(*mask.shape, mask.itemsize).any(-1)
     return np.asarray(values), mask if mask.any() else None

@@ -6,6 +6,7 @@ import math
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, suppress
 from contextvars import ContextVar
 from typing import NamedTuple
 
@@ -43,6 +44,28 @@ def run(
     for source in sources:
         if (result := source.run_remotely(sources, job, merge)) is not None:
             return result
+    if regions is not None or sources[0].size <= TASK_SIZE or not any(s.grain for s in sources):
+        return _run_here(sources, job, merge, regions, until)
+    from tensorprint.sources import spool
+
+    with ExitStack() as copies:
+        block = _task_shape(sources)
+        suited = [
+            copies.enter_context(spool.spooled(s, TASK_SIZE))
+            if spool.is_cut_across(s, block)
+            else s
+            for s in sources
+        ]
+        return _run_here(suited, job, merge, None, until)
+
+
+def _run_here(
+    sources: Sequence[Source],
+    job: Job[Partial],
+    merge: Merge[Partial],
+    regions: Iterable[Region] | None,
+    until: Callable[[Partial], bool] | None,
+) -> Partial:
     pending = iter(task_regions(sources) if regions is None else regions)
     lock, ended, report = threading.Lock(), threading.Event(), progress.get()
 
@@ -68,25 +91,46 @@ def run(
                 scratch.release()
         return partials[0] if len(partials) == 1 else merge(partials)
 
-    helpers = _thread_count(sources) - 1
-    if not helpers:
-        return work()
-    from concurrent.futures import ThreadPoolExecutor
+    count = _thread_count(sources)
+    return work() if count == 1 else merge(_on_threads(work, count))
 
-    with ThreadPoolExecutor(helpers, "tensorprint") as pool:
-        futures = [pool.submit(work) for _ in range(helpers)]
-        return merge([work(), *(future.result() for future in futures)])
+
+def _on_threads(work: Callable[[], Partial], count: int) -> list[Partial]:
+    """Plain threads: a pool refuses work once the main thread has ended."""
+    results: list[Partial] = []
+    errors: list[BaseException] = []
+
+    def helped() -> None:
+        try:
+            results.append(work())
+        except BaseException as error:
+            errors.append(error)
+
+    helpers = []
+    with suppress(RuntimeError):  # At exit no thread starts, and this one does it all.
+        for _ in range(count - 1):
+            helper = threading.Thread(target=helped, name="tensorprint")
+            helper.start()
+            helpers.append(helper)
+    helped()
+    for helper in helpers:
+        helper.join()
+    if errors:
+        raise errors[0]
+    return results
 
 
 def task_regions(sources: Sequence[Source]) -> Iterator[Region]:
     """Regions that cover the sources and suit the way that each is stored."""
-    shape = sources[0].shape
+    return nditer.blocks(sources[0].shape, _task_shape(sources), sources[0].order)
+
+
+def _task_shape(sources: Sequence[Source]) -> Shape:
     # Only arrays get longer tasks for a narrow type: others may be unpacked through wide buffers.
     widths = [max(s.dtype.itemsize, 1 if isinstance(s, ArraySource) else 4) for s in sources]
     limit = TASK_SIZE * 4 // max(widths)
     chunks = next((source.chunks for source in sources if source.chunks), None)
-    block = nditer.block_shape(shape, limit, [source.order for source in sources], chunks)
-    return nditer.blocks(shape, block, sources[0].order)
+    return nditer.block_shape(sources[0].shape, limit, [source.order for source in sources], chunks)
 
 
 def _thread_count(sources: Sequence[Source]) -> int:

@@ -77,6 +77,15 @@ def as_source(tensor: object) -> Source:
     return _converted(tensor)
 
 
+def lasting_source(tensor: object) -> Source:
+    """One that may be kept. A NumPy view of a torch tensor would dangle once that was resized."""
+    if _adapter(tensor) == "torch" and _converter(tensor) is None:
+        from tensorprint.sources.adapters.torch import adapt
+
+        return adapt(tensor, viewed=False)
+    return as_source(tensor)
+
+
 def _converted(tensor: object) -> Source:
     for _ in range(_MAX_CONVERSIONS):
         convert = _converter(tensor)

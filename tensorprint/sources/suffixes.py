@@ -3,9 +3,9 @@
 # suffix -> the module in `readers`, and its function
 READERS = {
     ".npy": "npy.read", ".npz": "npz.read", ".safetensors": "safetensors.read",
-    ".json": "safetensors.read_index", ".pt": "torch.read", ".pth": "torch.read",
+    ".json": "shards.read_index", ".pt": "torch.read", ".pth": "torch.read",
     ".ckpt": "torch.read", ".gguf": "gguf.read", ".onnx": "onnx.read_model",
-    ".pb": "onnx.read_tensor", ".h5": "hdf5.read", ".hdf5": "hdf5.read", ".zarr": "zarr.read",
+    ".pb": "onnx.read_message", ".h5": "hdf5.read", ".hdf5": "hdf5.read", ".zarr": "zarr.read",
 }  # fmt: skip
 RAW = (".bin", ".raw", ".dat", ".dump")
 TENSOR_FILES = (*READERS, *RAW)

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -42,6 +42,11 @@ class Retyped(_View):
         self._as, self.dtype = dtype, dtypes.native_dtype(dtype)
         self.strides, self.chunks = inner.strides, inner.chunks
         self.portable, self.random_access = inner.portable, inner.random_access
+        self.unread = inner.unread
+
+    @property
+    def grain(self) -> Shape | None:
+        return self._inner[0].grain
 
     def read(self, region: Region) -> Array:
         return dtypes.native(self._inner[0].read(region).view(self._as))
@@ -68,18 +73,65 @@ class Computed(_View):
         return self._function(*(each.read(region) for each in self._inner))
 
 
-class Squeezed(_View):
-    """Without its axes of length 1."""
+class Field(_View):
+    """One field of records. If it is itself an array, its axes follow theirs."""
 
-    def __init__(self, inner: Source) -> None:
+    def __init__(self, inner: Source, name: str) -> None:
         super().__init__(inner)
-        self._kept = [length != 1 for length in inner.shape]
-        self.shape = tuple(itertools.compress(inner.shape, self._kept))
+        self._name, self.dtype = name, dtypes.native_dtype(inner.dtype[name].base)
+        self.shape = inner.shape + inner.dtype[name].shape
 
     def read(self, region: Region) -> Array:
-        parts = iter(region)
-        full = tuple(next(parts) if kept else slice(0, 1) for kept in self._kept)
-        return self._inner[0].read(full).reshape(nditer.region_shape(region))
+        rank = len(self._inner[0].shape)
+        records: Any = self._inner[0].read(region[:rank])
+        values: Array = records[None][self._name][(0, ..., *region[rank:])]
+        return dtypes.native(values)
+
+
+class Transposed(_View):
+    def __init__(self, inner: Source, axes: Sequence[int]) -> None:
+        super().__init__(inner)
+        self._axes, self.storage = tuple(axes), inner.storage
+        self.shape = self._permuted(inner.shape)
+        self.strides = self._permuted(inner.strides or nditer.row_major_strides(inner.shape))
+        self.chunks = inner.chunks and self._permuted(inner.chunks)
+
+    @property
+    def grain(self) -> Shape | None:
+        return (grain := self._inner[0].grain) and self._permuted(grain)
+
+    def read(self, region: Region) -> Array:
+        stored = tuple(region[self._axes.index(axis)] for axis in range(len(region)))
+        return self._inner[0].read(stored).transpose(self._axes)
+
+    def _permuted(self, values: Sequence[Any]) -> tuple[Any, ...]:
+        return tuple(values[axis] for axis in self._axes)
+
+
+class Reshaped(_View):
+    """The same elements in row-major order. Each run of axes that merges or splits is read by
+    the smallest box that covers what is wanted of it."""
+
+    def __init__(self, inner: Source, shape: Shape) -> None:
+        super().__init__(inner)
+        self.shape, self.storage = shape, inner.storage
+        self._runs = nditer.matching_runs(inner.shape, shape)
+
+    def read(self, region: Region) -> Array:
+        if 0 in (shape := nditer.region_shape(region)):
+            return np.empty(shape, self.dtype)
+        covers, picks = [], []
+        for old, new in self._runs:
+            ranges = [np.arange(part.start, part.stop, part.step) for part in region[new]]
+            flat = nditer.ravel_all(np.ix_(*ranges), self.shape[new]).ravel()
+            cover, start = nditer.covering(self._inner[0].shape[old], int(flat[0]), int(flat[-1]))
+            covers.append(cover)
+            picks.append(flat - start)
+        values = self._inner[0].read(sum(covers, ()))
+        values = values.reshape([math.prod(nditer.region_shape(cover)) for cover in covers])
+        for axis, pick in enumerate(picks):
+            values = values.take(pick, axis) if pick.size < values.shape[axis] else values
+        return values.reshape(shape)
 
 
 class Stacked(Source):
@@ -171,16 +223,8 @@ def unpacked(packed: Source, dtype: DType) -> Source:
     return Decoded(packed, dtype, decode, group // bits, group // 8)
 
 
-class _Padded(_View):
-    """With more axes of length 1 in front."""
-
-    def __init__(self, inner: Source, rank: int) -> None:
-        super().__init__(inner)
-        self._extra = rank - len(inner.shape)
-        self.shape = (1,) * self._extra + inner.shape
-
-    def read(self, region: Region) -> Array:
-        return self._inner[0].read(region[self._extra :])[(None,) * self._extra]
+def squeezed(source: Source) -> Source:
+    return Reshaped(source, tuple(length for length in source.shape if length != 1))
 
 
 def can_broadcast(shape: Shape, target: Shape) -> bool:
@@ -192,6 +236,6 @@ def can_broadcast(shape: Shape, target: Shape) -> bool:
 def broadcast(source: Source, shape: Shape) -> Source:
     if isinstance(source, ArraySource) and source.mask is None:
         return ArraySource(np.broadcast_to(source.array, shape))
-    padded = _Padded(source, len(shape)) if len(shape) > len(source.shape) else source
+    padded = Reshaped(source, (1,) * (len(shape) - len(source.shape)) + source.shape)
     block = tuple(wanted if n == 1 else 1 for n, wanted in zip(padded.shape, shape, strict=True))
     return Stretched(padded, shape, block)

@@ -16,7 +16,7 @@ from tensorprint.scratch import scratch
 Effort = Literal["rough", "full", "exact"]
 _ROW = 512
 # The error of a sum, in epsilons of the larger of its size and the size that its terms would reach
-# by chance. In trials on constant, sorted and random data, it stayed under a quarter of this.
+# by chance. An estimate with a margin, and no bound: the tests hold it against exact sums.
 _SUM_ERROR = 8
 _SETTLED = 2**13  # A total this many times its doubt has the digits that a report prints.
 _QUICK_FROM = 2**14  # elements; below, summing in float32 saves nothing

@@ -14,7 +14,7 @@ from tensorprint.sources.readers import npy
 from tensorprint.sources.readers.files import Refused, reading
 from tensorprint.sources.readers.formats import format_of
 from tensorprint.sources.readers.stored import StoredSource
-from tensorprint.sources.views import Computed, Retyped, Squeezed
+from tensorprint.sources.views import Computed, Retyped, squeezed
 from tensorprint.tosa.settings import Settings
 
 
@@ -37,7 +37,7 @@ def result(path: Path, settings: Settings) -> Source:
     """The implementation's values."""
     data_type, source = settings.data_type, open_npy(path)
     if settings.shape is None and _type_string(source) == _oldest_type_string(settings):
-        return Squeezed(source)
+        return squeezed(source)
     _check_type(source, data_type.stored_as, path, settings.type_name)
     dtype, bits = dtypes.parse_dtype(data_type.dtype), data_type.packed_bits
     if bits is not None:
@@ -90,7 +90,7 @@ def _unpacked(source: StoredSource, dtype: dtypes.DType, bits: int, path: Path) 
 
 def _shaped(source: Source, path: Path, settings: Settings) -> Source:
     if settings.shape is None:
-        return Squeezed(source)
+        return squeezed(source)
     # A shape of rank 0 has no entries.
     wanted: Shape = (0,) if settings.type_name == "SHAPE" and not settings.shape else settings.shape
     if source.shape != wanted:

@@ -22,8 +22,8 @@ from tensorprint.nditer import Region
 from tensorprint.reports.records import Leaf
 from tensorprint.sources import passes
 from tensorprint.sources.base import Source
-from tensorprint.sources.readers.formats import is_untyped
-from tensorprint.sources.views import Retyped, Squeezed
+from tensorprint.sources.bits import is_untyped
+from tensorprint.sources.views import Retyped, squeezed
 from tensorprint.tosa.files import open_npy
 
 
@@ -58,7 +58,7 @@ def check(
             raise BadValueError(f"{flag} {amount} is not allowed; use 0 or more")
     reference, result = (_opened(path, bf16) for path in (ref_path, imp_path))
     if reference.shape != result.shape:
-        reference, result = Squeezed(reference), Squeezed(result)
+        reference, result = squeezed(reference), squeezed(result)
     rules: dict[str, Rule] = {"int": _Within(0, quantize_tolerance), "bool": _Within(0, 0)}
     kind = dtypes.info(result.dtype).kind
     is_raw = is_untyped(result.dtype) and result.dtype == reference.dtype

@@ -53,9 +53,9 @@ def test_the_report_is_the_librarys_and_advises_flags(diff):
     assert "would pass with --ignore-dtype" in " ".join(diff(X, np.float64(X))[1].split())
 
 
-def test_named_tensors_get_a_line_each_in_natural_order(diff):
+def test_named_tensors_get_a_line_each_in_the_writers_order(diff):
     expected = {"layer10": X, "layer2": X, "layer1": X, "gone": X}
-    status, out, _ = diff({"layer10": 2 * X, "layer2": -X, "layer1": X, "new": X}, expected)
+    status, out, _ = diff({"layer1": X, "layer2": -X, "layer10": 2 * X, "new": X}, expected)
     assert status == 1
     assert re.findall(r"^  (ok|FAIL) +(\w+)", out, re.M) == [
         ("ok", "layer1"), ("FAIL", "layer2"), ("FAIL", "layer10"), ("FAIL", "new"), ("FAIL", "gone"),

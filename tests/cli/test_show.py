@@ -94,8 +94,8 @@ def test_trouble_is_one_line_and_status_2(cli, words, message):
 def test_ls(cli):
     np.savez(
         "a.npz",
-        layer10=np.float32([1, np.nan]),
         layer2=np.zeros((20, 30), np.int16),
+        layer10=np.float32([1, np.nan]),
         meta=np.array({}),
     )
     assert cli("ls", "a.npz")[1].split("\n")[:3] == [

@@ -102,7 +102,6 @@ def test_shards(tmp_path):
     for shard, words in [
         ("../blobs/hash", "outside"),
         (str(blobs / "hash"), "outside"),
-        ("2.safetensors", "outside"),
         ({}, "name belongs"),
         ("3.safetensors", "no such file"),
         ("1.safetensors", "does not hold"),

@@ -153,3 +153,18 @@ def test_both(subtests):
 """
     run(body, "--tensorprint-dump=dumps")
     assert len(list((pytester.path / "dumps").iterdir())) == 2
+
+
+def test_no_command_is_given_that_would_call_a_failure_a_match(run):
+    body = """
+import tensorprint as tp
+def test_names(): tp.assert_close({"a.b": a}, {"a": {"b": a}})
+def test_empty(): tp.assert_close({"a": {}, "b": a}, {"b": a})
+def test_none(): tp.assert_close({"a": None}, {"a": "None"})
+def test_strings(): np.testing.assert_array_equal(np.array(["a"], "T"), np.array(["b"], "T"))
+"""
+    found = sections(run(body, "--tensorprint-dump=dumps"))
+    assert ["tensorprint diff" in text for text in found.values()] == [False, False, False, True]
+    assert (
+        "not in their tensors" in found["test_names"] and "Tensors differ" in found["test_strings"]
+    )

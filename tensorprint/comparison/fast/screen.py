@@ -31,7 +31,8 @@ def surely_passes(matchup: Matchup) -> bool:
     """Whether there is no mismatch at all. False may also mean that only measuring can tell."""
     judge, actual, expected = matchup.judge, matchup.actual, matchup.expected
     can_screen = judge.sure is not None or judge.strictness == "bitwise"
-    if matchup.shapes_differ or matchup.dtypes_differ or judge.is_over_norm_limit or not can_screen:
+    is_unlike = matchup.shapes_differ or matchup.dtypes_differ or matchup.label_faults
+    if is_unlike or judge.is_over_norm_limit or not can_screen:
         return False
     if type(actual) is type(expected) is ArraySource and 0 < actual.array.size <= _SMALL:
         arrays = [actual.array.ravel(), expected.array.ravel()]

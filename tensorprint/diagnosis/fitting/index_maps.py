@@ -68,9 +68,12 @@ def bit_flips(evidence: Evidence) -> tuple[dict[int, int], int] | None:
 
     if not bits:
         return None
-    start, near = evidence.cloud(np.zeros(1, np.int64)), np.arange(min(span, _CONSTANTS[0]))
-    matching = evidence.agrees(start, evidence.expected_at(near[:, None]))[:, 0]
-    for constant in near[matching][: _CONSTANTS[1]].tolist():
+    near = np.arange(min(span, _CONSTANTS[0]))
+    low = near[:_KEPT]
+    matching = evidence.agrees(evidence.cloud(low), evidence.expected_at(near[:, None] ^ low))
+    # Few distinct values give position 0 many origins, so the likeliest go first.
+    ranked = np.argsort(-matching.sum(axis=1), kind="stable")
+    for constant in ranked[matching[ranked, 0]][: _CONSTANTS[1]].tolist():
         if (digits := _searched(evidence, span, constant, choices, np.bitwise_xor)) is None:
             continue
         masks: dict[int, int] = {}

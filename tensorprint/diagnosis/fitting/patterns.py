@@ -26,7 +26,7 @@ _WIDESPREAD = 0.2  # of the elements must be wrong for their errors to make a cu
 _SAME_SIGN = 0.9  # Noise gives neighbours in value the same sign half the time.
 _BANDS, _CURVED = 32, 0.2  # By chance, the bands of the value tell under 1/16 of the variance.
 _LAGS = (1, 2, 3)  # No wave is uncorrelated at all three.
-_CORRELATED = 0.5  # Errors that come from shared, rounded operands stay well below this.
+_CORRELATED = 0.5  # High, since errors that come from shared, rounded operands correlate a little.
 _SIGMAS = 4  # by which a correlation must exceed what chance gives
 _SIDES = (
     24,

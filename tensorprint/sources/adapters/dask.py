@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 import math
 from collections.abc import Sequence
@@ -12,6 +13,7 @@ import numpy as np
 
 from tensorprint import dtypes, nditer
 from tensorprint.dtypes import Array
+from tensorprint.errors import BadValueError
 from tensorprint.nditer import Region
 from tensorprint.sources import passes
 from tensorprint.sources.base import Absent, Job, Merge, Partial, Source
@@ -31,7 +33,7 @@ def adapt(array: Any) -> Source:
         array.dtype,
         "its chunk sizes are unknown; call compute_chunk_sizes() first",
         # On a copy, because it changes the array in place.
-        recover=lambda: _Dask(array.copy().compute_chunk_sizes()),
+        recover=lambda: _Dask(array.copy().compute_chunk_sizes()).with_values(),
     )
 
 
@@ -41,9 +43,20 @@ class _Dask(Source):
     def __init__(self, array: Any) -> None:
         self.shape, self.dtype = tuple(map(int, array.shape)), dtypes.native_dtype(array.dtype)
         self.chunks = tuple(max(length, 1) for length in array.chunksize)
-        self._array = array
+        self._declared = self._array = array
         if _disguise(self.dtype):
             self._array = array.map_blocks(_sendable, dtype=f"u{self.dtype.itemsize}")
+
+    def with_values(self, role: str = "the tensor") -> Source:
+        """Not for printing: the check would keep Dask from reading only a corner of a chunk."""
+        checked, array = copy.copy(self), self._declared
+        meta = np.empty((0,) * array.ndim, self._array.dtype)
+        checked._array = array.map_blocks(_AsDeclared(array.chunks), meta=meta)
+        return checked
+
+    @property
+    def grain(self) -> None:
+        return None  # Dask lines chunks up by itself.
 
     def read(self, region: Region) -> Array:
         return self.read_many([region])[0]
@@ -66,8 +79,7 @@ class _Dask(Source):
         regions = list(
             itertools.product(*([slice(*ends) for ends in itertools.pairwise(e)] for e in edges))
         )
-        disguises = [_disguise(source.dtype) for source in sources]
-        task = _delayed(_ChunkJob(job, merge, disguises), pure=False)
+        task = _delayed(_ChunkJob(job, merge, [source.dtype for source in sources]), pure=False)
         columns = [self._pieces(source, regions) for source in sources]
         level = [task(region, *pieces) for region, *pieces in zip(regions, *columns, strict=True)]
         while len(level) > 1:
@@ -84,14 +96,40 @@ class _Dask(Source):
         return [_delayed(_read_sendable(source, region), traverse=False) for region in regions]
 
 
+class _AsDeclared:
+    """Dask believes what an array declares of its chunks, and never checks what they come out as."""
+
+    def __init__(self, chunks: Sequence[Sequence[int]]) -> None:
+        self._chunks = chunks
+
+    def __call__(self, chunk: Any, block_id: Sequence[int] = ()) -> Array:
+        values = _restored(chunk, None)
+        shape = [int(sizes[n]) for sizes, n in zip(self._chunks, block_id, strict=True)]
+        if list(values.shape) != shape:
+            raise BadValueError(
+                f"chunk {list(block_id)} of a Dask array came out with shape {list(values.shape)},"
+                f" not the declared {shape}; give map_blocks the true chunks="
+            )
+        return _sendable(values)
+
+
 class _ChunkJob:
     """Runs a job over one chunk in bounded tasks. An object, so that Dask does not look inside."""
 
-    def __init__(self, job: Job[Any], merge: Merge[Any], disguises: list[str | None]) -> None:
-        self._job, self._merge, self._disguises = job, merge, disguises
+    def __init__(self, job: Job[Any], merge: Merge[Any], declared: list[dtypes.DType]) -> None:
+        self._job, self._merge, self._disguises = job, merge, list(map(_disguise, declared))
+        self._declared = [dtypes.info(dtype) for dtype in declared]
 
     def __call__(self, chunk: Region, *pieces: Any) -> Any:
         arrays = list(map(_restored, pieces, self._disguises))
+        for array, declared in zip(arrays, self._declared, strict=True):
+            found = dtypes.info(array.dtype)
+            # A comparison takes its rule from the declared type, which would be too loose.
+            if len(arrays) > 1 and found.format and declared.format and found.bits > declared.bits:
+                raise BadValueError(
+                    f"a chunk of a Dask array came out as {found.name}, not the declared {declared.name};"
+                    " give map_blocks the true dtype="
+                )
         partials = []
         for part in nditer.row_major_blocks(arrays[0].shape, passes.TASK_SIZE):
             region = tuple(
@@ -118,5 +156,5 @@ def _read_sendable(source: Source, region: Region) -> Array:
 
 
 def _restored(piece: Any, disguise: str | None) -> Array:
-    values = dtypes.native(np.asanyarray(piece))
+    values = dtypes.native(np.asanyarray(piece.toarray() if hasattr(piece, "toarray") else piece))
     return values.view(dtypes.parse_dtype(disguise)) if disguise else values

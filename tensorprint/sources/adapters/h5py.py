@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import h5py
+import numpy as np
 
 from tensorprint.sources.base import Absent, SlicedSource, Source
 
@@ -22,5 +24,26 @@ def adapt(dataset: Any) -> Source:
             base,
             lambda region: dataset[region[:outer]][(..., *region[outer:])],
         )
-    reader = dataset.asstr(errors="replace") if h5py.check_string_dtype(dataset.dtype) else dataset
-    return SlicedSource(dataset.shape, reader.dtype, reader.__getitem__, dataset.chunks)
+    if h5py.check_ref_dtype(dataset.dtype):
+        targets = np.vectorize(functools.partial(_target, dataset.file), [object])
+        return SlicedSource(
+            dataset.shape, np.dtype(object), lambda region: targets(dataset[region])
+        )
+    if h5py.check_string_dtype(dataset.dtype):  # Bytes that are no UTF-8 stay apart, as escapes.
+        texts = dataset.asstr("utf-8", "surrogateescape")
+        return SlicedSource(
+            dataset.shape,
+            np.dtype(object),
+            lambda region: np.array(texts[region], object),
+            dataset.chunks,
+        )
+    return SlicedSource(dataset.shape, dataset.dtype, dataset.__getitem__, dataset.chunks)
+
+
+def _target(file: Any, reference: Any) -> str | None:
+    """What a reference points to, since two references never equal each other."""
+    if not reference:
+        return None
+    if not isinstance(reference, h5py.RegionReference):
+        return str(file[reference].name)
+    return f"{file[reference].name} {h5py.h5r.get_region(reference, file.id).encode().hex()}"

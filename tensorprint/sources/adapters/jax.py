@@ -34,6 +34,8 @@ def _why_absent(array: Any) -> str | None:
         return "a ShapeDtypeStruct has no data"
     if array.is_deleted():
         return "the array was deleted or donated"
+    if getattr(getattr(array.sharding, "spec", None), "unreduced", None):
+        return "it holds partial sums; reduce it first, as with jax.sharding.reshard"
     if not (array.is_fully_addressable or array.is_fully_replicated):
         return "other processes hold some of its shards"
     return None
@@ -63,7 +65,9 @@ class _Sharded(Source):
     def read(self, region: Region) -> Array:
         values = np.empty(nditer.region_shape(region), self.dtype)
         for extent, shard in self._shards.items():
-            overlaps = [_overlap(part, held) for part, held in zip(region, extent, strict=True)]
+            overlaps = [
+                nditer.overlap(part, held) for part, held in zip(region, extent, strict=True)
+            ]
             if all(target.start < target.stop for target, _ in overlaps):
                 local = tuple(part for _, part in overlaps)
                 with jax.ensure_compile_time_eval():  # Inside jit, a slice would be a tracer.
@@ -72,15 +76,3 @@ class _Sharded(Source):
                     )
                 values[tuple(target for target, _ in overlaps)] = piece
         return values
-
-
-def _overlap(part: slice, held: range) -> tuple[slice, slice]:
-    """The indices of `part` that a shard holds: their place in the result, and in the shard."""
-    wanted = range(part.start, part.stop, part.step or 1)
-    first, end = (
-        len(range(wanted.start, min(n, wanted.stop), wanted.step)) for n in (held.start, held.stop)
-    )
-    common = wanted[first:end]
-    return slice(first, end), slice(
-        common.start - held.start, common.stop - held.start, common.step
-    )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import numpy as np
@@ -14,9 +15,12 @@ from tensorprint.sources.base import Source, masked
 
 
 def adapt(table: Any) -> Source:
-    return _Columns(
-        table if isinstance(table, pd.DataFrame | pd.Series) else pd.Series(table, copy=False)
-    )
+    if isinstance(table, pd.DataFrame | pd.Series):
+        source = _Columns(table)
+        source.ticks = dict(enumerate(table.axes))
+        return source
+    flat = table.to_flat_index() if isinstance(table, pd.MultiIndex) else table
+    return _Columns(pd.Series(flat, copy=False))
 
 
 def _stored_type(dtype: Any) -> DType:
@@ -32,6 +36,15 @@ class _Columns(Source):
         self.dtype = dtype or (
             next(iter(self._types)) if len(self._types) == 1 else np.dtype(object)
         )
+
+    def fields(self) -> Mapping[Hashable, Source] | None:
+        if len(self._types) < 2:
+            return None
+        names = self._table.columns
+        keys = names if names.is_unique else list(enumerate(names))
+        return {
+            key: adapt(column) for key, (_, column) in zip(keys, self._table.items(), strict=True)
+        }
 
     def with_values(self, role: str = "the tensor") -> Source:
         if len(self._types) < 2 or any(each.kind not in "biuf" for each in self._types):

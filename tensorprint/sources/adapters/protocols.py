@@ -56,7 +56,7 @@ def _to_host(tensor: Any) -> Array:
     if hasattr(tensor, "__dlpack__") and not hasattr(tensor, "__array__"):
         on_host = not hasattr(tensor, "__dlpack_device__") or tensor.__dlpack_device__()[0] == 1
         return np.from_dlpack(tensor) if on_host else np.from_dlpack(tensor, device="cpu")
-    array = np.asarray(tensor)
+    array: Array = np.asanyarray(tensor)  # It may be masked.
     if array.dtype == object and array.shape == () and array[()] is tensor:
         raise TypeError("it offers no way to copy its values to the host")
     return array

@@ -24,12 +24,12 @@ _SCREEN_SIZE = 2**20
 _PACKED_FP4 = "torch.float4_e2m1fn_x2"
 
 
-def adapt(tensor: Any) -> Source:
+def adapt(tensor: Any, *, viewed: bool = True) -> Source:
     try:
         if tensor.is_nested:  # The jagged kind is a subclass, which needs its dispatch.
             return _Nested(tensor)
         with _plain_torch():
-            return _adapt(tensor)
+            return _adapt(tensor, viewed)
     except Exception as error:  # Subclasses and transforms can make any call raise.
         return Absent(None, _dtype_name(tensor), f"torch refuses to read it: {first_line(error)}")
 
@@ -41,7 +41,7 @@ def _plain_torch() -> Iterator[None]:
         yield
 
 
-def _adapt(tensor: Any) -> Source:
+def _adapt(tensor: Any, viewed: bool) -> Source:
     if torch.nn.parameter.is_lazy(tensor):
         return Absent(None, _dtype_name(tensor), "a lazy parameter gets them at the first forward")
     tensor = torch.func.debug_unwrap(tensor)
@@ -66,9 +66,11 @@ def _adapt(tensor: Any) -> Source:
         values.storage = _dtype_name(tensor)
         return values
     source = DeviceTensor(tensor)
-    if source.device or tensor.is_conj() or tensor.is_neg():
+    if source.device or tensor.is_conj() or tensor.is_neg() or not viewed:
         return source
-    return ArraySource(_as_numpy(tensor, source.dtype), source.storage)
+    view = ArraySource(_as_numpy(tensor, source.dtype), source.storage)
+    view.strides = source.strides  # DLPack may change those of axes of length 1.
+    return view
 
 
 def _why_absent(tensor: Any) -> str | None:
@@ -108,8 +110,8 @@ def _carried(tensor: Any) -> Any:
 
 
 def _as_numpy(tensor: Any, dtype: DType) -> Array:
-    array: Array = _carried(tensor).cpu().numpy()
-    return array.view(dtype)
+    # Not `.numpy()`, which leaves the caller's storage unable to resize.
+    return np.from_dlpack(_carried(tensor).cpu()).view(dtype)
 
 
 class DeviceTensor(Source):
@@ -205,6 +207,9 @@ class _Sparse(DeviceTensor):
     def __init__(self, tensor: Any) -> None:
         super().__init__(tensor if tensor.is_sparse else tensor.to_sparse_coo())
         self.storage = str(tensor.layout).removeprefix("torch.")
+        self._stored_as = tensor.dtype
+        if tensor.dtype == torch.complex32:  # It has no sparse kernels.
+            self.tensor = self.tensor.to(torch.complex64)
 
     def cut(self, region: Region) -> Any:
         piece = self.tensor
@@ -212,12 +217,17 @@ class _Sparse(DeviceTensor):
             wanted = torch.arange(part.start, part.stop, part.step or 1, device=piece.device)
             if len(wanted) < piece.shape[axis]:
                 piece = piece.index_select(axis, wanted)
-        return piece.to_dense()
+        return piece.to_dense().to(self._stored_as)
 
     def entries(self) -> tuple[Array, Array]:
         merged = self.tensor.coalesce()  # Duplicates are to be summed.
-        values, outer = _as_numpy(merged.values(), self.dtype), merged.sparse_dim()
-        starts = nditer.ravel_all(list(merged.indices().cpu().numpy()), self.shape[:outer])
+        values, outer = (
+            _as_numpy(merged.values().to(self._stored_as), self.dtype),
+            merged.sparse_dim(),
+        )
+        starts = nditer.ravel_all(
+            list(_as_numpy(merged.indices(), np.dtype("i8"))), self.shape[:outer]
+        )
         inner = math.prod(self.shape[outer:])
         return (starts.reshape(-1, 1) * inner + np.arange(inner)).ravel(), values.ravel()
 

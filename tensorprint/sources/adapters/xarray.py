@@ -9,7 +9,17 @@ from tensorprint.sources.resolve import as_source
 
 
 def adapt(array: Any) -> Source:
-    variable = getattr(array, "variable", array)
+    source = _values(getattr(array, "variable", array))
+    # dim_0 is what xarray calls an axis that was given no name.
+    source.dims = tuple(None if dim == f"dim_{n}" else str(dim) for n, dim in enumerate(array.dims))
+    source.ticks = {
+        array.dims.index(name) if name in array.dims else str(name): coordinate
+        for name, coordinate in (array.coords.variables if hasattr(array, "coords") else {}).items()
+    }
+    return source
+
+
+def _values(variable: Any) -> Source:
     if variable.chunks is not None or variable._in_memory:
         return as_source(variable.data)
     preferred = variable.encoding.get("preferred_chunks", {})

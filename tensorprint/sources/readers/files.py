@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import copy
 import importlib
+import io
+import json
 import math
-from collections.abc import Iterator
+import time
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path, PureWindowsPath
 from typing import Any, TypeAlias
 
+from tensorprint import trees
 from tensorprint.descriptor import MAX_RANK
 from tensorprint.dtypes import Array, DType
 from tensorprint.errors import (
@@ -22,7 +27,58 @@ from tensorprint.errors import (
 from tensorprint.nditer import Region, Shape
 from tensorprint.sources.base import Absent, Source
 
-Contents: TypeAlias = Source | dict[str, Source]
+METADATA, ATTRIBUTES = {"metadata": "not tensors"}, {"attributes": "not tensors"}
+_CLOCK_TICK = 0.012  # seconds: two writes within one can get the same time
+
+
+class Members(dict[str, Source]):
+    """The tensors of a file or folder by name, and an account of all else that it holds."""
+
+    def __init__(
+        self,
+        tensors: Mapping[str, Source] = {},
+        unread: Mapping[str, str] = {},
+        *,
+        ordered: bool = False,
+    ) -> None:
+        super().__init__(tensors)
+        self.unread = dict(unread)  # name -> why it is not read
+        self.ordered = ordered  # whether the order is the writer's, and so may mean something
+        self.shards: tuple[Path, ...] = ()  # all the files, if one of several was named
+        self.sole_model: Members | None = None  # of a folder with one: under its own names
+
+    def holding(self, tensors: Mapping[str, Source]) -> Members:
+        """The same account, with other tensors."""
+        changed = copy.copy(self)
+        changed.clear()
+        changed.update(tensors)
+        return changed
+
+    def in_order(self) -> Members:
+        """The writer's, or where none is stored, natural order."""
+        names = self if self.ordered else sorted(self, key=trees.natural_key)
+        return self.holding({name: self[name] for name in names})
+
+
+Contents: TypeAlias = Source | Members
+
+
+class Stamp:
+    """What a file was when its header was read, so that it is never read by a stale one."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, status = path.absolute(), path.stat()
+        if 0 <= (age := time.time() - status.st_mtime) < _CLOCK_TICK:
+            time.sleep(_CLOCK_TICK - age)
+        self._marks = status.st_size, status.st_mtime_ns, status.st_ino
+
+    def open(self) -> io.BufferedReader:
+        with reading(self.path):
+            status = self.path.stat()
+            if (status.st_size, status.st_mtime_ns, status.st_ino) != self._marks:
+                change = "become shorter" if status.st_size < self._marks[0] else "changed"
+                raise BadFileError(f"{self.path} has {change} since it was opened; load it again")
+            return self.path.open("rb")
 
 
 @contextmanager
@@ -56,10 +112,8 @@ def sibling(owner: Path, name: object) -> Path:
     if not isinstance(name, str) or not name:
         raise BadFileError(f"{owner} gives {name!r} where a file's name belongs")
     path, as_written = owner.parent / name, PureWindowsPath(name)  # It knows both separators.
-    # A model hub's cache links every file, the owner too, into one store elsewhere.
-    homes = (owner.parent.resolve(), owner.resolve().parent)
-    is_inside = any(path.resolve().is_relative_to(home) for home in homes)
-    if as_written.anchor or ".." in as_written.parts or not is_inside:
+    # Links are followed: a model hub's cache links each file into some store elsewhere.
+    if as_written.anchor or ".." in as_written.parts:
         raise BadFileError(
             f"{owner} points outside its folder, to {name!r}; move that file beside it"
         )
@@ -90,13 +144,43 @@ class Refused(Absent):
         raise BadFileError(self.message)
 
 
+class Unopened(Refused):
+    """A file in a folder that does not open. It is trouble only for whoever wants what it holds."""
+
+    def __init__(self, error: Exception) -> None:
+        super().__init__(None, "file", "", str(error))
+        self.message = str(error)
+
+
 class Guarded(Source):
     """A source that another library reads from a file, with its errors turned into ours."""
 
-    def __init__(self, inner: Source, label: object) -> None:
-        self._inner, self._label = inner, label
+    def __init__(self, inner: Source, label: object, stamp: Stamp | None = None) -> None:
+        self._inner, self._label, self._stamp = inner, label, stamp
         self.shape, self.dtype, self.chunks = inner.shape, inner.dtype, inner.chunks
 
     def read(self, region: Region) -> Array:
+        if self._stamp is not None:
+            self._stamp.open().close()
         with reading(self._label):
             return self._inner.read(region)
+
+
+def trailing(count: int) -> dict[str, str]:
+    """The account of bytes after the last tensor."""
+    return {f"the last {count} bytes": "after the last tensor"} if count > 0 else {}
+
+
+def json_object(data: bytes, path: Path) -> dict[str, Any]:
+    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        fields: dict[str, Any] = {}
+        for key, value in pairs:
+            if key in fields:
+                raise BadFileError(f"{path} names {key!r} twice, so one would be hidden")
+            fields[key] = value
+        return fields
+
+    parsed = json.loads(data, object_pairs_hook=without_repeats)
+    if not isinstance(parsed, dict):
+        raise BadFileError(f"{path} holds a JSON {type(parsed).__name__} where an object belongs")
+    return parsed

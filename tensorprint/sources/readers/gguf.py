@@ -14,7 +14,14 @@ from tensorprint.descriptor import Layout
 from tensorprint.errors import BadFileError
 from tensorprint.nditer import Shape
 from tensorprint.sources.base import Source
-from tensorprint.sources.readers.files import Refused, checked_shape, library
+from tensorprint.sources.readers.files import (
+    METADATA,
+    Members,
+    Refused,
+    checked_shape,
+    library,
+    trailing,
+)
 from tensorprint.sources.readers.stored import FileStore, StoredSource, check_fits
 from tensorprint.sources.views import Decoded
 
@@ -60,7 +67,7 @@ class _Header:
             )
 
 
-def read(path: Path) -> dict[str, Source]:
+def read(path: Path) -> Members:
     gguf = library("gguf", "gguf", f"reading {path}")
     with path.open("rb") as file:
         header = _Header(file, path)
@@ -81,7 +88,7 @@ def read(path: Path) -> dict[str, Source]:
             lengths = [header.number("Q") for _ in range(header.count(64, "I"))]
             entries[name] = (lengths[::-1], header.number("I"), header.number("Q"))
         start = -(-file.tell() // alignment) * alignment
-    members = {}
+    members, end = Members(unread=METADATA if key_count else {}, ordered=True), start
     for name, (lengths, type_code, offset) in entries.items():
         label = f"{path}, tensor {name!r}"
         store = FileStore(path, start + offset)
@@ -89,6 +96,8 @@ def read(path: Path) -> dict[str, Source]:
             gguf, store, checked_shape(label, lengths), type_code, label
         )
         check_fits(label, member.nbytes, header.file_size - start - offset)
+        end = max(end, start + offset + member.nbytes)
+    members.unread |= trailing(header.file_size - -(-end // alignment) * alignment)
     return members
 
 

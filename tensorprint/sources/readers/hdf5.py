@@ -1,37 +1,68 @@
 """The datasets of an HDF5 file. Links to other files are not followed."""
 
-from __future__ import annotations
-
 import posixpath
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from tensorprint.sources.base import Absent, Source
-from tensorprint.sources.readers.files import Guarded, Refused, library
+from tensorprint.dtypes import Array
+from tensorprint.nditer import Region
+from tensorprint.sources.base import Absent, SlicedSource, Source
+from tensorprint.sources.readers.files import ATTRIBUTES, Members, Refused, Stamp, library, reading
 from tensorprint.sources.resolve import as_source
 
+_ELSEWHERE = "its data lies outside this file, and is not followed; open the file that holds it"
 
-def read(path: Path) -> dict[str, Source]:
-    h5py = library("h5py", "hdf5", f"reading {path}")
-    file = h5py.File(path, "r", locking=False)  # A lock would keep its writer out.
-    members: dict[str, Source] = {}
+
+def read(path: Path) -> Members:
+    h5py, stamp = library("h5py", "hdf5", f"reading {path}"), Stamp(path)
+    members = Members()
     aliases: dict[str, str] = {}
-    elsewhere = "its data lies outside this file, and is not followed; open the file that holds it"
+    with _opened(stamp) as file:
 
-    def visit(name: str, link: Any) -> None:
-        label = f"{path}, dataset {name!r}"
-        if isinstance(link, h5py.ExternalLink):
-            members[name] = Refused(None, "link", label, elsewhere)
-        elif isinstance(link, h5py.SoftLink):
-            aliases[name] = posixpath.normpath(posixpath.join("/", name, "..", link.path))[1:]
-        elif isinstance(link, h5py.HardLink) and isinstance(dataset := file[name], h5py.Dataset):
-            if dataset.external or dataset.is_virtual:
-                members[name] = Refused(dataset.shape, dataset.dtype, label, elsewhere)
-            else:
-                source = as_source(dataset)
-                members[name] = source if isinstance(source, Absent) else Guarded(source, label)
+        def visit(name: str, link: Any) -> None:
+            label = f"{path}, dataset {name!r}"
+            if isinstance(link, h5py.ExternalLink):
+                members[name] = Refused(None, "link", label, _ELSEWHERE)
+            elif isinstance(link, h5py.SoftLink):
+                aliases[name] = posixpath.normpath(posixpath.join("/", name, "..", link.path))[1:]
+            elif isinstance(node := file[name], h5py.Dataset):
+                members[name] = _member(stamp, node, label)
+            elif (first := groups.setdefault(node.id, name)) != name:  # It is entered only once.
+                aliases[name] = first
+            if isinstance(link, h5py.HardLink) and len(file[name].attrs):
+                members.unread |= ATTRIBUTES
 
-    file.visititems_links(visit)
-    return members | {
-        name: members[target] for name, target in aliases.items() if target in members
-    }
+        groups: dict[Any, str] = {}
+        file.visititems_links(visit)
+        members.unread |= ATTRIBUTES if len(file.attrs) else {}
+    for name, target in aliases.items():
+        if target in members:
+            members[name] = members[target]
+        else:
+            members.unread[name] = "a link, and not to a dataset"
+    return members
+
+
+@contextmanager
+def _opened(stamp: Stamp) -> Iterator[Any]:
+    """For one read, and through a file of Python's, so that it never clashes with the caller's."""
+    with stamp.open() as stream, sys.modules["h5py"].File(stream, "r") as file:
+        yield file
+
+
+def _member(stamp: Stamp, dataset: Any, label: str) -> Source:
+    parts = dataset.virtual_sources() if dataset.is_virtual else ()
+    if dataset.external or any(part.file_name != "." for part in parts):
+        return Refused(dataset.shape, dataset.dtype, label, _ELSEWHERE)
+    source, name = as_source(dataset), dataset.name
+    if isinstance(source, Absent):
+        return source
+
+    def fetch(region: Region) -> Array:
+        with reading(label), _opened(stamp) as file:
+            return as_source(file[name]).read(region)
+
+    return SlicedSource(source.shape, source.dtype, fetch, source.chunks)

@@ -13,7 +13,14 @@ from tensorprint import dtypes, nditer
 from tensorprint.descriptor import Layout
 from tensorprint.errors import BadFileError
 from tensorprint.sources.base import Source
-from tensorprint.sources.readers.files import Refused, checked_shape, reading
+from tensorprint.sources.readers.files import (
+    Contents,
+    Members,
+    Refused,
+    checked_shape,
+    reading,
+    trailing,
+)
 from tensorprint.sources.readers.stored import FileStore, Store, StoredSource, check_fits
 
 MAGIC = b"\x93NUMPY"
@@ -21,11 +28,23 @@ _MAX_HEADER = 2**16
 _UNREADABLE_BY_NUMPY = {"f1": "float8_e5m2", "c4": "complex32"}
 
 
-def read(path: Path) -> Source:
-    return read_store(FileStore(path), path.stat().st_size, path)
+def read(path: Path) -> Contents:
+    """Calling np.save again on an open file appends an array. They are named as np.savez would."""
+    size, start, arrays = path.stat().st_size, 0, list[Source]()
+    with path.open("rb") as file:
+        while not arrays or file.read(len(MAGIC)) == MAGIC:
+            source, used = read_store(FileStore(path, start), size - start, path)
+            arrays.append(source)
+            start = file.seek(start + used)
+    if len(arrays) == 1:
+        arrays[0].unread = trailing(size - start)
+        return arrays[0]
+    named = {f"arr_{nth}": each for nth, each in enumerate(arrays)}
+    return Members(named, trailing(size - start), ordered=True)
 
 
-def read_store(store: Store, size: int, label: object) -> Source:
+def read_store(store: Store, size: int, label: object) -> tuple[Source, int]:
+    """The array at the start of `size` bytes, and how many of them it takes."""
     with store.opened() as read_bytes:
         start = read_bytes(0, min(size, 12)).tobytes()
         if not start.startswith(MAGIC[: max(size, 1)]):
@@ -46,10 +65,10 @@ def read_store(store: Store, size: int, label: object) -> Source:
         layout = _layout(header.decode("utf-8" if start[6] == 3 else "latin-1"), label)
     if layout.dtype.hasobject:
         reason = "it holds pickled Python objects, which are never loaded; save numbers instead"
-        return Refused(layout.lengths, layout.dtype, label, reason)
+        return Refused(layout.lengths, layout.dtype, label, reason), size
     data_start = header_start + header_size
     check_fits(label, layout.nbytes, size - data_start)
-    return StoredSource(store, layout, data_start)
+    return StoredSource(store, layout, data_start), data_start + layout.nbytes
 
 
 def _layout(header: str, label: object) -> Layout:

@@ -18,7 +18,7 @@ from tensorprint.dtypes import Array, parse_dtype
 from tensorprint.errors import BadFileError
 from tensorprint.sources.base import Source
 from tensorprint.sources.readers import npy
-from tensorprint.sources.readers.files import reading
+from tensorprint.sources.readers.files import Members, reading, trailing
 from tensorprint.sources.readers.stored import FileStore, ReadBytes, Store, check_fits
 from tensorprint.sources.views import Masked, Retyped
 
@@ -29,21 +29,30 @@ _PAGE = 2**18
 _MAX_CHECKPOINTS = 256
 
 
-def read(path: Path) -> dict[str, Source]:
-    members: dict[str, Source] = {}
+def read(path: Path) -> Members:
+    members = Members(ordered=True)
     with path.open("rb") as file, zipfile.ZipFile(file) as archive:
         for entry in archive.infolist():
-            # Zipping a folder on macOS adds a resource fork for each file.
-            if not entry.filename.endswith(".npy") or entry.filename.startswith("__MACOSX/"):
-                continue
             name = entry.filename.removesuffix(".npy")
+            # Zipping a folder on macOS adds a resource fork for each file.
+            if entry.is_dir() or name.startswith("__MACOSX/") or name == DUMP_MANIFEST:
+                continue
+            if name == entry.filename:
+                members.unread[name] = "not .npy"
+                continue
             if name in members:
                 raise BadFileError(f"{path} has two members named {name!r}; write it again")
             label = f"{path}, member {name!r}"
-            members[name] = npy.read_store(_store(path, file, entry, label), entry.file_size, label)
+            members[name], used = npy.read_store(
+                _store(path, file, entry, label), entry.file_size, label
+            )
+            members.unread |= {
+                f"{name}, {what}": why for what, why in trailing(entry.file_size - used).items()
+            }
         if DUMP_MANIFEST in archive.namelist():
             with archive.open(DUMP_MANIFEST) as manifest:
-                return _dumped(path, json.loads(manifest.read(2**26)), members)
+                members.ordered = False
+                return members.holding(_dumped(path, json.loads(manifest.read(2**26)), members))
         if archive.infolist() and not members:
             raise BadFileError(f"{path} is a zip file with no .npy in it; unpack it first")
     return members
@@ -98,6 +107,7 @@ class _Deflated:
     def __init__(self, stored: FileStore, entry: zipfile.ZipInfo, label: str) -> None:
         self._stored, self._entry, self._label, self._key = stored, entry, label, object()
         self._checkpoint_every = max(16, entry.file_size // (_PAGE * _MAX_CHECKPOINTS))
+        self.grain = _PAGE
         # By page: the inflater, the compressed bytes it has used, and the checksum so far.
         self._states: dict[int, tuple[Any, int, int]] = {0: (zlib.decompressobj(-15), 0, 0)}
         self._latest = 0

@@ -1,18 +1,30 @@
-"""The initializers of an ONNX model, and single TensorProto files (.pb)."""
+"""The initializers and constants of an ONNX model, and single TensorProto files (.pb)."""
 
 from __future__ import annotations
 
 import functools
+import importlib
 import math
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from tensorprint import dtypes
+import numpy as np
+
+from tensorprint import dtypes, trees
 from tensorprint.descriptor import Layout
 from tensorprint.errors import BadFileError
 from tensorprint.sources.base import ArraySource, SlicedSource, Source
-from tensorprint.sources.readers.files import Guarded, Refused, checked_shape, library, sibling
+from tensorprint.sources.readers.files import (
+    Contents,
+    Guarded,
+    Members,
+    Refused,
+    checked_shape,
+    library,
+    sibling,
+)
 from tensorprint.sources.readers.stored import (
     FileStore,
     MemoryStore,
@@ -22,35 +34,65 @@ from tensorprint.sources.readers.stored import (
 )
 
 
-def read_model(path: Path) -> dict[str, Source]:
+def read_model(path: Path) -> Members:
     onnx = library("onnx", "onnx", f"reading {path}")
     model = onnx.load(path, format="protobuf", load_external_data=False)
     if not model.HasField("graph"):
         raise BadFileError(f"{path} is not an ONNX model: it has no graph")
-    members = {}
-    for prefix, graph in _graphs(model.graph, ""):
-        for tensor in graph.initializer:
-            name = prefix + tensor.name
-            members[name] = _tensor(onnx, tensor, path, f"{path}, initializer {name!r}")
-        for sparse in graph.sparse_initializer:
-            reason = "sparse ONNX initializers are not read"
-            members[prefix + sparse.values.name] = Refused(
-                tuple(sparse.dims), "sparse", path, reason
-            )
-    return members
+    return _members(onnx, model, path)
 
 
-def read_tensor(path: Path) -> Source:
+def read_message(path: Path) -> Contents:
+    """A .pb file, which may hold a model or one tensor."""
     onnx = library("onnx", "onnx", f"reading {path}")
+    with suppress(importlib.import_module("google.protobuf.message").DecodeError):
+        model = onnx.load(path, format="protobuf", load_external_data=False)
+        if model.HasField("graph") and any(each.version for each in model.opset_import):
+            return _members(onnx, model, path)
     return _tensor(onnx, onnx.load_tensor(path, format="protobuf"), path, str(path))
 
 
-def _graphs(graph: Any, prefix: str) -> Iterator[tuple[str, Any]]:
-    yield prefix, graph
-    for number, node in enumerate(graph.node):
-        for attribute in node.attribute:
-            if attribute.HasField("g"):
-                yield from _graphs(attribute.g, f"{prefix}{node.name or number}/{attribute.name}/")
+def _members(onnx: Any, model: Any, path: Path) -> Members:
+    has_code = model.graph.node or model.functions
+    members = Members(unread={"the graph": "not tensors"} if has_code else {})
+    bodies = [("", model.graph), *((f"{each.name}/", each) for each in model.functions)]
+    for name, tensor in (each for prefix, body in bodies for each in _tensors(onnx, body, prefix)):
+        label = f"{path}, initializer {name!r}"
+        members[trees.unused_path((name,), members)] = (
+            Refused(tuple(tensor.dims), "sparse", path, "sparse ONNX initializers are not read")
+            if isinstance(tensor, onnx.SparseTensorProto)
+            else _tensor(onnx, tensor, path, label)
+        )
+    return members
+
+
+def _tensors(onnx: Any, body: Any, prefix: str) -> Iterator[tuple[str, Any]]:
+    """Of a graph or a function: its initializers, and those that its nodes hold."""
+    yield from ((prefix + each.name, each) for each in getattr(body, "initializer", ()))
+    yield from (
+        (prefix + each.values.name, each) for each in getattr(body, "sparse_initializer", ())
+    )
+    for number, node in enumerate(body.node):
+        is_constant = node.op_type == "Constant" and node.output
+        for attribute in (each for each in node.attribute if not each.ref_attr_name):
+            name = prefix + (
+                node.output[0] if is_constant else f"{node.name or number}/{attribute.name}"
+            )
+            value = onnx.helper.get_attribute_value(attribute)
+            if is_constant and not hasattr(value, "dims"):  # value_floats and the like
+                dtype = (
+                    "f4"
+                    if "float" in attribute.name
+                    else "i8"
+                    if "int" in attribute.name
+                    else object
+                )
+                value = onnx.numpy_helper.from_array(np.array(value, dtype))
+            for each in value if isinstance(value, list) else [value]:
+                if isinstance(each, onnx.GraphProto):
+                    yield from _tensors(onnx, each, f"{name}/")
+                elif hasattr(each, "dims"):
+                    yield name, each
 
 
 def _tensor(onnx: Any, tensor: Any, path: Path, label: str) -> Source:

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import json
 from pathlib import Path
 from typing import Any
 
 from tensorprint.descriptor import Layout
 from tensorprint.errors import BadFileError
 from tensorprint.sources.base import Source
-from tensorprint.sources.readers.files import Refused, checked_shape, sibling
+from tensorprint.sources.readers.files import METADATA, Members, Refused, checked_shape, json_object
 from tensorprint.sources.readers.stored import FileStore, StoredSource, check_fits, stored_size
 
 _MAX_HEADER = 100_000_000  # The reference reader's limit.
@@ -23,7 +22,7 @@ _DTYPES = {
 _PACKED_BITS = {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6}
 
 
-def read(path: Path) -> dict[str, Source]:
+def read(path: Path) -> Members:
     file_size = path.stat().st_size
     check_fits(path, 8, file_size)
     with path.open("rb") as file:
@@ -33,8 +32,8 @@ def read(path: Path) -> dict[str, Source]:
                 f"{path} claims a header of {header_size} bytes; it is not safetensors"
             )
         check_fits(path, header_size, file_size - 8)
-        header = _json_object(file.read(header_size), path)
-    header.pop("__metadata__", None)
+        header = json_object(file.read(header_size), path)
+    notes = set(header.pop("__metadata__", None) or ()) - {"format"}  # That names the writer alone.
     store = FileStore(path, 8 + header_size)
     members = {
         name: _member(store, entry, f"{path}, tensor {name!r}") for name, entry in header.items()
@@ -49,43 +48,7 @@ def read(path: Path) -> dict[str, Source]:
     check_fits(path, end, file_size - 8 - header_size)
     if extra := file_size - 8 - header_size - end:
         raise BadFileError(f"{path} has {extra} bytes after its last tensor; it is damaged")
-    return members
-
-
-def read_index(path: Path) -> dict[str, Source]:
-    """A sharded model, through its `model.safetensors.index.json`."""
-    if path.stat().st_size > _MAX_HEADER:
-        raise BadFileError(f"{path} is over {_MAX_HEADER} bytes, too large for an index of shards")
-    shard_names = _json_object(path.read_bytes(), path).get("weight_map")
-    if not isinstance(shard_names, dict):
-        raise BadFileError(
-            f"{path} has no 'weight_map', so it is not an index of safetensors shards"
-        )
-    shards: dict[str, dict[str, Source]] = {}
-    members = {}
-    for name, shard in shard_names.items():
-        if not isinstance(shard, str) or shard not in shards:
-            shard_path = sibling(path, shard)
-            shards[shard] = read(shard_path)
-        if name not in shards[shard]:
-            raise BadFileError(f"{path} places {name!r} in {shard!r}, which does not hold it")
-        members[name] = shards[shard][name]
-    return members
-
-
-def _json_object(data: bytes, path: Path) -> dict[str, Any]:
-    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        fields: dict[str, Any] = {}
-        for key, value in pairs:
-            if key in fields:
-                raise BadFileError(f"{path} names {key!r} twice, so one would be hidden")
-            fields[key] = value
-        return fields
-
-    parsed = json.loads(data, object_pairs_hook=without_repeats)
-    if not isinstance(parsed, dict):
-        raise BadFileError(f"{path} holds a JSON {type(parsed).__name__} where an object belongs")
-    return parsed
+    return Members(members, METADATA if notes else {})
 
 
 def _member(store: FileStore, entry: Any, label: str) -> Source:

@@ -21,7 +21,7 @@ from tensorprint.dtypes import Array
 from tensorprint.errors import BadFileError
 from tensorprint.nditer import Region
 from tensorprint.sources.base import Source
-from tensorprint.sources.readers.files import reading
+from tensorprint.sources.readers.files import Stamp
 
 ReadBytes: TypeAlias = Callable[[int, int], Array]  # (offset, size) -> uint8
 _SEEK_COST = 8192  # bytes that can be read in the time of one more call
@@ -31,6 +31,7 @@ _MAX_SPAN = 2**22  # bytes read at once for the sake of a part of them
 
 class Store(Protocol):
     is_plain_file: bool
+    grain: int  # the bytes that any read costs, if it is compressed
 
     def opened(self) -> AbstractContextManager[ReadBytes]: ...
 
@@ -38,22 +39,21 @@ class Store(Protocol):
 class FileStore:
     """A file from an offset on. It is open only during a read, so thousands can be held."""
 
-    is_plain_file = True
+    is_plain_file, grain = True, 0
 
     def __init__(self, path: Path, start: int = 0) -> None:
-        self._path, self._start = path.absolute(), start
+        self._stamp, self._start = Stamp(path), start
 
     @contextmanager
     def opened(self) -> Iterator[ReadBytes]:
-        with reading(self._path):
-            file = self._path.open("rb")
+        file = self._stamp.open()
 
         def read(offset: int, size: int) -> Array:
             data = np.empty(size, np.uint8)
             file.seek(self._start + offset)
             if file.readinto(data.data) != size:
                 raise BadFileError(
-                    f"{self._path} has become shorter since it was opened; load it again"
+                    f"{self._stamp.path} has become shorter since it was opened; load it again"
                 )
             if size >= _STREAMING_FROM and hasattr(os, "posix_fadvise"):
                 # A pass will want what follows, so let the disk fetch it while we work.
@@ -66,7 +66,7 @@ class FileStore:
 
 
 class MemoryStore:
-    is_plain_file = False
+    is_plain_file, grain = False, 0
 
     def __init__(self, data: bytes) -> None:
         self._data = np.frombuffer(data, np.uint8)
@@ -76,7 +76,7 @@ class MemoryStore:
 
 
 def stored_size(layout: Layout, packed_bits: int | None = None) -> int:
-    return layout.nbytes if packed_bits is None else -(-layout.size * packed_bits // 8)
+    return layout.nbytes if packed_bits is None else -(-layout.space * packed_bits // 8)
 
 
 def check_fits(label: object, needed: int, available: int) -> None:
@@ -104,6 +104,11 @@ class StoredSource(Source):
     @property
     def nbytes(self) -> int:
         return super().nbytes if self._bits is None else stored_size(self._layout, self._bits)
+
+    @property
+    def grain(self) -> nditer.Shape | None:
+        elements = self._store.grain // max(self.dtype.itemsize, 1)
+        return nditer.block_shape(self.shape, elements, [self.order]) if elements else None
 
     def unpacked(self, dtype: dtypes.DType, bits: int) -> StoredSource:
         """These bytes, in row-major order, as a stream of narrower values along the last axis."""

@@ -11,9 +11,9 @@ from typing import Any
 
 from tensorprint import trees
 from tensorprint.descriptor import Layout
-from tensorprint.errors import BadFileError, BadValueError
+from tensorprint.errors import BadFileError, BadValueError, NeedsPickleError
 from tensorprint.sources.base import ArraySource, Source
-from tensorprint.sources.readers.files import Refused, library
+from tensorprint.sources.readers.files import Members, Refused, library, trailing
 from tensorprint.sources.readers.npz import data_start
 from tensorprint.sources.readers.stored import FileStore, StoredSource
 from tensorprint.sources.resolve import as_leaf_source, is_tensor
@@ -21,51 +21,94 @@ from tensorprint.sources.resolve import as_leaf_source, is_tensor
 _LARGE = 2**25  # bytes of file from which it is read in parts
 
 
-def is_torch_zip(path: Path) -> bool:
-    return zipfile.is_zipfile(path) and _has_member(path, "/data.pkl")
+class _Inert:
+    """Stands in for a class or function that a file names. Nothing is imported, and nothing runs."""
+
+    arguments: object = None
+    state: object = None
+
+    def __new__(cls, *arguments: object) -> _Inert:
+        made = super().__new__(cls)
+        made.arguments = arguments
+        return made
+
+    def __setstate__(self, state: object) -> None:
+        self.state = state
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__}>"
 
 
-def _has_member(path: Path, ending: str) -> bool:
-    with zipfile.ZipFile(path) as archive:
-        return any(name.endswith(ending) for name in archive.namelist())
-
-
-def read(path: Path) -> dict[str, Source]:
-    is_zip = is_torch_zip(path)
-    if is_zip and _has_member(path, "/constants.pkl"):
-        raise BadFileError(
-            f"{path} is a TorchScript program, which is never run; save its state_dict instead"
-        )
+def read(path: Path) -> Members:
+    with path.open("rb") as file:
+        is_zip = file.read(2) == b"PK"
     ghosts = _placed_tensors(path) if is_zip and path.stat().st_size >= _LARGE else {}
-    members = {
-        name: _member(leaf, f"{path}, {name!r}")
-        for name, leaf in _load(path, "cpu", mapped=bool(ghosts)).items()
-    }
-    return members | {name: _unmapped(path, members[name], ghost) for name, ghost in ghosts.items()}
+    leaves, unread = _load(path, "cpu", mapped=bool(ghosts))
+    members = {name: _member(leaf, f"{path}, {name!r}") for name, leaf in leaves.items()}
+    members |= {name: _unmapped(path, members[name], ghost) for name, ghost in ghosts.items()}
+    return Members(members, unread, ordered=True)
 
 
 def _member(leaf: object, label: str) -> Source:
     try:
         return as_leaf_source(leaf)
-    except BadValueError as error:  # Ragged lists among its settings must not hide the weights.
+    except BadValueError as error:  # An odd setting must not hide the weights.
         return Refused(None, "list", label, str(error))
 
 
-def _load(path: Path, device: str, *, mapped: bool) -> dict[str, Any]:
+def _load(path: Path, device: str, *, mapped: bool) -> tuple[dict[str, Any], dict[str, str]]:
+    """Its leaves by path, and the account of those that are not read."""
     torch = library("torch", "torch", f"reading {path}")
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), path.open("rb") as file:
             warnings.simplefilter("ignore")
-            loaded = torch.load(path, weights_only=True, mmap=mapped, map_location=device)
+            is_zip = file.peek(2).startswith(b"PK")
+            foreign = torch.serialization.get_unsafe_globals_in_checkpoint(path) if is_zip else []
+            with torch.serialization.safe_globals([(type(n, (_Inert,), {}), n) for n in foreign]):
+                loaded = torch.load(
+                    path if is_zip else file, weights_only=True, mmap=mapped, map_location=device
+                )
+            unread = trailing(0 if is_zip else path.stat().st_size - file.tell())
     except pickle.UnpicklingError as error:
         wanted = re.search(r"GLOBAL (\S+)", str(error))
-        raise BadFileError(
-            f"{path} needs pickle{f' for {wanted[1]}' if wanted else ' or is damaged'}, and only"
-            " tensors are loaded; if you trust it, load it yourself and save just its state_dict"
-        ) from None
-    if trees.children(loaded, is_tensor) is None:
-        return {"tensor": loaded}
-    return trees.leaves(loaded, is_tensor)
+        raise _needs_pickle(path, wanted and wanted[1]) from None
+    is_tree = trees.children(loaded, is_tensor) is not None
+    leaves: dict[str, Any] = {}
+    for name, leaf in (trees.leaves(loaded, is_tensor) if is_tree else {"tensor": loaded}).items():
+        if issubclass(kind := leaf if isinstance(leaf, type) else type(leaf), _Inert):
+            unread[name] = f"needs pickle for {kind.__name__}"
+            leaves |= _tensors_in(leaf, name, set())
+        else:
+            leaves[name] = leaf
+    if isinstance(loaded, _Inert):  # Such as a whole model.
+        raise _needs_pickle(path, type(loaded).__name__)
+    if foreign and not any(map(is_tensor, leaves.values())):
+        raise _needs_pickle(path, min(foreign))
+    return leaves, unread
+
+
+def _tensors_in(foreign: Any, name: str, seen: set[int]) -> dict[str, Any]:
+    seen.add(id(foreign))
+    state: dict[Any, Any] = (
+        foreign.state if isinstance(foreign.state, dict) else {"state": foreign.state}
+    )
+    found = {}
+    for key, leaf in trees.leaves(
+        {**dict(enumerate(foreign.arguments or ())), **state}, is_tensor
+    ).items():
+        path = name + "." * (not key.startswith("[")) + key
+        if is_tensor(leaf):
+            found[path] = leaf
+        elif isinstance(leaf, _Inert) and id(leaf) not in seen:
+            found |= _tensors_in(leaf, path, seen)
+    return found
+
+
+def _needs_pickle(path: Path, wanted: str | None) -> BadFileError:
+    return (NeedsPickleError if wanted else BadFileError)(
+        f"{path} needs pickle{f' for {wanted}' if wanted else ' or is damaged'}, and only"
+        " tensors are loaded; if you trust it, load it yourself and save just its state_dict"
+    )
 
 
 def _placed_tensors(path: Path) -> dict[str, Any]:
@@ -81,7 +124,7 @@ def _placed_tensors(path: Path) -> dict[str, Any]:
             return {}
         records = {(data_start(file, each), each.file_size) for each in entries}
     try:
-        leaves = _load(path, "meta", mapped=False)
+        leaves, _ = _load(path, "meta", mapped=False)
     except NotImplementedError:  # Quantized tensors have no meta form.
         return {}
     ghosts = {

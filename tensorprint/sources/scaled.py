@@ -1,0 +1,134 @@
+"""Quantised values times their scales, with the block that each scale covers."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from tensorprint import dtypes
+from tensorprint.dtypes import Array
+from tensorprint.errors import BadTypeError, BadValueError
+from tensorprint.nditer import Shape
+from tensorprint.sources.base import Source, masked, split_mask
+from tensorprint.sources.bits import Bits, is_untyped
+from tensorprint.sources.views import Computed, Reshaped, Retyped, Stretched
+
+# The block that goes with a type of scale: OCP's MX formats, and NVFP4.
+_STANDARD_BLOCKS = {"float8_e8m0fnu": 32, "float8_e4m3fn": 16}
+_FP8_BLOCK = 128  # DeepSeek's, along one axis or two
+
+
+def dequantized(
+    values: Source,
+    scales: Source,
+    bits: Bits | None,
+    block: Sequence[int] | None,
+    *,
+    divide: bool = False,
+) -> Source:
+    if scales.dtype == np.uint8:  # Checkpoints keep e8m0 as bytes.
+        scales = Retyped(scales, dtypes.parse_dtype("float8_e8m0fnu"))
+    standard = _STANDARD_BLOCKS.get(scales.dtype_name)
+    if bits is not None:
+        values = _with_packing(bits, values, scales, standard).of(values, "values")
+    elif is_untyped(values.dtype) or (values.dtype == np.uint8 and standard):
+        raise BadValueError(
+            "the values are bare bytes; name their type, as in dtype='float4_e2m1fn'"
+        )
+    for role, source in (("values", values), ("scales", scales)):
+        if dtypes.info(source.dtype).kind not in ("int", "float"):
+            raise BadTypeError(f"the {role} are {source.dtype_name}, and not real numbers")
+    if len(values.shape) > 2 and values.shape == (
+        *scales.shape,
+        standard,
+    ):  # Each block has an axis.
+        values = Reshaped(values, (*values.shape[:-2], math.prod(values.shape[-2:])))
+    extent = (
+        _inferred(values, scales.shape, standard)
+        if block is None
+        else _checked(block, values.shape)
+    )
+    grid = tuple(-(-length // step) for length, step in zip(values.shape, extent, strict=True))
+    if scales.size != 1 and [n for n in grid if n != 1] != [n for n in scales.shape if n != 1]:
+        raise BadValueError(
+            f"values of shape {list(values.shape)} in blocks of {list(extent)} need scales of shape"
+            f" {list(grid)}, not {list(scales.shape)}"
+        )
+    if scales.size == 1:
+        extent, grid = tuple(max(n, 1) for n in values.shape), (1,) * len(grid)
+    dtype = np.result_type(np.float32, *(dtypes.info(each.dtype).wide for each in (values, scales)))
+    operation = np.divide if divide else np.multiply
+
+    def widened(piece: Array) -> Array:
+        data, mask = split_mask(piece)
+        wide = dtypes.widen(data).astype(dtype, copy=False)
+        return wide if mask is None else masked(wide, mask)
+
+    def scaled(piece: Array, factors: Array) -> Array:
+        with np.errstate(all="ignore"):
+            return np.asanyarray(operation(widened(piece), factors))
+
+    factors = Stretched(Computed(widened, dtype, Reshaped(scales, grid)), values.shape, extent)
+    result = Computed(scaled, dtype, values, factors)
+    result.storage = values.storage if values.dtype == dtype else f"scaled {values.dtype_name}"
+    return result
+
+
+def _with_packing(bits: Bits, values: Source, scales: Source, standard: int | None) -> Bits:
+    """A standard block tells if the values are packed, without a look at them."""
+    if bits.width is None or bits.is_packed is not None or standard is None or not values.shape:
+        return bits
+    blocks = 1 if scales.shape == values.shape[:-1] else (scales.shape or (1,))[-1]
+    is_packed = values.shape[-1] * 8 == blocks * standard * bits.width
+    return bits._replace(is_packed=True) if is_packed and scales.size > 1 else bits
+
+
+def _checked(block: Sequence[int], shape: Shape) -> Shape:
+    if len(block) > len(shape) or min(block, default=0) < 1:
+        raise BadValueError(
+            f"block {list(block)} does not fit values of shape {list(shape)};"
+            " give a length of 1 or more for each of the last axes"
+        )
+    return (1,) * (len(shape) - len(block)) + tuple(block)
+
+
+def _inferred(values: Source, grid: Shape, standard: int | None) -> Shape:
+    shape = values.shape
+    whole = tuple(max(length, 1) for length in shape)
+    if math.prod(grid) == 1:
+        return whole
+    options: list[Shape] = []
+    if len(grid) < len(shape):  # A scale for each channel, along the axes of those lengths.
+        for axes in itertools.combinations(range(len(shape)), len(grid)):
+            if tuple(shape[axis] for axis in axes) == grid:
+                options.append(tuple(1 if axis in axes else n for axis, n in enumerate(whole)))
+    elif len(grid) == len(shape):
+        is_fp8 = (
+            dtypes.info(values.dtype).bits == 8 and dtypes.info(values.dtype).format is not None
+        )
+        for known in filter(None, (standard, _FP8_BLOCK * is_fp8)):
+            block = tuple(1 if n == count else known for n, count in zip(shape, grid, strict=True))
+            if all(
+                -(-n // step) == count for n, step, count in zip(shape, block, grid, strict=True)
+            ):
+                return block
+        options = list(itertools.product(*map(_lengths, whole, grid)))
+    if len(options) != 1:
+        found = " or ".join(str(list(each)) for each in options[:3])
+        fit = f"could cover blocks of {found}" if options else "fit no usual block"
+        raise BadValueError(
+            f"scales of shape {list(grid)} {fit}"
+            f" in values of shape {list(shape)}; say which with block="
+        )
+    return options[0]
+
+
+def _lengths(length: int, count: int) -> list[int]:
+    """Blocks that cut an axis in `count`: evenly, or by a power of two with a partial last one."""
+    if count in (0, 1, length):
+        return [length // count] if count else []
+    steps = {length // count, *(2**power for power in range(length.bit_length()))}
+    return sorted(step for step in steps if step and -(-length // step) == count)
