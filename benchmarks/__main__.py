@@ -3,6 +3,14 @@
 import importlib
 import sys
 
-for name in sys.argv[1:] or ["printing", "sources", "comparing", "diagnosis", "files", "tosa"]:
+for name in sys.argv[1:] or [
+    "printing",
+    "sources",
+    "comparing",
+    "diagnosis",
+    "kernels",
+    "files",
+    "tosa",
+]:
     print(f"\n== {name}")
     importlib.import_module(f"benchmarks.{name}").main()

@@ -1,5 +1,7 @@
 """Showing from a large file, and summaries beside lovely-numpy and lovely-tensors."""
 
+import functools
+import io
 import tempfile
 from pathlib import Path
 
@@ -30,6 +32,23 @@ def main() -> None:
         seconds(lambda: tp.format_summary(values)),
         lovely_numpy=seconds(lambda: str(lovely_numpy.lo(values))),
         lovely_tensors=seconds(lambda: str(lovely_tensors.lovely(torch.from_numpy(values)))),
+    )
+    sink = io.StringIO()
+    with_nan, masked = values.copy(), np.tril(values)
+    with_nan[4000, 17] = np.nan
+    for name, tensor in (("plain", values), ("with a NaN", with_nan), ("triangular", masked)):
+        show = functools.partial(tp.show, tensor, file=sink, color=True)
+        report(
+            f"show of 2^26 float32, {name}",
+            seconds(show),
+            summarize=seconds(functools.partial(tp.summarize, tensor)),
+        )
+        print(f"  extra memory: {extra_megabytes(show):.1f} MB")
+    small = torch.randn(64, 64)
+    report(
+        "show of 64 x 64",
+        seconds(lambda: tp.show(small, file=sink), 25),
+        torch_repr=seconds(small.__repr__, 25),
     )
     for name, view in (("contiguous", values), ("transposed, every other row", values.T[::2])):
         print(

@@ -15,14 +15,15 @@ if TYPE_CHECKING:
     )
     from tensorprint.api.loading import dequantize, load
     from tensorprint.api.notebook import view
-    from tensorprint.api.results import Comparison, MismatchError
-    from tensorprint.api.show import (
+    from tensorprint.api.printing import (
         TensorDescriptor,
         format_descriptor,
         format_tensor,
         print_descriptor,
         print_tensor,
     )
+    from tensorprint.api.results import Comparison, MismatchError
+    from tensorprint.api.show import show
     from tensorprint.api.summaries import Summary, format_summary, print_summary, summarize
     from tensorprint.comparison.rules import Bitwise, ErrorSpec, RelativeL2, Tolerance, Ulp
     from tensorprint.config import TensorPrintConfig, print_options, set_print_options
@@ -37,7 +38,7 @@ __all__ = [
     "TensorPrintError", "Tolerance", "Ulp", "assert_close", "assert_equal",
     "compare", "dequantize", "format_descriptor", "format_mismatches", "format_summary", "format_tensor",
     "load",    "print_descriptor", "print_mismatches", "print_options", "print_summary", "print_tensor",
-    "register_adapter", "set_print_options", "summarize", "view",
+    "register_adapter", "set_print_options", "show", "summarize", "view",
 ]  # fmt: skip
 
 _NAMES_BY_MODULE = {
@@ -45,7 +46,8 @@ _NAMES_BY_MODULE = {
     "api.loading": "dequantize load",
     "api.notebook": "view",
     "api.results": "Comparison MismatchError",
-    "api.show": "TensorDescriptor format_descriptor format_tensor print_descriptor print_tensor",
+    "api.printing": "TensorDescriptor format_descriptor format_tensor print_descriptor print_tensor",
+    "api.show": "show",
     "api.summaries": "Summary format_summary print_summary summarize",
     "comparison.rules": "Bitwise ErrorSpec RelativeL2 Tolerance Ulp",
     "config": "TensorPrintConfig print_options set_print_options",
@@ -61,6 +63,15 @@ if not TYPE_CHECKING:  # Hidden from type checkers, so that they still catch a m
                 globals()[name] = getattr(importlib.import_module(f"{__name__}.{module}"), name)
                 return globals()[name]
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def load_ipython_extension(shell: object) -> None:
+    """For `%load_ext tensorprint`: a tensor as a cell's value is displayed as `show` would."""
+    importlib.import_module(f"{__name__}.api.notebook").load_extension(shell)
+
+
+def unload_ipython_extension(shell: object) -> None:
+    importlib.import_module(f"{__name__}.api.notebook").unload_extension(shell)
 
 
 def __dir__() -> list[str]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import numbers
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, Literal
@@ -40,6 +40,9 @@ class TensorPrintConfig:
     show_indices: bool = False
     color: bool | Literal["auto", "always", "never"] = "auto"
     heatmap: bool = False
+    dims: str | Sequence[str] | None = None
+    plane: Sequence[int | str] | None = None
+    tile: Sequence[int] | None = None
 
     def __new__(cls, *args: Any, **options: Any) -> TensorPrintConfig:
         # Checked here because the generated __init__ would raise a bare TypeError with no hint.
@@ -67,6 +70,40 @@ class TensorPrintConfig:
             if (value := getattr(self, name)) not in choices:
                 listed = ", ".join(map(repr, choices))
                 raise BadValueError(f"{name}={value!r} is not allowed; use one of {listed}")
+
+        if (self.dims, self.plane, self.tile) != (None, None, None):
+            self._check_axes()
+
+    def _check_axes(self) -> None:
+        """Each becomes a tuple."""
+        for name, kinds, count, example in (
+            ("dims", (str,), None, "'batch head q k'"),
+            ("plane", (str, numbers.Integral), 2, "(0, 2) or ('head', 'k')"),
+            ("tile", (numbers.Integral,), 2, "(16, 8)"),
+        ):
+            if (value := getattr(self, name)) is None:
+                continue
+            given = value.replace(",", " ").split() if isinstance(value, str) else value
+            items: Any = tuple(given) if isinstance(given, Iterable) else None
+            if items is None or not all(
+                not isinstance(x, bool) and isinstance(x, kinds) for x in items
+            ):
+                raise BadTypeError(f"{name}={value!r} is not allowed; give it as in {example}")
+            is_sound = (
+                min(items, default=0) > 0 if name == "tile" else len(set(items)) == len(items)
+            )
+            if not is_sound or count not in (None, len(items)):
+                wanted = (
+                    "two lengths of 1 or more"
+                    if name == "tile"
+                    else f"{'two ' * bool(count)}different axes"
+                )
+                raise BadValueError(
+                    f"{name}={value!r} is not allowed; give {wanted}, as in {example}"
+                )
+            object.__setattr__(
+                self, name, tuple(x if isinstance(x, str) else int(x) for x in items)
+            )
 
     def _check_int(self, name: str, low: int, high: int | None, allowed: str) -> None:
         value = getattr(self, name)

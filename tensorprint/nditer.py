@@ -174,6 +174,11 @@ def block_shape(
     return tuple(block)
 
 
+def grid_of(shape: Shape, block: Sequence[int]) -> Shape:
+    """How many blocks lie along each axis, a partial one included."""
+    return tuple(-(-length // step) for length, step in zip(shape, block, strict=True))
+
+
 def blocks(shape: Shape, block: Shape, order: Sequence[int] | None = None) -> Iterator[Region]:
     """Regions of shape `block`, smaller at the edges, that cover `shape` once, lazily."""
     if 0 in shape:

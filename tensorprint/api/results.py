@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from tensorprint.api.calls import untraced
@@ -11,9 +11,9 @@ from tensorprint.comparison.outcome import Element
 from tensorprint.config import TensorPrintConfig, resolve
 from tensorprint.diagnosis.findings import Cause
 from tensorprint.formatting import html, styles, text
+from tensorprint.formatting.styles import Line
 from tensorprint.reports import json, trees
 from tensorprint.reports.causes import Wording
-from tensorprint.reports.pictures import comparison_pictures
 from tensorprint.reports.records import KEYWORDS, Leaf, Record, Tree
 
 
@@ -88,7 +88,11 @@ class Comparison:
 
         outcome, causes = leaf.outcome, leaf.diagnosis.causes if leaf.diagnosis else ()
         size = max(outcome.actual.size, outcome.expected.size)
-        wording = Wording(max(len(outcome.actual.shape), len(outcome.expected.shape)), KEYWORDS)
+        wording = Wording(
+            max(len(outcome.actual.shape), len(outcome.expected.shape)),
+            KEYWORDS,
+            names=outcome.dims or (),
+        )
         return cls(
             outcome.ok,
             size,
@@ -144,15 +148,15 @@ class Comparison:
             trees.report(self._record, config, KEYWORDS), styles.wants_color(config, None)
         )
 
-    @untraced
     def to_html(self) -> str:
-        """The report with heatmaps, as self-contained HTML."""
+        """The report with heatmaps to explore, as self-contained HTML."""
+        return self._html(resolve(None, {}))
+
+    def _html(self, config: TensorPrintConfig) -> str:
         record: Record | None = self._record
         if isinstance(record, Tree):
             record = None if record.featured is None else record.leaves[record.featured]
-        pictures = "" if record is None else comparison_pictures(record.outcome)
-        lines = trees.report(self._record, resolve(None, {}), KEYWORDS)
-        return html.fragment(html.preformatted(lines), pictures)
+        return report_html(trees.report(self._record, config, KEYWORDS), record, config)
 
     _repr_html_ = to_html
 
@@ -219,3 +223,22 @@ class MismatchError(AssertionError):
 MismatchError.__module__ = (
     "tensorprint"  # Test runners print it before the report, so keep it short.
 )
+
+
+def raise_unless(is_ok: bool, report: str, comparison: Comparison | None) -> None:
+    __tracebackhide__ = True
+    if not is_ok:
+        raise (
+            AssertionError(report)
+            if comparison is None or comparison.ok
+            else MismatchError(report, comparison)
+        )
+
+
+@untraced
+def report_html(lines: Iterable[Line], pictured: Leaf | None, config: TensorPrintConfig) -> str:
+    from tensorprint.reports import explorer
+
+    return html.fragment(
+        html.preformatted(lines), explorer.of_comparison(pictured and pictured.outcome, config)
+    )

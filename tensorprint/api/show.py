@@ -1,117 +1,80 @@
-"""Printing a tensor's values, or its descriptor."""
+"""`show`: one call for whatever is in front of you."""
 
-from __future__ import annotations
+import dataclasses
+import shutil
+from collections.abc import Sequence
+from typing import IO, Any
 
-from collections.abc import Iterable
-from typing import IO, Any, SupportsIndex
-
-from tensorprint.api.calls import destination, named_arguments, untraced, write
-from tensorprint.config import TensorPrintConfig
-from tensorprint.descriptor import Layout, integers
-from tensorprint.dtypes import info
-from tensorprint.formatting.descriptor import descriptor_text, layout_of
-from tensorprint.formatting.styles import wants_color
-from tensorprint.formatting.table import Table, table_text
-from tensorprint.nditer import column_major_strides
-from tensorprint.sources.resolve import as_source
-
-
-class TensorDescriptor(Layout):
-    """A dtype, lengths and strides (in elements; row-major by default).
-
-    >>> padded = TensorDescriptor("I8", [2, 2], strides=[4, 1])
-    >>> padded.space, padded.packed
-    (6, False)
-    >>> padded.view(bytes(range(8))).tolist()
-    [[0, 1], [4, 5]]
-    """
-
-    _device: str | None = None
-
-    @classmethod
-    def of(cls, tensor: object) -> TensorDescriptor:
-        """The descriptor of a tensor, with its real strides. No value is read."""
-        source = as_source(tensor)
-        layout = layout_of(source)
-        descriptor = cls(layout.dtype, layout.lengths, layout.strides)
-        object.__setattr__(descriptor, "_device", source.device)
-        return descriptor
-
-    @classmethod
-    def packed_left(cls, dtype: object, lengths: Iterable[SupportsIndex]) -> TensorDescriptor:
-        """A column-major descriptor: the leftmost axis is the fastest."""
-        shape = integers("lengths", lengths)
-        return cls(dtype, shape, column_major_strides(shape))
-
-    def __repr__(self) -> str:
-        return f"TensorDescriptor({info(self.dtype).name!r}, {list(self.lengths)}, {list(self.strides)})"
+from tensorprint.api import notebook
+from tensorprint.api.call_names import names_in_call
+from tensorprint.api.calls import destination, untraced, write
+from tensorprint.config import TensorPrintConfig, resolve
+from tensorprint.descriptor import integers
+from tensorprint.errors import BadValueError
+from tensorprint.formatting import styles
+from tensorprint.reports.brief import WIDTH, Choice
+from tensorprint.reports.things import Thing, lines_of
 
 
-@untraced
-def print_tensor(
-    *args: Any,
-    config: TensorPrintConfig | None = None,
+def show(
+    *things: object,
     file: IO[str] | None = None,
     at: Any = None,
     around: Any = None,
-    **options: Any,
-) -> None:
-    """Print a tensor: `print_tensor([name,] tensor[, config])`. Only the shown cells are read.
-
-    `at` takes NumPy basic indexing, and `around` the index of an element to centre on.
-    `options` are fields of `TensorPrintConfig`.
-
-    >>> print_tensor("w", np.array([[1.5, -2], [1e-5, np.nan]], ml_dtypes.bfloat16))
-    Tensor "w": shape = [2, 2]
-       1.500 -2.000
-       1e-05    nan
-    """
-    name, tensor, config = named_arguments(args, config, options)
-    out = destination(file)
-    table = Table(name, as_source(tensor), config, at, around)
-    write(out, table_text(table, wants_color(config, out)))
-
-
-@untraced
-def format_tensor(
-    *args: Any,
+    top: int | None = None,
     config: TensorPrintConfig | None = None,
-    at: Any = None,
-    around: Any = None,
     **options: Any,
-) -> str:
-    """What `print_tensor` writes, without the last newline.
-
-    >>> format_tensor([1, 20])
-    'Tensor: shape = [2]\\n   1 20'
-    """
-    name, tensor, config = named_arguments(args, config, options)
-    table = Table(name, as_source(tensor), config, at, around)
-    return "".join(table_text(table, wants_color(config, None)))
-
-
-def print_descriptor(
-    *args: Any, config: TensorPrintConfig | None = None, file: IO[str] | None = None, **options: Any
 ) -> None:
-    """Print the layout of a tensor or descriptor: `print_descriptor([name,] tensor[, config])`.
+    """Show tensors, trees, modules or anything else on one screen, named as the call names them.
 
-    >>> print_descriptor("x", np.zeros((4, 6), np.float32)[:, ::2])
-    Descriptor "x":
-      data type: FP32
-      size:      12 elements
-      space:     23 elements (92 bytes)
-      lengths:   [4, 3]
-      strides:   [6, 2]
-      packed:    no
+    A str before a thing is its label. `top` lists each row's largest values. `at`, `around` and
+    `options` are as for `print_tensor`.
+
+    >>> show("w", np.triu(np.arange(1, 10).reshape(3, 3)))
+    w: int64[3, 3]
+      min 0  max 9  mean 2.89  std 3  █▃▃▃ ▃▃  ▃  zeros 3
+      upper triangular
+        0 1 2
+      0 1 2 3
+      1 0 5 6
+      2 0 0 9
     """
-    write(destination(file), [format_descriptor(*args, config=config, **options)])
+    _show(things, file, Choice(at, around, top, options.keys()), resolve(config, options))
 
 
 @untraced
-def format_descriptor(*args: Any, config: TensorPrintConfig | None = None, **options: Any) -> str:
-    """What `print_descriptor` writes, without the last newline."""
-    name, described, config = named_arguments(args, config, options)
-    if isinstance(described, TensorDescriptor):
-        return descriptor_text(name, described, config, described._device)
-    source = as_source(described)
-    return descriptor_text(name, source, config, source.device)
+def _show(
+    values: Sequence[object], file: IO[str] | None, choice: Choice, config: TensorPrintConfig
+) -> None:
+    if choice.top is not None and (
+        isinstance(choice.top, bool) or integers("top", [choice.top])[0] < 1
+    ):
+        raise BadValueError(f"top={choice.top!r} is not allowed; use 1 or more")
+    things, given = [], None
+    for nth, (name, value) in enumerate(zip(names_in_call(show, values), values, strict=True)):
+        if (
+            isinstance(value, str)
+            and given is None
+            and not all(isinstance(each, str) for each in values[nth + 1 : nth + 2])
+        ):
+            given = value
+        else:
+            things.append(Thing(name if given is None else given, value))
+            given = None
+    if file is None and notebook.is_open():
+        notebook.display(things, config, choice)
+    elif things:
+        out = destination(file)
+        write(out, [text_of(things, config, choice, out)])
+
+
+def text_of(
+    things: Sequence[Thing], config: TensorPrintConfig, choice: Choice, out: IO[str]
+) -> str:
+    if config.line_width is None:
+        is_terminal = hasattr(out, "isatty") and out.isatty()
+        config = dataclasses.replace(
+            config, line_width=shutil.get_terminal_size().columns if is_terminal else WIDTH
+        )
+    color = styles.wants_color(config, out)
+    return styles.to_text(lines_of(things, config, choice, color), color)

@@ -64,6 +64,7 @@ examples:
         "--html", type=Path, metavar="FILE", help="also write the report with heatmaps"
     )
     flags.add_color_flag(group)
+    flags.add_axis_flags(group)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -78,10 +79,10 @@ def run(args: argparse.Namespace) -> int:
         record = prepared.examined(diagnose=args.html is not None or not (args.quiet or args.list))
     comparison = Comparison._of(record)
     config = TensorPrintConfig(
-        color=args.color, line_width=min(output.terminal_width() or WIDTH, WIDTH)
+        **flags.given_options(args), line_width=min(output.terminal_width() or WIDTH, WIDTH)
     )
     if args.html is not None:
-        page = html.page(f"{args.actual} against {args.expected}", comparison.to_html())
+        page = html.page(f"{args.actual} against {args.expected}", comparison._html(config))
         with written_whole(args.html) as file:
             file.write(page.encode(errors="replace"))
     if args.json:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import functools
 import re
 from typing import Any
 
@@ -94,6 +95,25 @@ def add_color_flag(parser: argparse._ActionsContainer) -> None:
     )
 
 
+def _axes(text: str) -> list[int | str]:
+    return [
+        int(word) if re.fullmatch(r"-?[0-9]+", word) else word
+        for word in text.replace(",", " ").split()
+    ]
+
+
+def add_axis_flags(group: argparse._ActionsContainer) -> None:
+    add = functools.partial(group.add_argument, default=argparse.SUPPRESS)
+    add("--dims", metavar="NAMES", help="name the axes, as in 'batch,head,q,k'")
+    add(
+        "--plane",
+        type=_axes,
+        metavar="AXES",
+        help="the axes of the rows and the columns, as in 0,2",
+    )
+    add("--tile", type=integer_list, metavar="SIZE", help="mark tiles of this size, as in 16,8")
+
+
 def add_table_flags(parser: argparse.ArgumentParser) -> None:
     """A flag for each field of TensorPrintConfig."""
     group = parser.add_argument_group("how it is shown")
@@ -120,6 +140,7 @@ def add_table_flags(parser: argparse.ArgumentParser) -> None:
     add("show_indices", "row and column numbers in the margins", action="store_true")
     add("heatmap", "shade cells by value", action="store_true")
     add_color_flag(group)
+    add_axis_flags(group)
     add("signed_nan", "write -nan when the sign bit is set", action=argparse.BooleanOptionalAction)
     for field, meaning in _TEXT_OPTIONS.items():
         add(field, meaning, metavar="TEXT")

@@ -18,6 +18,7 @@ _COMMANDS = {
     "diff": "compare two files or folders, and say where, by how much and why they differ",
     "check": "check a result against a TOSA reference",
     "run": "run an ONNX or StableHLO model two ways and compare",
+    "gdb": "print the path of the script that adds 'tp' and 'tp-diff' to gdb",
 }
 
 

@@ -37,18 +37,43 @@ def configure(parser: argparse.ArgumentParser) -> None:
     window.add_argument(
         "--descriptor", action="store_true", help="print the layout instead of the values"
     )
+    parser.add_argument(
+        "--brief",
+        action="store_true",
+        help="one screen: statistics, what is odd, and a window, as tp.show gives",
+    )
+    parser.add_argument(
+        "--title", help=argparse.SUPPRESS
+    )  # For gdb, whose files have no telling name.
     flags.add_raw_flags(parser)
     flags.add_table_flags(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     options = flags.given_options(args)
+    named = {*options, *(("slice_limit", "row_limit", "col_limit") if args.all else ())}
     wants_every_column = options.get("col_limit", None if args.all else 1) is None
     if not wants_every_column:
         options.setdefault("line_width", output.terminal_width())
     config = TensorPrintConfig.unlimited(**options) if args.all else TensorPrintConfig(**options)
     name, source = _chosen(args)
-    if args.descriptor:
+    name = args.title or name
+    if args.brief and not args.descriptor:
+        from tensorprint.api.show import text_of
+        from tensorprint.reports.brief import Choice
+        from tensorprint.reports.things import Thing
+
+        output.emit(
+            [
+                text_of(
+                    [Thing(name, source)],
+                    config,
+                    Choice(args.at, args.around, None, named),
+                    sys.stdout,
+                )
+            ]
+        )
+    elif args.descriptor:
         output.emit([descriptor_text(name, source, config, source.device)])
     else:
         table = Table(name, source, config, args.at, args.around)

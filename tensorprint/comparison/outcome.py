@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import operator
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,19 +18,22 @@ from tensorprint.comparison.measure import Measurement, measure
 from tensorprint.comparison.norms import Norms
 from tensorprint.comparison.pair import Pair
 from tensorprint.dtypes import Array
-from tensorprint.nditer import Index, Region, Shown
+from tensorprint.nditer import Index, Region, Shape, Shown
 from tensorprint.sources.base import Source, split_mask
 from tensorprint.summary.grid import Grid
-from tensorprint.summary.overview import PICTURE_CELLS, drawable
+from tensorprint.summary.overview import block_for, drawable
 from tensorprint.summary.profile import Profile
 from tensorprint.summary.statistics import statistics
 
 _WINDOW_ROWS, _WINDOW_COLUMNS = 5, 6
+_MOST_AROUND = 1024  # elements around the worst
 _SPREAD_SAMPLE = 8192
+_GRID_CELLS = 128  # a side of the grid that counts mismatches
+_PICTURE_CELLS = 2**14  # Each is picked out in the measuring pass, so more would slow it.
 
 
 class Patch(NamedTuple):
-    """A copy of a small region of one tensor, as a matrix."""
+    """A copy of a small region of one tensor, as a matrix whose rows are all axes but the last."""
 
     region: Region
     values: Array
@@ -36,7 +41,7 @@ class Patch(NamedTuple):
 
     @classmethod
     def of(cls, region: Region, piece: Array) -> Patch:
-        shape = (1, 1, *piece.shape)[-2:]
+        shape = (math.prod(piece.shape[:-1]), *(piece.shape[-1:] or (1,)))
         data, mask = split_mask(piece)
         if data.dtype.hasobject:  # Users' objects are neither kept alive nor sure to pickle.
             kept = (x if isinstance(x, int | float | str | None) else repr(x) for x in data.ravel())
@@ -63,9 +68,33 @@ class Element:
 
 
 class Neighbourhood(NamedTuple):
+    """A few elements each way from the worst, along every axis: the report chooses its plane later."""
+
     actual: Patch
     expected: Patch
     bad: Array
+
+    def through(self, centre: Index, drawn: Sequence[int]) -> Neighbourhood:
+        """As matrices."""
+        region = self.actual.region
+        cut = tuple(
+            slice(None) if k in drawn else n - region[k].start for k, n in enumerate(centre)
+        )
+
+        def matrix(values: Array) -> Array:
+            plane = values.reshape(nditer.region_shape(region))[(*cut, ...)]
+            return np.atleast_2d(plane if list(drawn) == sorted(drawn) else plane.T)
+
+        shown = tuple(region[axis] for axis in drawn)
+        actual, expected = (Patch(shown, matrix(p.values), matrix(p.mask)) for p in self[:2])
+        return Neighbourhood(actual, expected, matrix(self.bad))
+
+
+class Pictures(NamedTuple):
+    """Elements to draw both sides from. Of those in one cell, the last counts."""
+
+    block: Shape
+    layers: tuple[Points, ...]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -96,7 +125,9 @@ class Outcome:
     grid: Grid | None = None
     counts: Array | None = None  # of the mismatches in each cell of the grid
     hard_counts: Array | None = None
-    pictures: Array | None = None  # actual and expected, one element for each cell
+    box: tuple[Index, Index] | None = None  # the corners around all the mismatches
+    pictures: Pictures | None = None
+    dims: tuple[str | None, ...] | None = None
 
     @property
     def shapes_differ(self) -> bool:
@@ -135,19 +166,23 @@ def examine(matchup: Matchup, *, pictures: bool = True) -> tuple[Outcome, Measur
             judge.strictness,
             matchup.dtypes_differ,
             mismatches=max(matchup.actual.size, matchup.expected.size),
+            dims=matchup.actual.dims,
             corners=(_corner(matchup.actual), _corner(matchup.expected)),
         ), Measurement()
     size = matchup.actual.size
-    grid = Grid.over(shape, PICTURE_CELLS, PICTURE_CELLS)
+    grid = Grid.over(shape, _GRID_CELLS, _GRID_CELLS)
     is_numeric = all(
         dtypes.info(side.dtype).kind != "text" for side in (matchup.actual, matchup.expected)
     )
     pictures = pictures and is_numeric and size > 0
     spread = spread_positions(size)
+    block = block_for(shape, _PICTURE_CELLS, {len(shape) - 1: 4, len(shape) - 2: 4})
     found = measure(
         matchup,
         grid,
-        nditer.distinct(spread, grid.corners()) if pictures and spread.size < size else spread,
+        nditer.distinct(spread, _lattice(shape, block))
+        if pictures and spread.size < size
+        else spread,
     )
     is_float = any(dtypes.info(side.dtype).format for side in (matchup.actual, matchup.expected))
     outcome = Outcome(
@@ -170,10 +205,11 @@ def examine(matchup: Matchup, *, pictures: bool = True) -> tuple[Outcome, Measur
         atol_over_most=_atol_over_most(matchup, found) if is_numeric else None,
         norms=found.norms,
         grid=grid,
+        dims=matchup.actual.dims or matchup.expected.dims,
         **_details(matchup, found),
     )
     if pictures:
-        outcome = dataclasses.replace(outcome, pictures=_pictures(grid, found, outcome))
+        outcome = dataclasses.replace(outcome, pictures=Pictures(block, _layers(found, outcome)))
     return outcome, found
 
 
@@ -206,7 +242,8 @@ def _details(matchup: Matchup, found: Measurement) -> dict[str, Any]:
         if flat is not None
     }
     regions = [tuple(slice(n, n + 1) for n in index) for index in indices.values()]
-    regions.append(_window(indices[worst], shape))
+    is_cheap = all(side.random_access or not side.is_lazy for side in matchup.sources)
+    regions.append(_window(indices[worst], shape, _WINDOW_ROWS if is_cheap else 1))
     *singles, window = zip(*(source.read_many(regions) for source in matchup.sources), strict=True)
     elements = {
         flat: _element(matchup, index, region, arrays)
@@ -217,9 +254,8 @@ def _details(matchup: Matchup, found: Measurement) -> dict[str, Any]:
         "worst": elements[worst],
         "worst_finite": None if finite is None else elements[finite],
         "listed": tuple(elements[flat] for flat in found.locations.first),
-        "around": Neighbourhood(
-            actual, expected, matchup.judge.mismatches(window).reshape(actual.mask.shape)
-        ),
+        "around": Neighbourhood(actual, expected, matchup.judge.mismatches(window)),
+        "box": (tuple(found.locations.low.tolist()), tuple(found.locations.high.tolist())),
         "counts": found.locations.counts,
         "hard_counts": found.locations.nonfinite_counts if found.hard else None,
     }
@@ -235,8 +271,14 @@ def _element(matchup: Matchup, index: Index, region: Region, arrays: tuple[Array
         return Element(index, actual, expected, errors, matchup.judge.bound(pair))
 
 
-def _window(centre: Index, shape: nditer.Shape) -> Region:
-    limits = [1] * len(shape) + [_WINDOW_ROWS, _WINDOW_COLUMNS]
+def _window(centre: Index, shape: nditer.Shape, depth: int = 1) -> Region:
+    while (
+        depth > 1
+        and math.prod(min(n, depth) for n in shape[:-2]) * _WINDOW_ROWS * _WINDOW_COLUMNS
+        > _MOST_AROUND
+    ):
+        depth -= 1
+    limits = [depth] * len(shape) + [_WINDOW_ROWS, _WINDOW_COLUMNS]
     runs = (
         Shown.around(n, limit, i).head
         for n, limit, i in zip(shape, limits[2:], centre, strict=True)
@@ -249,20 +291,20 @@ def _corner(source: Source) -> Patch | None:
     return Patch.of(region, source.read(region)) if source.size else None
 
 
-def _pictures(grid: Grid, found: Measurement, outcome: Outcome) -> Array:
-    """Each cell shows its first element, or better a mismatch, or best the worst one."""
+def _lattice(shape: Shape, block: Shape) -> Array:
+    """The row-major position of each cell's first element."""
+    flat = np.zeros(1, np.int64)
+    for length, step in zip(shape, block, strict=True):
+        flat = (flat[:, None] * length + np.arange(0, length, step)).ravel()
+    return flat
+
+
+def _layers(found: Measurement, outcome: Outcome) -> tuple[Points, ...]:
+    """Each cell shows any of its elements, or better a mismatch, or best the worst one."""
     assert found.probes is not None
-    pictures = np.zeros((2, *grid.shape))
-    layers: list[Points] = [found.probes.subset(np.argsort(found.probes.flat)[::-1])]
-    if found.locations is not None:
-        layers.append(found.locations.sample.subset(np.argsort(found.locations.sample.flat)))
-    for element in (outcome.worst_finite, outcome.worst):
-        if element is not None:
-            flat = nditer.ravel_all(
-                [np.array(n) for n in element.index], outcome.actual.shape
-            ).reshape(1)
-            layers.append(Points(flat, (element.actual.values[0], element.expected.values[0])))
-    for points in layers:
-        for picture, values in zip(pictures, points.values, strict=False):
-            picture[grid.cells_of(points.flat)] = drawable(values)
-    return pictures
+    layers = [found.probes, *([] if found.locations is None else [found.locations.sample])]
+    strides = nditer.row_major_strides(outcome.actual.shape)
+    for element in (each for each in (outcome.worst_finite, outcome.worst) if each is not None):
+        flat = np.array([sum(map(operator.mul, element.index, strides))])
+        layers.append(Points(flat, (element.actual.values[0], element.expected.values[0])))
+    return tuple(Points(layer.flat, layer.values[:2]) for layer in layers)

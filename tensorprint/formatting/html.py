@@ -2,36 +2,31 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
-from collections.abc import Iterable
+import json
+from collections.abc import Iterable, Mapping
 from html import escape
+from pathlib import Path
+from typing import Any
 
 from tensorprint.formatting.styles import Line, Role, Span
-from tensorprint.formatting.table import Table, body_spans
+from tensorprint.formatting.table import Table, body_lines
 
-# The page's own text and background colours are inherited, and ours are mid-tones, so that all
-# of it reads in a light theme and in a dark one.
-_STYLE = """
-.tp{font:13px/1.45 ui-monospace,Menlo,Consolas,monospace;text-align:left}
-.tp pre{font:inherit;color:inherit;background:none;margin:.4em 0;overflow-x:auto;white-space:pre}
-.tp .tp-row{display:flex;flex-wrap:wrap;gap:.6em 2em;align-items:flex-start;margin:.6em 0}
-.tp table{border-collapse:collapse;font:inherit;color:inherit;margin:0 0 .8em;table-layout:auto}
-.tp caption{text-align:left;white-space:pre;caption-side:top;color:inherit;padding:0}
-.tp td,.tp th{padding:0 .5em;text-align:right;white-space:pre;font-weight:400;border:0}
-.tp figure{margin:0}.tp figcaption{max-width:42em}
-.tp svg{display:block;outline:1px solid #8888;margin:.4em 0;overflow:visible;max-width:100%}
-.tp image{image-rendering:pixelated}
-.tp th,.tp .tp-zero,.tp .tp-faint{opacity:.62}
-.tp .tp-heading{font-weight:700}
-.tp .tp-nan{color:#e0269a;font-weight:700}.tp .tp-inf{color:#139c46;font-weight:700}
-.tp .tp-bad{color:#e5484d;font-weight:700}.tp .tp-good{color:#139c46}
-.tp .tp-cause{color:#c27a00;font-weight:700}
-.tp .tp-key{display:inline-block;width:1em;height:.8em;margin:0 .3em;outline:1px solid #8888}
-""".replace("\n", "")
+
+@functools.cache
+def _asset(name: str) -> str:
+    return (Path(__file__).parent / "assets" / name).read_text("utf-8")
 
 
 def fragment(*parts: str) -> str:
-    return f'<div class="tp"><style>{_STYLE}</style>{"".join(parts)}</div>'
+    return f'<div class="tp"><style>{_asset("view.css")}</style>{"".join(parts)}</div>'
+
+
+def explorer(data: Mapping[str, Any]) -> str:
+    """The place where `assets/view.js` draws `data`. With scripts off it stays empty."""
+    encoded = escape(json.dumps(data, separators=(",", ":"), allow_nan=False))
+    return f'<div class="tp-view" data-tp="{encoded}"></div><script>{_asset("view.js")}</script>'
 
 
 def page(title: str, body: str) -> str:
@@ -42,43 +37,42 @@ def page(title: str, body: str) -> str:
     )
 
 
-def side_by_side(parts: Iterable[str]) -> str:
-    return f'<div class="tp-row">{"".join(parts)}</div>'
-
-
 def preformatted(lines: Iterable[Line], *, wrap: bool = False) -> str:
-    def span(text: str, role: Role, shade: int | None) -> str:
-        return escape(text) if role == "plain" else _element("span", text, role)
+    def written(span: Span) -> str:
+        return escape(span.text) if span.role == "plain" else _element("span", span.text, span.role)
 
-    body = "\n".join("".join(itertools.starmap(span, line)) for line in lines)
+    body = "\n".join("".join(map(written, line)) for line in lines)
     return f'<pre style="white-space:pre-wrap">{body}</pre>' if wrap else f"<pre>{body}</pre>"
 
 
 def table_html(table: Table) -> str:
     """One `<table>` for each shown slice."""
-    lines: list[list[Span]] = []
-    for span in body_spans(table, styled=True):
-        if span.role != "gap":
-            lines[-1].append(span)
-        elif span.text.startswith("\n"):
-            lines += [[] for _ in range(span.text.count("\n"))]
-    parts = []
-    for is_filled, section in itertools.groupby(lines, bool):
-        rows = "".join(map(_row_html, section)) if is_filled else ""
-        parts.append(rows and f"<table>{rows}</table>")
-    return f'<div style="overflow-x:auto;max-width:100%">{"".join(parts)}</div>'
+    sections = (
+        rows
+        for is_filled, rows in itertools.groupby(body_lines(table, styled=True), bool)
+        if is_filled
+    )
+    tables = (f"<table>{''.join(map(_row_html, rows))}</table>" for rows in sections)
+    return f'<div class="tp-tables">{"".join(tables)}</div>'
 
 
 def _row_html(line: Line) -> str:
     if line[0].role == "title":
         return _element("caption", line[0].text)
-    cells = (
-        _element("th", each.text.strip())
-        if each.role == "faint" or each.text.isspace()
-        else _element("td", each.text.strip(), each.role)
-        for each in line
-    )
-    return f"<tr>{''.join(cells)}</tr>"
+    cells, edge = [], ""
+    for span in line:
+        if span.role == "rule":
+            edge = ' style="border-left:1px solid #888"'
+        elif span.role != "gap":
+            is_label = span.role == "faint" or span.text.isspace()
+            cell = (
+                _element("th", span.text.strip())
+                if is_label
+                else _element("td", span.text.strip(), span.role)
+            )
+            cells.append(cell[:3] + edge + cell[3:])
+            edge = ""
+    return f"<tr>{''.join(cells)}</tr>" if cells else '<tr class="tp-rule"></tr>'
 
 
 def _element(tag: str, text: str, role: Role = "plain") -> str:

@@ -12,11 +12,22 @@ from tensorprint.config import TensorPrintConfig
 from tensorprint.formatting.text import FIRM_SPACE, display_width, left_aligned, right_aligned
 
 Role: TypeAlias = Literal[
-    "plain", "nan", "inf", "zero", "faint", "heading", "bad", "good", "cause", "gap", "title"
+    "plain",
+    "nan",
+    "inf",
+    "zero",
+    "faint",
+    "heading",
+    "bad",
+    "good",
+    "cause",
+    "gap",
+    "title",
+    "rule",
 ]
 
 _ANSI = {
-    "nan": "1;31", "inf": "1;35", "zero": "2", "faint": "2",
+    "nan": "1;31", "inf": "1;35", "zero": "2", "faint": "2", "rule": "2",
     "heading": "1", "bad": "1;31", "good": "32", "cause": "1;33",
 }  # fmt: skip
 # xterm colours from the most negative to the most positive. Each sets its own text colour, so
@@ -29,6 +40,9 @@ class Span(NamedTuple):
     text: str
     role: Role = "plain"  # A "gap" is a table's ruling, and a "title" heads a slice of it.
     shade: int | None = None  # from -SHADE_STEPS to SHADE_STEPS
+    pixels: tuple[Sequence[int], Sequence[int]] | None = (
+        None  # of a half block: RGB above and below
+    )
 
 
 Line: TypeAlias = list[Span]
@@ -51,6 +65,8 @@ def painted(span: Span) -> str:
     if span.shade is not None:
         foreground = 231 if abs(span.shade) == SHADE_STEPS else 16
         look = f"38;5;{foreground};48;5;{_SHADES[span.shade + SHADE_STEPS]}"
+    if span.pixels is not None:
+        look = "38;2;{};{};{};48;2;{};{};{}".format(*span.pixels[0], *span.pixels[1])
     return f"\x1b[{look}m{span.text}\x1b[0m" if look and span.text else span.text
 
 
@@ -83,7 +99,7 @@ def paragraphs(sections: Iterable[Sequence[Line]]) -> list[Line]:
 
 
 def line_width(line: Line) -> int:
-    return sum(display_width(span.text) for span in line)
+    return display_width("".join([span.text for span in line]))
 
 
 def aligned(rows: Sequence[Sequence[Span]], alignment: str, gap: str = "  ") -> list[Line]:

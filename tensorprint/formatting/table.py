@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from tensorprint.config import TensorPrintConfig
@@ -11,7 +12,7 @@ from tensorprint.dtypes import Array
 from tensorprint.errors import TensorPrintError, first_line
 from tensorprint.formatting import cells, text
 from tensorprint.formatting.cells import CellFormat
-from tensorprint.formatting.styles import Span, written
+from tensorprint.formatting.styles import Line, Span, written
 from tensorprint.formatting.window import Window
 from tensorprint.nditer import Region
 from tensorprint.sources.base import Absent, Source
@@ -21,7 +22,10 @@ _LABELS_AT_ONCE = 2**14
 
 
 class Table:
-    """The measured cells of a tensor. Without any to show, `remark` says why."""
+    """The measured cells of a tensor. Without any to show, `remark` says why.
+
+    A `brief` one, whose text is not released, uses the tensor's own names and may show a column fewer.
+    """
 
     def __init__(
         self,
@@ -30,14 +34,17 @@ class Table:
         config: TensorPrintConfig,
         at: Any = None,
         around: Any = None,
+        brief: bool = False,
     ) -> None:
         self.title, self.config = text.titled("Tensor", name), config
         self.heading = f"{self.title}: shape = {text.shape_text(source)}"
         self.remark: str | None = None
+        self._is_hasty = brief
         if isinstance(source, Absent):
             self.remark = _no_values(source, source.reason)
             return
-        self.window = Window(source, config, at, around)
+        self.window = Window(source, config, at, around, brief)
+        self.heading = f"{self.title}: shape = {self.window.spelled(source.shape)}"
         self.has_indices = (config.show_indices or self.window.is_chosen) and self.window.rank > 0
         self.has_slice_headings = self.window.rank > 2 or (
             self.window.is_chosen and bool(source.shape)
@@ -58,6 +65,14 @@ class Table:
     def skipped_slices(self) -> str:
         return f"(skipping {text.count(self.window.slices.skipped, self.config.thousands_sep)} slices...)"
 
+    def starts_tile(self, nth: int, axis: int) -> bool:
+        """Whether a rule goes before the nth shown row (axis 0) or column (axis 1)."""
+        window, tile = self.window, self.config.tile
+        shown, index = ((window.rows, window.row_index), (window.cols, window.col_index))[axis]
+        if not tile or nth in (0, len(shown.head)):
+            return False
+        return index(nth) // tile[axis] != index(nth - 1) // tile[axis]
+
     def _fit(self) -> None:
         limit, window = self.config.line_width, self.window
         if limit is not None:
@@ -68,10 +83,11 @@ class Table:
             and window.cols.size > 1
             and self._line_width(window.cols.size) > limit
         ):
-            # Dropping a column may drop the widest cell, so near the answer go one at a time.
             columns = window.cols.size
             fitting = next((n for n in range(columns, 0, -1) if self._line_width(n) <= limit), 1)
-            window.limit_columns(columns - 1 if columns <= 32 else max(fitting, columns // 2))
+            # Dropping a column may drop the widest cell, so near the answer go one at a time.
+            careful = columns - 1 if columns <= 32 else max(fitting, columns // 2)
+            window.limit_columns(fitting if self._is_hasty else careful)
             self._measure()
 
     def _measure(self) -> None:
@@ -93,6 +109,8 @@ class Table:
         separator = width(config.row_field_sep)
         is_cut = self.window.cols.skipped or columns < self.window.cols.size
         skip = separator + width(config.row_skip_val) if is_cut else 0
+        if config.tile:
+            skip += (separator + 1) * sum(self.starts_tile(nth, 1) for nth in range(columns))
         return width(config.row_prefix) + self.margin + columns * (separator + self.width) + skip
 
 
@@ -121,7 +139,9 @@ class Ruling(NamedTuple):
         return [span for cell in padded for span in (gap, cell)]
 
     def labels(self, labels: Iterable[object]) -> list[Span]:
-        return self.fields(Span(str(label), "faint") for label in labels)
+        gap = Span(self.separator, "gap")
+        cells = (Span(text.right_aligned(str(label), self.width), "faint") for label in labels)
+        return [span for cell in cells for span in (gap, cell)]
 
 
 def table_spans(table: Table, *, styled: bool) -> Iterator[Span]:
@@ -140,7 +160,8 @@ def body_spans(table: Table, *, styled: bool) -> Iterator[Span]:
 
 class _Body:
     def __init__(self, table: Table, styled: bool) -> None:
-        self._table, self._styled, config = table, styled, table.config
+        self._table, config = table, table.config
+        self._styled = styled or bool(config.tile)
         self._ruling = Ruling(
             f"\n{config.row_prefix}", config.row_field_sep, table.margin, table.width
         )
@@ -179,6 +200,8 @@ class _Body:
             return
         for row, line in zip(rows, lines, strict=False):
             if cols.start == 0:
+                if self._table.starts_tile(row, 0):
+                    yield from self._rule_line()
                 yield from ruling.start(window.row_index(row))
             yield from line if self._styled else [Span(line)]
 
@@ -190,25 +213,50 @@ class _Body:
         fields: Any = None
         if not self._styled and flat.size >= _VECTORISED_FROM:
             fields = table.cells.matrix(flat, ruling.width, ruling.separator)
-        is_joined = fields is not None
-        unit = len(ruling.separator) + ruling.width if is_joined else 2
-        if is_joined:
-            skip = "".join(span.text for span in skip)
-        else:
-            fields = ruling.fields(self._cells(flat))
+        if fields is None and not self._styled:
+            pad = functools.partial(text.right_aligned, width=ruling.width)
+            fields = [ruling.separator + cell for cell in map(pad, table.cells.texts(flat))]
+        unit = len(ruling.separator) + ruling.width if isinstance(fields, str) else 1
+        if self._styled:
+            fields, unit = ruling.fields(self._cells(flat)), 2
         length, cut = unit * len(cols), unit * split if skip else 0
-        starts = range(0, len(fields), length)
-        lines = [fields[i : i + cut] + skip + fields[i + cut : i + length] for i in starts]
-        return (
-            lines
-            if is_joined or self._styled
-            else ["".join(written(line, False)) for line in lines]
+        rows = [fields[i : i + length] for i in range(0, len(fields), length)]
+        if self._styled:
+            return [list(self._ruled(row, cols, "|")) for row in rows]
+        mark = "".join(span.text for span in skip)
+        if isinstance(fields, str):
+            return [row[:cut] + mark + row[cut:] for row in rows]
+        return ["".join([*row[:cut], mark, *row[cut:]]) for row in rows]
+
+    def _ruled(self, fields: Sequence[Span], cols: range, bar: str) -> Iterator[Span]:
+        """Fields, of two spans each, with the bars between tiles and the skip mark."""
+        shown, is_tiled = self._table.window.cols, self._table.config.tile is not None
+        gap = len(shown.head) - cols.start if shown.skipped else -1
+        cuts = (
+            [at for at, nth in enumerate(cols) if self._table.starts_tile(nth, 1)]
+            if is_tiled
+            else []
         )
+        marks = {at: [Span(self._ruling.separator + bar, "rule")] for at in cuts}
+        marks |= {gap: self._skip} if 0 < gap <= len(cols) else {}
+        for start, stop in itertools.pairwise([0, *sorted(marks), None]):
+            yield from fields[2 * (start or 0) : stop and 2 * stop]
+            yield from marks.get(stop or -1, ())
+
+    def _rule_line(self) -> Iterator[Span]:
+        cols = range(self._table.window.cols.size)
+        spans = self._ruled(self._ruling.labels([""] * len(cols)), cols, "+")
+        dashes = "".join(
+            "-" * (text.display_width(s.text) - 1) + "+"
+            if s.role == "rule"
+            else "-" * text.display_width(s.text)
+            for s in spans
+        )
+        yield Span(self._ruling.prefix, "gap")
+        yield Span(" " * (self._ruling.margin + 1) + dashes[1:], "rule")
 
     def _cells(self, values: Array) -> Iterable[Span]:
         texts = self._table.cells.texts(values)
-        if not self._styled:
-            return map(Span, texts)
         roles = cells.roles(values)
         if not self._table.config.heatmap:
             return map(Span, texts, roles)
@@ -223,17 +271,23 @@ class _Body:
         """The line that stands for skipped rows, or with no `filler`, the column numbers."""
         window, ruling = self._table.window, self._ruling
         yield from ruling.start()
-        split = len(window.cols.head)
-        for columns in (range(split), range(split, window.cols.size)):
-            for start in range(0, len(columns), _LABELS_AT_ONCE):
-                part = columns[start : start + _LABELS_AT_ONCE]
-                if filler is None:
-                    yield from ruling.labels(map(window.col_index, part))
-                else:
-                    yield from ruling.labels([filler]) * len(part)
-            if columns.start == 0 and window.cols.skipped:
-                yield from self._skip
+        for start in range(0, window.cols.size, _LABELS_AT_ONCE):
+            part = range(start, min(start + _LABELS_AT_ONCE, window.cols.size))
+            labels = map(window.col_index, part) if filler is None else [filler] * len(part)
+            spans = self._ruled(ruling.labels(labels), part, " " if filler is None else "|")
+            yield from spans if self._styled else [Span("".join([span.text for span in spans]))]
 
 
 def table_text(table: Table, color: bool) -> Iterator[str]:
     return written(table_spans(table, styled=color), color)
+
+
+def body_lines(table: Table, *, styled: bool) -> list[Line]:
+    """The body of a table that is known to be short. Slices are parted by empty lines."""
+    lines: list[Line] = []
+    for span in body_spans(table, styled=styled):
+        if "\n" in span.text:  # It starts a line.
+            lines += [[Span(part, span.role)] if part else [] for part in span.text.split("\n")[1:]]
+        else:
+            lines[-1].append(span)
+    return lines

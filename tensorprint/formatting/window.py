@@ -14,9 +14,10 @@ from tensorprint.config import TensorPrintConfig
 from tensorprint.descriptor import checked_index, checked_position
 from tensorprint.dtypes import Array
 from tensorprint.errors import BadIndexError, BadTypeError, BadValueError
+from tensorprint.formatting.axes import Axes
 from tensorprint.formatting.text import bracketed, count
 from tensorprint.nditer import Region, Shape, Shown
-from tensorprint.sources.base import Source, masked
+from tensorprint.sources.base import Source, masked, split_mask
 
 MAX_CELLS = 10**9
 _PIECE_CELLS = 2**16  # formatted at a time: it stays in the processor's cache
@@ -77,25 +78,43 @@ class Window:
     """The shown cells of a tensor, as slices of rows and columns."""
 
     def __init__(
-        self, source: Source, config: TensorPrintConfig, at: Any = None, around: Any = None
+        self,
+        source: Source,
+        config: TensorPrintConfig,
+        at: Any = None,
+        around: Any = None,
+        own_names: bool = False,
     ) -> None:
         if at is not None and around is not None:
             raise BadValueError("at= and around= both choose a window; give one of them")
         shape = source.shape
         self.source, self.is_chosen = source, at is not None or around is not None
+        self.axes = axes = Axes.of(shape, config, source.dims)
+        # A tensor's own names serve for choosing, but print_tensor's text is fixed without dims=.
+        self.spelled = bracketed if config.dims is None and not own_names else axes.spelled
+        at, around = axes.positional(at, "at", slice(None)), axes.positional(around, "around", 0)
         self._centre = None if around is None else checked_index(around, shape)
         if self._centre is not None:
-            at = self._centre[:-2]
+            at = tuple(slice(None) if k in axes.drawn else n for k, n in enumerate(self._centre))
         self._axes = chosen_axes(shape, at) if self.is_chosen else [Axis(range(n)) for n in shape]
         self.rank = sum(axis.kept for axis in self._axes)
         self._axes[:0] = [_EXTRA_AXIS] * (2 - self.rank)
-        *self._outer, self._row_axis, self._col_axis = (
-            position for position, axis in enumerate(self._axes) if axis.kept
+        self._real = [position for position, axis in enumerate(self._axes) if axis.in_source]
+        kept = [position for position, axis in enumerate(self._axes) if axis.kept]
+        drawn = kept[-2:] if axes.plane is None else [self._real[axis] for axis in axes.plane]
+        if not set(drawn) <= set(kept):
+            raise BadIndexError(
+                "at= picks one index of an axis that plane= is to show; give a slice"
+            )
+        self._row_axis, self._col_axis = drawn
+        self._outer = [position for position in kept if position not in drawn]
+        self._order = np.argsort(
+            [(*drawn, p).index(p) - 3 * (p not in drawn) for p in self._real], kind="stable"
         )
         self._outer_shape = tuple(len(self._axes[position].indices) for position in self._outer)
         self.slices = Shown.edges(math.prod(self._outer_shape), config.slice_limit)
-        self.rows = self._shown(self._row_axis, config.row_limit, -2)
-        self.cols = self._shown(self._col_axis, config.col_limit, -1)
+        self.rows = self._shown(self._row_axis, config.row_limit)
+        self.cols = self._shown(self._col_axis, config.col_limit)
         self._kept: Array | None = None
 
     @property
@@ -105,7 +124,7 @@ class Window:
     def limit_columns(self, limit: int) -> None:
         """Show fewer columns, out of those that were read if any were."""
         before = self.cols
-        self.cols = self._shown(self._col_axis, min(limit, before.size), -1)
+        self.cols = self._shown(self._col_axis, min(limit, before.size))
         if self._kept is not None:
             start, head, tail = self.cols.head.start - before.head.start, *map(len, self.cols[:2])
             self._kept = self._kept[
@@ -135,7 +154,24 @@ class Window:
                 entries.append(
                     indices[fixed.get(position, 0)] if single else slice_text(indices, length)
                 )
-        return bracketed(entries)
+        return self.spelled(entries)
+
+    def row_places(self, nth_slice: int, nth_row: int) -> list[int | range]:
+        """The index that gives a shown row, with all its chosen columns."""
+        outer = nditer.unravel(self.slices.position(nth_slice), self._outer_shape)
+        fixed = dict(zip(self._outer, outer, strict=True)) | {
+            self._row_axis: self.rows.position(nth_row)
+        }
+        chosen = [(position, self._axes[position].indices) for position in self._real]
+        return [each if p == self._col_axis else each[fixed.get(p, 0)] for p, each in chosen]
+
+    @property
+    def extent(self) -> Shape:
+        """The slices, rows and columns that there are to choose from."""
+        return (
+            math.prod(self._outer_shape),
+            *(len(self._axes[p].indices) for p in (self._row_axis, self._col_axis)),
+        )
 
     def pieces(self) -> Iterator[tuple[Region, Array]]:
         """The shown cells in reading order, in bounded parts, each with its place in `shape`."""
@@ -150,10 +186,10 @@ class Window:
         for part in nditer.row_major_blocks(self.shape, _PIECE_CELLS):
             yield part, self._read(part) if self._kept is None else self._kept[part]
 
-    def _shown(self, position: int, limit: int | None, axis: int) -> Shown:
+    def _shown(self, position: int, limit: int | None) -> Shown:
         indices, _, in_source = self._axes[position]
         if self._centre is not None and in_source:
-            return Shown.around(len(indices), limit, self._centre[axis])
+            return Shown.around(len(indices), limit, self._centre[self._real.index(position)])
         return Shown.edges(len(indices), limit)
 
     def _read(self, part: Region) -> Array:
@@ -176,11 +212,14 @@ class Window:
             for rows in _places(list(map(len, row_runs))):
                 for cols in _places(list(map(len, col_runs))):
                     choice, piece = next(pending)
-                    piece = _as_chosen(piece, choice)
+                    piece = _as_chosen(piece, choice).transpose(self._order)
                     target = values[slices, rows, cols]
                     target[...] = np.asarray(piece).reshape(target.shape)
                     if mask is not None:
-                        mask[slices, rows, cols] = np.ma.getmaskarray(piece).reshape(target.shape)
+                        hidden = split_mask(piece)[1]
+                        mask[slices, rows, cols] = (
+                            False if hidden is None else hidden.reshape(target.shape)
+                        )
         return values if mask is None else masked(values, mask)
 
     def _indices(self, box: Region, rows: range, cols: range) -> list[range]:

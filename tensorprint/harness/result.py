@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 
-from tensorprint.api.results import Comparison, MismatchError
+from tensorprint.api.results import Comparison, raise_unless
 from tensorprint.config import resolve
 from tensorprint.formatting import styles
 from tensorprint.reports import runs
@@ -29,10 +29,7 @@ class RunResult:
     def assert_ok(self) -> None:
         """Raise AssertionError with the report unless `ok`: a `MismatchError` if values differ."""
         __tracebackhide__ = True
-        if self.comparison is not None and not self.comparison.ok:
-            raise MismatchError(str(self), self.comparison)
-        if not self.ok:
-            raise AssertionError(str(self))
+        raise_unless(self.ok, str(self), self.comparison)
 
     def __bool__(self) -> bool:
         return self.ok

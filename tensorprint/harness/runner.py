@@ -28,15 +28,21 @@ class Side(NamedTuple):
     def call(self, given: Inputs, arguments: Inputs | None = None) -> tuple[Any, list[Problem]]:
         """What it returned for `arguments`, which are copies of `given`, and what went wrong."""
         arguments = own_copies(given) if arguments is None else arguments
-        try:
-            returned = self.function(arguments)
-        except Exception as error:
-            return None, [_raised(self.title, error)]
+        returned, raised = self.attempt(arguments)
+        if raised is not None:
+            return None, [raised]
         changes = ((name, _change(argument, given[name])) for name, argument in arguments.items())
         problems: list[Problem] = [
             ChangedInput(self.title, name, change) for name, change in changes if change
         ]
         return returned, problems + [ReturnedNone(self.title)] * (returned is None)
+
+    def attempt(self, arguments: Inputs) -> tuple[Any, Raised | None]:
+        """The same unwatched, for arguments that are made for this call."""
+        try:
+            return self.function(arguments), None
+        except Exception as error:
+            return None, _raised(self.title, error)
 
 
 def run_sides(

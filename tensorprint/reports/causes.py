@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from tensorprint.diagnosis.findings import PLACE_KINDS, Cause, Diagnosis
 from tensorprint.formatting import text
 from tensorprint.formatting.styles import Line, folded
@@ -14,14 +16,21 @@ _NEARLY_ALL = 0.95
 class Wording:
     """Fills in the templates of a tensor's causes."""
 
-    def __init__(self, rank: int, vocabulary: Vocabulary, separator: str = "'") -> None:
+    def __init__(
+        self,
+        rank: int,
+        vocabulary: Vocabulary,
+        separator: str = "'",
+        names: Sequence[str | None] = (),
+    ) -> None:
+        named = {axis: text.escaped(name) for axis, name in enumerate(names) if name}
         last = ["element"] if rank == 1 else ["row", "column"][: 2 * (rank > 1)]
         nouns = [f"axis-{axis} slice" for axis in range(rank - len(last))] + last
-        self._separator = separator
+        self._separator, self.vocabulary = separator, vocabulary
         self._terms = {
-            "noun": nouns,
-            "nouns": [f"{noun}s" for noun in nouns],
-            "axis": range(rank),
+            "noun": [named.get(axis, noun) for axis, noun in enumerate(nouns)],
+            "nouns": [named.get(axis, f"{noun}s") for axis, noun in enumerate(nouns)],
+            "axis": [named.get(axis, axis) for axis in range(rank)],
             "equal_nan": vocabulary.equal_nan,
         }
 
@@ -89,4 +98,7 @@ def diagnosis_lines(diagnosis: Diagnosis, wording: Wording, size: int, width: in
         sentences.append(f"Ruled out: {', '.join(diagnosis.ruled_out)}.")
     if diagnosis.untested:
         sentences.append(f"Left open: {', '.join(diagnosis.untested)}.")
+    is_noisy = any(c.kind == "noise" and not c.facts["within_dtype"] for c in diagnosis.causes)
+    if (is_noisy or "noise" in diagnosis.untested) and (call := wording.vocabulary.check_kernel):
+        sentences.append(f"Given the kernel and its reference, {call} tells rounding from a bug.")
     return lines + (folded("", " ".join(sentences), width) if sentences else [])

@@ -12,6 +12,7 @@ from tensorprint.comparison.outcome import Element, Outcome
 from tensorprint.config import TensorPrintConfig
 from tensorprint.diagnosis.findings import Diagnosis
 from tensorprint.formatting import numbers, text
+from tensorprint.formatting.axes import Axes
 from tensorprint.formatting.pairs import PairFormat, with_bits
 from tensorprint.formatting.styles import Line, Span, aligned, folded, line_width, paragraphs
 from tensorprint.reports import causes, places
@@ -36,9 +37,9 @@ def report(
     """Sections are left out, from the last, until it is no more than `height` lines."""
     outcome, width = leaf.outcome, report_width(config)
     opening = f"Tensors {'match' if outcome.ok else 'differ'}:"
-    wording = causes.Wording(
-        max(len(outcome.actual.shape), len(outcome.expected.shape)), words, config.thousands_sep
-    )
+    axes, rank = Axes.of(outcome.actual.shape, config, outcome.dims), len(outcome.expected.shape)
+    names = axes.names if rank == len(axes.shape) else ()
+    wording = causes.Wording(max(len(axes.shape), rank), words, config.thousands_sep, names)
     sections = [
         folded(
             opening,
@@ -46,7 +47,7 @@ def report(
             width,
             "good" if outcome.ok else "bad",
         )
-        + _sides(outcome, config, width),
+        + _sides(outcome, axes, config, width),
         causes.diagnosis_lines(leaf.diagnosis or Diagnosis(), wording, outcome.actual.size, width),
     ]
     error, cosine = norm_texts(outcome.norms)
@@ -60,12 +61,12 @@ def report(
         sections += [
             [
                 line
-                for sentence in _worst(outcome, config, words)
+                for sentence in _worst(outcome, axes, config, words)
                 for line in folded("", sentence, width)
             ],
             _listing(outcome, config, width),
-            places.neighbourhood(outcome, config, width),
-            places.mismatch_map(outcome, width),
+            places.neighbourhood(outcome, axes, config, width),
+            places.mismatch_map(outcome, axes, width),
         ]
     elif outcome.max_abs_error:
         errors = (outcome.max_abs_error, outcome.max_rel_error, outcome.max_ulp_error)
@@ -173,12 +174,15 @@ def _count_clause(outcome: Outcome, separator: str) -> str:
     return clause
 
 
-def _sides(outcome: Outcome, config: TensorPrintConfig, width: int) -> list[Line]:
+def _sides(outcome: Outcome, axes: Axes, config: TensorPrintConfig, width: int) -> list[Line]:
     profiles = {"actual": outcome.actual, "expected": outcome.expected}
     types = [
         type_text(
             text.shortened(each.dtype, 24),
-            text.shortened(text.bracketed(each.shape), 40),
+            text.shortened(
+                axes.spelled(each.shape) if each is outcome.actual else text.bracketed(each.shape),
+                48 if any(axes.names) else 40,
+            ),
             each.device,
         )
         for each in profiles.values()
@@ -195,19 +199,21 @@ def _sides(outcome: Outcome, config: TensorPrintConfig, width: int) -> list[Line
     return [[*line[:-1], Span(line[-1].text.rstrip(), line[-1].role)] for line in lines]
 
 
-def _worst(outcome: Outcome, config: TensorPrintConfig, words: Vocabulary) -> list[str]:
+def _worst(outcome: Outcome, axes: Axes, config: TensorPrintConfig, words: Vocabulary) -> list[str]:
     def described(title: str, element: Element) -> str:
         actual, expected = _texts([element], config)[0]
         facts = [] if element.errors is None else [_errors(element.errors, outcome, config)]
         facts += [element.bound] if element.bound else []
         details = f" ({'; '.join(facts)})" if facts else ""
-        index = text.unbroken(text.index_text(element.index))
+        index = text.unbroken(text.shortened(axes.spelled(element.index), 60))
         return f"{title} at {index}: {actual} against {expected}{details}."
 
     assert outcome.worst is not None
     sentences = [described("Worst", outcome.worst)]
     if outcome.hard and outcome.worst_finite is not None:
         sentences.append(described("Worst finite", outcome.worst_finite))
+    if config.tile and axes.shape:
+        sentences.append(places.tile_sentence(outcome, axes, config.tile))
     if not outcome.suggests_tolerance:
         return sentences
     if outcome.hard:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -11,10 +12,10 @@ from tensorprint.comparison.outcome import Outcome, Patch
 from tensorprint.config import TensorPrintConfig
 from tensorprint.dtypes import Array
 from tensorprint.formatting import text
+from tensorprint.formatting.axes import Axes
 from tensorprint.formatting.pairs import PairFormat, with_bits
 from tensorprint.formatting.styles import Line, Span, aligned, line_width, stripped
 from tensorprint.formatting.table import Ruling
-from tensorprint.reports.heatmap import cell_size_text
 from tensorprint.sources.base import masked
 from tensorprint.summary.grid import Grid
 
@@ -35,17 +36,19 @@ def corner(title: str, patch: Patch, config: TensorPrintConfig, width: int) -> l
     return lines
 
 
-def neighbourhood(outcome: Outcome, config: TensorPrintConfig, width: int) -> list[Line]:
+def neighbourhood(
+    outcome: Outcome, axes: Axes, config: TensorPrintConfig, width: int
+) -> list[Line]:
     """Both sides around the worst element: next to each other if four columns fit, else stacked."""
     assert outcome.around is not None and outcome.worst is not None
-    actual, expected, bad = outcome.around
+    actual, expected, bad = outcome.around.through(outcome.worst.index, axes.drawn)
     if bad.size == 1:
         return []
     sides = (flat_values(actual), flat_values(expected))
     left, right = zip(
         *with_bits(PairFormat(*sides, config).columns(), *sides, bad.ravel()), strict=True
     )
-    centre, available = outcome.worst.index[-1] - actual.region[-1].start, bad.shape[1]
+    centre, available = outcome.worst.index[axes.drawn[-1]] - actual.region[-1].start, bad.shape[1]
 
     def tables(count: int) -> tuple[list[Line], list[Line]]:
         columns = nditer.Shown.around(available, count, centre).head
@@ -53,9 +56,10 @@ def neighbourhood(outcome: Outcome, config: TensorPrintConfig, width: int) -> li
             "expected", expected, right, None, columns
         )
 
+    plane = "{} down, {} across; ".format(*map(axes.label, axes.plane)) if axes.plane else ""
     title = [
-        Span(f"Around {text.index_text(outcome.worst.index)}", "heading"),
-        Span(" (* differs)", "faint"),
+        Span(f"Around {text.shortened(axes.spelled(outcome.worst.index), 60)}", "heading"),
+        Span(f" ({plane}* differs)", "faint"),
     ]
     for count in range(available, min(available, 4) - 1, -1):
         first, second = tables(count)
@@ -102,11 +106,14 @@ def _table(
     return list(map(stripped, [heading, *body]))
 
 
-def mismatch_map(outcome: Outcome, width: int) -> list[Line]:
+def mismatch_map(outcome: Outcome, axes: Axes, width: int) -> list[Line]:
     """All axes but the last run down the page, each row labelled with the index that it starts at."""
     fine, shape = outcome.grid, outcome.actual.shape
     assert fine is not None and outcome.counts is not None
-    if outcome.around is not None and outcome.around.bad.size == outcome.actual.size:
+    if (
+        outcome.around is not None
+        and math.prod(outcome.around.bad.shape[k] for k in axes.drawn) == outcome.actual.size
+    ):
         return []  # The window already shows every element.
     grid = Grid.over(shape, _MAP_ROWS, _MAP_COLUMNS if width >= 80 else _MAP_COLUMNS // 4)
     counts, sizes = grid.coarsened(outcome.counts, fine), grid.cell_sizes()
@@ -120,19 +127,50 @@ def mismatch_map(outcome: Outcome, width: int) -> list[Line]:
     rows = []
     for row, cells in zip(grid.row_starts.tolist(), symbols, strict=True):
         start = nditer.unravel(row, shape[:-1])
-        label = text.bracketed(start) if len(start) > 1 else "".join(map(str, start))
+        label = (
+            axes.spelled(start)
+            if len(start) > 1 or (start and axes.names[0])
+            else "".join(map(str, start))
+        )
         rows.append(
             [
                 Span("  " + text.shortened(label, width - symbols.shape[1] - 4), "faint"),
                 Span("".join(cells)),
             ]
         )
-    title = [Span("Where", "heading"), Span(f" ({cell_size_text(grid)}; {legend})", "faint")]
+    title = [Span("Where", "heading"), Span(f" ({_cell_size_text(grid)}; {legend})", "faint")]
     if line_width(title) > width:
         heading = [
-            [title[0], Span(f" ({cell_size_text(grid)})", "faint")],
+            [title[0], Span(f" ({_cell_size_text(grid)})", "faint")],
             [Span(f"  {legend}", "faint")],
         ]
     else:
         heading = [title]
     return [*heading, *aligned(rows, "<<")]
+
+
+def _cell_size_text(grid: Grid) -> str:
+    if grid.cell_rows == grid.cell_columns == 1:
+        return "one cell is one element"
+    if grid.rows == 1:
+        return f"one cell is {text.counted(grid.cell_columns, 'element')}"
+    up_to = "up to " * bool((np.diff(grid.row_starts) < grid.cell_rows).any())
+    rows, columns = text.counted(grid.cell_rows, "row"), text.counted(grid.cell_columns, "column")
+    return f"one cell is {up_to}{rows} by {columns}"
+
+
+def tile_sentence(outcome: Outcome, axes: Axes, tile: Sequence[int]) -> str:
+    """The box around all the mismatches, and the worst, counted in tiles."""
+    assert outcome.worst is not None and outcome.box is not None
+    steps = list(zip(axes.drawn[::-1], tile[::-1], strict=False))[::-1]
+    ends = [[corner[axis] // step for axis, step in steps] for corner in outcome.box]
+    runs = [low if low == high else f"{low}:{high + 1}" for low, high in zip(*ends, strict=True)]
+    place, within = zip(
+        *(divmod(outcome.worst.index[axis], step) for axis, step in steps), strict=True
+    )
+    grid = " x ".join(str(-(-axes.shape[axis] // step)) for axis, step in steps)
+    box, worst, inner = (text.unbroken(text.bracketed(each)) for each in (runs, place, within))
+    return (
+        f"In {grid} tiles of {' x '.join(str(step) for _, step in steps)}, the mismatches lie within"
+        f" tile{'s' * (ends[0] != ends[1])} {box}; the worst is at {inner} of tile {worst}."
+    )

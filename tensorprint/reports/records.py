@@ -55,7 +55,8 @@ class Vocabulary(NamedTuple):
     broadcast: str = "broadcast=True"
     relative_l2: str = "RelativeL2({})"
     rename: str = ""
+    check_kernel: str = "tensorprint.harness.check_kernel"
 
 
 KEYWORDS = Vocabulary()
-FLAGS = Vocabulary("--ignore-dtype", "--equal-nan", "", "--rel-l2 {}", "--rename {}")
+FLAGS = Vocabulary("--ignore-dtype", "--equal-nan", "", "--rel-l2 {}", "--rename {}", "")

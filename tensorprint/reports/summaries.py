@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from tensorprint.config import TensorPrintConfig
@@ -84,8 +84,15 @@ def tensor_table(
     config: TensorPrintConfig,
     *,
     sizes: bool,
+    texts: Mapping[str, str] = {},
+    shown: Sequence[str | int] | None = None,
+    masks: Collection[str] = (),
 ) -> list[Line]:
-    """A row for each tensor; with `profiles`, its statistics too. A "!" marks NaN and inf."""
+    """A row for each tensor; with `profiles`, its statistics too. A "!" marks NaN and inf, but for `masks`.
+
+    `texts` stand in place of statistics, or are leaves of their own. To fit one screen, `shown` has
+    the names to list, and between them the counts of those left out.
+    """
     titles = [
         "",
         "name",
@@ -97,14 +104,30 @@ def tensor_table(
     if profiles is not None:
         titles += [*_STATISTICS, "histogram", "zeros"]
     rows = [[Span(title, "faint") for title in [*titles, ""]]]
-    broken = [name for name, each in (profiles or {}).items() if each.nans or each.infs]
-    for name, source in sources.items():
-        profile = (profiles or {}).get(name)
-        is_broken = profile is not None and profile.first_nonfinite is not None
+    broken = [
+        name
+        for name, each in (profiles or {}).items()
+        if (each.nans or each.infs) and name not in masks
+    ]
+    for name in sources if shown is None else shown:
+        if isinstance(name, int):
+            rows.append(
+                [Span(""), Span(f"({text.count(name)} more; row_limit=None lists all)", "faint")]
+            )
+            continue
+        title = (
+            text.escaped(name)
+            if shown is None
+            else text.shortened(text.escaped(name), (config.line_width or 100) // 2 - 4)
+        )
+        if (source := sources.get(name)) is None:
+            rows.append([Span(""), Span(title), Span(texts[name])])
+            continue
+        profile, is_broken = (profiles or {}).get(name), name in broken
         stored = f" ({source.storage})" if source.storage and sizes else ""
         row = [
             Span("!" * is_broken, "bad"),
-            Span(text.escaped(name), "bad" if is_broken else "plain"),
+            Span(title, "bad" if is_broken else "plain"),
             Span(text.escaped(source.dtype_name + stored)),
             Span(text.shape_text(source)),
             Span((source.device or "cpu") if titles[4] else ""),
@@ -112,26 +135,36 @@ def tensor_table(
         ]
         if isinstance(source, Absent):
             row.append(_no_values(source))
+        elif name in texts:
+            row.append(Span(texts[name]))
         elif profile is not None:
-            shown = statistic_texts(profile, config)
-            row += [Span(shown.get(statistic, "-")) for statistic in _STATISTICS]
+            figures = statistic_texts(profile, config)
+            row += [Span(figures.get(statistic, "-")) for statistic in _STATISTICS]
             row.append(Span(sparkline(profile.histogram) if profile.min != profile.max else ""))
             row.append(Span(text.percent(profile.zeros, profile.size) if profile.zeros else ""))
-            row.append(_oddities(profile, config))
+            row.append(
+                _oddities(profile, config) if name not in masks else Span("-inf, like a mask")
+            )
         else:
             row.append(Span(""))
         rows.append(row)
     alignment = "<<<<<>" + (">>>><>" if profiles is not None else "") + "<"
-    return [*_fitted(rows, alignment, config.line_width), _totals(sources, broken, config)]
+    return [
+        *_fitted(rows, alignment, config.line_width, shown is not None),
+        _totals(sources, broken, config),
+    ]
 
 
-def _fitted(rows: list[list[Span]], alignment: str, width: int | None) -> list[Line]:
+def _fitted(
+    rows: list[list[Span]], alignment: str, width: int | None, every_row: bool
+) -> list[Line]:
     """The table, without its least telling columns if it is too wide. Names stay whole."""
     lines, titles = aligned(rows, alignment), [cell.text for cell in rows[0]]
     for title in (each for each in _DISPENSABLE if each in titles):
-        if width is None or line_width(lines[0]) <= width:
+        counted = [line for line, row in zip(lines, rows, strict=True) if len(row) == len(titles)]
+        if width is None or max(map(line_width, counted if every_row else lines[:1])) <= width:
             break
-        for row in (row for row in rows if len(row) > titles.index(title) + 1):
+        for row in (row for row in rows if len(row) == len(titles)):
             row[titles.index(title)] = Span("")
         lines = aligned(rows, alignment)
     return lines

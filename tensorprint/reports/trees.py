@@ -12,6 +12,7 @@ from typing import NamedTuple
 from tensorprint.comparison.pairing import likely_rename
 from tensorprint.config import TensorPrintConfig
 from tensorprint.formatting import numbers, text
+from tensorprint.formatting.axes import fitting
 from tensorprint.formatting.styles import (
     Line,
     Span,
@@ -72,7 +73,9 @@ def report(
             Span(text.shortened(text.escaped(path), width - len(label)), "heading"),
         ]
         room = failure.HEIGHT - (0 if lists_all else len(paragraphs([*sections, [title], advice])))
-        sections.append([title, *failure.report(record.leaves[path], config, words, room)])
+        leaf = record.leaves[path]
+        own = fitting(config, leaf.outcome.actual.shape, leaf.outcome.dims)
+        sections.append([title, *failure.report(leaf, own, words, room)])
     return paragraphs([*sections, advice])
 
 

@@ -16,6 +16,7 @@ from tensorprint.nditer import Region, Shape
 Partial = TypeVar("Partial")
 Job = Callable[[Region, Sequence[Array]], Partial]
 Merge = Callable[[Sequence[Partial]], Partial]
+Reduction = Callable[[Any, Region, Sequence[Any]], Sequence[Any]]  # (namespace, region, blocks)
 Within = Callable[[Any, Any], Any]  # (actual, expected) -> where they are surely close
 _TAKE_BLOCK = 2**16
 
@@ -34,6 +35,8 @@ class Source:
     unread: Mapping[str, str] = {}  # what else its file holds, and why that is not read
     thread_safe = False  # whether reads from several threads are safe and useful
     random_access = False  # whether `take` costs only the elements taken
+    requires_grad = False
+    is_lazy = False  # whether reading it means computing it, or fetching it from a file
     portable = False  # whether it is cheap to pickle and can be read in another process
 
     def read(self, region: Region) -> Array:
@@ -48,7 +51,7 @@ class Source:
         """The elements at row-major positions, given in a 1-D array, for rank 1 and up."""
         coordinates = nditer.unravel_all(flat, self.shape)
         block = nditer.block_shape(self.shape, _TAKE_BLOCK, [self.order], self.chunks)
-        grid = tuple(-(-length // step) for length, step in zip(self.shape, block, strict=True))
+        grid = nditer.grid_of(self.shape, block)
         cells = nditer.ravel_all(
             [c // step for c, step in zip(coordinates, block, strict=True)], grid
         )
@@ -70,6 +73,12 @@ class Source:
     def entries(self) -> tuple[Array, Array] | None:
         """Of a sparse tensor: the ascending row-major positions that it stores, and their values."""
         return None
+
+    def part(self, region: Region) -> Source:
+        """A region with steps of 1, unread."""
+        from tensorprint.sources.views import Part
+
+        return Part(self, region)
 
     def fields(self) -> Mapping[Hashable, Source] | None:
         """Of records, or of a frame whose columns differ in type: a tensor for each field."""
@@ -144,6 +153,13 @@ class ArraySource(Source):
         values = native(nditer.part_of(self.array, region))
         return values if self.mask is None else masked(values, nditer.part_of(self.mask, region))
 
+    def part(self, region: Region) -> Source:
+        return (
+            super().part(region)
+            if self.mask is not None
+            else ArraySource(nditer.part_of(self.array, region))
+        )
+
     def take(self, flat: Array) -> Array:
         if self.array.flags.c_contiguous:
             return native(self.array.reshape(-1)[flat])
@@ -153,6 +169,8 @@ class ArraySource(Source):
 
 class SlicedSource(Source):
     """A lazy array that gives a region when asked with slices."""
+
+    is_lazy = True
 
     def __init__(
         self,

@@ -8,15 +8,15 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from contextvars import ContextVar
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tensorprint import nditer
-from tensorprint.dtypes import Array, info
+from tensorprint.dtypes import Array, info, widen
 from tensorprint.nditer import Region, Shape
 from tensorprint.scratch import scratch
-from tensorprint.sources.base import ArraySource, Job, Merge, Partial, Source
+from tensorprint.sources.base import ArraySource, Job, Merge, Partial, Reduction, Source, split_mask
 
 TASK_SIZE = 2**20  # 4-byte elements read at a time
 BLOCK_SIZE = 2**18  # elements worked on at a time: smaller ones leave threads fighting for the GIL
@@ -199,3 +199,32 @@ def _flattened(piece: Array, name: str) -> Array:
     flat = scratch(name, piece.size, piece.dtype)
     flat.reshape(piece.shape)[...] = piece
     return flat
+
+
+def reduced(
+    sources: Sequence[Source],
+    reduction: Reduction,
+    gather: Callable[[Region, Sequence[Array]], Partial],
+    merge: Merge[Partial],
+    *,
+    until: Callable[[Partial], bool] | None = None,
+) -> Partial:
+    """A pass whose heavy part, `reduction`, is written for any array library and gives small arrays.
+
+    It gets widened values, with masked ones as 0. `gather` gets its results, on the host.
+    """
+    return run(sources, _HostReduction(reduction, gather), merge, until=until)
+
+
+class _HostReduction:
+    def __init__(
+        self, reduction: Reduction, gather: Callable[[Region, Sequence[Array]], Any]
+    ) -> None:
+        self._reduction, self._gather = reduction, gather
+
+    def __call__(self, region: Region, arrays: Sequence[Array]) -> Any:
+        filled = []
+        for nth, (data, mask) in enumerate(map(split_mask, arrays)):
+            wide = widen(data, ("actual", "expected")[nth])
+            filled.append(wide if mask is None else np.where(mask, wide.dtype.type(0), wide))
+        return self._gather(region, self._reduction(np, region, filled))

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tensorprint import dtypes
+from tensorprint import dtypes, nditer
 from tensorprint.dtypes import Array
 from tensorprint.errors import BadTypeError, BadValueError
 from tensorprint.nditer import Shape
@@ -51,7 +51,7 @@ def dequantized(
         if block is None
         else _checked(block, values.shape)
     )
-    grid = tuple(-(-length // step) for length, step in zip(values.shape, extent, strict=True))
+    grid = nditer.grid_of(values.shape, extent)
     if scales.size != 1 and [n for n in grid if n != 1] != [n for n in scales.shape if n != 1]:
         raise BadValueError(
             f"values of shape {list(values.shape)} in blocks of {list(extent)} need scales of shape"

@@ -30,6 +30,19 @@ class _View(Source):
             first.device,
         )
         self.thread_safe = all(each.thread_safe for each in inner)
+        self.is_lazy = any(each.is_lazy for each in inner)
+
+
+class Part(_View):
+    def __init__(self, inner: Source, region: Region) -> None:
+        super().__init__(inner)
+        self.shape, self.strides, self._region = nditer.region_shape(region), inner.strides, region
+
+    def read(self, region: Region) -> Array:
+        pairs = zip(self._region, region, strict=True)
+        return self._inner[0].read(
+            tuple(slice(o.start + p.start, o.start + p.stop, p.step) for o, p in pairs)
+        )
 
 
 class Retyped(_View):

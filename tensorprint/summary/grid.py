@@ -46,10 +46,6 @@ class Grid(NamedTuple):
         row, column = np.divmod(flat, self.columns)
         return self.row_starts.searchsorted(row, "right") - 1, column // self.cell_columns
 
-    def corners(self) -> Array:
-        """The row-major position of each cell's first element."""
-        return np.asarray(self.row_starts[:, None] * self.columns + self._column_starts())
-
     def cell_sizes(self) -> Array:
         heights = np.diff(self.row_starts, append=self.rows)
         return heights[:, None] * np.diff(self._column_starts(), append=self.columns)

@@ -1,26 +1,23 @@
 """A whole tensor scaled down to a picture in which no NaN, inf or outlier is averaged away."""
 
-from __future__ import annotations
-
 import functools
-from collections.abc import Sequence
-from typing import NamedTuple
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorprint import dtypes
+from tensorprint import dtypes, nditer
 from tensorprint.dtypes import Array
 from tensorprint.nditer import Region, Shape
 from tensorprint.sources import passes
-from tensorprint.sources.base import Source, split_mask
-from tensorprint.summary.grid import Grid
-
-PICTURE_CELLS = 128
+from tensorprint.sources.base import Source
 
 
 class Overview(NamedTuple):
-    grid: Grid
-    values: Array  # for each cell: NaN if it has one, else its value of the largest magnitude
+    block: Shape  # what one cell covers
+    values: Array
 
 
 def drawable(values: Array) -> Array:
@@ -30,29 +27,91 @@ def drawable(values: Array) -> Array:
         return (np.abs(wide) if wide.dtype.kind == "c" else wide).astype(np.float64)
 
 
-def overview(source: Source) -> Overview:
-    grid = Grid.over(source.shape, PICTURE_CELLS, PICTURE_CELLS)
-    if (entries := source.entries()) is None:
-        job = functools.partial(_task_reach, grid, source.shape)
-        above, below = passes.run([source], job, functools.partial(_merge, grid))
+def block_for(shape: Shape, most_cells: int, weights: Mapping[int, float]) -> Shape:
+    """Powers of two, so that cells line up with tiles. An axis of more weight is reduced sooner."""
+    block = [1] * len(shape)
+    while math.prod(cells := nditer.grid_of(shape, block)) > most_cells:
+        block[max(range(len(shape)), key=lambda k: (cells[k] - 1) * weights.get(k, 1))] *= 2
+    return tuple(block)
+
+
+def overview(source: Source, block: Shape, *, mean: bool = False) -> Overview:
+    """For each cell, NaN if it has one, or else its value of the largest magnitude; or its mean."""
+    grid = nditer.grid_of(source.shape, block)
+    merge = functools.partial(_merge, mean)
+    if mean or (entries := source.entries()) is None:
+        pieces = passes.reduced(
+            [source],
+            functools.partial(_folds, block, mean),
+            functools.partial(_placed, block),
+            merge,
+        )
+        reach = np.zeros((2, *grid))
+        for place, piece in pieces:
+            reach[place] = (np.add if mean else np.maximum)(reach[place], piece)
     else:
-        above, below = reach = np.zeros((2, *grid.shape))
-        for side, values in zip(reach, (drawable(entries[1]), -drawable(entries[1])), strict=True):
-            with np.errstate(invalid="ignore"):
-                np.maximum.at(side, grid.cells_of(entries[0]), values)
-    return Overview(grid, np.where(below > above, -below, above))
+        reach = _sparse_reach(*entries, source.shape, block)
+    if not mean:
+        return Overview(block, np.where(reach[1] > reach[0], -reach[1], reach[0]))
+    edges = [
+        np.diff(np.arange(0, n, step), append=n)
+        for n, step in zip(source.shape, block, strict=True)
+    ]
+    return Overview(block, reach[0] / math.prod(np.ix_(*edges)))
 
 
-def _task_reach(grid: Grid, shape: Shape, region: Region, arrays: Sequence[Array]) -> Array:
-    """How far each cell reaches above zero, and how far below."""
-    data, mask = split_mask(arrays[0])
-    values = drawable(data) if mask is None else np.where(mask, 0, drawable(data))
-    reach = np.zeros((2, *grid.shape))
-    grid.accumulate(np.maximum, reach[0], values, region, shape)
-    grid.accumulate(np.minimum, reach[1], values, region, shape)
-    reach[1] *= -1
+def _sparse_reach(flat: Array, values: Array, shape: Shape, block: Shape) -> Array:
+    cells = tuple(c // n for c, n in zip(nditer.unravel_all(flat, shape), block, strict=True))
+    reach = np.zeros((2, *nditer.grid_of(shape, block)))
+    for side, sign in zip(reach, (1, -1), strict=True):
+        np.maximum.at(side, cells, sign * drawable(values))
     return reach
 
 
-def _merge(grid: Grid, parts: Sequence[Array]) -> Array:
-    return functools.reduce(np.maximum, parts, np.zeros((2, *grid.shape)))
+def _folds(block: Shape, mean: bool, xp: Any, region: Region, arrays: Sequence[Any]) -> list[Any]:
+    values = arrays[0]
+    if not xp.isdtype(values.dtype, "real floating"):
+        values = (
+            xp.abs(values)
+            if xp.isdtype(values.dtype, "complex floating")
+            else xp.astype(values, xp.float32)
+        )
+    found = []
+    for operation in [xp.sum] if mean else [xp.max, xp.min]:
+        folded = values
+        for axis, (part, step) in enumerate(zip(region, block, strict=True)):
+            folded = (
+                _fold(xp, operation, folded, axis, -part.start % step, step) if step > 1 else folded
+            )
+        found.append(folded)
+    return found
+
+
+def _fold(xp: Any, operation: Any, values: Any, axis: int, lead: int, step: int) -> Any:
+    """Reduce runs of `step` along an axis, after a shorter run of `lead`."""
+    shape, length = tuple(values.shape), values.shape[axis]
+    lead = min(lead, length)
+    parts = []
+    for start, stop in itertools.pairwise((0, lead, length - (length - lead) % step, length)):
+        if stop > start:
+            runs = values[(*[slice(None)] * axis, slice(start, stop), ...)]
+            runs = xp.reshape(
+                runs, (*shape[:axis], -1, min(step, stop - start), *shape[axis + 1 :])
+            )
+            parts.append(operation(runs, axis=axis + 1))
+    return xp.concat(parts, axis=axis)
+
+
+def _placed(block: Shape, region: Region, found: Sequence[Array]) -> list[tuple[Any, Array]]:
+    """How far each cell reaches above zero and below it, and where those cells lie."""
+    place = (slice(p.start // n, -(-p.stop // n)) for p, n in zip(region, block, strict=True))
+    return [((slice(None), *place), np.stack([found[0], -found[-1]]))]
+
+
+def _merge(mean: bool, parts: Sequence[list[tuple[Any, Array]]]) -> list[tuple[Any, Array]]:
+    merged: dict[str, tuple[Any, Array]] = {}
+    for place, piece in itertools.chain.from_iterable(parts):
+        if (key := repr(place)) in merged:
+            piece = (np.add if mean else np.maximum)(merged[key][1], piece, dtype=np.float64)
+        merged[key] = place, piece
+    return list(merged.values())

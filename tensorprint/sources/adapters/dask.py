@@ -38,7 +38,7 @@ def adapt(array: Any) -> Source:
 
 
 class _Dask(Source):
-    storage = "dask"
+    storage, is_lazy = "dask", True
 
     def __init__(self, array: Any) -> None:
         self.shape, self.dtype = tuple(map(int, array.shape)), dtypes.native_dtype(array.dtype)

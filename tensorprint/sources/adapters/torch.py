@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -29,7 +30,9 @@ def adapt(tensor: Any, *, viewed: bool = True) -> Source:
         if tensor.is_nested:  # The jagged kind is a subclass, which needs its dispatch.
             return _Nested(tensor)
         with _plain_torch():
-            return _adapt(tensor, viewed)
+            source = _adapt(tensor, viewed)
+            source.requires_grad = tensor.requires_grad
+            return source
     except Exception as error:  # Subclasses and transforms can make any call raise.
         return Absent(None, _dtype_name(tensor), f"torch refuses to read it: {first_line(error)}")
 
@@ -48,7 +51,7 @@ def _adapt(tensor: Any, viewed: bool) -> Source:
     if isinstance(tensor, torch.masked.MaskedTensor):
         return Masked(adapt(tensor._masked_data), adapt(~tensor._masked_mask))
     if reason := _why_absent(tensor):
-        known = numpy_dtype(tensor) or _dtype_name(tensor)
+        known = _numpy_dtype(tensor.dtype) or _dtype_name(tensor)
         absent = Absent(tensor.shape, known, reason, device=_device(tensor))
         if tensor.layout == torch.strided and absent.described_shape == absent.shape:
             absent.strides = tensor.stride()
@@ -94,9 +97,10 @@ def _dtype_name(tensor: Any) -> str:
     return str(tensor.dtype).removeprefix("torch.")
 
 
-def numpy_dtype(tensor: Any) -> DType | None:
+@functools.cache
+def _numpy_dtype(dtype: Any) -> DType | None:
     with contextlib.suppress(TensorPrintError):
-        return dtypes.parse_dtype(tensor.dtype)
+        return dtypes.parse_dtype(dtype)
     return None
 
 
@@ -120,7 +124,7 @@ class DeviceTensor(Source):
     def __init__(self, tensor: Any) -> None:
         self.tensor, self.shape, self.device = tensor, tuple(tensor.shape), _device(tensor)
         self.strides = tensor.stride() if tensor.layout == torch.strided else None
-        known = numpy_dtype(tensor)
+        known = _numpy_dtype(tensor.dtype)
         if known is None:  # Such as int3 or bits8, whose storage is all that torch defines.
             self.storage = _dtype_name(tensor)
             signed = self.storage.startswith("int")

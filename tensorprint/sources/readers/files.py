@@ -155,6 +155,8 @@ class Unopened(Refused):
 class Guarded(Source):
     """A source that another library reads from a file, with its errors turned into ours."""
 
+    is_lazy = True
+
     def __init__(self, inner: Source, label: object, stamp: Stamp | None = None) -> None:
         self._inner, self._label, self._stamp = inner, label, stamp
         self.shape, self.dtype, self.chunks = inner.shape, inner.dtype, inner.chunks

@@ -44,7 +44,8 @@ def read_index(path: Path) -> Members:
 def indexed(path: Path) -> Model:
     """With all that its shards hold, whether it lists that or not."""
     places = _weight_map(path)
-    files = {shard: sibling(path, shard) for shard in dict.fromkeys(map(str, places.values()))}
+    names = {str(shard): shard for shard in places.values()}  # A damaged one may not hash.
+    files = {key: sibling(path, shard) for key, shard in names.items()}
     parts = {shard: _shard(file) for shard, file in files.items()}
     members = Members()
     for name, shard in places.items():

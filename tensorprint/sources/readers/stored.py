@@ -90,7 +90,7 @@ def check_fits(label: object, needed: int, available: int) -> None:
 class StoredSource(Source):
     """Elements laid out from `offset` on; with `packed_bits`, a bit stream filled from the low end."""
 
-    thread_safe = True
+    thread_safe = is_lazy = True
 
     def __init__(
         self, store: Store, layout: Layout, offset: int = 0, packed_bits: int | None = None

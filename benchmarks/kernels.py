@@ -1,0 +1,53 @@
+"""`check_kernel`'s verdicts on planted bugs and correct kernels, beside the usual rules."""
+
+import collections
+
+import numpy as np
+import torch
+
+from benchmarks import wild_kernels
+from tensorprint import compare
+from tensorprint.harness import check_kernel
+
+
+def as_torch(array):
+    return torch.from_numpy(array.astype(np.float32)).to(getattr(torch, array.dtype.name))
+
+
+def torch_passes(actual, expected, **tolerances):
+    try:
+        torch.testing.assert_close(as_torch(actual), as_torch(expected), **tolerances)
+    except AssertionError:
+        return False
+    return True
+
+
+def verdicts(case, kernel):
+    actual, expected = kernel(**case.inputs), case.reference(**case.inputs)
+    exact = case.reference(
+        **{n: x if x.dtype.kind in "iu" else x.astype("f8") for n, x in case.inputs.items()}
+    )
+    ours, theirs = (
+        compare(x, exact, check_dtype=False, diagnose=False) for x in (actual, expected)
+    )
+    is_finite = np.isfinite(actual.astype("f8")).all()
+    return {
+        "check_kernel": check_kernel(kernel, case.reference, case.inputs, probe=False).ok,
+        "torch.testing, defaults": torch_passes(actual, expected),
+        "torch.testing, 2e-2": torch_passes(actual, expected, rtol=2e-2, atol=2e-2),
+        "twice the reference's error": is_finite and ours.max_abs_error <= 2 * theirs.max_abs_error,
+    }
+
+
+def main() -> None:
+    passed, totals = collections.defaultdict(collections.Counter), collections.Counter()
+    for case in (case for seed in range(4) for case in wild_kernels.cases(seed)):
+        for is_bug, kernel in [(case.is_bug, case.kernel), *[(False, case.fixed)] * case.is_bug]:
+            totals[is_bug] += 1
+            for rule, is_ok in verdicts(case, kernel).items():
+                passed[rule][is_bug] += is_ok
+    for rule, counts in passed.items():
+        print(
+            f"{rule:<30} catches {totals[True] - counts[True]} of {totals[True]} bugs, passes"
+            f" {counts[False]} of {totals[False]} correct kernels"
+        )

@@ -1,0 +1,117 @@
+"""Printing a tensor's values, or its descriptor."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import IO, Any, SupportsIndex
+
+from tensorprint.api.calls import destination, named_arguments, untraced, write
+from tensorprint.config import TensorPrintConfig
+from tensorprint.descriptor import Layout, integers
+from tensorprint.dtypes import info
+from tensorprint.formatting.descriptor import descriptor_text, layout_of
+from tensorprint.formatting.styles import wants_color
+from tensorprint.formatting.table import Table, table_text
+from tensorprint.nditer import column_major_strides
+from tensorprint.sources.resolve import as_source
+
+
+class TensorDescriptor(Layout):
+    """A dtype, lengths and strides (in elements; row-major by default).
+
+    >>> padded = TensorDescriptor("I8", [2, 2], strides=[4, 1])
+    >>> padded.space, padded.packed
+    (6, False)
+    >>> padded.view(bytes(range(8))).tolist()
+    [[0, 1], [4, 5]]
+    """
+
+    _device: str | None = None
+
+    @classmethod
+    def of(cls, tensor: object) -> TensorDescriptor:
+        """The descriptor of a tensor, with its real strides. No value is read."""
+        source = as_source(tensor)
+        layout = layout_of(source)
+        descriptor = cls(layout.dtype, layout.lengths, layout.strides)
+        object.__setattr__(descriptor, "_device", source.device)
+        return descriptor
+
+    @classmethod
+    def packed_left(cls, dtype: object, lengths: Iterable[SupportsIndex]) -> TensorDescriptor:
+        """A column-major descriptor: the leftmost axis is the fastest."""
+        shape = integers("lengths", lengths)
+        return cls(dtype, shape, column_major_strides(shape))
+
+    def __repr__(self) -> str:
+        return f"TensorDescriptor({info(self.dtype).name!r}, {list(self.lengths)}, {list(self.strides)})"
+
+
+@untraced
+def print_tensor(
+    *args: Any,
+    config: TensorPrintConfig | None = None,
+    file: IO[str] | None = None,
+    at: Any = None,
+    around: Any = None,
+    **options: Any,
+) -> None:
+    """Print a tensor: `print_tensor([name,] tensor[, config])`. Only the shown cells are read.
+
+    `at` takes NumPy basic indexing, and `around` the index of an element to centre on.
+    `options` are fields of `TensorPrintConfig`.
+
+    >>> print_tensor("w", np.array([[1.5, -2], [1e-5, np.nan]], ml_dtypes.bfloat16))
+    Tensor "w": shape = [2, 2]
+       1.500 -2.000
+       1e-05    nan
+    """
+    name, tensor, config = named_arguments(args, config, options)
+    out = destination(file)
+    table = Table(name, as_source(tensor), config, at, around)
+    write(out, table_text(table, wants_color(config, out)))
+
+
+@untraced
+def format_tensor(
+    *args: Any,
+    config: TensorPrintConfig | None = None,
+    at: Any = None,
+    around: Any = None,
+    **options: Any,
+) -> str:
+    """What `print_tensor` writes, without the last newline.
+
+    >>> format_tensor([1, 20])
+    'Tensor: shape = [2]\\n   1 20'
+    """
+    name, tensor, config = named_arguments(args, config, options)
+    table = Table(name, as_source(tensor), config, at, around)
+    return "".join(table_text(table, wants_color(config, None)))
+
+
+def print_descriptor(
+    *args: Any, config: TensorPrintConfig | None = None, file: IO[str] | None = None, **options: Any
+) -> None:
+    """Print the layout of a tensor or descriptor: `print_descriptor([name,] tensor[, config])`.
+
+    >>> print_descriptor("x", np.zeros((4, 6), np.float32)[:, ::2])
+    Descriptor "x":
+      data type: FP32
+      size:      12 elements
+      space:     23 elements (92 bytes)
+      lengths:   [4, 3]
+      strides:   [6, 2]
+      packed:    no
+    """
+    write(destination(file), [format_descriptor(*args, config=config, **options)])
+
+
+@untraced
+def format_descriptor(*args: Any, config: TensorPrintConfig | None = None, **options: Any) -> str:
+    """What `print_descriptor` writes, without the last newline."""
+    name, described, config = named_arguments(args, config, options)
+    if isinstance(described, TensorDescriptor):
+        return descriptor_text(name, described, config, described._device)
+    source = as_source(described)
+    return descriptor_text(name, source, config, source.device)

@@ -1,0 +1,31 @@
+"""`tensorprint gdb`."""
+
+from __future__ import annotations
+
+import argparse
+import hashlib
+import os
+import sys
+from pathlib import Path
+
+from tensorprint.api.files import written_whole
+from tensorprint.cli import output
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = 'example:\n  gdb -x "$(tensorprint gdb)" ./program'
+
+
+def run(args: argparse.Namespace) -> int:
+    """The script is copied with this Python's path in it, since gdb's PATH need not lead to us."""
+    script = Path(__file__).with_name("gdb_script.py").read_text("utf-8")
+    script = script.replace(
+        'COMMAND = ["tensorprint"]', f"COMMAND = {[sys.executable, '-m', 'tensorprint']!a}"
+    )
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "tensorprint")
+    folder.mkdir(parents=True, exist_ok=True)
+    path = folder / f"gdb-{hashlib.sha256(script.encode()).hexdigest()[:16]}.py"
+    with written_whole(path) as file:
+        file.write(script.encode())
+    output.emit([str(path)])
+    return 0

@@ -1,0 +1,1 @@
+"""One file for each question that is put to a failing kernel. Each states only what it has verified."""

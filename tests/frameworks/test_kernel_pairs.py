@@ -1,0 +1,76 @@
+"""Correct pairs that the frameworks' makers wrote, and references in the styles that people write."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+import torch
+import torch._refs.nn.functional as refs
+from torch.nn import functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from tensorprint.harness import check_kernel
+
+
+def attention(backend):
+    def run(q, k, v):
+        with sdpa_kernel(backend):
+            return F.scaled_dot_product_attention(q, k, v, is_causal=True)
+
+    return run
+
+
+def gradients(function):
+    def run(*inputs):
+        inputs = [each.detach().requires_grad_() for each in inputs]
+        return torch.autograd.grad(function(*inputs), inputs, inputs[0].detach().cos())
+
+    return run
+
+
+def upcast_norm(x):
+    return (x.float() * x.float().pow(2).mean(-1, keepdim=True).rsqrt()).to(x.dtype)
+
+
+FUSED, MATH = attention(SDPBackend.FLASH_ATTENTION), attention(SDPBackend.MATH)
+PAIRS = {
+    "attention": (FUSED, MATH, 3),
+    "attention backward": (gradients(FUSED), gradients(MATH), 3),
+    "layer norm": (lambda x: F.layer_norm(x, [32]), lambda x: refs.layer_norm(x, [32]), 1),
+    "gelu": (F.gelu, refs.gelu, 1),
+    "rounding inside": (lambda x: x * x.pow(2).mean(-1, keepdim=True).rsqrt(), upcast_norm, 1),
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+@pytest.mark.parametrize("name", PAIRS)
+def test_torch(name, dtype):
+    kernel, reference, count = PAIRS[name]
+    torch.manual_seed(0)
+    inputs = [torch.randn(1, 2, 48, 32).to(dtype) for _ in range(count)]
+    result = check_kernel(kernel, reference, inputs)
+    assert result.ok and "cannot" not in str(result)
+    assert (
+        check_kernel(
+            lambda x, *rest: kernel(x.roll(1, -2), *rest), reference, inputs, probe=False
+        ).verdict
+        == "wrong"
+    )
+
+
+def test_a_reference_that_calls_float_or_holds_weights_stays_in_float64():
+    layer, x = torch.nn.Linear(64, 8), torch.randn(64, 16).T
+    result = check_kernel(layer, lambda x: layer(x.float()), [x])
+    assert result.ok and result.comparison.to_dict()["expected"]["dtype"] == "float64"
+    assert result.comparison.max_abs_error > 0 and layer.weight.dtype == torch.float32
+
+
+def test_jax_stays_in_32_bits_afterwards():
+    def softmax(x):
+        return jnp.exp(x - jax.nn.logsumexp(x, -1, keepdims=True))
+
+    x = jax.random.normal(jax.random.key(0), (16, 64), jnp.bfloat16)
+    assert check_kernel(jax.jit(jax.nn.softmax), softmax, [x]).ok
+    assert (
+        check_kernel(lambda x: jax.nn.softmax(x, 0), softmax, [x], probe=False).verdict == "wrong"
+    )
+    assert jnp.ones(1).dtype == jnp.float32
