@@ -9,6 +9,7 @@ for name in sys.argv[1:] or [
     "comparing",
     "diagnosis",
     "kernels",
+    "ports",
     "files",
     "tosa",
 ]:

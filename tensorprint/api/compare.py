@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numbers
 from collections.abc import Callable, Iterator
-from typing import IO
+from typing import IO, Literal
 
 from tensorprint.api.calls import destination, untraced, write
 from tensorprint.api.examining import Prepared
@@ -33,18 +33,25 @@ def compare(
     outliers: float = 0,
     diagnose: bool = True,
     broadcast: bool = False,
+    pair_by: Literal["name", "value"] = "name",
 ) -> Comparison:
     """Compare two tensors or trees by a rule, by rtol and atol, or by the dtype's defaults.
 
     `outliers` is the count, or share below 1, of finite mismatches that is let pass. With
-    `broadcast`, expected is broadcast to actual's shape.
+    `broadcast`, expected is broadcast to actual's shape. `pair_by="value"` pairs by their values the
+    leaves that names leave over.
 
     >>> result = compare(np.uint8([2, 7]), np.uint8([250, 7]))
     >>> result.ok, result.mismatches, result.max_abs_error
     (False, 1, 248)
     """
     criteria = Criteria.checked(rule, rtol, atol, equal_nan, check_dtype, outliers, broadcast)
-    return Comparison._of(Prepared.of(actual, expected, criteria).examined(diagnose=diagnose))
+    if pair_by not in ("name", "value"):
+        raise BadValueError(f"pair_by={pair_by!r} is not allowed; use 'name' or 'value'")
+    prepared = (Prepared.by_value if pair_by == "value" else Prepared.of)(
+        actual, expected, criteria
+    )
+    return Comparison._of(prepared.examined(diagnose=diagnose))
 
 
 @untraced

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from tensorprint.comparison.criteria import Criteria, Matchup, prepare
 from tensorprint.comparison.fast.screen import surely_passes
@@ -13,6 +13,9 @@ from tensorprint.comparison.outcome import Outcome, examine
 from tensorprint.comparison.pairing import Paired, pair
 from tensorprint.diagnosis.findings import Diagnosis
 from tensorprint.reports.records import Leaf, Record, Tree
+
+if TYPE_CHECKING:
+    from tensorprint.comparison.by_value.patterns import Pattern
 
 _PICTURED_LEAVES = 8  # Pictures of every leaf of a large model would take hundreds of MB.
 # A diagnosis costs about as much as looking at this many elements, and at up to 2^17 more.
@@ -30,6 +33,8 @@ class Prepared(NamedTuple):
     only_in_actual: tuple[str, ...] = ()
     only_in_expected: tuple[str, ...] = ()
     unread: Mapping[str, str] = {}
+    patterns: tuple[Pattern, ...] = ()
+    strays: Mapping[str, str] = {}
 
     @classmethod
     def of(cls, actual: object, expected: object, criteria: Criteria) -> Prepared:
@@ -40,6 +45,31 @@ class Prepared(NamedTuple):
         matchups = {path: prepare(*sides, criteria, path) for path, sides in paired.leaves.items()}
         return cls(
             matchups, tuple(paired.only_in_actual), tuple(paired.only_in_expected), paired.unread
+        )
+
+    @classmethod
+    def by_value(cls, actual: object, expected: object, criteria: Criteria) -> Prepared:
+        """Converters change types, so a tensor that was paired by value or quantised may have any."""
+        from tensorprint.comparison.by_value.checkpoints import paired_by_value
+
+        paired, rules, patterns, strays = paired_by_value(actual, expected, pair(actual, expected))
+        matchups = {
+            path: prepare(
+                *sides,
+                criteria._replace(rule=criteria.rule or rules[path], check_dtype=False)
+                if path in rules
+                else criteria,
+                path,
+            )
+            for path, sides in paired.leaves.items()
+        }
+        return cls(
+            matchups,
+            tuple(paired.only_in_actual),
+            tuple(paired.only_in_expected),
+            paired.unread,
+            patterns,
+            strays,
         )
 
     def surely_passes(self) -> bool:
@@ -65,7 +95,14 @@ class Prepared(NamedTuple):
                 outcome = dataclasses.replace(outcome, pictures=None)
             leaves[path] = Leaf(outcome, diagnosis)
             failures += not outcome.values_pass
-        return Tree(leaves, self.only_in_actual, self.only_in_expected, self.unread)
+        return Tree(
+            leaves,
+            self.only_in_actual,
+            self.only_in_expected,
+            self.unread,
+            self.patterns,
+            self.strays,
+        )
 
 
 class _Budget:

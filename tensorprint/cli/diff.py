@@ -4,23 +4,27 @@ from __future__ import annotations
 
 import argparse
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from tensorprint.api.compare import mismatch_rows
 from tensorprint.api.examining import Prepared
 from tensorprint.api.files import written_whole
 from tensorprint.api.results import Comparison
 from tensorprint.cli import flags, output, rule_flags
-from tensorprint.comparison.names import pair_files
-from tensorprint.comparison.pairing import Paired
+from tensorprint.comparison.criteria import Criteria
+from tensorprint.comparison.names import chosen_members, pair_files
+from tensorprint.comparison.rules import RelativeL2
 from tensorprint.config import TensorPrintConfig
 from tensorprint.errors import BadValueError
 from tensorprint.formatting import html, text
+from tensorprint.formatting.styles import Line
 from tensorprint.reports import trees
 from tensorprint.reports.failure import WIDTH, unread_clauses
 from tensorprint.reports.records import FLAGS, Leaf, Record
 from tensorprint.sources.bits import Bits
+from tensorprint.sources.readers.files import Contents, Members
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -47,6 +51,17 @@ examples:
         metavar="OLD=NEW",
         help="change a prefix of ACTUAL's names, or with stars all of one: '*.gamma=*.weight'",
     )
+    ways = parser.add_argument_group("pairing by value").add_mutually_exclusive_group()
+    ways.add_argument(
+        "--by-value",
+        action="store_true",
+        help="checkpoints: pair the tensors that names leave over, and allow quantised ones their rounding",
+    )
+    ways.add_argument(
+        "--trace",
+        action="store_true",
+        help="runs: name the first step that errs by more than rounding; --rel-l2 gives a step's own noise",
+    )
     rule_flags.add_rule_flags(parser)
     flags.add_raw_flags(parser).add_argument(
         "--expected-dtype", metavar="DTYPE", help="EXPECTED's type, if it is not that of --dtype"
@@ -71,29 +86,58 @@ def run(args: argparse.Namespace) -> int:
     criteria = rule_flags.criteria(args)
     if args.html is not None:
         _check_not_an_input(args.html, args.actual, args.expected)
-    prepared = Prepared.of_paired(_paired(args), criteria)
+    config = TensorPrintConfig(
+        **flags.given_options(args), line_width=min(output.terminal_width() or WIDTH, WIDTH)
+    )
+    opened = (_opened(args), (args.actual, args.expected), args.rename, args.only)
+    if args.trace:
+        return _run_trace(args, chosen_members(*opened), criteria, config)
+    if args.by_value and all(isinstance(side, Members) for side in opened[0]):
+        actual, expected = chosen_members(*opened)
+        prepared = Prepared.by_value(actual, expected, criteria)
+    else:
+        prepared = Prepared.of_paired(pair_files(*opened), criteria)
     size = sum(matchup.actual.size for matchup in prepared.matchups.values())
     with output.progress_bar(size, enabled=not args.quiet):
         if args.quiet and args.html is None and prepared.surely_passes():
             return 0
         record = prepared.examined(diagnose=args.html is not None or not (args.quiet or args.list))
     comparison = Comparison._of(record)
-    config = TensorPrintConfig(
-        **flags.given_options(args), line_width=min(output.terminal_width() or WIDTH, WIDTH)
-    )
+    if args.list:
+        output.emit(_listing(prepared, record, config))
+    _write(args, comparison, trees.report(record, config, FLAGS, list_passing=True), config)
+    return 0 if comparison.ok else 1
+
+
+def _run_trace(
+    args: argparse.Namespace,
+    sides: Sequence[Contents],
+    criteria: Criteria,
+    config: TensorPrintConfig,
+) -> int:
+    from tensorprint.harness.traces.compare import TraceComparison, judged
+    from tensorprint.reports import traces
+
+    if args.list or (criteria != Criteria() and criteria != Criteria(RelativeL2(args.rel_l2 or 0))):
+        args.parser.error(
+            "--trace finds its own allowance, and of the rules takes only --rel-l2; nor does it --list"
+        )
+    result = TraceComparison._of(judged(sides[0], sides[1], args.rel_l2 or 0))
+    _write(args, result, traces.report(result._run, config, FLAGS), config)
+    return 0 if result.ok else 1
+
+
+def _write(
+    args: argparse.Namespace, result: Any, report: list[Line], config: TensorPrintConfig
+) -> None:
     if args.html is not None:
-        page = html.page(f"{args.actual} against {args.expected}", comparison._html(config))
+        page = html.page(f"{args.actual} against {args.expected}", result._html(config))
         with written_whole(args.html) as file:
             file.write(page.encode(errors="replace"))
     if args.json:
-        output.emit([json.dumps(comparison.to_dict(), indent=2, allow_nan=False)])
-    elif args.list:
-        output.emit(_listing(prepared, record, config))
-    elif not args.quiet:
-        output.emit(
-            [output.rendered(trees.report(record, config, FLAGS, list_passing=True), config)]
-        )
-    return 0 if comparison.ok else 1
+        output.emit([json.dumps(result.to_dict(), indent=2, allow_nan=False)])
+    elif not (args.list or args.quiet):
+        output.emit([output.rendered(report, config)])
 
 
 def _check_not_an_input(target: Path, *inputs: Path) -> None:
@@ -109,13 +153,12 @@ def _check_not_an_input(target: Path, *inputs: Path) -> None:
         )
 
 
-def _paired(args: argparse.Namespace) -> Paired:
+def _opened(args: argparse.Namespace) -> list[Contents]:
     options = flags.raw_options(args)
     actual = output.contents_of(args.actual, options)
     if args.expected_dtype is not None:
         options = options._replace(bits=Bits.named(args.expected_dtype))
-    sides = (actual, output.contents_of(args.expected, options))
-    return pair_files(sides, (args.actual, args.expected), args.rename, args.only)
+    return [actual, output.contents_of(args.expected, options)]
 
 
 def _listing(prepared: Prepared, record: Record, config: TensorPrintConfig) -> Iterator[str]:

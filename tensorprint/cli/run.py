@@ -4,17 +4,21 @@ from __future__ import annotations
 
 import argparse
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 
 from tensorprint.cli import output, rule_flags
-from tensorprint.comparison.divergence import first_divergence
 from tensorprint.config import TensorPrintConfig
 from tensorprint.errors import BadValueError
-from tensorprint.formatting import styles
+from tensorprint.formatting import styles, text
+from tensorprint.formatting.styles import Span
+from tensorprint.harness.model import Model
 from tensorprint.harness.onnx_model import OnnxModel
-from tensorprint.harness.run import feeds_for, open_model, run_both
-from tensorprint.reports import runs
-from tensorprint.reports.records import FLAGS, Tree
+from tensorprint.harness.run import Feeds, feeds_for, model_sides, open_model, run_both, side_names
+from tensorprint.harness.traces.compare import judged
+from tensorprint.reports import runs, traces
+from tensorprint.reports.records import FLAGS
+from tensorprint.reports.runs import Run, Trial
 from tensorprint.sources.readers.opening import RawOptions, open_path
 
 
@@ -67,14 +71,46 @@ def run(args: argparse.Namespace) -> int:
         model, nodes = model.with_every_layer()
     inputs = None if args.inputs is None else open_path(args.inputs, RawOptions())
     feeds = feeds_for(model, inputs, dict(args.dim), args.seed)
+    has_rule = criteria.rule is not None or bool(criteria.outliers)
+    if nodes and not has_rule:
+        return _judge_layers(model, feeds, nodes, args)
     result = run_both(model, model, feeds, criteria, not args.no_optimize, args.seed)
     report = runs.report(result._run, TensorPrintConfig(), FLAGS)
     if result.comparison is None:
         print(styles.to_text(report, color=False), file=sys.stderr)
         return 2
-    record = result.comparison._record
-    if nodes and isinstance(record, Tree):
-        found = first_divergence({path: leaf.outcome for path, leaf in record.leaves.items()})
-        report = styles.paragraphs([report, runs.divergence_lines(found, nodes) if found else []])
+    failing = (path for path, leaf in result.comparison.leaves.items() if not leaf.ok)
+    if nodes and (first := next(failing, None)) is not None:
+        report = styles.paragraphs([report, runs.divergence_lines(first, nodes)])
     output.emit([styles.to_text(report, color=False)])
     return 0 if result.ok else 1
+
+
+def _judge_layers(
+    model: Model, feeds: Feeds, nodes: Mapping[str, str], args: argparse.Namespace
+) -> int:
+    """With no rule given, as two traces are judged."""
+    sides, config = model_sides(model, model, not args.no_optimize), TensorPrintConfig()
+    outputs, problems = zip(*(side.call(feeds.values) for side in sides), strict=True)
+    names = side_names(model, model, not args.no_optimize)
+    run = Run(
+        names,
+        args.seed,
+        (Trial("", tuple(problems[0] + problems[1])),),
+        None,
+        False,
+        feeds.assumed_sizes,
+        feeds.unused,
+    )
+    if not run.ok:
+        print(styles.to_text(runs.report(run, config, FLAGS), color=False), file=sys.stderr)
+        return 2
+    layers = judged(*outputs)
+    sections = [
+        runs.heading(run, layers.ok),
+        [[Span(f"{text.counted(len(outputs[0]), 'tensor')} compared.")]],
+        traces.report(layers, config, FLAGS),
+    ]
+    sections += [runs.divergence_lines(layers.culprit.path, nodes)] if layers.culprit else []
+    output.emit([styles.to_text(styles.paragraphs(sections), color=False)])
+    return 0 if layers.ok else 1

@@ -6,9 +6,12 @@ from tensorprint.harness.kernels.check import KernelCheck, check_kernel
 from tensorprint.harness.result import RunResult
 from tensorprint.harness.run import run_model
 from tensorprint.harness.specs import SpecCheck, TensorSpec, check_specs, load_specs
+from tensorprint.harness.traces.compare import TraceComparison, compare_traces
+from tensorprint.harness.traces.recording import record, tap
+from tensorprint.harness.traces.trace import Trace
 
 __all__ = [
-    "KernelCheck", "RunResult", "SpecCheck", "TensorSpec", "check_kernel",
-    "check_specs", "fake_inputs", "load_specs",
-    "run_and_compare", "run_model",
+    "KernelCheck", "RunResult", "SpecCheck", "TensorSpec", "Trace", "TraceComparison",
+    "check_kernel", "check_specs", "compare_traces", "fake_inputs", "load_specs", "record",
+    "run_and_compare", "run_model", "tap",
 ]  # fmt: skip

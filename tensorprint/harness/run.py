@@ -173,13 +173,19 @@ def _specs(inputs: Sequence[Input], lengths: Mapping[str, int]) -> list[TensorSp
 def run_both(
     model: Model, reference: Model, feeds: Feeds, criteria: Criteria, optimize: bool, seed: int
 ) -> RunResult:
+    test, trusted = model_sides(model, reference, optimize)
+    trials, record = run_sides(test, trusted, feeds.values, criteria)
+    names = side_names(model, reference, optimize)
+    return RunResult._of(Run(names, seed, trials, record, False, feeds.assumed_sizes, feeds.unused))
+
+
+def model_sides(model: Model, reference: Model, optimize: bool) -> list[Side]:
     sides = (
         (model.backend, lambda values: model.run_backend(values, optimize)),
         (reference.interpreter, reference.run_reference),
     )
-    test, trusted = (
-        Side(name[0].upper() + name[1:], np.errstate(all="ignore")(run)) for name, run in sides
-    )
-    trials, record = run_sides(test, trusted, feeds.values, criteria)
-    names = model.backend + ", unoptimised," * (not optimize), reference.interpreter
-    return RunResult._of(Run(names, seed, trials, record, False, feeds.assumed_sizes, feeds.unused))
+    return [Side(name[0].upper() + name[1:], np.errstate(all="ignore")(run)) for name, run in sides]
+
+
+def side_names(model: Model, reference: Model, optimize: bool) -> tuple[str, str]:
+    return model.backend + ", unoptimised," * (not optimize), reference.interpreter

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from tensorprint.comparison.norms import Norms
 from tensorprint.comparison.outcome import Outcome
 from tensorprint.diagnosis.findings import Diagnosis
+
+if TYPE_CHECKING:
+    from tensorprint.comparison.by_value.patterns import Pattern
 
 
 class Leaf(NamedTuple):
@@ -25,6 +28,8 @@ class Tree(NamedTuple):
     only_in_actual: tuple[str, ...] = ()
     only_in_expected: tuple[str, ...] = ()
     unread: Mapping[str, str] = {}
+    patterns: tuple[Pattern, ...] = ()  # by which leaves were paired, if not by name
+    strays: Mapping[str, str] = {}  # leaves that break their pattern, and whose values they have
 
     @property
     def ok(self) -> bool:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import NamedTuple, TypeAlias
 
-from tensorprint.comparison.divergence import SLIGHT, Divergence
 from tensorprint.config import TensorPrintConfig
 from tensorprint.formatting import text
 from tensorprint.formatting.styles import Line, Span, paragraphs
@@ -69,8 +68,8 @@ class Run(NamedTuple):
         return not any(trial.problems for trial in self.trials)
 
 
-def report(run: Run, config: TensorPrintConfig, words: Vocabulary) -> list[Line]:
-    head = [f"{'Passed' if run.ok else 'FAILED'}: {' against '.join(run.names)} (seed {run.seed})"]
+def heading(run: Run, is_ok: bool) -> list[Line]:
+    head = [f"{'Passed' if is_ok else 'FAILED'}: {' against '.join(run.names)} (seed {run.seed})"]
     if run.lists_layouts and (
         passed := [t.layout for t in run.trials if t.layout and not t.problems]
     ):
@@ -80,7 +79,11 @@ def report(run: Run, config: TensorPrintConfig, words: Vocabulary) -> list[Line]
         head.append(f"Symbolic sizes were taken as {sizes}; --dim or inputs= sets them.")
     if run.unused_inputs:
         head.append(f"Unused inputs: {', '.join(run.unused_inputs)}.")
-    sections, is_told = [_plain(*head)], False
+    return _plain(*head)
+
+
+def report(run: Run, config: TensorPrintConfig, words: Vocabulary) -> list[Line]:
+    sections, is_told = [heading(run, run.ok)], False
     for layout, problems in (trial for trial in run.trials if trial.problems):
         if is_told:  # One layout in full is enough to read.
             sections.append(_plain(f"It also fails with {layout} inputs."))
@@ -121,24 +124,10 @@ def problem_lines(problem: Problem, config: TensorPrintConfig, words: Vocabulary
             )
 
 
-def divergence_lines(found: Divergence, nodes: Mapping[str, str]) -> list[Line]:
+def divergence_lines(path: str, nodes: Mapping[str, str]) -> list[Line]:
     """`nodes` describes the node that makes each output."""
-
-    def named(path: str) -> str:
-        return (
-            f"{nodes.get(path) or nodes.get(path.rpartition('[')[0], 'no node')} (output {path!r})"
-        )
-
-    lines = [f"The first to diverge is {named(found.first)}."]
-    if found.first_gross is None:
-        lines.append(
-            f"No tensor is off by over {SLIGHT:.1%} of its largest value, so it may all be rounding."
-        )
-    elif found.first_gross != found.first:
-        lines.append(
-            f"That may be rounding. The first that is off by over {SLIGHT:.1%} is {named(found.first_gross)}."
-        )
-    return _plain(*lines)
+    node = nodes.get(path) or nodes.get(path.rpartition("[")[0], "no node")
+    return _plain(f"The first to diverge is {node} (output {path!r}).")
 
 
 def _plain(*lines: str) -> list[Line]:

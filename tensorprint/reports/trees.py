@@ -7,7 +7,7 @@ import os
 import shlex
 from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from tensorprint.comparison.pairing import likely_rename
 from tensorprint.config import TensorPrintConfig
@@ -25,8 +25,12 @@ from tensorprint.formatting.styles import (
 from tensorprint.reports import failure
 from tensorprint.reports.records import Leaf, Record, Tree, Vocabulary
 
+if TYPE_CHECKING:
+    from tensorprint.comparison.by_value.patterns import Pattern
+
 _MOST_ROWS = 16  # They leave the full report of one leaf its usual room.
 _MOST_LISTED_FAULTS = 40  # Past this many, even a listing of every leaf gives way to groups.
+_MOST_STRAYS = 3
 _LEAST_NAME = 24  # columns
 _FIGURES = ("max abs", "rel L2", "cosine")
 _WORTH = ("rel L2", "cosine", "max abs")  # A narrow table keeps them in this order.
@@ -50,7 +54,7 @@ def report(
         return failure.report(record, config, words)
     width = failure.report_width(config)
     rows = _rows(record, config, words, with_passing=False)
-    lists_all = list_passing and len(rows) <= _MOST_LISTED_FAULTS
+    lists_all = list_passing and not record.patterns and len(rows) <= _MOST_LISTED_FAULTS
     if lists_all:
         rows = _rows(record, config, words, with_passing=True)
     table = _table(rows if lists_all or len(rows) <= _MOST_ROWS else _grouped(rows), width)
@@ -58,6 +62,7 @@ def report(
     # After a long list, the verdict belongs where the eye lands: at the end.
     sections = [table, headline] if lists_all else [headline + table]
     sections[-1] += _budget_note(record, width)
+    sections[:0] = [_map(record, width)]
     rename = words.rename and likely_rename(record.only_in_actual, record.only_in_expected)
     advice = []
     if rename:
@@ -121,6 +126,43 @@ def _headline(tree: Tree, config: TensorPrintConfig, width: int) -> list[Line]:
     label = Span("Match:", "good") if tree.ok else Span("Mismatch:", "bad")
     facts += failure.unread_clauses(tree.unread)
     return folded(label.text, "; ".join(facts), width, label.role)
+
+
+def _map(tree: Tree, width: int) -> list[Line]:
+    """The patterns that were found, and what breaks them."""
+
+    def sentence(pattern: Pattern) -> str:
+        (ours, theirs, (order, rows, is_reshaped), shift, _) = pattern
+        ways = ["transposed" if order == (1, 0) else f"with axes {order}"] * bool(order) + [
+            "reshaped"
+        ] * is_reshaped
+        ways += [f"rows permuted as {text.unbroken(f'reshape{rows}.swapaxes(1, 2)')}"] * bool(rows)
+        ways += [f"numbered {abs(shift)} {'higher' if shift > 0 else 'lower'}"] * bool(shift)
+        names = (
+            text.escaped(part.name) + text.unbroken(part.cut.subscript()) for part in (ours, theirs)
+        )
+        return ", ".join([" = ".join(names), *ways])
+
+    shown = sorted(tree.patterns, key=lambda each: -each.members)[:_MOST_ROWS]
+    lines = [
+        [Span("  "), *line]
+        for each in tree.patterns
+        if each in shown
+        for line in folded("", sentence(each), width - 2)
+    ]
+    lines += [[Span(f"  and {len(tree.patterns) - len(shown)} more", "faint")]] * (
+        len(shown) < len(tree.patterns)
+    )
+    failing = [
+        (ours, theirs)
+        for ours, theirs in tree.strays.items()
+        if not (ours in tree.leaves and tree.leaves[ours].ok)
+    ]
+    for ours, theirs in failing[:_MOST_STRAYS]:
+        lines += folded(
+            "", text.escaped(f"{ours} breaks its pattern: it starts as {theirs} does."), width
+        )
+    return [[Span("Paired by value:", "heading")], *lines] if lines else []
 
 
 def _budget_note(tree: Tree, width: int) -> list[Line]:

@@ -32,6 +32,7 @@ class Source:
     chunks: Shape | None = None  # the least that can be read at once
     dims: tuple[str | None, ...] | None = None  # the names of its axes
     ticks: Mapping[int | str, Any] = {}  # coordinates: by axis, or by name where they have none
+    rounding: Source | None = None  # if it is quantised: how far that may have moved each element
     unread: Mapping[str, str] = {}  # what else its file holds, and why that is not read
     thread_safe = False  # whether reads from several threads are safe and useful
     random_access = False  # whether `take` costs only the elements taken

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -9,7 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from tensorprint import dtypes, nditer
-from tensorprint.dtypes import Array
+from tensorprint.dtypes import Array, TypeInfo
 from tensorprint.errors import BadTypeError, BadValueError
 from tensorprint.nditer import Shape
 from tensorprint.sources.base import Source, masked, split_mask
@@ -18,6 +19,7 @@ from tensorprint.sources.views import Computed, Reshaped, Retyped, Stretched
 
 # The block that goes with a type of scale: OCP's MX formats, and NVFP4.
 _STANDARD_BLOCKS = {"float8_e8m0fnu": 32, "float8_e4m3fn": 16}
+_HALF_STEP = 0.55
 _FP8_BLOCK = 128  # DeepSeek's, along one axis or two
 
 
@@ -74,7 +76,22 @@ def dequantized(
     factors = Stretched(Computed(widened, dtype, Reshaped(scales, grid)), values.shape, extent)
     result = Computed(scaled, dtype, values, factors)
     result.storage = values.storage if values.dtype == dtype else f"scaled {values.dtype_name}"
+    described = dtypes.info(values.dtype)
+    if values.rounding is not None or described.bits <= 8:
+        steps = values.rounding or Computed(
+            functools.partial(_half_steps, described), dtype, values
+        )
+        result.rounding = Computed(lambda *parts: np.abs(scaled(*parts)), dtype, steps, factors)
     return result
+
+
+def _half_steps(described: TypeInfo, codes: Array) -> Array:
+    """A little more, for the rounding of the scale; at the largest code, what it may have been clipped from."""
+    if described.format is None:
+        return np.full(codes.shape, _HALF_STEP, np.float32)
+    sizes = np.abs(dtypes.widen(np.asarray(codes))).astype(np.float64)
+    steps = _HALF_STEP * described.format.spacing(np.atleast_1d(sizes)).reshape(sizes.shape)
+    return np.where(sizes == described.format.largest, sizes / 3, steps).astype(np.float32)
 
 
 def _with_packing(bits: Bits, values: Source, scales: Source, standard: int | None) -> Bits:

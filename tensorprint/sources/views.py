@@ -37,6 +37,7 @@ class Part(_View):
     def __init__(self, inner: Source, region: Region) -> None:
         super().__init__(inner)
         self.shape, self.strides, self._region = nditer.region_shape(region), inner.strides, region
+        self.storage = inner.storage
 
     def read(self, region: Region) -> Array:
         pairs = zip(self._region, region, strict=True)

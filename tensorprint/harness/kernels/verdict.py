@@ -2,24 +2,20 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
-from collections.abc import Sequence
 
 import numpy as np
 
 from tensorprint.api.examining import Prepared
+from tensorprint.comparison.bounds import WithinBounds
 from tensorprint.comparison.criteria import Criteria, prepare
-from tensorprint.comparison.judges import Judge
-from tensorprint.comparison.pair import Pair
-from tensorprint.comparison.rules import Rule, Tolerance
+from tensorprint.comparison.rules import Tolerance
 from tensorprint.dtypes import Array
-from tensorprint.formatting import numbers
 from tensorprint.harness.kernels.scores import element_allowance, errors
 from tensorprint.harness.kernels.subject import wide
 from tensorprint.harness.kernels.trial import KernelTrial
 from tensorprint.reports.records import Record
-from tensorprint.sources.base import ArraySource, Source
+from tensorprint.sources.base import ArraySource
 
 NEAR_MISS = 2  # times the allowance: a correct kernel that rounds more than we model lands here
 _COARSEST = 0.03  # relative error. No step in 16 bits leaves more, nor a long 16-bit sum.
@@ -81,32 +77,6 @@ def _follows_the_value(error: Array, truth: Array) -> bool:
     )
 
 
-@dataclasses.dataclass(frozen=True)
-class _WithinNoise(Rule):
-    bounds: Source
-    breach: str
-
-    def _bind(self, actual: Source, expected: Source, equal_nan: bool) -> Judge:
-        return _NoiseJudge(self.bounds, self.breach)
-
-
-class _NoiseJudge(Judge):
-    checks_dtype = is_adjustable = False
-
-    def __init__(self, bounds: Source, breach: str) -> None:
-        super().__init__("what rounding explains", True)
-        self.operands, self._breach = [bounds], breach
-
-    def excess(self, pair: Pair) -> Array:
-        return np.asarray(pair.error - pair.operands[0])
-
-    def breaches(self, tally: Sequence[float], size: int) -> list[str]:
-        return [self._breach] if self._breach else []
-
-    def bound(self, pair: Pair) -> str:
-        return f"rounding explains {numbers.significant(float(pair.operands[0][0]), 2)}"
-
-
 def compared(trial: KernelTrial, slack: float, *, diagnose: bool) -> Record:
     exact = Criteria(Tolerance(0, 0), equal_nan=True, check_dtype=False)
     prepared = Prepared.of(trial.actual, trial.truth, exact)
@@ -125,8 +95,10 @@ def compared(trial: KernelTrial, slack: float, *, diagnose: bool) -> Record:
                 * max(slack * _LISTED_FROM, float((error / noise.typical).max()) / _LISTED_FROM),
             )
         is_hidden = scores.ratio > slack and not (error > bounds).any()
-        rule = _WithinNoise(
-            ArraySource(np.asarray(bounds)), "together the errors are beyond rounding" * is_hidden
+        rule = WithinBounds(
+            "what rounding explains",
+            ArraySource(np.asarray(bounds)),
+            "together the errors are beyond rounding" * is_hidden,
         )
         if not np.isfinite(wide(actual)).all():  # An overflow that is right is no mismatch.
             truth = np.where(

@@ -44,6 +44,7 @@ class Members(dict[str, Source]):
         super().__init__(tensors)
         self.unread = dict(unread)  # name -> why it is not read
         self.ordered = ordered  # whether the order is the writer's, and so may mean something
+        self.run: Any = None  # of a saved trace: its steps, as the manifest gives them
         self.shards: tuple[Path, ...] = ()  # all the files, if one of several was named
         self.sole_model: Members | None = None  # of a folder with one: under its own names
 

@@ -4,13 +4,16 @@ takes seconds over a vocabulary and trusts the counts that it finds."""
 from __future__ import annotations
 
 import functools
+import re
 import struct
+from collections.abc import Callable
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 
 from tensorprint.descriptor import Layout
+from tensorprint.dtypes import Array
 from tensorprint.errors import BadFileError
 from tensorprint.nditer import Shape
 from tensorprint.sources.base import Source
@@ -30,6 +33,7 @@ _PLAIN_TYPES = ("F16", "BF16", "F32", "F64", "I8", "I16", "I32", "I64")
 _VALUE_SIZES = {0: 1, 1: 1, 2: 2, 3: 2, 4: 4, 5: 4, 6: 4, 7: 1, 10: 8, 11: 8, 12: 8}
 _UINT32, _STRING, _ARRAY = 4, 8, 9
 _MAX_COUNT = 2**22  # of tensors, of keys, or of the strings in one list
+_SMALLEST_SCALE = 2.0**-25  # what a float16 scale may lose below its normal range
 _MAX_NAME = 2**16
 
 
@@ -118,4 +122,24 @@ def _member(gguf: Any, store: FileStore, shape: Shape, type_code: int, label: st
     decode = functools.partial(gguf.dequantize, qtype=kind)
     values = Decoded(StoredSource(store, stored), np.dtype("f4"), decode, block_values, block_bytes)
     values.storage = kind.name
+    bound = functools.partial(_rounding, decode, block_values, _rounding_share(kind.name))
+    values.rounding = Decoded(
+        StoredSource(store, stored), np.dtype("f4"), bound, block_values, block_bytes
+    )
     return values
+
+
+def _rounding_share(name: str) -> float:
+    """Of a block's largest magnitude. The simple formats may clip a whole step at one end, and the
+    others search for their scales, which are quantised too."""
+    bits = int(re.findall(r"\d", name)[0])
+    if name == "Q8_0":
+        return 0.6 / 127  # Half a step, and the rounding of its float16 scale.
+    if "FP4" in name:
+        return 0.34  # Values up to 8 are clipped to 6.
+    return min((1.05 if re.fullmatch(r"Q\d_\d", name) else 1.5) / 2 ** (bits - 1), 1)
+
+
+def _rounding(decode: Callable[[Array], Array], block: int, share: float, stored: Array) -> Array:
+    largest = np.abs(decode(stored).reshape(-1, block)).max(axis=1)
+    return np.repeat((largest * share + _SMALLEST_SCALE * 128).astype(np.float32), block)

@@ -51,8 +51,10 @@ def read(path: Path) -> Members:
             }
         if DUMP_MANIFEST in archive.namelist():
             with archive.open(DUMP_MANIFEST) as manifest:
-                members.ordered = False
-                return members.holding(_dumped(path, json.loads(manifest.read(2**26)), members))
+                fields = json.loads(manifest.read(2**28))
+                members.run = fields.get("trace")
+                members.ordered = members.run is not None
+                return members.holding(_dumped(path, fields, members))
         if archive.infolist() and not members:
             raise BadFileError(f"{path} is a zip file with no .npy in it; unpack it first")
     return members

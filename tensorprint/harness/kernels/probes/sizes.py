@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import NamedTuple, TypeAlias
@@ -133,14 +134,14 @@ class Sweep:
     def _first_that_holds(self, rules: Iterable[_Rule]) -> list[tuple[_Rule, bool]]:
         """With whether it failed at every size where the rule says so."""
         for rule in rules:
-            # With more of everything else, a bug that depends on values shows where it had hidden.
-            others = {name: 2 * size for name, size in self._given.items() if name != rule.name}
-            blamed = {each.name for each, _ in self._rules}
-            others = {name: size for name, size in others.items() if name not in blamed}
-            trials = [
-                *({rule.name: n} for n in rule.passing),
-                others | {rule.name: rule.passing[0]},
-            ]
+            # With more or less of everything else, a bug that depends on values shows where it had hidden.
+            blamed = {rule.name, *(each.name for each, _ in self._rules)}
+            others = {name: size for name, size in self._given.items() if name not in blamed}
+            trials = [{rule.name: n} for n in rule.passing]
+            for scale in (2, 1 / _GROWTH):
+                trials.append(
+                    {name: math.ceil(size * scale) for name, size in others.items()} | trials[0]
+                )
             if (
                 any(map(self._fails, trials))
                 or [self._fails(each) for each in trials].count(False) < 2

@@ -1,0 +1,1 @@
+"""Pairing tensors by what they hold, where their names do not tell."""

@@ -1,0 +1,112 @@
+"""Pairing by value the leaves that names have left over."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from tensorprint import trees
+from tensorprint.comparison.bounds import own_rounding
+from tensorprint.comparison.by_value.patterns import Pattern, is_covered, mapped
+from tensorprint.comparison.by_value.weights import Part
+from tensorprint.comparison.pairing import Paired
+from tensorprint.comparison.rules import Rule
+from tensorprint.sources.base import Source
+from tensorprint.sources.resolve import as_source, is_tensor
+
+
+class ByValue(NamedTuple):
+    paired: Paired
+    rules: dict[
+        str, Rule | None
+    ]  # for the leaves whose dtypes need not agree: any default of their own
+    patterns: tuple[Pattern, ...] = ()
+    strays: Mapping[str, str] = {}  # tensors that break their pattern, and whose values they have
+
+
+def paired_by_value(actual: object, expected: object, named: Paired) -> ByValue:
+    sides = [
+        {
+            path: as_source(leaf)
+            for path, leaf in trees.leaves(tree, is_tensor, objects=True).items()
+            if is_tensor(leaf)
+        }
+        for tree in (actual, expected)
+    ]
+    lonely = [
+        _under(tree, paths)
+        for tree, paths in ((actual, named.only_in_actual), (expected, named.only_in_expected))
+    ]
+    ours, theirs = (
+        {name: side[name] for name in names if name in side}
+        for side, names in zip(sides, lonely, strict=True)
+    )
+    found, patterns, strays = mapped(ours, theirs)
+    leaves, rules = dict(named.leaves), dict[str, Rule | None]()
+    for path, both in named.leaves.items():
+        sources = [as_source(each) for each in both if is_tensor(each)]
+        if len(sources) == 2 and (
+            rule := own_rounding(sources, [each.rounding for each in sources])
+        ):
+            rules[path] = rule
+    place = {name: nth for nth, name in enumerate(ours)}
+    for match in sorted(
+        found, key=lambda match: (place[match.actual.name], (match.actual.cut.run or [0])[0])
+    ):
+        left = match.actual.of(ours)
+        right = match.reading.of(match.expected.of(theirs), left.shape)
+        bounds = [_bounds(match.actual, ours), _bounds(match.expected, theirs)]
+        path = match.actual.name + match.actual.cut.subscript()
+        leaves[path] = left, right
+        rules[path] = own_rounding(
+            [left, right], [bounds[0], bounds[1] and match.reading.of(bounds[1], left.shape)]
+        )
+    left_over = (
+        _uncovered(names, side, parts)
+        for names, side, parts in zip(
+            lonely,
+            (ours, theirs),
+            ([m.actual for m in found], [m.expected for m in found]),
+            strict=True,
+        )
+    )
+    return ByValue(
+        Paired(leaves, next(left_over), next(left_over), named.unread),
+        rules,
+        tuple(patterns),
+        strays,
+    )
+
+
+def _under(tree: object, paths: Sequence[str]) -> list[str]:
+    """Each leaf at or below those paths; or the path itself, where it has none."""
+    wanted, found, used = set(paths), [], set()
+    for leaf in trees.leaves(tree, is_tensor, objects=True):
+        starts = {leaf, "(root)", *(leaf[: end.start()] for end in re.finditer(r"[.[]", leaf))}
+        found += [leaf] if leaf in wanted or (starts & wanted and not _is_flat(tree)) else []
+        used |= starts
+    return found + [path for path in paths if path not in used]
+
+
+def _is_flat(tree: object) -> bool:
+    return all(map(is_tensor, (trees.children(tree, is_tensor) or {}).values()))
+
+
+def _bounds(part: Part, tensors: Mapping[str, Source]) -> Source | None:
+    rounding = tensors[part.name].rounding
+    return rounding and part.of({part.name: rounding})
+
+
+def _uncovered(
+    names: Sequence[str], tensors: Mapping[str, Source], parts: Sequence[Part]
+) -> list[str]:
+    by_name = defaultdict(list)
+    for part in parts:
+        by_name[part.name].append(part)
+    return [
+        name
+        for name in names
+        if name not in by_name or not is_covered(by_name[name], tensors[name])
+    ]

@@ -1,0 +1,106 @@
+"""From matches of values to a map of names, which every tensor is then held to."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from tensorprint.comparison.by_value.aspects import WHOLE, Aspect
+from tensorprint.comparison.by_value.weights import Match, Part, Reading, layer_of, matches
+from tensorprint.sources.base import Source
+
+
+class Pattern(NamedTuple):
+    """Names have a star for their layer's number."""
+
+    actual: Part
+    expected: Part
+    reading: Reading
+    shift: int  # of the layer's number in expected
+    members: int = 0
+
+
+def mapped(
+    actual: Mapping[str, Source], expected: Mapping[str, Source]
+) -> tuple[list[Match], list[Pattern], dict[str, str]]:
+    """The pairs, their patterns, and for each tensor that breaks its pattern, whose values it has."""
+    found = matches(actual, expected)
+    families: dict[Part, list[Match]] = defaultdict(list)
+    for match in found:
+        families[match.actual._replace(name=layer_of(match.actual.name)[0])].append(match)
+    layers: dict[str, list[str]] = defaultdict(list)
+    for name in actual:
+        layers[layer_of(name)[0]].append(name)
+    votes = {part: Counter(map(_pattern, family)) for part, family in families.items()}
+    pairs: dict[Part, Match] = {}
+    cuts: dict[str, list[Aspect]] = defaultdict(list)
+    for part in sorted(families, key=lambda part: -len(families[part])):
+        pattern, count = max(votes[part].items(), key=lambda vote: (vote[1], not vote[0].shift))
+        # Layers that are numbered otherwise, as in stages, have no pattern to be held to.
+        is_rule = 2 * count > len(families[part]) or (
+            2 * count == len(families[part]) and not pattern.shift
+        )
+        held = (
+            [_applied(pattern, name) for name in layers[part.name]]
+            if is_rule and "*" in pattern.expected.name
+            else []
+        )
+        held = [match for match in held if match.expected.name in expected]
+        for match in (*held, *families[part]):
+            name, cut = match.actual
+            if not any(cut.overlaps(other, actual[name].shape) for other in cuts[name]):
+                pairs[match.actual] = match
+                cuts[name].append(cut)
+    holders = Counter(match.expected for match in pairs.values())
+    rules = Counter(map(_pattern, pairs.values()))
+    # Of two that claim one tensor, the one that keeps to a pattern has it; the other is left over.
+    for match in sorted(pairs.values(), key=lambda match: rules[_pattern(match)]):
+        if holders[match.expected] > 1:
+            holders[match.expected] -= 1
+            del pairs[match.actual]
+    strays = {
+        m.actual.name: m.expected.name
+        for m in found
+        if m.actual not in pairs or pairs[m.actual].expected != m.expected
+    }
+    rules = Counter(map(_pattern, pairs.values()))
+    singles = {_pattern(m): Pattern(m.actual, m.expected, m.reading, 0) for m in pairs.values()}
+    return (
+        list(pairs.values()),
+        [(rule if n > 1 else singles[rule])._replace(members=n) for rule, n in rules.items()],
+        strays,
+    )
+
+
+def _pattern(match: Match) -> Pattern:
+    (ours, number), (theirs, other) = layer_of(match.actual.name), layer_of(match.expected.name)
+    if number is None or other is None:
+        return Pattern(match.actual._replace(name=ours), match.expected, match.reading, 0)
+    return Pattern(
+        match.actual._replace(name=ours),
+        match.expected._replace(name=theirs),
+        match.reading,
+        other - number,
+    )
+
+
+def _applied(pattern: Pattern, name: str) -> Match:
+    number = (layer_of(name)[1] or 0) + pattern.shift
+    theirs = pattern.expected._replace(name=pattern.expected.name.replace("*", str(number), 1))
+    return Match(pattern.actual._replace(name=name), theirs, pattern.reading)
+
+
+def is_covered(parts: Iterable[Part], source: Source) -> bool:
+    """Whether they leave no element of the tensor out."""
+    cuts = [part.cut for part in parts]
+    taken = np.concatenate(
+        [cut.indices(source.shape) for cut in cuts if cut.run is not None] or [np.zeros(0)]
+    )
+    return WHOLE in cuts or (
+        bool(cuts)
+        and len({cut.axis for cut in cuts}) == 1
+        and np.unique(taken).size == source.shape[cuts[0].axis]
+    )

@@ -1,0 +1,196 @@
+"""Finding a value's counterpart in the other run, and measuring how far apart the two are."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import operator
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from tensorprint.comparison.by_value.aspects import WHOLE, Aspect, pieces, reorderings
+from tensorprint.dtypes import Array
+from tensorprint.harness.traces.values import SAMPLE, Flow, Value, comparable, unmasked
+
+_NEAR = 0.5  # Samples further apart than this share of their size differ by more than rounding,
+UNRELATED = 0.9  # and past this they have nothing in common.
+_CHANCE = 8  # Unrelated samples of n values can correlate by a few over n, once squared.
+_WINDOW = (
+    24  # values on each side of the last counterpart, among which fused tensors are looked for
+)
+_LEAST_ROW = 32  # elements: over fewer, the error of a row is mostly chance
+_NEGLIGIBLE = 0.2  # of the usual row: a ReLU may leave or take so much
+_UPPER = 0.9
+_TRIED = 2  # of the nearest samples get an exact look
+
+
+class Error(NamedTuple):
+    """Relative, for each row. A row far smaller than the others is measured against theirs."""
+
+    usual: float  # the median
+    upper: float  # the level that all but a few rows keep to
+    worst: float
+    overall: float
+    rows: Array
+
+    @classmethod
+    def of(cls, rows: Array, overall: float) -> Error:
+        ranked = np.sort(rows).tolist()
+        last = len(ranked) - 1
+        return cls(ranked[last // 2], ranked[int(last * _UPPER)], ranked[last], overall, rows)
+
+
+class Link(NamedTuple):
+    actual: Value
+    actual_view: Aspect
+    expected: Value
+    expected_view: Aspect
+    distance: float = math.inf  # of their samples
+
+    def arrays(self) -> tuple[Array, Array]:
+        """In the shape of actual, or of its part."""
+        own = self.actual_view._replace(order=None).of(self.actual.array)
+        theirs = self.expected_view.of(self.expected.array).reshape(
+            self.actual_view.shape_of(self.actual.shape)
+        )
+        return own, theirs if self.actual_view.order is None else theirs.transpose(
+            np.argsort(self.actual_view.order)
+        )
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.actual_view.shape_of(self.actual.shape))
+
+    def error(self) -> Error:
+        actual, expected = unmasked(*map(comparable, self.arrays()))
+        width = next(
+            (n for n in itertools.accumulate(actual.shape[::-1], operator.mul) if n >= _LEAST_ROW),
+            actual.size,
+        )
+        scale = np.abs(expected).max() or 1  # So that no square overflows.
+        gaps, sizes = (
+            np.linalg.norm((each / scale).reshape(-1, width), axis=1)
+            for each in (actual - expected, expected)
+        )
+        rows = np.nan_to_num(
+            np.where(gaps, gaps / np.maximum(sizes, np.median(sizes) or sizes.mean()), 0),
+            nan=np.inf,
+            posinf=np.inf,
+        )
+        # A row that is lost altogether counts in full, unless it is next to nothing.
+        rows = np.where(
+            (gaps >= sizes) & (sizes > _NEGLIGIBLE * np.median(sizes)), np.maximum(rows, 1), rows
+        )
+        overall = np.linalg.norm(gaps) / np.linalg.norm(sizes) if gaps.any() else 0
+        return Error.of(rows, math.inf if np.isnan(overall) else float(overall))
+
+
+class Finder:
+    """Over the values of the expected run."""
+
+    def __init__(self, expected: Flow) -> None:
+        self._expected = expected
+        self._by_size: dict[int, list[Value]] = defaultdict(list)
+        for value in expected.values:
+            self._by_size[value.size].append(value)
+        self._tables: dict[tuple[int, bool], tuple[list[tuple[Value, Aspect]], Array]] = {}
+
+    def alike(self, value: Value) -> list[Link]:
+        """With the same elements in the same order; one of the same name first."""
+        namesakes = (each for each in self._expected.named(value.names) if each.size == value.size)
+        hinted = [
+            Link(value, WHOLE, each, WHOLE, _distance(value.sample(WHOLE), each.sample(WHOLE)))
+            for each in namesakes
+        ]
+        return [*hinted[:1], *self._nearest(value, [WHOLE], is_reordered=False)]
+
+    def reordered(self, value: Value) -> list[Link]:
+        links = self._nearest(value, reorderings(value.shape), is_reordered=False)
+        return sorted(
+            links + self._nearest(value, [WHOLE], is_reordered=True), key=lambda link: link.distance
+        )[:_TRIED]
+
+    def fused(self, value: Value, last: int, interleaved: bool) -> list[Link]:
+        """With one side a part of the other, for each part that has a near one."""
+        found: dict[Aspect, Link] = {}
+        reach = _WINDOW // 3 if interleaved else _WINDOW
+        for other in self._expected.values[max(last - reach, 0) : last + reach]:
+            large, small = (value, other) if value.size > other.size else (other, value)
+            parts = (
+                ()
+                if small.is_plain or small.size < SAMPLE // 4
+                else pieces(large.shape, small.size, interleaved=interleaved)
+            )
+            orders = (WHOLE, *reorderings(small.shape)) if parts else ()
+            for part, order in itertools.product(parts, orders):
+                if (distance := _distance(large.sample(part), small.sample(order))) < _NEAR:
+                    ours, theirs = (part, order) if large is value else (order, part)
+                    key = ours._replace(order=None)
+                    if key not in found or distance < found[key].distance:
+                        found[key] = Link(value, ours, other, theirs, distance)
+        return sorted(found.values(), key=lambda link: link.distance)
+
+    def _nearest(self, value: Value, views: Sequence[Aspect], *, is_reordered: bool) -> list[Link]:
+        if (key := (value.size, is_reordered)) not in self._tables:
+            others = self._by_size[value.size]
+            entries = [
+                (each, view)
+                for each in others
+                for view in (reorderings(each.shape) if is_reordered else [WHOLE])
+            ]
+            self._tables[key] = entries, np.array([each.sample(view) for each, view in entries])
+        entries, table = self._tables[key]
+        if not (entries and views):
+            return []
+        ours = np.array([value.sample(view) for view in views])
+        rough = np.vecdot(table, table) - 2 * ours @ table.T + np.vecdot(ours, ours)[:, None]
+        best = np.argpartition(rough, min(_TRIED, rough.size) - 1, axis=None)[:_TRIED]
+        pairs = zip(*np.unravel_index(np.sort(best), rough.shape), strict=True)
+        links = [
+            Link(value, views[i], entries[j][0], entries[j][1], _distance(ours[i], table[j]))
+            for i, j in pairs
+        ]
+        return sorted(
+            (link for link in links if link.distance < _NEAR), key=lambda link: link.distance
+        )
+
+
+def nearest_view(value: Value, part: Aspect, other: Value, other_part: Aspect) -> Link:
+    """Of two parts of one size, in the order of axes that suits them best; as they lie if none does."""
+    ways = [
+        (part, other_part),
+        *(
+            (part._replace(order=v.order), other_part)
+            for v in reorderings(part.shape_of(value.shape))
+        ),
+    ]
+    ways += [
+        (part, other_part._replace(order=v.order))
+        for v in reorderings(other_part.shape_of(other.shape))
+    ]
+    links = [
+        Link(value, ours, other, theirs, _unlikeness(value.sample(ours), other.sample(theirs)))
+        for ours, theirs in ways
+    ]
+    best = min(links, key=lambda link: link.distance)
+    return best if best.distance < UNRELATED else links[0]
+
+
+def _distance(left: Array, right: Array) -> float:
+    """0 for the same values, and about 1.4 for unrelated ones."""
+    gap = left - right
+    return math.sqrt(float(gap @ gap) / (max(float(left @ left), float(right @ right)) or 1))
+
+
+def _unlikeness(left: Array, right: Array) -> float:
+    """The same whatever their scales and offsets, and more for a sample so small that chance could do it."""
+    left, right = (each - each.mean() for each in (left, right))
+    scale = math.sqrt(float(left @ left) * float(right @ right))
+    return (
+        math.sqrt(max(2 - 2 * abs(float(left @ right)) / scale, 0) + _CHANCE / left.size)
+        if scale
+        else math.sqrt(2)
+    )
