@@ -233,3 +233,11 @@ def overlap(part: slice, held: range) -> tuple[slice, slice]:
     return slice(first, end), slice(
         common.start - held.start, common.stop - held.start, common.step
     )
+
+
+def within(region: Region, limit: int) -> Iterator[Region]:
+    """`row_major_blocks` of a region, in the indices of the whole."""
+    for part in row_major_blocks(region_shape(region), limit):
+        yield tuple(
+            slice(r.start + p.start, r.start + p.stop) for r, p in zip(region, part, strict=True)
+        )

@@ -5,10 +5,6 @@ from __future__ import annotations
 import math
 from typing import Any, NamedTuple
 
-import numpy as np
-
-_FLOAT64_MARGIN = 1 - 2.0**-40  # Covers a fused multiply-add.
-
 
 class Allowance(NamedTuple):
     """`atol + rtol * |expected|`; with `either`, the larger of the two parts."""
@@ -21,7 +17,8 @@ class Allowance(NamedTuple):
         """For a number, or an array of any library. An array is overwritten with the result."""
         magnitude *= self.rtol
         if self.either:
-            return np.maximum(magnitude, self.atol)
+            is_array = hasattr(magnitude, "clip")
+            return magnitude.clip(min=self.atol) if is_array else max(magnitude, self.atol)
         if self.atol:
             magnitude += self.atol
         return magnitude
@@ -31,11 +28,6 @@ class Allowance(NamedTuple):
         parts = (0, self.atol) if self.either and self.atol else self[:2]
         rtol, atol = (min(part, most) * margin if part > least else 0.0 for part in parts)
         return Allowance(rtol, atol)
-
-    def surely_within(self, actual: Any, expected: Any) -> Any:
-        """For float64 arrays of any library. An infinite error is never under the allowance."""
-        allowed = self.narrowed(_FLOAT64_MARGIN, 0, 1e300).at(abs(expected))
-        return (abs(actual - expected) < allowed) | (actual == expected)
 
 
 def as_float(amount: float) -> float:

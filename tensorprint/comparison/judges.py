@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from fractions import Fraction
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -13,6 +13,9 @@ from tensorprint.comparison.allowance import Allowance, as_float
 from tensorprint.comparison.pair import Pair, as_floats
 from tensorprint.dtypes import Array
 from tensorprint.sources.base import Source, split_mask
+
+if TYPE_CHECKING:
+    from tensorprint.comparison.on_device import DevicePair
 
 _EXACT_BELOW = 2**53  # float64 holds every integer up to here.
 _ROUNDING = 2.0**-48  # a few float64 roundings
@@ -33,6 +36,7 @@ class Judge:
     is_just_sure = False  # whether nothing beyond `sure` passes
     passes_equal_values = True  # so that they need not be judged
     checks_dtype = True
+    runs_on_device = False
     is_adjustable = True  # For a standard, suggesting a looser check is no help.
     norm_limit: float | None = None  # of the relative L2 error, if that is what it judges
     is_over_norm_limit = False
@@ -53,6 +57,10 @@ class Judge:
         return {**vars(self), "operands": ()}  # Dask's workers are sent their blocks alone.
 
     def excess(self, pair: Pair) -> Array:
+        raise NotImplementedError
+
+    def excess_on_device(self, pair: DevicePair) -> Any:
+        """`excess` in the device's float64, for a judge that `runs_on_device`."""
         raise NotImplementedError
 
     def accepts_nan(self, actual: Array, expected: Array) -> Array:
@@ -88,6 +96,8 @@ class Judge:
 class WithinAllowance(Judge):
     """With `relaxed_nans`, an expected NaN accepts anything."""
 
+    runs_on_device = True
+
     def __init__(
         self, name: str, equal_nan: bool, allowance: Allowance, relaxed_nans: bool = False
     ) -> None:
@@ -119,12 +129,16 @@ class WithinAllowance(Judge):
                 excess[nth] = min(max(beyond, -1), 2**1000)
         return excess
 
+    def excess_on_device(self, pair: DevicePair) -> Any:
+        rtol, atol, either = self._allowance
+        return pair.error - Allowance(float(rtol), as_float(atol), either).at(abs(pair.e))
+
     def accepts_nan(self, actual: Array, expected: Array) -> Array:
         return expected if self._relaxed_nans else super().accepts_nan(actual, expected)
 
 
 class WithinUlps(Judge):
-    sure = Allowance(0, 0)
+    sure, runs_on_device = Allowance(0, 0), True
 
     def __init__(self, count: int, equal_nan: bool) -> None:
         super().__init__(f"{count} ulp", equal_nan)
@@ -134,8 +148,12 @@ class WithinUlps(Judge):
         ulps, count = pair.ulps(), self._count
         return np.where(ulps > count, np.maximum(as_floats(ulps) - as_float(count), 1), 0)
 
+    def excess_on_device(self, pair: DevicePair) -> Any:
+        return pair.xp.astype(pair.ulps, pair.xp.float64) - as_float(self._count)
+
 
 class SameBits(Judge):
+    runs_on_device = True
     strictness = "bitwise"
     passes_equal_values = False
 
@@ -150,6 +168,9 @@ class SameBits(Judge):
             if pair.a.dtype.kind == "c":
                 bad |= _floats_differ(pair.a.imag, pair.e.imag)
         return Judgement(bad, as_floats(pair.error))
+
+    def excess_on_device(self, pair: DevicePair) -> Any:
+        return pair.error
 
     def for_predictions(self) -> Judge:
         # A prediction is worked out in float64, so its bits mean nothing.

@@ -10,6 +10,7 @@ import numpy as np
 from tensorprint import nditer
 from tensorprint.dtypes import Array
 from tensorprint.nditer import Region, Shape
+from tensorprint.summary.folding import box_ends, counted
 from tensorprint.summary.grid import Grid
 
 SAMPLE_SIZE = 4096
@@ -93,10 +94,14 @@ def locate(
         np.add.at(counts[0], grid.cells_of(in_tensor(found)), 1)
     else:  # Listing them all would be slow, and a scatter of positions will hit enough.
         chosen = nditer.scattered(bad.size, int(bad.size * rate))
-        earliest, chosen, extents = _earliest(flat_bad), chosen[flat_bad[chosen]], _extents(bad)
-        grid.accumulate(np.add, counts[0], bad.view(np.uint8), region, shape)
+        earliest, chosen, extents = (
+            _earliest(flat_bad),
+            chosen[flat_bad[chosen]],
+            box_ends(np, bad)[0],
+        )
+        grid.add(counts[0], region, counted(np, bad, region, grid.cell), shape)
     if nonfinite is not None:
-        grid.accumulate(np.add, counts[1], nonfinite.view(np.uint8), region, shape)
+        grid.add(counts[1], region, counted(np, nonfinite, region, grid.cell), shape)
     local = nditer.unravel_all(chosen, bad.shape)
     sample = Points(in_tensor(chosen), tuple(_at(array, local, chosen.size) for array in arrays))
     low, high = np.array(extents, np.int64).reshape(-1, 2).T + origin
@@ -140,13 +145,3 @@ def _earliest(flat_bad: Array) -> Array:
     while (found := np.flatnonzero(flat_bad[start : start + span])).size < LISTED:
         span *= 16
     return found[:LISTED] + start
-
-
-def _extents(bad: Array) -> list[tuple[int, int]]:
-    extents = []
-    for length in bad.shape:
-        matrix = bad.reshape(length, -1)
-        used = np.asarray(matrix.any(axis=1)) if matrix.shape[1] > 1 else matrix[:, 0]
-        extents.append((int(used.argmax()), length - 1 - int(used[::-1].argmax())))
-        bad = np.asarray(matrix.any(axis=0))
-    return extents

@@ -51,9 +51,15 @@ class Measurement(NamedTuple):
 
 
 def measure(matchup: Matchup, grid: Grid, probes: Array) -> Measurement:
-    found = passes.run(
-        matchup.sources, _Task(matchup.judge, matchup.actual.shape, grid, probes), merge
-    )
+    sources, judge = matchup.sources, matchup.judge
+    task, found = _Task(judge, matchup.actual.shape, grid, probes), None
+    if any(source.on_device() for source in sources):
+        from tensorprint.comparison.on_device import DeviceMeasure, device_to_measure_on
+
+        if device := device_to_measure_on(sources, judge):
+            there = DeviceMeasure(device, sources, judge)
+            found = there.located(there.figures(task), grid)._replace(probes=there.points(probes))
+    found = found or passes.run(sources, task, merge)
     return found._replace(
         actual=statistics.settled(matchup.actual, found.actual),
         expected=statistics.settled(matchup.expected, found.expected),

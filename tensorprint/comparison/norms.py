@@ -14,7 +14,7 @@ import numpy as np
 from tensorprint.comparison.pair import Pair
 from tensorprint.dtypes import Array
 from tensorprint.nditer import Region
-from tensorprint.sources import passes
+from tensorprint.sources import devices, passes
 from tensorprint.sources.base import Source, split_mask
 from tensorprint.summary.moments import dot, exact, nearest_float
 
@@ -112,7 +112,12 @@ def _trimmed(figure: Any) -> float:
 
 def exact_norms(actual: Source, expected: Source) -> Norms:
     """In float64 or wider throughout, as a verdict needs."""
-    return passes.run([actual, expected], _task_norms, Norms.merged)
+    device = devices.device_for(sources := [actual, expected])
+    if device is None or not device.has_float64:
+        return passes.run(sources, _task_norms, Norms.merged)
+    from tensorprint.comparison.on_device import norms_on_device
+
+    return norms_on_device(device, sources, _task_norms)
 
 
 def _task_norms(region: Region, arrays: Sequence[Array]) -> Norms:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
 from tensorprint import dtypes
@@ -58,20 +60,9 @@ def between_codes(left: Array, right: Array, fmt: FloatFormat) -> Array:
 
 def _ordinals(values: Array, fmt: FloatFormat) -> Array:
     """The signed rank, from zero, of the nearest value of the format."""
+    if values.dtype == np.float64 and fmt.mantissa_bits < 52:
+        return np.asarray(ranks_of_float64(np, values, fmt))
     sizes = np.abs(values)
-    if sizes.dtype == np.float64 and fmt.mantissa_bits < 52:
-        # A normal float64's code is its rank already, but for the extra bits and the exponent's bias.
-        dropped, ranks = 52 - fmt.mantissa_bits, sizes.view(np.int64)
-        tiny = np.flatnonzero(sizes < fmt.smallest_normal)
-        tiny_ranks = np.rint(sizes[tiny] / (fmt.smallest_normal * fmt.epsilon))
-        ranks -= (1022 + fmt.min_exponent) << 52
-        ranks += (ranks >> dropped & 1) + (2 ** (dropped - 1) - 1)  # To nearest, ties to even.
-        ranks >>= dropped
-        ranks[tiny] = tiny_ranks
-        signs = values.view(np.int64) >> 63
-        ranks ^= signs
-        ranks -= signs
-        return ranks
     gap = fmt.spacing(sizes)
     binades = np.frexp(gap)[1] - 1 - (fmt.min_exponent - fmt.mantissa_bits)
     steps = np.rint(sizes / gap)
@@ -80,4 +71,24 @@ def _ordinals(values: Array, fmt: FloatFormat) -> Array:
     else:
         pairs = zip(binades.tolist(), steps, strict=True)
         ranks = np.array([(n << fmt.mantissa_bits) + int(step) for n, step in pairs], object)
-    return np.where(values < 0, -ranks, ranks)
+    return np.asarray(np.where(values < 0, -ranks, ranks))
+
+
+def ranks_of_float64(xp: Any, values: Any, fmt: FloatFormat) -> Any:
+    """`_ordinals` for any array library. A normal float64's code is its rank already, but for the
+    extra bits and the exponent's bias."""
+    sizes = xp.abs(values)
+    ranks = sizes.view(xp.int64)
+    if dropped := 52 - fmt.mantissa_bits:
+        is_tiny = sizes < fmt.smallest_normal
+        tiny = xp.astype(
+            xp.round(xp.where(is_tiny, sizes, 0.0) / (fmt.smallest_normal * fmt.epsilon)), xp.int64
+        )
+        ranks -= (1022 + fmt.min_exponent) << 52
+        ranks += (ranks >> dropped & 1) + (2 ** (dropped - 1) - 1)  # To nearest, ties to even.
+        ranks >>= dropped
+        ranks = xp.where(is_tiny, tiny, ranks)
+    signs = values.view(xp.int64) >> 63
+    ranks ^= signs
+    ranks -= signs
+    return ranks

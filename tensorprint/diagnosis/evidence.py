@@ -18,10 +18,9 @@ from tensorprint.comparison.measure import Measurement
 from tensorprint.comparison.outcome import Outcome, spread_positions
 from tensorprint.comparison.pair import Pair
 from tensorprint.diagnosis.cloud import Cloud, commonest, numbers, share
-from tensorprint.diagnosis.reader import Reader
+from tensorprint.diagnosis.reader import EXHAUSTIVE_SIZE, Reader
 from tensorprint.dtypes import Array
 
-EXHAUSTIVE_SIZE = 2**17  # Up to here, a claim is verified on every element.
 NEARLY_ALL = 0.95  # The rest may be a second, rare fault, or the tail of the noise.
 MOST = 0.7  # A guess that suits this share of a few elements is worth verifying.
 SIGNIFICANT = 9.0  # A pattern must be e^9 (about 8000) times less likely by chance than not.

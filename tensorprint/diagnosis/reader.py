@@ -13,6 +13,9 @@ from tensorprint.dtypes import Array
 from tensorprint.sources.base import ArraySource, Source
 
 _IN_MEMORY_BYTES = 2**23  # A lazy tensor up to this size is read once, not piecemeal.
+EXHAUSTIVE_SIZE = 2**17  # Up to here, a claim is verified on every element.
+# Each read of a device waits for it. With the comparison's own, that makes 60 waits and 4 MB.
+_DEVICE_TRIPS, _DEVICE_BYTES = 46, 3_000_000
 _PASSES = 4  # Diagnosis may read about as much as so many passes do,
 _LEAST_BUDGET = 2**28  # or this many elements, which takes about a second.
 _SEEK_ELEMENTS = 1024  # elements that a pass reads in the time of one seek
@@ -28,17 +31,23 @@ class Reader:
 
     def __init__(self, matchup: Matchup) -> None:
         self.sources = [_held(source) for source in matchup.sources]
+        self.is_rationed = any(source.on_device() for source in self.sources)
+        self._trips, self._bytes = _DEVICE_TRIPS, _DEVICE_BYTES
         self._budget = max(_LEAST_BUDGET, _PASSES * matchup.actual.size)
 
     def take(self, side: int, flat: Array) -> Array:
         source = self.sources[side]
-        if not isinstance(source, ArraySource):
+        if source.on_device():
+            self._cross(source, flat.size)
+        elif not isinstance(source, ArraySource):
             self.charge(_cost(source, flat.ravel()))
         return source.take(flat.ravel()).reshape(flat.shape)
 
     def read(self, side: int, region: nditer.Region) -> Array:
         source = self.sources[side]
-        if not isinstance(source, ArraySource):
+        if source.on_device():
+            self._cross(source, math.prod(nditer.region_shape(region)))
+        elif not isinstance(source, ArraySource):
             steps = zip(
                 nditer.region_shape(region), source.chunks or [1] * len(region), strict=True
             )
@@ -50,6 +59,11 @@ class Reader:
             raise OverBudgetError
         self._budget -= elements
 
+    def _cross(self, source: Source, elements: int) -> None:
+        if not self._trips or (size := elements * source.dtype.itemsize) > self._bytes:
+            raise OverBudgetError
+        self._trips, self._bytes = self._trips - 1, self._bytes - size
+
     def points(self, flat: Array) -> Points:
         return Points(flat, tuple(self.take(side, flat) for side in range(len(self.sources))))
 
@@ -60,7 +74,12 @@ class Reader:
 
 
 def _held(source: Source) -> Source:
-    if isinstance(source, ArraySource) or source.size * source.dtype.itemsize > _IN_MEMORY_BYTES:
+    is_small = (
+        source.size <= EXHAUSTIVE_SIZE
+        if source.on_device()
+        else source.size * source.dtype.itemsize <= _IN_MEMORY_BYTES
+    )
+    if isinstance(source, ArraySource) or not is_small:
         return source
     return ArraySource(np.asarray(source.read(nditer.whole(source.shape))))
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
@@ -13,11 +13,13 @@ from tensorprint.dtypes import Array, DType, info, native, native_dtype
 from tensorprint.errors import NoDataError
 from tensorprint.nditer import Region, Shape
 
+if TYPE_CHECKING:
+    from tensorprint.sources.devices import Device
+
 Partial = TypeVar("Partial")
 Job = Callable[[Region, Sequence[Array]], Partial]
 Merge = Callable[[Sequence[Partial]], Partial]
 Reduction = Callable[[Any, Region, Sequence[Any]], Sequence[Any]]  # (namespace, region, blocks)
-Within = Callable[[Any, Any], Any]  # (actual, expected) -> where they are surely close
 _TAKE_BLOCK = 2**16
 
 
@@ -37,6 +39,7 @@ class Source:
     thread_safe = False  # whether reads from several threads are safe and useful
     random_access = False  # whether `take` costs only the elements taken
     requires_grad = False
+    may_be_masked = True  # unless it is known that `read` gives plain arrays
     is_lazy = False  # whether reading it means computing it, or fetching it from a file
     portable = False  # whether it is cheap to pickle and can be read in another process
 
@@ -97,8 +100,8 @@ class Source:
         """Run a whole pass where the data lives, or return None to have it run here."""
         return None
 
-    def regions_in_doubt(self, expected: Source, within: Within) -> list[Region] | None:
-        """Screen a pair on its device: outside the regions, all is close. None if it cannot."""
+    def on_device(self) -> Device | None:
+        """If it is a dense tensor off the host: the way to work on it there."""
         return None
 
     @property
@@ -143,7 +146,7 @@ class ArraySource(Source):
         self.mask = (
             np.broadcast_to(mask, self.array.shape) if has_mask and mask is not None else None
         )
-        self.shape = self.array.shape
+        self.shape, self.may_be_masked = self.array.shape, self.mask is not None
         dtype = self.array.dtype
         self.dtype = native_dtype(dtype)
         item = dtype.itemsize or 1

@@ -16,6 +16,7 @@ from tensorprint import nditer
 from tensorprint.dtypes import Array, info, widen
 from tensorprint.nditer import Region, Shape
 from tensorprint.scratch import scratch
+from tensorprint.sources import devices
 from tensorprint.sources.base import ArraySource, Job, Merge, Partial, Reduction, Source, split_mask
 
 TASK_SIZE = 2**20  # 4-byte elements read at a time
@@ -137,7 +138,10 @@ def _thread_count(sources: Sequence[Source]) -> int:
     if sources[0].size <= TASK_SIZE or not all(source.thread_safe for source in sources):
         return 1
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(cores or 1, _MAX_THREADS)
+    asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    return min(
+        cores or 1, _MAX_THREADS, int(asked) if asked.isdecimal() and int(asked) else _MAX_THREADS
+    )
 
 
 class Block(NamedTuple):
@@ -213,7 +217,39 @@ def reduced(
 
     It gets widened values, with masked ones as 0. `gather` gets its results, on the host.
     """
-    return run(sources, _HostReduction(reduction, gather), merge, until=until)
+    on_host = _HostReduction(reduction, gather)
+    if (device := devices.device_for(sources)) is None:
+        return run(sources, on_host, merge, until=until)
+
+    def there(region: Region, blocks: list[devices.DeviceBlock]) -> Sequence[Any]:
+        return reduction(device.xp, region, [block.widened() for block in blocks])
+
+    return on_device(device, sources, there, gather, on_host, merge, until=until)
+
+
+def on_device(
+    device: devices.Device,
+    sources: Sequence[Source],
+    reduction: Callable[[Region, list[devices.DeviceBlock]], Sequence[Any]],
+    gather: Callable[[Region, Sequence[Array]], Partial | None],
+    job: Job[Partial],
+    merge: Merge[Partial],
+    *,
+    until: Callable[[Partial], bool] | None = None,
+) -> Partial:
+    """A pass on a device. A block that it cannot decide, for which `gather` gives None, goes to `job` here."""
+    regions, parts = devices.regions_of(sources), []
+    left: list[Region] = []
+    for region, found in zip(
+        regions, devices.reduce_blocks(device, sources, regions, reduction), strict=True
+    ):
+        if found is None or (part := gather(region, found)) is None:
+            left += nditer.within(region, TASK_SIZE // 2)
+        else:
+            parts.append(part)
+    if left and not (until and any(map(until, parts))):
+        parts.append(_run_here(sources, job, merge, left, until))
+    return merge(parts)
 
 
 class _HostReduction:

@@ -31,6 +31,7 @@ class _View(Source):
         )
         self.thread_safe = all(each.thread_safe for each in inner)
         self.is_lazy = any(each.is_lazy for each in inner)
+        self.may_be_masked = isinstance(self, Masked) or any(each.may_be_masked for each in inner)
 
 
 class Part(_View):

@@ -7,12 +7,14 @@ so that it lines up with the tiles of a kernel, and it ends where its slice ends
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from tensorprint import nditer
 from tensorprint.dtypes import Array
 from tensorprint.nditer import Region, Shape
+from tensorprint.summary.folding import cells_under
 
 
 class Grid(NamedTuple):
@@ -20,17 +22,21 @@ class Grid(NamedTuple):
     columns: int
     row_starts: Array  # the first row of each row of cells
     cell_columns: int
+    cell: Shape  # what a cell spans of each axis
 
     @classmethod
     def over(cls, shape: Shape, most_rows: int, most_columns: int) -> Grid:
         *leading, columns = shape or (1,)
         starts, height = np.zeros(1, np.int64), math.prod(leading)
-        for length in leading if height else ():
+        cell = [max(length, 1) for length in leading]
+        for axis, length in enumerate(leading if height else ()):
             height, step = height // length, _cell_length(length, most_rows // starts.size)
             starts = (starts[:, None] + np.arange(0, length, step) * height).ravel()
+            cell[axis] = step
             if step > 1:
                 break
-        return cls(math.prod(leading), columns, starts, _cell_length(columns, most_columns))
+        width = _cell_length(columns, most_columns)
+        return cls(math.prod(leading), columns, starts, width, (*cell, width)[: len(shape)])
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -58,26 +64,10 @@ class Grid(NamedTuple):
     def _column_starts(self) -> Array:
         return np.arange(0, self.columns, self.cell_columns)
 
-    def accumulate(
-        self, ufunc: np.ufunc, cells: Array, values: Array, region: Region, shape: Shape
-    ) -> None:
-        """Fold the values of a region into `cells` with `ufunc`."""
-        rows = np.zeros(1, np.int64)
-        for part, length in zip(region[:-1], shape, strict=False):
-            rows = (rows[:, None] * length + np.arange(part.start, part.stop)).ravel()
-        cell_rows = self.row_starts.searchsorted(rows, "right") - 1
-        starts = np.flatnonzero(np.diff(cell_rows, prepend=-1))
-        matrix = values.reshape(rows.size, -1)
-        last = region[-1] if region else slice(0, 1)
-        first, end = last.start // self.cell_columns, -(-last.stop // self.cell_columns)
-        edges = np.maximum(np.arange(first, end) * self.cell_columns - last.start, 0)
-        # Counting is quick only in a narrow type, and `reduce` is much quicker than `reduceat`.
-        narrow: Any = np.uint16 if values.dtype == np.uint8 and rows.size < 2**16 else cells.dtype
-        if starts.size < rows.size:
-            bands = np.split(matrix, starts[1:])
-            matrix = np.stack([ufunc.reduce(band, axis=0, dtype=narrow) for band in bands])
-        reduced = ufunc.reduceat(matrix, edges, axis=1, dtype=cells.dtype)
-        cells[cell_rows[starts], first:end] = ufunc(cells[cell_rows[starts], first:end], reduced)
+    def add(self, counts: Array, region: Region, found: Array, shape: Shape) -> None:
+        """Add what `folding.counted` has found in a region, for cells of the shape `cell`."""
+        cells = counts.reshape(nditer.grid_of(shape, self.cell))
+        nditer.part_of(cells, cells_under(region, self.cell))[...] += found
 
 
 def _cell_length(length: int, most: int) -> int:

@@ -36,6 +36,17 @@ class Moments(NamedTuple):
     def is_settled(self) -> bool:
         return self.total**2 >= self.doubt * _SETTLED**2
 
+    def moved(self, pivot: Any, count: int) -> Moments:
+        """Given the sums of `count` values less `pivot`, those of the values."""
+        if not pivot:
+            return self
+        shift = exact(pivot)
+        return Moments(
+            self.total + shift * count,
+            self.squares + shift * (2 * self.total + shift * count),
+            self.doubt,
+        )
+
     def variance(self, count: int) -> Fraction:
         return max(self.squares / count - (self.total / count) ** 2, Fraction(0))
 
@@ -78,18 +89,17 @@ def moments(values: Array, low: Any, high: Any, effort: Effort = "full") -> Mome
         total, doubt = _exact_total(work), Fraction(0)
     if power:
         total, squares, doubt = total * scale, squares * scale**2, doubt * scale**2
-    if not pivot:
-        return Moments(total, squares, doubt)
-    shift = exact(pivot)
-    squares += shift * (2 * total + shift * values.size)
-    return Moments(total + shift * values.size, squares, doubt)
+    return Moments(total, squares, doubt).moved(pivot, values.size)
+
+
+def summed(total: Any, count: int, reach: Any, epsilon: float) -> Moments:
+    """A floating-point total of values up to `reach`, with its doubt."""
+    size = max(abs(total), float(reach) * math.sqrt(count) / 4)
+    return Moments(exact(total), doubt=exact(size * _SUM_ERROR * epsilon) ** 2)
 
 
 def _summed(total: Any, values: Array, reach: Any) -> Moments:
-    size = max(abs(total), float(reach) * math.sqrt(values.size) / 4)
-    return Moments(
-        exact(total), doubt=exact(size * _SUM_ERROR * float(np.finfo(values.dtype).eps)) ** 2
-    )
+    return summed(total, values.size, reach, float(np.finfo(values.dtype).eps))
 
 
 def _exact_total(work: Array) -> Fraction:

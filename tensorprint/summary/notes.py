@@ -14,6 +14,8 @@ from tensorprint.dtypes import Array
 from tensorprint.nditer import Index, Region, Shape
 from tensorprint.sources import passes
 from tensorprint.sources.base import Source
+from tensorprint.sources.devices import first_true
+from tensorprint.summary.folding import box_ends
 from tensorprint.summary.profile import Profile
 
 Kind: TypeAlias = Literal["nan", "inf", "-inf", "nonzero"]
@@ -111,32 +113,26 @@ def _reduction(
     kinds: Sequence[Kind], is_square: bool, xp: Any, region: Region, arrays: Sequence[Any]
 ) -> list[Any]:
     """For each kind: its count, first offset, box and sides, as one row of integers."""
-    rows, rank = [], len(region)
+    rows = []
     for kind in kinds:
         marked = _marked(xp, kind, arrays[0])
         row = [xp.count_nonzero(marked), first_true(xp, marked)]
-        rest = marked
-        for _ in range(rank):  # Each axis is the first in turn, which is the quick one to reduce.
-            used = xp.any(xp.reshape(rest, (rest.shape[0], -1)), axis=1)
-            row += [first_true(xp, used), used.shape[0] - 1 - first_true(xp, xp.flip(used))]
-            matrix, rest = rest, xp.any(rest, axis=0)
-            if is_square and matrix.ndim == 2:
-                down, across = (
-                    xp.arange(p.start, p.stop, dtype=xp.int32, device=matrix.device)
-                    for p in region[-2:]
-                )
-                down = down[:, None]
-                sides = [
-                    xp.any(matrix & side) for side in (across < down, across == down, across > down)
-                ]
-        row += sides if is_square else []
-        rows.append(xp.stack([xp.asarray(each, dtype=row[1].dtype) for each in row]))
+        if xp is np and not row[0]:  # Most blocks have none, and here that is known with no wait.
+            rows.append(np.zeros(2 + 2 * len(region), int))
+            continue
+        ends, matrix = box_ends(xp, marked)
+        row += ends
+        if is_square:
+            down, across = (
+                xp.arange(p.start, p.stop, dtype=xp.int32, device=matrix.device)
+                for p in region[-2:]
+            )
+            down = down[:, None]
+            row += [
+                xp.any(matrix & side) for side in (across < down, across == down, across > down)
+            ]
+        rows.append(xp.stack([xp.astype(xp.asarray(each), row[1].dtype) for each in row]))
     return rows
-
-
-def first_true(xp: Any, flags: Any) -> Any:
-    """The row-major offset; 0 if there is none. torch has no argmax of bools."""
-    return xp.argmax(xp.reshape(flags if xp is np else xp.astype(flags, xp.uint8), (-1,)))
 
 
 def _gathered(region: Region, rows: Sequence[Array]) -> list[Spots]:

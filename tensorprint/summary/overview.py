@@ -13,6 +13,7 @@ from tensorprint.dtypes import Array
 from tensorprint.nditer import Region, Shape
 from tensorprint.sources import passes
 from tensorprint.sources.base import Source
+from tensorprint.summary.folding import cells_under, folded
 
 
 class Overview(NamedTuple):
@@ -76,36 +77,14 @@ def _folds(block: Shape, mean: bool, xp: Any, region: Region, arrays: Sequence[A
             if xp.isdtype(values.dtype, "complex floating")
             else xp.astype(values, xp.float32)
         )
-    found = []
-    for operation in [xp.sum] if mean else [xp.max, xp.min]:
-        folded = values
-        for axis, (part, step) in enumerate(zip(region, block, strict=True)):
-            folded = (
-                _fold(xp, operation, folded, axis, -part.start % step, step) if step > 1 else folded
-            )
-        found.append(folded)
-    return found
-
-
-def _fold(xp: Any, operation: Any, values: Any, axis: int, lead: int, step: int) -> Any:
-    """Reduce runs of `step` along an axis, after a shorter run of `lead`."""
-    shape, length = tuple(values.shape), values.shape[axis]
-    lead = min(lead, length)
-    parts = []
-    for start, stop in itertools.pairwise((0, lead, length - (length - lead) % step, length)):
-        if stop > start:
-            runs = values[(*[slice(None)] * axis, slice(start, stop), ...)]
-            runs = xp.reshape(
-                runs, (*shape[:axis], -1, min(step, stop - start), *shape[axis + 1 :])
-            )
-            parts.append(operation(runs, axis=axis + 1))
-    return xp.concat(parts, axis=axis)
+    return [
+        folded(xp, each, values, region, block) for each in ([xp.sum] if mean else [xp.max, xp.min])
+    ]
 
 
 def _placed(block: Shape, region: Region, found: Sequence[Array]) -> list[tuple[Any, Array]]:
     """How far each cell reaches above zero and below it, and where those cells lie."""
-    place = (slice(p.start // n, -(-p.stop // n)) for p, n in zip(region, block, strict=True))
-    return [((slice(None), *place), np.stack([found[0], -found[-1]]))]
+    return [((slice(None), *cells_under(region, block)), np.stack([found[0], -found[-1]]))]
 
 
 def _merge(mean: bool, parts: Sequence[list[tuple[Any, Array]]]) -> list[tuple[Any, Array]]:

@@ -12,8 +12,8 @@ from tensorprint import dtypes, nditer
 from tensorprint.dtypes import Array
 from tensorprint.nditer import Region, Shape
 from tensorprint.scratch import scratch
-from tensorprint.sources import passes
-from tensorprint.sources.base import Source, split_mask
+from tensorprint.sources import devices, passes
+from tensorprint.sources.base import Job, Source, split_mask
 from tensorprint.summary.moments import Effort, Moments, moments, nearest_float
 
 HISTOGRAM_BINS = 10
@@ -196,14 +196,38 @@ def statistics(source: Source) -> Statistics:
 
 def settled(source: Source, found: Statistics) -> Statistics:
     """`found`, unless its blocks' sums cancel down to their rounding: that takes another pass."""
-    return found if all(each.is_settled for each in found.sums) else _statistics(source, "exact")
+    if all(each.is_settled for each in found.sums):
+        return found
+    if device := devices.device_for([source]):
+        from tensorprint.summary.on_device import exact_total
+
+        if (total := exact_total(device, source)) is not None:
+            return found._replace(sums=(Moments(total, found.sums[0].squares),))
+    return _statistics(source, "exact")
+
+
+def _on_device(device: devices.Device, source: Source, job: Job[Statistics]) -> Statistics:
+    from tensorprint.summary.on_device import BlockFigures
+
+    found = passes.on_device(
+        device,
+        [source],
+        lambda region, blocks: BlockFigures.of(device.xp, blocks[0].real()),
+        lambda region, figures: BlockFigures(*figures).statistics(source, region, device),
+        job,
+        merge,
+    )
+    sample = dtypes.widen(source.take(nditer.scattered(source.size, _SAMPLE_SIZE)))
+    return found._replace(sample=(sample[np.isfinite(sample)],))
 
 
 def _statistics(source: Source, effort: Effort) -> Statistics:
     sample_rate = _SAMPLE_SIZE / max(source.size, 1)
     if (entries := source.entries()) is None:
-        return passes.run(
-            [source], functools.partial(_task_statistics, source.shape, sample_rate, effort), merge
+        job = functools.partial(_task_statistics, source.shape, sample_rate, effort)
+        device = None if effort == "exact" else devices.device_for([source])
+        return (
+            passes.run([source], job, merge) if device is None else _on_device(device, source, job)
         )
     positions, values = entries
     with np.errstate(all="ignore"):

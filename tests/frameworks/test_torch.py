@@ -1,5 +1,3 @@
-import itertools
-
 import ml_dtypes
 import numpy as np
 import pytest
@@ -7,7 +5,6 @@ import torch
 from support import assert_reads_like, cells
 
 import tensorprint as tp
-from tensorprint.comparison.allowance import Allowance
 from tensorprint.sources.adapters.torch import DeviceTensor
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:(?!tensorprint)")
@@ -174,31 +171,3 @@ def test_a_comparison_by_the_device_path_is_that_of_the_host(name, device):
     if name != "bool":
         with pytest.raises(tp.MismatchError):
             tp.assert_close(*there)
-
-
-@pytest.mark.parametrize("device", DEVICES)
-def test_only_blocks_in_doubt_leave_the_device(device, monkeypatch):
-    expected = torch.linspace(1, 2, 2**22, device=device)
-    actual, crossed, read = expected * (1 + 2e-7), [], DeviceTensor.read
-    monkeypatch.setattr(
-        DeviceTensor, "read", lambda self, region: crossed.append(region) or read(self, region)
-    )
-    tp.assert_close(DeviceTensor(actual), DeviceTensor(expected))
-    assert crossed == []
-    actual[-1] = expected[-1] = torch.nan
-    tp.assert_close(DeviceTensor(actual), DeviceTensor(expected), equal_nan=True)
-    assert crossed == [(slice(3 * 2**20, 2**22),)] * 2
-
-
-@pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16])
-def test_the_screen_on_the_device_clears_only_what_the_host_would(dtype, device):
-    largest = torch.finfo(dtype).max
-    values = [0, 1e-40, 1, 1.25, 1.2578125, -1, largest, -largest, np.inf, np.nan]
-    for a, e, (rtol, atol) in itertools.product(
-        values, values, [(0, 0), (0.25, 0), (1.5, 0), (0, 0.25)]
-    ):
-        pair = [torch.tensor([value], dtype=dtype) for value in (a, e)]
-        left, right = (DeviceTensor(side.to(device)) for side in pair)
-        if not left.regions_in_doubt(right, Allowance(rtol, atol).surely_within):
-            assert tp.compare(*pair, rtol=rtol, atol=atol).ok, (a, e, rtol, atol)

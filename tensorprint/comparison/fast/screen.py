@@ -6,7 +6,10 @@ Whatever a shortcut leaves in doubt goes to the rule, so the two can never disag
 from __future__ import annotations
 
 import functools
+import math
+import operator
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -18,7 +21,7 @@ from tensorprint.comparison.pair import Pair
 from tensorprint.dtypes import Array, DType
 from tensorprint.nditer import Region
 from tensorprint.scratch import scratch
-from tensorprint.sources import passes
+from tensorprint.sources import devices, passes
 from tensorprint.sources.base import ArraySource
 
 _MARGIN = 1 - 2.0**-20  # Covers the few roundings of working in float32.
@@ -39,11 +42,44 @@ def surely_passes(matchup: Matchup) -> bool:
         if actual.mask is expected.mask is None and all(each.dtype.isnative for each in arrays):
             with np.errstate(all="ignore"):
                 return _block_passes(judge, *arrays)
-    regions = judge.sure and actual.regions_in_doubt(expected, judge.sure.surely_within)
-    task = functools.partial(_task_passes, judge)
-    return passes.run(
-        [actual, expected], task, all, regions=regions, until=lambda passed: not passed
+    task, sources = functools.partial(_task_passes, judge), [actual, expected]
+    if (device := devices.device_for(sources)) is None:
+        return passes.run(sources, task, all, until=operator.not_)
+    # A block in doubt is not fetched if the measuring pass can settle it where it is.
+    from tensorprint.comparison.on_device import device_to_measure_on
+
+    doubtful = False if device_to_measure_on(sources, judge) else None
+    screen = functools.partial(_clears_on_device, device, judge)
+    return passes.on_device(
+        device,
+        sources,
+        screen,
+        lambda _, found: bool(found[0]) or doubtful,
+        task,
+        all,
+        until=operator.not_,
     )
+
+
+def _clears_on_device(
+    device: devices.Device, judge: Judge, region: Region, blocks: list[devices.DeviceBlock]
+) -> list[Any]:
+    xp, (left, right) = device.xp, blocks
+    if judge.sure is None or (
+        left.type == right.type and left.type.format is None and judge.sure[:2] == (0, 0)
+    ):
+        return [xp.all(left.codes == right.codes) & (left.type == right.type)]
+    a, e = left.real(), right.real()
+    # Where it is float64, that is the rule's own arithmetic, and needs no margin.
+    is_exact = device.has_float64 and all(
+        each.type.format or each.type.bits < 64 for each in blocks
+    )
+    allowed = judge.sure.narrowed(
+        *((1, 0, _LARGEST) if is_exact else (_MARGIN, _NEGLIGIBLE, _LARGEST))
+    ).at(xp.abs(e))
+    error = xp.abs(a - e)
+    is_near = (error <= allowed if is_exact else error < allowed) & (error < math.inf)
+    return [xp.all(is_near | (a == e) | judge.accepts_nan(xp.isnan(a), xp.isnan(e)))]
 
 
 def _task_passes(judge: Judge, region: Region, arrays: Sequence[Array]) -> bool:

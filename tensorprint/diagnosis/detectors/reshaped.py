@@ -11,7 +11,6 @@ from tensorprint import nditer
 from tensorprint.comparison.criteria import Matchup
 from tensorprint.diagnosis.detectors.permuted import axis_orders, transposition
 from tensorprint.diagnosis.evidence import (
-    EXHAUSTIVE_SIZE,
     FAIR_SAMPLE,
 )
 from tensorprint.diagnosis.findings import Cause, Diagnosis
@@ -20,7 +19,7 @@ from tensorprint.diagnosis.fitting.moves import (
     Origin,
     transposed,
 )
-from tensorprint.diagnosis.reader import Reader
+from tensorprint.diagnosis.reader import EXHAUSTIVE_SIZE, Reader
 from tensorprint.formatting import text
 from tensorprint.nditer import Shape
 

@@ -18,7 +18,6 @@ from tensorprint.diagnosis.answers import (
 )
 from tensorprint.diagnosis.cloud import Cloud
 from tensorprint.diagnosis.evidence import (
-    EXHAUSTIVE_SIZE,
     GLANCE,
     Evidence,
 )
@@ -32,6 +31,7 @@ from tensorprint.diagnosis.fitting.moves import (
     chained,
     could_be_moved,
 )
+from tensorprint.diagnosis.reader import EXHAUSTIVE_SIZE
 from tensorprint.dtypes import Array
 from tensorprint.nditer import Shape
 
@@ -65,7 +65,8 @@ def detect_far(evidence: Evidence) -> Answer:
     """A roll of any length in a large tensor. It scans whole lines, so it comes late."""
     if evidence.is_exhaustive or not could_be_moved(evidence):
         return REFUTED  # as far as this search goes: `detect` answers for the rest
-    lines = [(shape, axis) for shape, axis in _lines(evidence) if shape[axis] > 2 * _REACH]
+    longest = _SCAN if evidence.reader.is_rationed else evidence.size
+    lines = [(s, axis) for s, axis in _lines(evidence) if 2 * _REACH < s[axis] <= longest]
     found = (_moves_on_line(evidence, *line, _scanned_steps(evidence, *line)) for line in lines)
     return best_move(evidence, itertools.chain.from_iterable(found))
 

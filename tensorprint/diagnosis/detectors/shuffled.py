@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -26,6 +28,7 @@ from tensorprint.diagnosis.fitting.index_maps import divisors
 from tensorprint.diagnosis.fitting.moves import (
     could_be_moved,
 )
+from tensorprint.diagnosis.reader import OverBudgetError
 from tensorprint.dtypes import Array
 from tensorprint.nditer import Region, Shape
 from tensorprint.sources import passes
@@ -36,7 +39,7 @@ _FAR = 8  # Noise, too, sorts away: so errors must be over 1/8 of the values' ow
 _FEWEST_ESTIMATED = 32  # values, to estimate those two from
 _ALL_BUT_EXACT = 1e-3  # of the errors: with fewer values, the sorted ones must be this near
 _SAMPLED_BLOCKS = 4
-_MIX = (np.uint64(0x9E3779B97F4A7C15), np.uint64(32))
+_MIXER = 0x9E3779B97F4A7C15 - 2**64  # odd, and with no pattern in its bits
 
 
 def detect(evidence: Evidence) -> Answer:
@@ -97,24 +100,28 @@ def _hashes_alike(evidence: Evidence) -> bool:
     if evidence.is_complex or evidence.types[0] != evidence.types[1] or evidence.types[0].bits > 64:
         return False
     evidence.reader.charge(evidence.size)
-    return not passes.run(evidence.reader.sources[:2], _hash_difference, _total) % 2**64
+    sides = evidence.reader.sources[:2]
+    return not passes.reduced(sides, _hashes, _difference, lambda parts: sum(parts)) % 2**64
 
 
-def _total(parts: Sequence[int]) -> int:
-    return sum(parts)
+def _hashes(xp: Any, region: Region, arrays: Sequence[Any]) -> list[Any]:
+    """Sums of scrambled bits, which no order changes and any other change does."""
+    totals = []
+    for side in arrays:
+        is_float = xp.isdtype(side.dtype, "real floating")
+        mixed = xp.astype(
+            side.view(getattr(xp, f"int{xp.finfo(side.dtype).bits}")) if is_float else side,
+            xp.int64,
+        )
+        for _ in range(2):
+            mixed *= _MIXER
+            mixed ^= mixed >> 32
+        totals.append(xp.sum(mixed))
+    return totals
 
 
-def _hash_difference(region: Region, arrays: Sequence[Array]) -> int:
-    """A sum of scrambled bits, which no order changes and any other change does."""
-    total = 0
-    for _, sides in passes.flat_blocks(region, arrays):
-        for sign, side in zip((1, -1), sides, strict=True):
-            mixed = dtypes.codes(side).astype(np.uint64)
-            for _ in range(2):
-                mixed *= _MIX[0]
-                mixed ^= mixed >> _MIX[1]
-            total += sign * int(mixed.sum())
-    return total
+def _difference(region: Region, totals: Sequence[Array]) -> int:
+    return int(totals[0]) - int(totals[1])
 
 
 def _is_telling(evidence: Evidence) -> bool:
@@ -138,15 +145,15 @@ def _extent(evidence: Evidence) -> Shape:
                 return False
         return not evidence.is_exhaustive or _all_blocks_alike(evidence, block)
 
-    for axis in evidence.long_axes:
-        length = evidence.shape[axis]
-        for size in sorted(
-            {*divisors(length)[:-1], *(2**n for n in range((length - 1).bit_length()))}
-        ):
-            block = (*extent[:axis], size, *extent[axis + 1 :])
-            if 1 < math.prod(block) <= _SORTED_SIZE and holds(block):
-                extent[axis] = size
-                break
+    with contextlib.suppress(OverBudgetError):  # A wider extent is still true.
+        for axis in evidence.long_axes:
+            length = evidence.shape[axis]
+            powers = (2**n for n in range((length - 1).bit_length()))
+            for size in sorted({*divisors(length)[:-1], *powers}):
+                block = (*extent[:axis], size, *extent[axis + 1 :])
+                if 1 < math.prod(block) <= _SORTED_SIZE and holds(block):
+                    extent[axis] = size
+                    break
     return tuple(extent)
 
 

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from tensorprint import nditer
 from tensorprint.diagnosis.answers import (
     REFUTED,
+    TOO_COSTLY,
     Answer,
     Claim,
     together,
@@ -24,6 +25,8 @@ from tensorprint.diagnosis.fitting.moves import (
 )
 from tensorprint.nditer import Shape
 
+# A formula moves half of the values or more. For far fewer, the reads of a device are better kept.
+_WIDESPREAD = 0.05
 _OPENING = "actual holds expected's values in another order"
 
 
@@ -31,6 +34,11 @@ def detect(evidence: Evidence) -> Answer:
     """It refutes only these orders. `shuffled` answers for all."""
     if not could_be_moved(evidence):
         return REFUTED
+    expected = evidence.outcome.expected
+    if evidence.reader.is_rationed and evidence.total < _WIDESPREAD * (
+        expected.size - expected.zeros
+    ):
+        return TOO_COSTLY
     answer = best_move(evidence, _transposed(evidence))
     return (
         answer

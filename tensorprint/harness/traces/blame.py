@@ -54,7 +54,7 @@ class Blame:
         ]
         self._trusts_names = 2 * sum(named) > len(named) or not named
         self._kin: dict[Hashable, list[Value]] = defaultdict(list)
-        for value in (each for each in self._actual.values if each.is_output):
+        for value in self._actual.values:
             self._kin[self._role(value)].append(value)
         self.counterparts = functools.cache(self._counterparts)
 
@@ -64,6 +64,51 @@ class Blame:
                 self.counterparts(value)
             ) > len(parts):
                 agreement.near[value] = self._sound.pop(value)
+
+        for value in self._actual.values:
+            if value not in self._sound and (parts := self._with_other_columns(value)):
+                self._sound[value] = parts
+                self._claims[parts[0].link.expected].append(
+                    parts[0].link.expected_view._replace(order=None)
+                )
+                self.counterparts.cache_clear()
+
+    def _with_other_columns(self, value: Value) -> list[Measured]:
+        """A projection whose columns are the reference's in another order, as for another rotary layout."""
+        if not (
+            value.is_output
+            and self._steps[value.first_step].weights
+            and self._has_sound_inputs(value)
+        ):
+            return []
+        links = list(self._by_job(value))
+        error = (
+            links[0].error_by_columns()
+            if len(links) == 1 and links[0].distance >= UNRELATED / 2
+            else None
+        )
+        return (
+            [Measured(links[0], error)]
+            if error and self._agreement.allowances[value].excess(error) <= 1
+            else []
+        )
+
+    def _drifts(self) -> set[Value]:
+        """Long runs of values that each resemble a counterpart and miss it. No recovery excuses those."""
+        found: set[Value] = set()
+
+        def misses(value: Value) -> bool:
+            near = self._agreement.near.get(value, ())
+            return any(
+                link.expected not in self._claims and link.size == value.size for link, _ in near
+            )
+
+        telling = (value for value in self._actual.values if not value.is_plain)
+        for _, run in itertools.groupby(telling, self._sound.__contains__):
+            missing = [value for value in run if value not in self._sound and misses(value)]
+            if len(missing) >= _RECOVERED and self._is_off(missing[0], _CLEARLY):
+                found.update(missing)
+        return found
 
     def fault(self) -> Fault | None:
         harmless = self._harmless()
@@ -124,12 +169,16 @@ class Blame:
 
     def _harmless(self) -> set[Value]:
         """From the last to the first, since each depends on what came of it."""
-        harmless, streak, is_clear = set(), 0, True
+        harmless, streak, is_clear, drifts = set(), 0, True, self._drifts()
         for value in self._actual.values[::-1]:
             if value in self._sound and not self._is_in_the_wrong_place(value):
                 harmless.add(value)
                 streak += not value.is_plain
-            elif self._recovers(value, harmless, streak, is_clear) and not self._stands_out(value):
+            elif (
+                value not in drifts
+                and self._recovers(value, harmless, streak, is_clear)
+                and not self._stands_out(value)
+            ):
                 harmless.add(value)
             elif not value.is_plain or value.is_output:
                 streak, is_clear = 0, False
@@ -203,10 +252,10 @@ class Blame:
             return False
         return self._is_off(value)
 
-    def _is_off(self, value: Value) -> bool:
+    def _is_off(self, value: Value, times: float = 1) -> bool:
         allowed = self._agreement.allowances[value]
         return any(
-            error.worst if value.format is None else allowed.excess(error) > 1
+            error.worst if value.format is None else allowed.excess(error) > times
             for _, error in self.counterparts(value)
         )
 
@@ -230,7 +279,7 @@ class Blame:
             re.sub(r"\d+", "*", step.path),
             step.kind,
             step.weights,
-            value.name.rpartition("[")[2] * ("[" in value.name),
+            re.sub(r"#\d+", "", value.name.removeprefix(step.path)),
         )
 
     def _inputs(self, step: int) -> list[Value]:
@@ -493,7 +542,13 @@ class Blame:
             if job.weights * parts[0].link.size == own.weights * other.size
         ]
         first = [each[0] for each in wanted if each and each[0].size == inputs[0].size]
-        return first[-1] if first and not set(first) & set(self._partners(inputs[0])) else None
+        # A step that adds a residual first is given the parts of that input, and returns it.
+        held = {
+            partner
+            for each in (*inputs, *self._actual.named(own.outputs))
+            for partner in self._partners(each)
+        }
+        return first[-1] if first and not set(first) & held else None
 
     def _misordered(self, step: int, value: Value) -> Value | None:
         """A fused value that the step worked on, with its parts in another order than the reference
@@ -506,15 +561,16 @@ class Blame:
             ]  # by earlier layers
             order, _ = layout = self._layout(fused)
             if (
-                len(order) > 1
-                and fused.is_output
+                fused in self._sound
+                and fused.maker is not None
                 and (layout not in proven if proven else order != sorted(order))
             ):
                 return fused
         return None
 
-    def _layout(self, fused: Value) -> tuple[list[int], set[int]]:
+    def _layout(self, fused: Value) -> tuple[list[int], set[Hashable]]:
         parts = [each.link for each in self._sound.get(fused, ())]
         return np.argsort([link.expected.number for link in parts]).tolist(), {
-            link.actual_view.groups for link in parts
+            (link.actual_view.groups, link.actual_view.order, link.expected_view.order)
+            for link in parts
         }

@@ -144,7 +144,7 @@ def _judged(agreement: Agreement) -> TraceRun:
         rerouted=len(agreement.rerouted),
     )
     if fault is not None:
-        parts = _in_order(fault.parts) if fault.swapped else fault.parts
+        parts = _in_order(fault.parts) if fault.swapped and fault.parts[1:] else fault.parts
         pairing = _pairing(fault.value, parts, False) if parts else None
         pairs |= {fault.value: pairing} if pairing else {}
         run = run._replace(

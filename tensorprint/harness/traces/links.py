@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tensorprint import nditer
 from tensorprint.comparison.by_value.aspects import WHOLE, Aspect, pieces, reorderings
 from tensorprint.dtypes import Array
 from tensorprint.harness.traces.values import SAMPLE, Flow, Value, comparable, unmasked
@@ -23,6 +24,7 @@ _WINDOW = (
 )
 _LEAST_ROW = 32  # elements: over fewer, the error of a row is mostly chance
 _NEGLIGIBLE = 0.2  # of the usual row: a ReLU may leave or take so much
+_LEAST_COLUMN = 6
 _UPPER = 0.9
 _TRIED = 2  # of the nearest samples get an exact look
 
@@ -65,7 +67,21 @@ class Link(NamedTuple):
         return math.prod(self.actual_view.shape_of(self.actual.shape))
 
     def error(self) -> Error:
-        actual, expected = unmasked(*map(comparable, self.arrays()))
+        return self._error_of(*unmasked(*map(comparable, self.arrays())))
+
+    def error_by_columns(self) -> Error | None:
+        """With each of some columns against its nearest; None with too few rows to tell one by."""
+        actual, expected = (
+            comparable(each).reshape(-1, each.shape[-1])[:SAMPLE] for each in self.arrays()
+        )
+        if len(actual) < _LEAST_COLUMN:
+            return None
+        actual = actual[:, nditer.scattered(actual.shape[1], SAMPLE)]
+        nearest = ((expected**2).sum(0) - 2 * actual.T @ expected).argmin(1)
+        return self._error_of(actual, expected[:, nearest])
+
+    @staticmethod
+    def _error_of(actual: Array, expected: Array) -> Error:
         width = next(
             (n for n in itertools.accumulate(actual.shape[::-1], operator.mul) if n >= _LEAST_ROW),
             actual.size,

@@ -1,16 +1,19 @@
-"""JAX arrays. No arithmetic is done in JAX, which narrows types and flushes subnormals."""
+"""JAX arrays. Work on one accelerator stays there; on the CPU, NumPy does it."""
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import jax
 import numpy as np
 
-from tensorprint import nditer
+from tensorprint import dtypes, nditer
 from tensorprint.dtypes import Array
 from tensorprint.nditer import Region
 from tensorprint.sources.base import Absent, ArraySource, Source
+from tensorprint.sources.devices import Device
 
 
 def adapt(array: Any) -> Source:
@@ -24,7 +27,7 @@ def adapt(array: Any) -> Source:
     devices = array.devices()
     if len(devices) == 1 and _on_host(array):
         return ArraySource(np.asarray(array), storage)
-    return _Sharded(array, storage)
+    return (_OnOneDevice if len(devices) == 1 else _Sharded)(array, storage)
 
 
 def _why_absent(array: Any) -> str | None:
@@ -47,6 +50,8 @@ def _on_host(array: Any) -> bool:
 
 class _Sharded(Source):
     """Read shard by shard: indexing compiles for each shape, and np.asarray gathers it all."""
+
+    may_be_masked = False
 
     def __init__(self, array: Any, storage: str | None) -> None:
         self.shape, self.dtype, self.storage = array.shape, np.dtype(array.dtype), storage
@@ -76,3 +81,43 @@ class _Sharded(Source):
                     )
                 values[tuple(target for target, _ in overlaps)] = piece
         return values
+
+
+class _OnOneDevice(_Sharded):
+    def __init__(self, array: Any, storage: str | None) -> None:
+        super().__init__(array, storage)
+        self._array = array
+
+    def take(self, flat: Array) -> Array:
+        # Padded to a power of two, since each new length is compiled anew.
+        padded = np.resize(flat, 1 << flat.size.bit_length())
+        with jax.ensure_compile_time_eval(), jax.enable_x64(True):
+            return np.asarray(self._array[tuple(nditer.unravel_all(padded, self.shape))])[
+                : flat.size
+            ]
+
+    def on_device(self) -> Device | None:
+        described = dtypes.info(self.dtype)
+        return _JaxDevice(self._array) if described.bits >= 8 or described.kind == "bool" else None
+
+
+class _JaxDevice(Device):
+    keeps_subnormals = False
+
+    def __init__(self, array: Any) -> None:
+        self._array, self.xp, (self.place,) = array, jax.numpy, array.devices()
+        self.has_float64 = self.place.platform in ("cpu", "gpu")
+
+    def codes(self, region: Region) -> Any:
+        return self._array[region].view(f"i{self._array.dtype.itemsize}")
+
+    def put(self, values: Array) -> Any:
+        return jax.device_put(values, self.place)
+
+    def get(self, values: Any) -> Array:
+        return np.asarray(values)
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        with jax.ensure_compile_time_eval(), jax.enable_x64(True), jax.default_device(self.place):
+            yield

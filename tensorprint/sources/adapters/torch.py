@@ -6,6 +6,7 @@ import contextlib
 import functools
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -16,12 +17,12 @@ from tensorprint.descriptor import MAX_RANK
 from tensorprint.dtypes import Array, DType
 from tensorprint.errors import TensorPrintError, first_line
 from tensorprint.nditer import Region
-from tensorprint.sources.base import Absent, ArraySource, Source, Within, masked
+from tensorprint.sources.base import Absent, ArraySource, Source, masked
+from tensorprint.sources.devices import Device
 from tensorprint.sources.views import Masked, unpacked
 
 _CARRIERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
-_SCREENING_DEVICES = ("cuda", "cpu")  # They have float64, and keep subnormals.
-_SCREEN_SIZE = 2**20
+_SIGNED = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _PACKED_FP4 = "torch.float4_e2m1fn_x2"
 
 
@@ -121,6 +122,8 @@ def _as_numpy(tensor: Any, dtype: DType) -> Array:
 class DeviceTensor(Source):
     """A dense tensor that is cut where it lives; the pieces cross to the host in one copy."""
 
+    may_be_masked = False
+
     def __init__(self, tensor: Any) -> None:
         self.tensor, self.shape, self.device = tensor, tuple(tensor.shape), _device(tensor)
         self.strides = tensor.stride() if tensor.layout == torch.strided else None
@@ -152,31 +155,46 @@ class DeviceTensor(Source):
             index = torch.from_numpy(np.stack(nditer.unravel_all(flat, self.shape)))
             return _as_numpy(_carried(self.tensor)[tuple(index.to(self.tensor.device))], self.dtype)
 
-    def regions_in_doubt(self, expected: Source, within: Within) -> list[Region] | None:
-        if type(self) is not DeviceTensor or type(expected) is not DeviceTensor:
-            return None
-        kinds = {dtypes.info(side.dtype).kind for side in (self, expected)}
-        device = self.tensor.device
-        if device != expected.tensor.device or device.type not in _SCREENING_DEVICES:
-            return None
-        if kinds != {"float"} and (self.dtype != expected.dtype or self.storage):
-            return None
-        block = nditer.block_shape(self.shape, _SCREEN_SIZE, [self.order, expected.order])
-        regions = list(nditer.blocks(self.shape, block, self.order))
+    def part(self, region: Region) -> Source:
         with _plain_torch():
-            verdicts = [_all_close(self.cut(r), expected.cut(r), within) for r in regions]
-            # Fetched together: each fetch would wait for the device.
-            passed = torch.stack(verdicts).tolist() if verdicts else []
-        return [region for region, close in zip(regions, passed, strict=True) if not close]
+            return (
+                DeviceTensor(self.cut(region))
+                if type(self) is DeviceTensor
+                else super().part(region)
+            )
+
+    def on_device(self) -> Device | None:
+        is_dense = type(self) is DeviceTensor and self.tensor.element_size() in _SIGNED
+        return _TorchDevice(self) if self.device and is_dense else None
 
 
-def _all_close(actual: Any, expected: Any, within: Within) -> Any:
-    """True only if the host would agree. Integers and complex numbers must be equal."""
-    if actual.is_complex():
-        return (actual.to(torch.complex128) == expected.to(torch.complex128)).all()
-    if not actual.is_floating_point():
-        return (_carried(actual) == _carried(expected)).all()
-    return within(actual.double(), expected.double()).all()
+class _TorchDevice(Device):
+    def __init__(self, source: DeviceTensor) -> None:
+        import array_api_compat.torch
+
+        self._source, self.xp, self.place = source, array_api_compat.torch, source.tensor.device
+        self.has_float64 = _has_float64(self.place)
+        self.keeps_subnormals = self.place.type not in ("mps", "xla")
+
+    def codes(self, region: Region) -> Any:
+        return _carried(self._source.cut(region)).view(_SIGNED[self._source.dtype.itemsize])
+
+    def put(self, values: Array) -> Any:
+        return torch.from_numpy(values).to(self.place)
+
+    def get(self, values: Any) -> Array:
+        return np.from_dlpack(values.cpu())
+
+    def active(self) -> AbstractContextManager[object]:
+        return _plain_torch()
+
+
+@functools.cache
+def _has_float64(device: Any) -> bool:
+    """MPS has none, nor have some Intel GPUs, and a TPU's is not IEEE's."""
+    if device.type == "xpu":
+        return bool(torch.xpu.get_device_properties(device).has_fp64)
+    return device.type not in ("mps", "xla")
 
 
 class _Quantized(DeviceTensor):

@@ -91,6 +91,7 @@ class StoredSource(Source):
     """Elements laid out from `offset` on; with `packed_bits`, a bit stream filled from the low end."""
 
     thread_safe = is_lazy = True
+    may_be_masked = False
 
     def __init__(
         self, store: Store, layout: Layout, offset: int = 0, packed_bits: int | None = None
