@@ -6,8 +6,10 @@ BIN := .venv/bin
 demo: .venv/core.stamp
 	$(BIN)/python examples/tour.py
 
+# The pretend device would pass for the accelerator in every other test, so it gets its own run.
 test: .venv/dev.stamp .venv/oracle.stamp
 	$(BIN)/python -m pytest -n auto --maxprocesses 4
+	$(BIN)/python -m pytest -n auto --maxprocesses 4 tests/devices/test_devices.py
 
 lint: .venv/dev.stamp
 	$(BIN)/ruff check .

@@ -62,6 +62,7 @@ def main() -> None:
     passes("float32, both transposed", actual.T, expected.T, 1.3e-6, 1e-5)
     passes("float32, one transposed", np.asfortranarray(actual), expected, 1.3e-6, 1e-5)
     passes("16 elements", actual[0, :16], expected[0, :16], 1.3e-6, 1e-5)
+    passes("1000 elements", actual[0, :1000], expected[0, :1000], 1.3e-6, 1e-5)
     fails("float32 tail", with_zero_tail(actual), expected, 1.3e-6, 1e-5)
     fails("float32 all", actual[::-1, ::-1].copy() + expected, expected, 1.3e-6, 1e-5)
     fails("transposed tail", with_zero_tail(actual.T), expected.T, 1.3e-6, 1e-5)

@@ -10,6 +10,7 @@ from tensorprint.api.calls import destination, untraced, write
 from tensorprint.api.examining import Prepared
 from tensorprint.api.results import Comparison, MismatchError
 from tensorprint.comparison.criteria import Criteria, Matchup, prepare
+from tensorprint.comparison.fast.screen import arrays_surely_pass
 from tensorprint.comparison.listing import mismatching_values
 from tensorprint.comparison.rules import Rule, Tolerance
 from tensorprint.config import TensorPrintConfig, resolve
@@ -78,7 +79,10 @@ def assert_close(
     """
     __tracebackhide__ = True
     criteria = Criteria.checked(rule, rtol, atol, equal_nan, check_dtype, outliers, broadcast)
-    config, prepared = resolve(config, {}), Prepared.of(actual, expected, criteria)
+    config = resolve(config, {})
+    if arrays_surely_pass(actual, expected, criteria):
+        return
+    prepared = Prepared.of(actual, expected, criteria)
     if not prepared.surely_passes():
         raise_unless_ok(Comparison._of(prepared.examined(diagnose=diagnose)), msg, config)
 

@@ -56,7 +56,12 @@ def view(*args: Any, config: TensorPrintConfig | None = None, **options: Any) ->
     """
     name, tensor, config = named_arguments(args, config, options)
     source = as_source(tensor)
-    page = _page(name, glance(source, read_all=True), config, Choice(given=options.keys()))
+    page = _page(
+        name,
+        glance(source, config.float_precision, read_all=True),
+        config,
+        Choice(given=options.keys()),
+    )
     plain = dataclasses.replace(_bounded(source, config), show_indices=config.show_indices)
     return View(page, "".join(table_text(Table(name, source, plain), color=False)))
 
@@ -87,7 +92,7 @@ def _shown(thing: Thing, config: TensorPrintConfig, choice: Choice) -> View:
     lines, source = lines_of([thing], config, choice, color=False), resolved(thing.value)
     page = html.fragment(html.preformatted(lines))
     if isinstance(source, Source) and source.size > 1 and not (choice.top or source.dtype.names):
-        page = _page(thing.name, glance(source), config, choice)
+        page = _page(thing.name, glance(source, config.float_precision), config, choice)
     return View(page, styles.to_text(lines, color=False))
 
 

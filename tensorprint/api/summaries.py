@@ -17,6 +17,7 @@ from tensorprint.reports.summaries import summary_line, tensor_table
 from tensorprint.sources.base import Absent, Source
 from tensorprint.sources.readers.files import Refused
 from tensorprint.sources.resolve import as_leaf_source, as_source, is_tensor
+from tensorprint.summary.moments import effort_to_show
 from tensorprint.summary.profile import Profile
 from tensorprint.summary.statistics import statistics
 
@@ -67,10 +68,13 @@ def format_summary(*args: Any, config: TensorPrintConfig | None = None, **option
     return styles.to_text(_lines(name, tree, config), styles.wants_color(config, None))
 
 
-def summary_or_absent(source: Source) -> Summary | Absent:
+def _summary_or_absent(source: Source, config: TensorPrintConfig) -> Summary | Absent:
     """For printing, which must not be what crashes the user's program."""
     try:
-        return source if isinstance(source, Refused) else summarize(source)
+        if isinstance(source, Refused):
+            return source
+        values = source.with_values()
+        return Summary._of(values, statistics(values, effort_to_show(config.float_precision)))
     except Exception as error:
         if isinstance(error, NoDataError) and isinstance(source, Absent):
             return source
@@ -83,7 +87,7 @@ def summary_or_absent(source: Source) -> Summary | Absent:
 def summary_table(
     sources: Mapping[str, Source], config: TensorPrintConfig, *, sizes: bool
 ) -> list[Line]:
-    results = {name: summary_or_absent(source) for name, source in sources.items()}
+    results = {name: _summary_or_absent(source, config) for name, source in sources.items()}
     profiles = {name: each for name, each in results.items() if isinstance(each, Summary)}
     absent = {name: each for name, each in results.items() if isinstance(each, Absent)}
     return tensor_table({**sources, **absent}, profiles, config, sizes=sizes)
@@ -91,7 +95,7 @@ def summary_table(
 
 def _lines(name: str | None, tree: object, config: TensorPrintConfig) -> list[Line]:
     if trees.children(tree, is_tensor, objects=True) is None:
-        return [summary_line(name, summary_or_absent(as_source(tree)), config)]
+        return [summary_line(name, _summary_or_absent(as_source(tree), config), config)]
     sources = {
         path: as_leaf_source(leaf)
         for path, leaf in trees.leaves(tree, is_tensor, objects=True).items()

@@ -46,13 +46,10 @@ class Criteria(NamedTuple):
             if rule is not None:
                 raise BadValueError(f"both {rule!r} and rtol or atol were given; keep one")
             rule = Tolerance(0 if rtol is None else rtol, 0 if atol is None else atol)
-        for name, flag in (
-            ("equal_nan", equal_nan),
-            ("check_dtype", check_dtype),
-            ("broadcast", broadcast),
-        ):
-            if getattr(flag, "ndim", 0):
-                raise BadTypeError(f"{name} must be True or False, not an array")
+        if not bool is type(equal_nan) is type(check_dtype) is type(broadcast):
+            flags = {"equal_nan": equal_nan, "check_dtype": check_dtype, "broadcast": broadcast}
+            if arrays := [name for name, flag in flags.items() if getattr(flag, "ndim", 0)]:
+                raise BadTypeError(f"{arrays[0]} must be True or False, not an array")
         if getattr(outliers, "ndim", 0) or outliers != 0:
             is_count = isinstance(outliers, numbers.Integral)
             is_number = isinstance(outliers, numbers.Real) and not isinstance(outliers, bool)

@@ -87,7 +87,7 @@ def locate(
     counts, flat_bad = np.zeros((2, *grid.shape), np.int64), bad.reshape(-1)
     total = int(np.count_nonzero(flat_bad))
     rate = min(1.0, SAMPLE_SIZE / total)
-    if total * 64 <= bad.size or rate == 1:
+    if total * 16 * max(bad.ndim, 4) <= bad.size or rate == 1:
         found = np.flatnonzero(flat_bad)
         earliest, chosen = found[:LISTED], found[nditer.scattered(total, SAMPLE_SIZE)]
         extents = [(along.min(), along.max()) for along in nditer.unravel_all(found, bad.shape)]

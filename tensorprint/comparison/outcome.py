@@ -63,7 +63,7 @@ class Element:
     index: Index
     actual: Patch
     expected: Patch
-    errors: tuple[Any, float, int] | None  # absolute, relative and in ulp, for finite numbers
+    errors: tuple[Any, float, int] | None  # absolute, relative and in ulp, for a finite worst
     bound: str | None
 
 
@@ -246,7 +246,7 @@ def _details(matchup: Matchup, found: Measurement) -> dict[str, Any]:
     regions.append(_window(indices[worst], shape, _WINDOW_ROWS if is_cheap else 1))
     *singles, window = zip(*(source.read_many(regions) for source in matchup.sources), strict=True)
     elements = {
-        flat: _element(matchup, index, region, arrays)
+        flat: _element(matchup, index, region, arrays, flat in (worst, finite))
         for (flat, index), region, arrays in zip(indices.items(), regions, singles, strict=False)
     }
     actual, expected = (Patch.of(regions[-1], side) for side in window[:2])
@@ -261,8 +261,12 @@ def _details(matchup: Matchup, found: Measurement) -> dict[str, Any]:
     }
 
 
-def _element(matchup: Matchup, index: Index, region: Region, arrays: tuple[Array, ...]) -> Element:
+def _element(
+    matchup: Matchup, index: Index, region: Region, arrays: tuple[Array, ...], is_worst: bool
+) -> Element:
     actual, expected = (Patch.of(region, side) for side in arrays[:2])
+    if not is_worst:
+        return Element(index, actual, expected, None, None)
     flat = [np.asarray(each).ravel() for each in arrays]
     with np.errstate(all="ignore"):
         pair, errors = Pair(flat[0], flat[1], flat[2:]), None

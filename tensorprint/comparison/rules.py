@@ -34,6 +34,10 @@ class Rule:
     def _bind(self, actual: Source, expected: Source, equal_nan: bool) -> Judge:
         raise NotImplementedError
 
+    def _for_any_tensors(self, equal_nan: bool) -> Judge | None:
+        """Its judge, if that is at hand and needs no look at the tensors."""
+        return None
+
     def _flags(self) -> list[str] | None:
         """The same rule as flags of the command, if it has any."""
         return None
@@ -41,6 +45,8 @@ class Rule:
 
 def _check_amount(rule: Rule, name: str, *, whole: bool = False, finite: bool = False) -> None:
     value = getattr(rule, name)
+    if type(value) in (int, int if whole else float) and 0 <= value < 1e308:
+        return
     if isinstance(value, np.generic) or getattr(value, "shape", None) == ():
         value = value.item()
     if isinstance(value, bool) or not isinstance(
@@ -73,11 +79,19 @@ class Tolerance(Rule):
         _check_amount(self, "atol")
 
     def _bind(self, actual: Source, expected: Source, equal_nan: bool) -> Judge:
-        name = f"rtol={_amount_text(self.rtol)}, atol={_amount_text(self.atol)}"
-        return WithinAllowance(name, equal_nan, Allowance(self.rtol, self.atol))
+        return self._for_any_tensors(equal_nan)
+
+    def _for_any_tensors(self, equal_nan: bool) -> Judge:
+        return _tolerance_judge(self.rtol, self.atol, equal_nan)
 
     def _flags(self) -> list[str]:
         return [f"--rtol={self.rtol}", f"--atol={self.atol}"]
+
+
+@functools.lru_cache(64, typed=True)
+def _tolerance_judge(rtol: float, atol: float, equal_nan: bool) -> Judge:
+    name = f"rtol={_amount_text(rtol)}, atol={_amount_text(atol)}"
+    return WithinAllowance(name, equal_nan, Allowance(rtol, atol))
 
 
 @dataclasses.dataclass(frozen=True)

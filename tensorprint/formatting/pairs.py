@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import decimal
 import math
 from collections.abc import Callable, Iterable
-from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ from tensorprint.sources.base import split_mask
 Writer = Callable[[Any, int], str]  # (a finite float, digits) -> its text
 _MOST_DIGITS = 40
 _MOST_COLUMN_DECIMALS = 9
+_GAPS = decimal.Context(prec=400, traps=[decimal.InvalidOperation])  # longer than any text of ours
 
 
 class PairFormat:
@@ -173,10 +174,11 @@ def _misleading(pair: tuple[Any, Any], texts: tuple[str, str]) -> bool:
     if not all(type(value) in (int, float) and abs(value) < math.inf for value in pair):
         return False
     try:
-        shown, real = (Fraction(left) - Fraction(right) for left, right in (texts, pair))
-    except ValueError:  # A huge integer, cut short.
+        shown = _GAPS.subtract(*map(_GAPS.create_decimal, texts))
+    except decimal.InvalidOperation:  # A huge integer, cut short.
         return False
-    return bool(real) and abs(shown - real) > abs(real) / 2
+    real = _GAPS.subtract(*map(decimal.Decimal.from_float, pair))
+    return bool(real) and not 0.5 <= float(_GAPS.divide(shown, real)) <= 1.5
 
 
 def _unsigned(text: str) -> str:

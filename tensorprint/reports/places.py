@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 
@@ -50,6 +51,7 @@ def neighbourhood(
     )
     centre, available = outcome.worst.index[axes.drawn[-1]] - actual.region[-1].start, bad.shape[1]
 
+    @functools.cache
     def tables(count: int) -> tuple[list[Line], list[Line]]:
         columns = nditer.Shown.around(available, count, centre).head
         return _table("actual", actual, left, bad, columns), _table(

@@ -127,7 +127,7 @@ def _tensor(
             lines += _tensor(f".{key}", field, fitting(config, field.shape), choice, room, color)
         return lines
     try:
-        return brief(name, glance(source), config, choice, height, color)
+        return brief(name, glance(source, config.float_precision), config, choice, height, color)
     except (BadIndexError, BadTypeError, BadValueError):  # The call is wrong, and not the value.
         raise
     except Exception as error:
@@ -154,7 +154,9 @@ def _tree(
     profiles, masks = {}, set()
     for path, source in sources.items():
         seen = (
-            Glance(source) if is_too_large and source.is_lazy else glance(source, with_notes=False)
+            Glance(source)
+            if is_too_large and source.is_lazy
+            else glance(source, config.float_precision, with_notes=False)
         )
         sources[path] = seen.source
         if (profile := seen.profile) is not None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import os
 import threading
@@ -217,7 +218,7 @@ def reduced(
 
     It gets widened values, with masked ones as 0. `gather` gets its results, on the host.
     """
-    on_host = _HostReduction(reduction, gather)
+    on_host = functools.partial(_reduced_here, reduction, gather, merge)
     if (device := devices.device_for(sources)) is None:
         return run(sources, on_host, merge, until=until)
 
@@ -252,15 +253,23 @@ def on_device(
     return merge(parts)
 
 
-class _HostReduction:
-    def __init__(
-        self, reduction: Reduction, gather: Callable[[Region, Sequence[Array]], Any]
-    ) -> None:
-        self._reduction, self._gather = reduction, gather
-
-    def __call__(self, region: Region, arrays: Sequence[Array]) -> Any:
+def _reduced_here(
+    reduction: Reduction,
+    gather: Callable[[Region, Sequence[Array]], Partial],
+    merge: Merge[Partial],
+    task: Region,
+    arrays: Sequence[Array],
+) -> Partial:
+    parts, shape = [], arrays[0].shape
+    block = nditer.block_shape(shape, 2 * BLOCK_SIZE, [nditer.memory_order(arrays[0].strides)])
+    for part in nditer.blocks(shape, block):
         filled = []
-        for nth, (data, mask) in enumerate(map(split_mask, arrays)):
-            wide = widen(data, ("actual", "expected")[nth])
+        for name, array in zip(("actual", "expected"), arrays, strict=False):
+            data, mask = split_mask(nditer.part_of(array, part))
+            wide = widen(data, name)
             filled.append(wide if mask is None else np.where(mask, wide.dtype.type(0), wide))
-        return self._gather(region, self._reduction(np, region, filled))
+        region = tuple(
+            slice(t.start + p.start, t.start + p.stop) for t, p in zip(task, part, strict=True)
+        )
+        parts.append(gather(region, reduction(np, region, filled)))
+    return merge(parts)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from tensorprint import dtypes, nditer
 from tensorprint.errors import first_line
 from tensorprint.sources.base import Absent, ArraySource, Source
+from tensorprint.summary.moments import effort_to_show
 from tensorprint.summary.notes import Notes, notes
 from tensorprint.summary.profile import Profile
 from tensorprint.summary.statistics import statistics
@@ -31,7 +32,9 @@ def reading_cost(source: Source) -> float:
     )
 
 
-def glance(source: Source, *, read_all: bool = False, with_notes: bool = True) -> Glance:
+def glance(
+    source: Source, digits: int, *, read_all: bool = False, with_notes: bool = True
+) -> Glance:
     """It never raises: a tensor that cannot be read comes back as absent."""
     if isinstance(source, Absent):
         return Glance(source)
@@ -43,7 +46,7 @@ def glance(source: Source, *, read_all: bool = False, with_notes: bool = True) -
             source.is_lazy and 0 < reading_cost(source) <= 1 and with_notes
         ):  # Once for all the passes.
             values = ArraySource(values.read(nditer.whole(values.shape)))
-        profile = Profile._of(source, statistics(values))
+        profile = Profile._of(source, statistics(values, effort_to_show(digits)))
         is_noted = with_notes and source.size and dtypes.info(values.dtype).kind != "text"
         return Glance(source, profile, notes(values, profile) if is_noted else Notes())
     except Exception as error:

@@ -12,14 +12,17 @@ import numpy as np
 from tensorprint.dtypes import Array
 from tensorprint.scratch import scratch
 
-# "rough" gives just a total that is fit for display, and "exact" one with no rounding at all.
-Effort = Literal["rough", "full", "exact"]
+# "rough" gives just a total that is fit for display, "shown" such squares too, and "exact" a total
+# with no rounding at all.
+Effort = Literal["rough", "shown", "full", "exact"]
 _ROW = 512
 # The error of a sum, in epsilons of the larger of its size and the size that its terms would reach
 # by chance. An estimate with a margin, and no bound: the tests hold it against exact sums.
 _SUM_ERROR = 8
 _SETTLED = 2**13  # A total this many times its doubt has the digits that a report prints.
+_SHOWN_DIGITS = 3
 _QUICK_FROM = 2**14  # elements; below, summing in float32 saves nothing
+_TAME = 1e15  # Up to here, squares and their sums stay within float32's range.
 _WIDEST_POWER = 400  # Beyond 2 to this power, the squares would leave float64's range.
 
 
@@ -59,6 +62,10 @@ class Moments(NamedTuple):
         return float(f"{mean:.{digits}g}")
 
 
+def effort_to_show(digits: int) -> Effort:
+    return "shown" if digits <= _SHOWN_DIGITS else "full"
+
+
 def moments(values: Array, low: Any, high: Any, effort: Effort = "full") -> Moments:
     """The sums of finite real `values` from `low` to `high`."""
     if low == high:
@@ -66,10 +73,17 @@ def moments(values: Array, low: Any, high: Any, effort: Effort = "full") -> Mome
     # Far from zero, the squares would drown the spread: 1e9 + {0, 1}. So measure from `low`.
     pivot = low if (low > 0 and high / 2 < low) or (high < 0 and low / 2 > high) else 0
     reach, is_float = max(abs(high - pivot), abs(low - pivot)), values.dtype.kind == "f"
-    if effort == "rough" and is_float and not pivot and values.size >= _QUICK_FROM:
+    if effort in ("rough", "shown") and is_float and not pivot and values.size >= _QUICK_FROM:
         total = dot(values)
         if math.isfinite(total) and (quick := _summed(total, values, reach)).is_settled:
-            return quick
+            if effort == "rough":
+                return quick
+            # If the mean makes up most of the squares, the spread would be lost in their rounding.
+            if (
+                1 / _TAME < reach < _TAME
+                and 2 * total**2 < (sum_ := dot(values, values)) * values.size
+            ):
+                return quick._replace(squares=exact(sum_))
     work = scratch("moments", values.size, np.result_type(values.dtype, np.float64))
     shifted = values - values.dtype.type(pivot) if pivot and not is_float else values
     work[...] = shifted
@@ -137,8 +151,11 @@ def exact(number: Any) -> Fraction:
 def nearest_float(number: Fraction, *, root: bool = False) -> Any:
     """A fraction or its square root as a float; as a longdouble if it is beyond float's range."""
     half_power = (number.numerator.bit_length() - number.denominator.bit_length()) // 2
-    scaled = float(number / Fraction(4) ** half_power)
+    above, below = number.as_integer_ratio()
+    scaled = (above << max(-2 * half_power, 0)) / (below << max(2 * half_power, 0))
     mantissa, power = (math.sqrt(scaled), half_power) if root else (scaled, 2 * half_power)
+    if abs(power) < _WIDEST_POWER:
+        return math.ldexp(mantissa, power)
     with np.errstate(all="ignore"):
         wide = np.ldexp(np.longdouble(mantissa), power)
     return float(wide) if not number or 0 < abs(float(wide)) < math.inf else wide

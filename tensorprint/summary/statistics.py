@@ -189,9 +189,9 @@ def _task_statistics(
     return merge(parts)
 
 
-def statistics(source: Source) -> Statistics:
+def statistics(source: Source, effort: Effort = "full") -> Statistics:
     """Of all of a source, wherever it lives."""
-    return settled(source, _statistics(source, "full"))
+    return settled(source, _statistics(source, effort))
 
 
 def settled(source: Source, found: Statistics) -> Statistics:

@@ -2,6 +2,7 @@
 
 import bisect
 import functools
+import itertools
 import math
 import re
 from fractions import Fraction
@@ -16,7 +17,7 @@ from support import BF16, NARROW_FLOATS, NUMPY_INTS, as_floats, every_code, fill
 
 import tensorprint as tp
 from tensorprint.comparison.criteria import Criteria, prepare
-from tensorprint.comparison.fast.screen import surely_passes
+from tensorprint.comparison.fast.screen import arrays_surely_pass, surely_passes
 
 TOLERANCES = [
     (0, 0),
@@ -173,3 +174,18 @@ def test_the_screen_on_codes_clears_only_what_passes(dtype, tolerance, rng):
 def test_large_8_bit_blocks_are_widened_two_codes_at_a_time(rng):
     expected = rng.integers(0, 256, 2**17 + 2, np.uint8).view(ml_dtypes.float8_e5m2)
     check(np.roll(expected, 1), expected, 0.5, 0.25)
+
+
+@pytest.mark.parametrize("rtol", [1e-7, 2e-7, 1.3e-6, 1e-3, 0.5, 3])
+@pytest.mark.parametrize("size", [5, 20000])
+def test_the_screen_by_ratios_clears_only_what_passes(rtol, size, rng):
+    for scale in (1, -1e30, 1e-37, 1e-43):
+        expected = ((1 + rng.random(size)) * scale).astype(np.float32)
+        for sign, steps in itertools.product((1, -1), range(-2, 3)):
+            actual = expected.copy()
+            actual[3] = float(expected[3]) * (1 + sign * rtol)
+            actual.view(np.int32)[3] += steps
+            wrong = slow_figures([float(actual[3])], [float(expected[3])], rtol, 0)[0]
+            criteria = Criteria(tp.Tolerance(rtol, 0))
+            assert surely_passes(prepare(actual, expected, criteria)) == (not wrong)
+            assert arrays_surely_pass(actual, expected, criteria) == (not wrong and size == 5)

@@ -1,9 +1,11 @@
 import gc
 import json
 import math
+import os
 import pathlib
 import pickle
 import re
+import threading
 import weakref
 
 import ml_dtypes
@@ -217,3 +219,18 @@ def test_a_path_is_not_compared_as_text(path):
     with pytest.raises(tp.TensorPrintError, match="tp.load"):
         tp.compare(path, path)
     assert tp.compare({"file": path}, {"file": path}).ok
+
+
+@pytest.mark.parametrize("dtype", [np.float32, BF16, np.int8])
+def test_memory_is_bounded_with_axes_of_one_and_a_cause_to_find(dtype, rng):
+    sides = (rng.standard_normal((2, 2**23, 1, 1), np.float32) * 9).astype(dtype)
+    assert peak_bytes(lambda: tp.compare(*sides)) < 64e6
+
+
+@pytest.mark.parametrize(("asked", "threads"), [("1", 1), ("1,4", 1), ("64", 2), ("", 2)])
+def test_threads_obey_the_environment(monkeypatch, small_blocks, asked, threads):
+    monkeypatch.setenv("OMP_NUM_THREADS", asked)
+    started, start = [], threading.Thread.start
+    monkeypatch.setattr(threading.Thread, "start", lambda self: started.append(start(self)))
+    tp.summarize(np.arange(1000.0))
+    assert 1 + len(started) == min(threads, len(os.sched_getaffinity(0)))

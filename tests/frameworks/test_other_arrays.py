@@ -65,7 +65,7 @@ def test_sparse_duplicates_are_summed_but_not_in_place():
     matrix = scipy.sparse.coo_matrix(([1, 2], ([0, 0], [0, 0])), shape=(10**6, 10**6))
     assert tp.format_tensor(matrix).split("\n")[1].split()[0] == "3"
     assert tp.summarize(matrix).max == 3
-    assert "<svg" in tp.view(matrix)._repr_html_()
+    assert "The values are reduced" in tp.view(matrix)._repr_html_()
     assert matrix.nnz == 2
 
 

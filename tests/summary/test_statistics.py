@@ -127,3 +127,12 @@ def test_a_tree_that_contains_itself():
 
 def test_the_mean_reads_differently_from_close_ends():
     assert "max 1000000001  mean 1000000000.5" in tp.format_summary(1e9 + np.array([0, 1]))
+
+
+@pytest.mark.parametrize("centre", [0, 0.9, 30, 1e4])
+@pytest.mark.parametrize("scale", [1, 1e-25, 1e25])
+def test_a_printed_summary_has_the_digits_of_the_full_one(centre, scale, rng):
+    values = ((rng.standard_normal(2**16) + centre) * scale).astype(np.float32)
+    values[0] = 0
+    assert tp.format_summary(values) == str(tp.summarize(values))
+    assert f"std {values.astype(float).std():.9g}" in tp.format_summary(values, float_precision=9)

@@ -15,9 +15,10 @@ import numpy as np
 
 from tensorprint import dtypes, nditer
 from tensorprint.comparison.allowance import Allowance
-from tensorprint.comparison.criteria import Matchup
+from tensorprint.comparison.criteria import Criteria, Matchup
 from tensorprint.comparison.judges import Judge
 from tensorprint.comparison.pair import Pair
+from tensorprint.comparison.rules import default_tolerance
 from tensorprint.dtypes import Array, DType
 from tensorprint.nditer import Region
 from tensorprint.scratch import scratch
@@ -27,7 +28,23 @@ from tensorprint.sources.base import ArraySource
 _MARGIN = 1 - 2.0**-20  # Covers the few roundings of working in float32.
 _NEGLIGIBLE = 1e-30  # A smaller tolerance would lose the margin to underflow, so it counts as 0.
 _LARGEST = 1e38  # within float32's range
+_RATIO_ROUNDING = 2.0**-23  # at most, of a float32 quotient under 2
 _SMALL = 2**12  # elements that are not worth planning a pass for
+_GLANCE_STEP = 16381  # A prime, so that a glance meets every column.
+
+
+def arrays_surely_pass(actual: object, expected: object, criteria: Criteria) -> bool:
+    """`surely_passes` for two small arrays of one kind, where preparing them would be most of the work."""
+    if type(actual) is not np.ndarray or type(expected) is not np.ndarray:
+        return False
+    dtype = actual.dtype
+    is_alike = dtype is expected.dtype and actual.shape == expected.shape
+    if not (
+        is_alike and 0 < actual.size <= _SMALL and dtype.char in "efd?bBhHiIlL" and dtype.isnative
+    ):
+        return False
+    judge = (criteria.rule or default_tolerance(dtype, dtype))._for_any_tensors(criteria.equal_nan)
+    return judge is not None and _block_passes(judge, actual.ravel(), expected.ravel())
 
 
 def surely_passes(matchup: Matchup) -> bool:
@@ -89,32 +106,43 @@ def _task_passes(judge: Judge, region: Region, arrays: Sequence[Array]) -> bool:
             judge.mismatches([nditer.part_of(each, part) for each in arrays]).any()
             for part in parts
         )
-    scale = 2 / max(each.itemsize or 1 for each in arrays)
-    return all(
-        _block_passes(judge, *flat)
-        for _, flat in passes.flat_blocks(region, arrays, max(scale, 0.5))
-    )
+    # Where the orders differ, the blocks are tiles, which must fit the cache to be transposed.
+    is_tiled = len({nditer.memory_order(each.strides) for each in arrays}) > 1
+    scale = (4 if is_tiled else 16) / max(2, *(each.itemsize for each in arrays))
+    return all(_block_passes(judge, *flat) for _, flat in passes.flat_blocks(region, arrays, scale))
 
 
 def _block_passes(judge: Judge, actual: Array, expected: Array) -> bool:
     left, right = dtypes.info(actual.dtype), dtypes.info(expected.dtype)
-    tolerance = judge.sure and judge.sure.narrowed(_MARGIN, _NEGLIGIBLE, _LARGEST)
-    same_type = actual.dtype == expected.dtype
+    tolerance, same_type = judge.sure and _narrowed(judge.sure), actual.dtype == expected.dtype
+    are_floats = tolerance is not None and left.kind == right.kind == "float"
     if same_type and (tolerance is None or left.format is None):
         if left.kind != "text" and _same_bytes(actual, expected):
             return True
-    elif tolerance is not None and left.kind == right.kind == "float":
+    elif tolerance is not None and are_floats:
+        if min(left.bits, right.bits) > 16 and _extremes_are_near(actual, expected, tolerance):
+            return True
         if same_type and left.bits <= 16 and _codes_are_near(actual, expected, tolerance):
             return True
-        doubtful = _doubtful_floats(
-            dtypes.widen(actual, "actual"), dtypes.widen(expected, "expected"), tolerance
-        )
-        if doubtful is None:
-            return True
-        actual, expected = actual[doubtful], expected[doubtful]
     elif same_type and (actual == expected).all():
         return True
-    return not judge(Pair(actual, expected, transient=True)).bad.any()
+    step = max(passes.BLOCK_SIZE // 2, 1)  # What follows takes several wide buffers.
+    for start in range(0, actual.size, step):
+        a, e = actual[start : start + step], expected[start : start + step]
+        if tolerance is not None and are_floats:
+            wide = dtypes.widen(a, "actual"), dtypes.widen(e, "expected")
+            if min(left.bits, right.bits) <= 16 and _extremes_are_near(*wide, tolerance):
+                continue
+            doubtful = _doubtful(*wide, tolerance)
+            a, e = a[doubtful], e[doubtful]
+        if a.size and judge(Pair(a, e, transient=True)).bad.any():
+            return False
+    return True
+
+
+@functools.lru_cache(64)
+def _narrowed(allowance: Allowance) -> Allowance:
+    return allowance.narrowed(_MARGIN, _NEGLIGIBLE, _LARGEST)
 
 
 def _same_bytes(left: Array, right: Array) -> bool:
@@ -122,18 +150,34 @@ def _same_bytes(left: Array, right: Array) -> bool:
     return bool((left.view(word) == right.view(word)).all())
 
 
-def _doubtful_floats(actual: Array, expected: Array, tolerance: Allowance) -> Array | None:
-    """The positions that arithmetic in the values' own type cannot clear, or None if it clears all."""
+def _extremes_are_near(actual: Array, expected: Array, tolerance: Allowance) -> bool:
+    """Whether atol alone clears them all, or rtol alone. A NaN makes each test false."""
+    (rtol, atol, _), found = tolerance, None
+    if actual.size > _SMALL:
+        found = scratch("error", actual.size, np.result_type(actual, expected))
+        glance = slice(None, None, _GLANCE_STEP)  # so as not to try in vain
+        if not _extremes_are_near(actual[glance], expected[glance], tolerance):
+            return False
+        atol = atol if np.abs(actual[glance] - expected[glance]).max() <= atol else -1
+    if atol >= 0:
+        found = np.subtract(actual, expected, out=found)
+        if -atol <= np.minimum.reduce(found) and np.maximum.reduce(found) <= atol:
+            return True
+    if (spread := min(rtol, 0.5) - _RATIO_ROUNDING) <= 0:
+        return False
+    found = np.divide(actual, expected, out=found)
+    return 1 - spread <= float(np.minimum.reduce(found)) and float(found.max()) <= 1 + spread
+
+
+def _doubtful(actual: Array, expected: Array, tolerance: Allowance) -> Array:
+    """The positions that arithmetic in the values' own type cannot clear."""
     dtype = np.result_type(actual, expected)
-    atol = tolerance.atol
     error = np.subtract(actual, expected, out=scratch("error", actual.size, dtype))
-    if np.maximum.reduce(error) <= atol and np.minimum.reduce(error) >= -atol:  # False with a NaN
-        return None
     allowed = tolerance.at(np.abs(expected, out=scratch("excess", actual.size, dtype)))
     np.abs(error, out=error)
     # Strictly less, because a subnormal allowance may have been rounded up.
     clear = np.less(error, allowed, out=scratch("flags", actual.size, bool))
-    return None if clear.all() else np.flatnonzero(~clear & (actual != expected))
+    return np.zeros(0, np.intp) if clear.all() else np.flatnonzero(~clear & (actual != expected))
 
 
 def _codes_are_near(actual: Array, expected: Array, tolerance: Allowance) -> bool:

@@ -170,7 +170,7 @@ class Trace(Mapping[str, Any], Remarked):
 
 
 def _is_broken(source: Source) -> bool:
-    profile = glance(source, read_all=True, with_notes=False).profile
+    profile = glance(source, 0, read_all=True, with_notes=False).profile
     if profile is None or profile.first_nonfinite is None:
         return False
     return bool(profile.nans) or not notes(source, profile, only_faults=True).is_mask
