@@ -14,6 +14,8 @@ from tensorprint.reports.records import Leaf, Vocabulary
 
 _HEIGHT = 50
 _PLOT_ROWS, _PLOT_COLUMNS = 3, 80
+_WORTH_A_WARNING = 1e-3  # A wrong epsilon or GELU does less.
+_LISTED = 3
 _SAME = 0.1  # Parts that are this near are the right ones.
 _LEVELS = " ▁▂▃▄▅▆▇█"
 
@@ -38,6 +40,7 @@ class Culprit(NamedTuple):
     before: str | None = None
     swapped: str = ""  # the parts that are out of order
     wanted: str = ""  # the input that the next step has in the reference
+    unchecked: tuple[str, ...] = ()  # other steps that could be to blame
 
 
 class TraceRun(NamedTuple):
@@ -48,6 +51,7 @@ class TraceRun(NamedTuple):
     culprit: Culprit | None = None
     doubt: str = ""  # why it is no pass, though no step is to blame
     rerouted: int = 0
+    unseen: float = 0  # what the usual step was allowed
     leaf: Leaf | None = None  # the comparison of the culprit's tensor
 
     @property
@@ -83,6 +87,11 @@ def _sentences(run: TraceRun) -> list[str]:
     sentences += [f"The largest error is {share(largest.error)}, in {largest.actual}."] * bool(
         largest.error
     )
+    if largest.error and run.unseen > _WORTH_A_WARNING:
+        sentences.append(
+            f"A bug that moves a step by less than about {share(run.unseen)} would not show."
+            " In float32 it would."
+        )
     if run.rerouted:
         sentences.append(
             "A few tokens differ where a router has a near tie, so later steps are judged loosely."
@@ -102,6 +111,9 @@ def fault_sentences(run: TraceRun, culprit: Culprit) -> list[str]:
         else "".join(filter(None, sides))
     )
     sentences = [place + f", in its own code, {between}" * bool(between) + "."]
+    if culprit.unchecked:
+        others = text.listed((path or "the root module" for path in culprit.unchecked), _LISTED)
+        sentences.append(f"It may instead lie in what no counterpart vouches for: {others}.")
     if (given := culprit.given) is not None:
         how = (
             f"to {share(given.error)}, which is {run.precision} rounding"

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import math
+import re
 from typing import NamedTuple
 
 import numpy as np
@@ -26,10 +27,10 @@ _RECENT = 8  # sound values that stand for the inputs that were not recorded, su
 _SPREAD = 0.15  # of a rerouted token's error may reach the others, through attention
 _FRESH = 0.4  # epsilons: three roundings, of an input, a weight and a result, of 0.22 each
 _LEAST_FRESH = 3e-6  # Float32 sums of a few thousand terms, in another order, differ by this.
-_DEEP_SEARCHES = (
-    48  # in a row that find nothing: the run has gone wrong, and the rest will not pair
-)
+# After so many in a row that find nothing, the run has gone wrong, and the rest will not pair.
+_DEEP_SEARCHES = 48
 _MOSTLY = 0.5  # of a fused value must have counterparts
+_EXPERTS = re.compile("expert|rout|moe", re.IGNORECASE)  # in the name or class of any step
 _ROUTED = (1, 2, 4, 6, 8)  # experts that a router picks
 _MOST_EXPERTS, _MOST_TIED = 512, 0.34  # and the share of tokens that near ties can send elsewhere
 
@@ -54,14 +55,14 @@ class Agreement:
         self.near: dict[Value, list[Measured]] = {}  # the likeliest counterparts of the rest
         self.allowances: dict[Value, Leeway] = {}
         self.last: dict[Value, int] = {}  # how far the expected run had been paired when each came
-        self.rerouted: list[
-            Value
-        ] = []  # that differ only in the tokens whose routing is a near tie
+        self.rerouted: list[Value] = []  # that differ only in tokens routed on a near tie
         self._largest, self.epsilon = np.zeros(3), 0.0
         self.noise, self._last, self._misses = noise, -1, 0
         self._levels: dict[Value, Array] = {}
         self._recent: list[Array] = []
         self._tainted: Array | None = None  # the rows of the tokens that were routed otherwise
+        names = (step.path + step.kind for run in (actual, expected) for step in run.steps)
+        self._has_experts = any(map(_EXPERTS.search, names))
         for value in actual.values:
             self._judge(value)
 
@@ -152,7 +153,7 @@ class Agreement:
 
     def _is_rerouted(self, value: Value, rows: Array, epsilon: float) -> bool:
         """Whether a router in the same step had, in each of those rows, a tie within its own error."""
-        scope = value.maker
+        scope = value.maker if self._has_experts else None
         for scores in self.actual.values[: value.number][::-1] if rows.mean() <= _MOST_TIED else ():
             if scope is None or scores.first_step < (self.actual.steps[scope].parent or 0):
                 break

@@ -23,6 +23,7 @@ from tensorprint.formatting import styles, text
 from tensorprint.formatting.numbers import rounded_up
 from tensorprint.harness.traces.agreement import Agreement, Measured
 from tensorprint.harness.traces.blame import Blame, Fault
+from tensorprint.harness.traces.counterparts import Counterparts
 from tensorprint.harness.traces.links import UNRELATED, Link
 from tensorprint.harness.traces.trace import Trace
 from tensorprint.harness.traces.values import Flow, Value, forget_loaded
@@ -32,6 +33,8 @@ from tensorprint.reports.traces import Culprit, Pairing, TraceRun
 from tensorprint.summary.overview import drawable
 
 _LEAST_PAIRED = 0.25  # of the shorter run's tensors. Ports with other modules pair over half.
+# In sound runs of real models, the median row stayed under 11% in bfloat16, and 25 steps of a quantiser.
+_MOST_USUAL, _MOST_NOISES = 0.15, 40
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -53,6 +56,7 @@ class TraceComparison:
                 "step": culprit.number,
                 "after": culprit.after,
                 "before": culprit.before,
+                "unchecked": list(culprit.unchecked),
             }
             message = f"The port goes wrong {' '.join(traces.fault_sentences(run, culprit))}"
             findings = (*findings, Finding("step", message, facts))
@@ -116,14 +120,16 @@ def judged(actual: Any, expected: Any, noise: float = 0) -> TraceRun:
 
 
 def _judged(agreement: Agreement) -> TraceRun:
-    actual, blame = agreement.actual, Blame(agreement)
-    doubt = _doubt(agreement, blame)
+    actual, known = agreement.actual, Counterparts(agreement)
+    blame, doubt = Blame(known), _doubt(agreement, known)
     fault = None if doubt else blame.fault()
-    if fault is None and not doubt and not blame.is_ended():
+    if fault is None and not doubt and not known.is_ended():
         doubt = "the two runs' last tensors could not be paired, so their ends were not compared."
     if fault is None and not doubt and _paired_share(agreement) < _LEAST_PAIRED:
         tensors = text.counted(len(actual.values), "tensor")
         doubt = f"only {len(agreement.sound)} of {tensors} could be paired, too few to vouch for the port."
+    if fault is None and not doubt:
+        doubt = _swollen(agreement)
     pairs = {value: _pairing(value, parts, True) for value, parts in agreement.sound.items()}
     if fault is not None:
         later = (
@@ -142,16 +148,32 @@ def _judged(agreement: Agreement) -> TraceRun:
         precision,
         doubt=doubt,
         rerouted=len(agreement.rerouted),
+        unseen=float(
+            np.median([agreement.allowances[v].levels[0] for v in agreement.sound] or [0])
+        ),
     )
     if fault is not None:
         parts = _in_order(fault.parts) if fault.swapped and fault.parts[1:] else fault.parts
         pairing = _pairing(fault.value, parts, False) if parts else None
         pairs |= {fault.value: pairing} if pairing else {}
+        unchecked = tuple(dict.fromkeys(actual.steps[step].path for step in blame.unchecked(fault)))
         run = run._replace(
-            culprit=_culprit(agreement, fault, pairing, parts, pairs),
+            culprit=_culprit(agreement, fault, pairing, parts, pairs)._replace(unchecked=unchecked),
             leaf=_compared(agreement, fault.value, parts),
         )
     return run._replace(pairs=tuple(pairs[value] for value in actual.values if value in pairs))
+
+
+def _swollen(agreement: Agreement) -> str:
+    """No step stands out, but the error has grown past what a sound run reaches."""
+    errors = {v: parts[0].error.usual for v, parts in agreement.sound.items() if not v.is_plain}
+    worst = max(errors, key=errors.__getitem__, default=None)
+    if worst is None or errors[worst] <= max(_MOST_USUAL, _MOST_NOISES * agreement.noise):
+        return ""
+    return (
+        f"the error grows step by step to {traces.share(errors[worst])}, in {worst.name}: too much to"
+        " tell rounding from a bug. Run the port in float32."
+    )
 
 
 def _paired_share(agreement: Agreement) -> float:
@@ -165,7 +187,7 @@ def _paired_share(agreement: Agreement) -> float:
     )
 
 
-def _doubt(agreement: Agreement, blame: Blame) -> str:
+def _doubt(agreement: Agreement, known: Counterparts) -> str:
     """Why no step can be judged."""
     actual, expected = agreement.actual, agreement.expected
     for side, run in (("actual", actual), ("expected", expected)):
@@ -181,7 +203,7 @@ def _doubt(agreement: Agreement, blame: Blame) -> str:
     )
     is_related = first and any(
         each.link.distance < UNRELATED or each.link.expected.name == first.name
-        for each in blame.counterparts(first)
+        for each in known.of(first)
     )
     return (
         ""

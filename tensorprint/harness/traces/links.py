@@ -80,6 +80,24 @@ class Link(NamedTuple):
         nearest = ((expected**2).sum(0) - 2 * actual.T @ expected).argmin(1)
         return self._error_of(actual, expected[:, nearest])
 
+    def error_by_sorted_rows(self) -> Error:
+        return self._error_of(*(np.sort(comparable(each)) for each in self.arrays()))
+
+    def is_rotary(self, allowed: float) -> bool:
+        """Whether one is the other with a rotary embedding: each row has its length, and position 0
+        its values."""
+        actual, expected = (comparable(each).reshape(-1, each.shape[-1]) for each in self.arrays())
+        lengths = [np.linalg.norm(each, axis=1) for each in (actual, expected)]
+        gaps = np.stack(
+            [np.abs(lengths[0] - lengths[1]), np.linalg.norm(actual - expected, axis=1)]
+        )
+        keeps_length, keeps_values = gaps <= allowed * lengths[1]
+        return bool(
+            keeps_length.all()
+            and keeps_values[0]
+            and (gaps[1] > 2 * allowed * lengths[1]).mean() > 1 / 2
+        )
+
     @staticmethod
     def _error_of(actual: Array, expected: Array) -> Error:
         width = next(
