@@ -8,11 +8,8 @@ import sys
 import types
 from typing import Any
 
-_MODULE_PARTS = (
-    "_parameters",
-    "_buffers",
-    "_modules",
-)  # of torch.nn.Module, whose items read as attributes
+# The attributes of torch.nn.Module whose items read as attributes.
+_MODULE_PARTS = ("_parameters", "_buffers", "_modules")
 
 
 def attributes(node: Any) -> dict[Any, Any] | None:

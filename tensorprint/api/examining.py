@@ -21,9 +21,8 @@ _PICTURED_LEAVES = 8  # Pictures of every leaf of a large model would take hundr
 # A diagnosis costs about as much as looking at this many elements, and at up to 2^17 more.
 _FIXED_COST, _LARGEST_COST = 2**15, 2**15 + 2**17
 _BUDGET = 16 * _LARGEST_COST  # about a second
-_UNLIKE = (
-    4  # times the error of the mildest so far makes a leaf worth the second half of the budget
-)
+# A leaf with this many times the mildest error so far is worth the second half of the budget.
+_UNLIKE = 4
 
 
 class Prepared(NamedTuple):

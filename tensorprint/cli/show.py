@@ -42,9 +42,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="one screen: statistics, what is odd, and a window, as tp.show gives",
     )
-    parser.add_argument(
-        "--title", help=argparse.SUPPRESS
-    )  # For gdb, whose files have no telling name.
+    # For gdb, whose files have no telling name.
+    parser.add_argument("--title", help=argparse.SUPPRESS)
     flags.add_raw_flags(parser)
     flags.add_table_flags(parser)
 

@@ -140,9 +140,8 @@ class ArraySource(Source):
         # Checked by attribute, because numpy.ma is slow to import.
         mask = getattr(array, "mask", None)
         has_mask = isinstance(mask, np.ndarray | np.generic) and mask is not np.False_
-        has_mask = has_mask and hasattr(
-            type(array), "mask"
-        )  # and not a record's field of that name
+        # A record may have a field of that name.
+        has_mask = has_mask and hasattr(type(array), "mask")
         self.mask = (
             np.broadcast_to(mask, self.array.shape) if has_mask and mask is not None else None
         )

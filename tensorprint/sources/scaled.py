@@ -43,10 +43,11 @@ def dequantized(
     for role, source in (("values", values), ("scales", scales)):
         if dtypes.info(source.dtype).kind not in ("int", "float"):
             raise BadTypeError(f"the {role} are {source.dtype_name}, and not real numbers")
+    # Each block has an axis.
     if len(values.shape) > 2 and values.shape == (
         *scales.shape,
         standard,
-    ):  # Each block has an axis.
+    ):
         values = Reshaped(values, (*values.shape[:-2], math.prod(values.shape[-2:])))
     extent = (
         _inferred(values, scales.shape, standard)

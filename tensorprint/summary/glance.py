@@ -42,9 +42,8 @@ def glance(
         return Glance(source, is_too_large=True)
     try:
         values = source.with_values()
-        if (
-            source.is_lazy and 0 < reading_cost(source) <= 1 and with_notes
-        ):  # Once for all the passes.
+        # Once for all the passes.
+        if source.is_lazy and 0 < reading_cost(source) <= 1 and with_notes:
             values = ArraySource(values.read(nditer.whole(values.shape)))
         profile = Profile._of(source, statistics(values, effort_to_show(digits)))
         is_noted = with_notes and source.size and dtypes.info(values.dtype).kind != "text"

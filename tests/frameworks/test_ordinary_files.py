@@ -214,9 +214,8 @@ def test_gpt_oss_against_the_dequantiser_of_transformers(cli):
 
 def test_mxfp4_against_the_dequantiser_of_gguf(rng):
     stored = gguf.quantize(rng.normal(size=(3, 32)).astype("f4"), gguf.GGMLQuantizationType.MXFP4)
-    codes = np.concatenate(
-        [stored[:, 1:] & 15, stored[:, 1:] >> 4], axis=1
-    )  # ggml splits a block in halves.
+    # ggml splits a block in halves.
+    codes = np.concatenate([stored[:, 1:] & 15, stored[:, 1:] >> 4], axis=1)
     packed = torch.from_numpy(codes[:, ::2] | codes[:, 1::2] << 4).view(torch.float4_e2m1fn_x2)
     tp.assert_equal(
         tp.dequantize(packed, stored[:, :1]),

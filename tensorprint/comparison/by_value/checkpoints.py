@@ -19,9 +19,8 @@ from tensorprint.sources.resolve import as_source, is_tensor
 
 class ByValue(NamedTuple):
     paired: Paired
-    rules: dict[
-        str, Rule | None
-    ]  # for the leaves whose dtypes need not agree: any default of their own
+    # For the leaves whose dtypes need not agree: any default of their own.
+    rules: dict[str, Rule | None]
     patterns: tuple[Pattern, ...] = ()
     strays: Mapping[str, str] = {}  # tensors that break their pattern, and whose values they have
 

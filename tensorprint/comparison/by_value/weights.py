@@ -21,9 +21,8 @@ from tensorprint.sources.views import Reshaped, Transposed
 from tensorprint.summary.overview import drawable
 
 _HEAD = 32  # values: one block of most quantised formats
-_NEAR = (
-    0.25  # of their size may two heads differ: 4-bit rounding is half that, and unrelated ones 1.4
-)
+# The relative gap between two heads: 4-bit rounding gives half of this, and unrelated ones 1.4.
+_NEAR = 0.25
 _MOST_ROWS, _ROW_HEAD = 1024, 16  # that an order of rows is told by
 _MOST_PERMUTED = 4  # axes
 

@@ -17,9 +17,8 @@ from tensorprint.diagnosis.evidence import (
 from tensorprint.diagnosis.fitting import precision
 from tensorprint.diagnosis.fitting.places import find_place
 
-_STANDS_OUT = (
-    2.5  # times as large as the larger errors elsewhere, or the rule's edge drew the place
-)
+# Errors must be this many times the larger ones elsewhere, or the rule's edge drew the place.
+_STANDS_OUT = 2.5
 _LARGER = 0.9  # the quantile that stands for those
 
 

@@ -32,10 +32,8 @@ _TAIL = 10  # times the level's ceiling may the largest error be,
 _LARGEST = 0.5  # but never more than this share of its value.
 _UNSEEN = 4  # times the sample's largest error is a gross one that the sample missed
 _TOUCHED, _LARGER = 8, 0.9  # passing errors that are needed, and the quantile that stands for them
-_JUST_OVER, _WELL_OVER = (
-    3,
-    12,
-)  # times that quantile may the mismatches be, with a place and without
+# How many times that quantile the mismatches may be, with a place and without.
+_JUST_OVER, _WELL_OVER = 3, 12
 _LAST_BITS = 4  # epsilons: a few such errors need no others to be noise
 _WIDESPREAD = 0.3  # nor do larger ones in this share of the elements
 

@@ -37,10 +37,8 @@ _EXACTLY = 1e-4  # of the error: two spare elements that fit so well are no chan
 _TIGHTER = 4  # times the fit must be than each of its rivals
 _INLIERS = 0.9  # The rest may be strays, which would pull a least-squares fit off.
 _RESOLVED = 1e-13  # of the values' size: below, float64's own rounding decides
-_TRIAL, _SAMPLED = (
-    (6, 16),
-    (128, 32),
-)  # groups, and members of each: to reject a guess, to verify it
+# Groups, and members of each: to reject a guess, and to verify it.
+_TRIAL, _SAMPLED = (6, 16), (128, 32)
 _MOST_AXES = 6  # Groupings grow with the square of their number.
 
 

@@ -28,10 +28,7 @@ _BANDS, _CURVED = 32, 0.2  # By chance, the bands of the value tell under 1/16 o
 _LAGS = (1, 2, 3)  # No wave is uncorrelated at all three.
 _CORRELATED = 0.5  # High, since errors that come from shared, rounded operands correlate a little.
 _SIGMAS = 4  # by which a correlation must exceed what chance gives
-_SIDES = (
-    24,
-    64,
-)  # of the matrix that is sampled: the least that tells a rank, the most that is quick
+_SIDES = 24, 64  # of a sampled matrix: the least that tells a rank, and the most that is quick
 _HIGHEST_RANK = 8
 _MOST_ENERGY = 0.85  # of the errors' squares lie within their rank; the rest is rounding
 _SIGNS_ENERGY = 0.2  # beyond what chance gives

@@ -106,9 +106,8 @@ def _runs(evidence: Evidence, axis: int, *, with_strays: bool = False) -> list[r
     spacing = float(np.median(steps)) if density < _DENSE and steps.size else 1 / density
     is_complete = along.size >= evidence.total
     least_gap = (SIGNIFICANT / (2 if is_complete else 1) + math.log(used.size)) * spacing
-    if (
-        not is_complete and density < _SURELY_SEEN
-    ):  # In a sample, one index can be left thin by chance.
+    # In a sample, one index can be left thin by chance.
+    if not is_complete and density < _SURELY_SEEN:
         least_gap = max(least_gap, 2)
     breaks = np.flatnonzero(steps - 1 >= least_gap)
     if breaks.size >= _MOST_RUNS:

@@ -53,10 +53,9 @@ class Blame:
             ):
                 # If it comes of values that are unrelated to any of the reference's, those went wrong.
                 earlier = [] if self._is_fed_well(value, parts) else suspects[:nth]
-                if link := next(
-                    itertools.chain.from_iterable(map(self._known.next_free, earlier)), None
-                ):
-                    return self._located(link.actual, [Measured(link, link.error())])
+                for link in itertools.chain.from_iterable(map(self._known.next_free, earlier)):
+                    if link.expected is not parts[0].link.expected or parts[0].error.usual > _GROSS:
+                        return self._located(link.actual, [Measured(link, link.error())])
                 return self._located(value, parts)
         unpaired = [value for value in suspects if not value.is_plain]
         return None if self._known.is_ended() or not unpaired else self._located(unpaired[0], [])
@@ -67,7 +66,7 @@ class Blame:
             return False
         start, end = self._known.agreement.last[value] + 1, parts[0].link.expected.number
         passed = [each for each in self._expected.values[start:end] if not each.is_plain]
-        has_kept_pace = len(passed) < _LOST or len(self._known.kin(value)) < 2
+        has_kept_pace = len(passed) < _LOST or len(self._actual.kin(value)) < 2
         return has_kept_pace and any(
             each in self._sound for each in self._known.inputs(value.maker)
         )
@@ -81,6 +80,9 @@ class Blame:
         step, before = value.maker, None if value.is_output else value.first_step
         while step is not None and self._is_fed_by_its_parent(step):
             step, before = self._steps[step].parent, step
+        if step is not None and before is None and (wanted := self._after_missing_layers(step)):
+            parent = self._steps[step].parent
+            return Fault(parent, value, parts, self._previous(step), step, wanted=wanted)
         if step is not None and before is None and (wanted := self._input_wanted(step, parts)):
             # The step before it is to blame if its like in the reference returns what is missing.
             theirs = {self._expected.steps[each].weights for each in wanted.returners}
@@ -187,6 +189,22 @@ class Blame:
         }
         return first[-1] if first and not set(first) & held else None
 
+    def _after_missing_layers(self, step: int) -> Value | None:
+        """If the step follows the port's last layer, and the reference has more: what its last gives."""
+        if self._steps[step].parent is None:
+            return None
+        for given in self._known.inputs(step)[:1]:
+            ours, weights = self._actual.kin(given), self._steps[given.first_step].weights
+            is_last = given.is_output and len(ours) > 1 and given is ours[-1]
+            # A last layer may go by another name.
+            if not is_last or any(each.weights == weights for each in self._steps[step:]):
+                continue
+            for partner in self._known.partners(given)[:1]:
+                theirs = self._expected.kin(partner)
+                if len(theirs) > len(ours) and theirs[len(ours) - 1] is partner:
+                    return theirs[-1]
+        return None
+
     def _left_out(self, inputs: list[Value], output: Value) -> list[Value]:
         """What the reference makes of a step's one input, where it gives that input to no step."""
         given, partners = inputs[0], self._known.partners(inputs[0])
@@ -206,10 +224,8 @@ class Blame:
         makes them."""
         inside = [each for each in self._actual.values[: value.number] if each.first_step > step]
         for fused in (*inside, *self._known.inputs(step)):
-            kin = (each for each in self._known.kin(fused) if each.number < fused.number)
-            proven = [
-                self._layout(each) for each in kin if each in self._sound
-            ]  # by earlier layers
+            kin = (each for each in self._actual.kin(fused) if each.number < fused.number)
+            proven = [self._layout(each) for each in kin if each in self._sound]
             order, _ = layout = self._layout(fused)
             if (
                 fused in self._sound

@@ -35,6 +35,10 @@ from tensorprint.summary.overview import drawable
 _LEAST_PAIRED = 0.25  # of the shorter run's tensors. Ports with other modules pair over half.
 # In sound runs of real models, the median row stayed under 11% in bfloat16, and 25 steps of a quantiser.
 _MOST_USUAL, _MOST_NOISES = 0.15, 40
+_NOTHING_PAIRED = (
+    "no tensor could be paired. Either the first step is wrong, or the two runs had different inputs;"
+    " record the input too, to tell which."
+)
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -205,11 +209,7 @@ def _doubt(agreement: Agreement, known: Counterparts) -> str:
         each.link.distance < UNRELATED or each.link.expected.name == first.name
         for each in known.of(first)
     )
-    return (
-        ""
-        if is_related or agreement.sound
-        else "no tensor could be paired. Are these runs of one model on one input?"
-    )
+    return "" if is_related or agreement.sound else _NOTHING_PAIRED
 
 
 def _pairing(value: Value, parts: Sequence[Measured], is_ok: bool) -> Pairing:

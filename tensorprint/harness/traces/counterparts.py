@@ -5,14 +5,13 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-import re
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 
 from tensorprint.comparison.by_value.aspects import WHOLE, Aspect, pieces
 from tensorprint.harness.traces.agreement import Agreement, Measured
 from tensorprint.harness.traces.links import UNRELATED, Link, nearest_view
-from tensorprint.harness.traces.values import Flow, Value
+from tensorprint.harness.traces.values import Value
 
 _AHEAD = 48  # values of the expected run among which a wrong one's counterpart is looked for
 MOST_CHOSEN = 8  # experts for a token
@@ -33,9 +32,6 @@ class Counterparts:
             any(e.name in v.names for e in self.partners(v)) for v in self._sound if not v.is_plain
         ]
         self.trusts_names = 2 * sum(named) > len(named) or not named
-        self._kin: dict[Hashable, list[Value]] = defaultdict(list)
-        for value in self._actual.values:
-            self._kin[_role(self._actual, value)].append(value)
         self.of = functools.cache(self._counterparts)
 
         for value, parts in list(self._sound.items()):
@@ -122,10 +118,6 @@ class Counterparts:
         return [
             each for each in wanted if each.size == value.size and each.is_plain <= value.is_plain
         ]
-
-    def kin(self, value: Value) -> list[Value]:
-        """Its like in every layer, itself included."""
-        return self._kin[_role(self._actual, value)]
 
     def inputs(self, step: int) -> list[Value]:
         return [each for each in self._actual.named(self._steps[step].inputs) if not each.is_plain]
@@ -242,7 +234,11 @@ class Counterparts:
         ):
             return []
         like = next(
-            (self._sound[each] for each in (value, *self.kin(value)) if each in self._sound),
+            (
+                self._sound[each]
+                for each in (value, *self._actual.kin(value))
+                if each in self._sound
+            ),
             None,
         )
         groups = like[0].link.actual_view.groups if like else 1
@@ -293,17 +289,15 @@ class Counterparts:
 
     def _by_kin(self, value: Value) -> Iterator[Link]:
         """As its like in the layer before was paired, one layer on."""
-        before = [each for each in self.kin(value) if each.number < value.number][-2:]
+        before = [each for each in self._actual.kin(value) if each.number < value.number][-2:]
         if not before or not all(
             each in self._sound and each.shape == value.shape for each in before
         ):
             return
         for link, _ in self._sound[before[-1]]:
-            role = _role(self._expected, link.expected)
-            for other in self._expected.values[
-                link.expected.number + 1 : self.agreement.last[value] + _AHEAD
-            ]:
-                if other.shape == link.expected.shape and _role(self._expected, other) == role:
+            end = self.agreement.last[value] + _AHEAD
+            for other in self._expected.kin(link.expected):
+                if other.shape == link.expected.shape and link.expected.number < other.number < end:
                     if link.expected_view.run or other not in self.claims:
                         yield link._replace(actual=value, expected=other, distance=math.inf)
                     break
@@ -346,9 +340,3 @@ class Counterparts:
         """For values of the reference: the nearest of ours."""
         links = (each.link for found in self.agreement.near.values() for each in found)
         return {link.expected: link for link in sorted(links, key=lambda link: -link.distance)}
-
-
-def _role(run: Flow, value: Value) -> Hashable:
-    step = run.steps[value.first_step]
-    name = re.sub(r"#\d+", "", value.name.removeprefix(step.path))
-    return re.sub(r"\d+", "*", step.path), step.kind, step.weights, name

@@ -19,9 +19,7 @@ from tensorprint.harness.traces.values import SAMPLE, Flow, Value, comparable, u
 _NEAR = 0.5  # Samples further apart than this share of their size differ by more than rounding,
 UNRELATED = 0.9  # and past this they have nothing in common.
 _CHANCE = 8  # Unrelated samples of n values can correlate by a few over n, once squared.
-_WINDOW = (
-    24  # values on each side of the last counterpart, among which fused tensors are looked for
-)
+_WINDOW = 24  # values on each side of the last counterpart that may be fused with this one
 _LEAST_ROW = 32  # elements: over fewer, the error of a row is mostly chance
 _NEGLIGIBLE = 0.2  # of the usual row: a ReLU may leave or take so much
 _LEAST_COLUMN = 6
@@ -153,18 +151,18 @@ class Finder:
         reach = _WINDOW // 3 if interleaved else _WINDOW
         for other in self._expected.values[max(last - reach, 0) : last + reach]:
             large, small = (value, other) if value.size > other.size else (other, value)
-            parts = (
-                ()
-                if small.is_plain or small.size < SAMPLE // 4
-                else pieces(large.shape, small.size, interleaved=interleaved)
-            )
-            orders = (WHOLE, *reorderings(small.shape)) if parts else ()
-            for part, order in itertools.product(parts, orders):
-                if (distance := _distance(large.sample(part), small.sample(order))) < _NEAR:
-                    ours, theirs = (part, order) if large is value else (order, part)
-                    key = ours._replace(order=None)
-                    if key not in found or distance < found[key].distance:
-                        found[key] = Link(value, ours, other, theirs, distance)
+            if small.is_plain or small.size < SAMPLE // 4:
+                continue
+            if not (parts := pieces(large.shape, small.size, interleaved=interleaved)):
+                continue
+            orders = (WHOLE, *reorderings(small.shape))
+            distances = _distances(large.samples(parts), small.samples(orders))
+            for i, j in np.argwhere(distances < _NEAR):
+                distance = _distance(large.sample(parts[i]), small.sample(orders[j]))
+                ours, theirs = (parts[i], orders[j]) if large is value else (orders[j], parts[i])
+                key = ours._replace(order=None)
+                if key not in found or distance < found[key].distance:
+                    found[key] = Link(value, ours, other, theirs, distance)
         return sorted(found.values(), key=lambda link: link.distance)
 
     def _nearest(self, value: Value, views: Sequence[Aspect], *, is_reordered: bool) -> list[Link]:
@@ -179,8 +177,8 @@ class Finder:
         entries, table = self._tables[key]
         if not (entries and views):
             return []
-        ours = np.array([value.sample(view) for view in views])
-        rough = np.vecdot(table, table) - 2 * ours @ table.T + np.vecdot(ours, ours)[:, None]
+        ours = value.samples(views)
+        rough = _distances(ours, table)
         best = np.argpartition(rough, min(_TRIED, rough.size) - 1, axis=None)[:_TRIED]
         pairs = zip(*np.unravel_index(np.sort(best), rough.shape), strict=True)
         links = [
@@ -217,6 +215,13 @@ def _distance(left: Array, right: Array) -> float:
     """0 for the same values, and about 1.4 for unrelated ones."""
     gap = left - right
     return math.sqrt(float(gap @ gap) / (max(float(left @ left), float(right @ right)) or 1))
+
+
+def _distances(left: Array, right: Array) -> Array:
+    """`_distance` of each row to each, too roughly to rank the nearest."""
+    ours, theirs = np.vecdot(left, left)[:, None], np.vecdot(right, right)
+    squares = np.maximum(ours - 2 * left @ right.T + theirs, 0)
+    return np.asarray(np.sqrt(squares / np.maximum(np.maximum(ours, theirs), 1e-300)))
 
 
 def _unlikeness(left: Array, right: Array) -> float:

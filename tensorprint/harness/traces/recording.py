@@ -32,9 +32,7 @@ class _Recording:
     def __init__(self, only: Sequence[str]) -> None:
         self.trace, self._only = Trace(), only
         self._calls: Counter[str] = Counter()
-        self._open: list[
-            tuple[int, str]
-        ] = []  # the modules that are running: their steps and names
+        self._open: list[tuple[int, str]] = []  # the running modules' steps and names
 
     def wants(self, path: str) -> bool:
         return not self._only or any(fits(path, glob) for glob in self._only)

@@ -98,7 +98,7 @@ class Recovery:
         ]
         kin = [
             each
-            for each in self._known.kin(value)
+            for each in self._actual.kin(value)
             if each is not value and self._known.has_sound_inputs(each)
         ]
         is_usual = (
@@ -137,7 +137,7 @@ class Recovery:
         """Whether an earlier layer has one like it that agrees with nothing, and does no harm."""
         kin = [
             each
-            for each in self._known.kin(value)
+            for each in self._actual.kin(value)
             if each.number < value.number and each in harmless
         ]
         is_inner = value.is_output and value not in self._actual.results

@@ -122,9 +122,8 @@ class Trace(Mapping[str, Any], Remarked):
         values.reshape(-1).view(np.uint8).tofile(path)
         os.utime(path, (0, 0))  # No one else writes it, so there is no clock tick to wait out.
         source = StoredSource(FileStore(path), Layout(values.dtype, values.shape))
-        weakref.finalize(
-            source, id, self._folder
-        )  # The folder lasts as long as any of its tensors.
+        # The folder lasts as long as any of its tensors.
+        weakref.finalize(source, id, self._folder)
         return source
 
     def _remarks(self) -> list[str]:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import functools
 import math
+import re
+from collections import defaultdict
 from collections.abc import Hashable, Iterable
 
 import numpy as np
@@ -28,9 +30,7 @@ class Value:
         self.name, self.source, self.number = name, source, number
         self.shape, self.size = source.shape or (1,), source.size
         self.names = [name]
-        self.maker: int | None = (
-            None  # the step whose output it first is, or whose own code makes it
-        )
+        self.maker: int | None = None  # the step that first returns it, or whose own code makes it
         self.first_step = 0  # where it first shows,
         self.is_output = False  # and whether as an output
         self.users: list[int] = []
@@ -53,9 +53,12 @@ class Value:
         """Roots, so that a few massive values do not make all tensors look alike."""
         if view not in self._samples:
             values = comparable(self.array.reshape(-1)[sampled_positions(self.shape, view, SAMPLE)])
-            values = np.nan_to_num(values, posinf=0, neginf=0)
+            values = np.where(np.isfinite(values), values, 0)
             self._samples[view] = np.sign(values) * np.sqrt(np.abs(values))
         return self._samples[view]
+
+    def samples(self, views: Iterable[Aspect]) -> Array:
+        return np.array([self.sample(view) for view in views])
 
     @functools.cached_property
     def epsilon(self) -> float:
@@ -139,6 +142,23 @@ class Flow:
                 value.maker = step if is_output else self.steps[step].parent
             self.by_name[name] = value
             (value.returners if is_output else value.users).append(step)
+
+    def role(self, value: Value) -> Hashable:
+        """What it shares with its like in every layer."""
+        step = self.steps[value.first_step]
+        name = re.sub(r"#\d+", "", value.name.removeprefix(step.path))
+        return re.sub(r"\d+", "*", step.path), step.kind, step.weights, name
+
+    def kin(self, value: Value) -> list[Value]:
+        """Its like in every layer, itself included."""
+        return self._by_role[self.role(value)]
+
+    @functools.cached_property
+    def _by_role(self) -> dict[Hashable, list[Value]]:
+        found = defaultdict(list)
+        for value in self.values:
+            found[self.role(value)].append(value)
+        return found
 
     def named(self, names: Iterable[str]) -> list[Value]:
         return [self.by_name[name] for name in names if name in self.by_name]

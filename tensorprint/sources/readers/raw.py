@@ -48,9 +48,8 @@ def read(
         layout = Layout(dtype, lengths)
     else:
         layout = Layout(dtype, lengths, strides)
-        if (
-            bits.is_packed and layout.nbytes == available and not is_part
-        ):  # torch's shapes count bytes.
+        # torch's shapes count bytes.
+        if bits.is_packed and layout.nbytes == available and not is_part:
             return bits.of(StoredSource(store, Layout("uint8", lengths)), path)
         packing = bits.width if _is_packed(path, store, bits, layout, available, is_part) else None
     checked_shape(path, layout.lengths)

@@ -74,9 +74,8 @@ def model_around(shard: Path, indices: Iterable[Path] | None = None) -> Model | 
     files = [
         shard.with_name(f"{stem}-{n:0{len(digits)}}-of-{total}{suffix}") for n in range(count + 1)
     ]
-    files = (
-        files[: count + files[-1].exists()] if files[0].exists() else files[1:]
-    )  # Some count from 0.
+    # Some count from 0.
+    files = files[: count + files[-1].exists()] if files[0].exists() else files[1:]
     if shard not in files:
         return None
     members = Members(unread={file.name: "missing" for file in files if not file.exists()})

@@ -22,9 +22,8 @@ from tensorprint.reports.kernels import Probed
 
 _TILES = (8, 16, 32, 64, 128, 256)
 _FIT_STEPS, _FIRST_STEP = 6, 0.01
-_PROMISING = (
-    0.5  # of the error must a fit's first step take away, for more steps to be worth their calls
-)
+# The share of the error that a fit's first step must take away, to be worth more calls.
+_PROMISING = 0.5
 _MOST_PAIRS = 6  # of inputs that are altered together
 _LEFT_OVER = 0.4  # of the error may remain once an alteration has explained it
 _FEWEST_TELLING = 16  # elements that truncation and rounding would store differently
@@ -166,9 +165,8 @@ def _of_one(subject: Subject, name: str) -> Iterator[_Alteration]:
     values = subject.tensors[name]
     if not values.size or dtypes.info(values.dtype).kind == "text":
         return
-    is_free = (
-        name in subject.floats or subject.is_on_host
-    )  # An index out of range kills a CUDA context.
+    # An index out of range kills a CUDA context.
+    is_free = name in subject.floats or subject.is_on_host
     if values.dtype == np.bool_:
         yield _Alteration(f"{name} inverted", "inverted", {name: ~values})
     if is_free:

@@ -14,9 +14,8 @@ from tensorprint.reports.kernels import Probed
 
 _FEWEST = 64  # wrong elements, for a pattern among them to be no chance
 _ONE_WAY = 0.99
-_SMOOTH = (
-    0.8  # the correlation of neighbours' errors, in the order of an input's values; 0 for noise
-)
+# The correlation of neighbours' errors, in the order of an input's values; 0 for noise.
+_SMOOTH = 0.8
 
 
 def probe(trial: KernelTrial) -> Probed | None:

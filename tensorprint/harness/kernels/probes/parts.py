@@ -63,9 +63,8 @@ def bumped(values: Array, seed: int) -> Array:
         * (np.sqrt(np.mean(np.abs(finite) ** 2)) if finite.any() else 1)
         * random.uniform(0.5, 1.5, exact.shape)
     )
-    if (
-        finite.size and np.abs(finite).max() <= 1 and finite.real.min() >= 0
-    ):  # Probabilities or decays stay so.
+    # Probabilities or decays stay so.
+    if finite.size and np.abs(finite).max() <= 1 and finite.real.min() >= 0:
         return np.asarray((exact.real + random.uniform(0.25, 0.75, exact.shape)) % 1).astype(
             values.dtype
         )

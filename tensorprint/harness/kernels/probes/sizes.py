@@ -15,9 +15,8 @@ Sizes: TypeAlias = Mapping[str, int]
 _LARGEST_TILE = 1024
 _LEAST_THRESHOLD = 8  # Below, a size passes because there is little to get wrong.
 _GROWTH = 4  # times the given size is the most that is tried
-_MOSTLY = (
-    0.6  # of the sizes that a rule says fail must do so: a slight bug hides in the noise at some
-)
+# The share of a rule's sizes that must fail: a slight bug hides in the noise at some.
+_MOSTLY = 0.6
 _GROSS = 20  # times the allowance. A lesser error may just grow with a size, and cross the line anywhere.
 _SHRINKING_CALLS = 30
 
@@ -86,9 +85,8 @@ class Sweep:
         if not tiles or self._fails({name: -(-size // tiles[-1]) * tiles[-1]}):
             return
         for tile in tiles:
-            odd = range(
-                tile, max(_GROWTH * size, 3 * tile) + 1, 2 * tile
-            )  # They suit no larger tile.
+            # They suit no larger tile.
+            odd = range(tile, max(_GROWTH * size, 3 * tile) + 1, 2 * tile)
             near = sorted(odd, key=lambda n: (n < size, abs(n - size)))
             if self._fails({name: near[0]}) is False:
                 whole = size // tile * tile
