@@ -15,7 +15,8 @@ import numpy as np
 
 from tensorprint.comparison.by_value.aspects import WHOLE
 from tensorprint.dtypes import Array
-from tensorprint.harness.traces.links import Error, Finder, Link
+from tensorprint.harness.traces.links import Error, Finder, Link, is_feature_map
+from tensorprint.harness.traces.trace import Step
 from tensorprint.harness.traces.values import Flow, Value, comparable
 
 # Sharp attention and sums that cancel multiply an error by up to this: in the usual row, in the upper
@@ -30,9 +31,12 @@ _LEAST_FRESH = 3e-6  # Float32 sums of a few thousand terms, in another order, d
 # After so many in a row that find nothing, the run has gone wrong, and the rest will not pair.
 _DEEP_SEARCHES = 48
 _MOSTLY = 0.5  # of a fused value must have counterparts
-_EXPERTS = re.compile("expert|rout|moe", re.IGNORECASE)  # in the name or class of any step
 _ROUTED = (1, 2, 4, 6, 8)  # experts that a router picks
 _MOST_EXPERTS, _MOST_TIED = 512, 0.34  # and the share of tokens that near ties can send elsewhere
+
+
+def is_of_experts(step: Step) -> bool:
+    return bool(re.search("expert|rout|moe", step.path + step.kind, re.IGNORECASE))
 
 
 class Leeway(NamedTuple):
@@ -61,8 +65,7 @@ class Agreement:
         self._levels: dict[Value, Array] = {}
         self._recent: list[Array] = []
         self._tainted: Array | None = None  # the rows of the tokens that were routed otherwise
-        names = (step.path + step.kind for run in (actual, expected) for step in run.steps)
-        self._has_experts = any(map(_EXPERTS.search, names))
+        self._has_experts = any(map(is_of_experts, actual.steps + expected.steps))
         for value in actual.values:
             self._judge(value)
 
@@ -108,9 +111,12 @@ class Agreement:
         typical = np.median(self._recent[-_RECENT:] or [np.zeros(3)], axis=0)
         given_error = np.maximum(np.max([typical, *before], axis=0), fresh)
         allowed = np.maximum(_GAINS * given_error, _SEEN_AGAIN * self._largest)
-        return Leeway(
-            np.minimum(allowed, np.maximum(_HOPELESS, _SEEN_AGAIN * given_error)), epsilon
-        )
+        caps = np.maximum(_HOPELESS, _SEEN_AGAIN * given_error)
+        if is_feature_map(link.actual.shape):
+            caps[-1] = (
+                math.inf
+            )  # Where an image is flat, a whole row crosses a ReLU's edge at once.
+        return Leeway(np.minimum(allowed, caps), epsilon)
 
     def _is_sound(self, found: Measured) -> bool:
         link, error = found

@@ -11,12 +11,13 @@ import numpy as np
 from tensorprint.comparison.by_value.aspects import WHOLE
 from tensorprint.harness.traces.agreement import Measured
 from tensorprint.harness.traces.counterparts import Counterparts
-from tensorprint.harness.traces.links import nearest_view
+from tensorprint.harness.traces.links import Link, nearest_view
 from tensorprint.harness.traces.recovery import Recovery
 from tensorprint.harness.traces.values import Value
 
 _GROSS = 0.2  # of its size: what parts in the wrong order do to the next step
 _LATER = 3  # suspects whose counterparts a partial sum may be mistaken for
+_FEEDING = 3  # taps before a step that it may have been given: queries, keys and values
 _FOLDED = 0.1  # of a block's weights may be gone, as when batch norms are folded in
 _LOST = 4  # values of the reference in a row that nothing agrees with
 _MOST_SUSPECTS = 32
@@ -131,28 +132,35 @@ class Blame:
         """Other steps that could be to blame, since nothing vouches for what they gave."""
         if fault.step is None or fault.swapped or fault.wanted:
             return []
+        is_gross = not fault.parts or max(error.usual for _, error in fault.parts) > _GROSS
+
+        def is_doubtful(value: Value) -> bool:
+            if value not in self._sound:
+                return not value.is_plain
+            # A part of the reference's tensor may be the wrong part, unless a layer before got it right.
+            is_cut = any(link.expected_view.run for link, _ in self._sound[value])
+            return is_gross and is_cut and value is self._actual.kin(value)[0]
+
         if self._actual.is_flat:
-            before = self._actual.values[max(fault.value.number - _LATER, 0) : fault.value.number]
-            return [
-                each.first_step for each in before if not (each.is_plain or each in self._sound)
-            ]
-        steps = self._children(fault.step)
-        if inputs := [
-            each for each in self._known.inputs(fault.step)[:1] if each not in self._sound
-        ]:
-            steps = [each for each in (inputs[0].maker, *steps) if each is not None]
+            return [each.first_step for each in self._given(fault.step) if is_doubtful(each)]
+        made = (
+            each
+            for child in self._children(fault.step)
+            for each in self._actual.named(self._steps[child].outputs)[:1]
+            if each.number <= fault.value.number and is_doubtful(each)
+        )
+        given = filter(is_doubtful, self._known.inputs(fault.step))
+        return [
+            each.maker
+            for each in (*given, *made)
+            if each.maker is not None and each.maker != fault.step
+        ]
 
-        def is_open(step: int) -> bool:
-            made = [
-                each for each in self._actual.named(self._steps[step].outputs) if not each.is_plain
-            ]
-            if step == self._steps[fault.step or 0].parent:
-                return True
-            return (
-                bool(made) and made[0].number <= fault.value.number and made[0] not in self._sound
-            )
-
-        return list(filter(is_open, steps))
+    def _given(self, step: int) -> list[Value]:
+        """Its inputs; in a run that has none, the values just before it."""
+        if not self._actual.is_flat:
+            return self._known.inputs(step)
+        return [each for each in self._actual.values if 0 < step - each.first_step <= _FEEDING]
 
     def _children(self, step: int) -> list[int]:
         return [nth for nth, each in enumerate(self._steps) if each.parent == step]
@@ -181,6 +189,8 @@ class Blame:
         ]
         first = [each[0] for each in wanted if each and each[0].size == inputs[0].size]
         first = first or self._left_out(inputs, other)
+        if self._is_before_the_layers(parts[0].link):
+            return other
         # A step that adds a residual first is given the parts of that input, and returns it.
         held = {
             partner
@@ -205,6 +215,19 @@ class Blame:
                     return theirs[-1]
         return None
 
+    def _is_before_the_layers(self, link: Link) -> bool:
+        """Whether a step of each layer has met one that the reference does once, before its like."""
+        layers, other = len(self._actual.kin(link.actual)), link.expected
+        weights = self._expected.steps[other.first_step].weights
+        alike = (
+            self._expected.named(self._expected.steps[user].outputs)
+            for user in other.users
+            if self._expected.steps[user].weights == weights
+        )
+        return len(self._expected.kin(other)) == 1 < layers and any(
+            len(self._expected.kin(each)) > 1 for each in itertools.chain(*alike)
+        )
+
     def _left_out(self, inputs: list[Value], output: Value) -> list[Value]:
         """What the reference makes of a step's one input, where it gives that input to no step."""
         given, partners = inputs[0], self._known.partners(inputs[0])
@@ -223,7 +246,7 @@ class Blame:
         """A fused value that the step worked on, with its parts in another order than the reference
         makes them."""
         inside = [each for each in self._actual.values[: value.number] if each.first_step > step]
-        for fused in (*inside, *self._known.inputs(step)):
+        for fused in (*inside, *self._given(step)):
             kin = (each for each in self._actual.kin(fused) if each.number < fused.number)
             proven = [self._layout(each) for each in kin if each in self._sound]
             order, _ = layout = self._layout(fused)

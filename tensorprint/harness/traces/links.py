@@ -15,6 +15,7 @@ from tensorprint import nditer
 from tensorprint.comparison.by_value.aspects import WHOLE, Aspect, pieces, reorderings
 from tensorprint.dtypes import Array
 from tensorprint.harness.traces.values import SAMPLE, Flow, Value, comparable, unmasked
+from tensorprint.nditer import Shape
 
 _NEAR = 0.5  # Samples further apart than this share of their size differ by more than rounding,
 UNRELATED = 0.9  # and past this they have nothing in common.
@@ -22,8 +23,9 @@ _CHANCE = 8  # Unrelated samples of n values can correlate by a few over n, once
 _WINDOW = 24  # values on each side of the last counterpart that may be fused with this one
 _LEAST_ROW = 32  # elements: over fewer, the error of a row is mostly chance
 _NEGLIGIBLE = 0.2  # of the usual row: a ReLU may leave or take so much
-_LEAST_COLUMN = 6
-_UPPER = 0.9
+_LEAST_MAP = 2**15  # elements: among its thousand rows, the worst is mostly chance
+_LEAST_COLUMN = 6  # rows, by which a column is told from the others
+_UPPER = 0.9  # the share of rows that keep to the upper level
 _TRIED = 2  # of the nearest samples get an exact look
 
 
@@ -107,15 +109,12 @@ class Link(NamedTuple):
             np.linalg.norm((each / scale).reshape(-1, width), axis=1)
             for each in (actual - expected, expected)
         )
-        rows = np.nan_to_num(
-            np.where(gaps, gaps / np.maximum(sizes, np.median(sizes) or sizes.mean()), 0),
-            nan=np.inf,
-            posinf=np.inf,
-        )
+        # A few massive tokens would raise the mean; in a sparse feature map the median is nothing.
+        usual = max(np.median(sizes), sizes.mean() * is_feature_map(actual.shape)) or sizes.mean()
+        rows = np.where(gaps, gaps / np.maximum(sizes, usual), 0)
+        rows[np.isnan(rows)] = np.inf
         # A row that is lost altogether counts in full, unless it is next to nothing.
-        rows = np.where(
-            (gaps >= sizes) & (sizes > _NEGLIGIBLE * np.median(sizes)), np.maximum(rows, 1), rows
-        )
+        rows = np.where((gaps >= sizes) & (sizes > _NEGLIGIBLE * usual), np.maximum(rows, 1), rows)
         overall = np.linalg.norm(gaps) / np.linalg.norm(sizes) if gaps.any() else 0
         return Error.of(rows, math.inf if np.isnan(overall) else float(overall))
 
@@ -188,6 +187,10 @@ class Finder:
         return sorted(
             (link for link in links if link.distance < _NEAR), key=lambda link: link.distance
         )
+
+
+def is_feature_map(shape: Shape) -> bool:
+    return len(shape) >= 4 and math.prod(shape) >= _LEAST_MAP
 
 
 def nearest_view(value: Value, part: Aspect, other: Value, other_part: Aspect) -> Link:

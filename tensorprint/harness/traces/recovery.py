@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import itertools
 
+from tensorprint.harness.traces.agreement import is_of_experts
 from tensorprint.harness.traces.counterparts import MOST_CHOSEN, Counterparts
 from tensorprint.harness.traces.values import Value
 
 _RECOVERED = 8  # sound values in a row: more than a parallel branch has, such as keys and values
-_RECOVERED_FLAT = 3
+_RECOVERED_FLAT = 3  # A run of taps or dumps has fewer values to a layer.
+_COARSE = 1e-4  # an epsilon between those of float32 and of the 16-bit types
+_POOLED = 8  # times smaller: such a tensor may be an average, in which errors cancel
+_UNEVEN = 8  # times the usual row's error in a tenth of the rows, as a wrong mask leaves
 _CLEARLY = 2  # times its allowance must a value be off to count, if the run recovers from it
 
 
@@ -31,7 +35,7 @@ class Recovery:
 
     def _harmless(self) -> set[Value]:
         """From the last to the first, since each depends on what came of it."""
-        harmless, streak, is_clear, drifts = set(), 0, True, self._drifts()
+        harmless, streak, is_clear, drifts = set(), 0, True, self._drifts() | self._averaged_away()
         for value in self._actual.values[::-1]:
             if value in self._sound and not self._is_in_the_wrong_place(value):
                 harmless.add(value)
@@ -63,6 +67,20 @@ class Recovery:
             if len(missing) >= _RECOVERED and self._known.is_off(missing[0], _CLEARLY):
                 found.update(missing)
         return found
+
+    def _averaged_away(self) -> set[Value]:
+        """Many wrong values after which only pooled ones agree, as in 16 bits they may by chance."""
+        sizes = (value.size * (value in self._sound) for value in self._actual.values[::-1])
+        largest_to_come = list(itertools.accumulate(sizes, max))[::-1]
+        wrong = (
+            value
+            for value, largest in zip(self._actual.values, largest_to_come, strict=True)
+            if value.size > _POOLED * largest
+            and self._known.agreement.allowances[value].epsilon > _COARSE
+            and self._known.is_off(value, _CLEARLY)
+        )
+        found = set(itertools.islice(wrong, _RECOVERED))
+        return found if len(found) == _RECOVERED else set()
 
     def _recovers(self, value: Value, harmless: set[Value], streak: int, is_clear: bool) -> bool:
         if value in self._actual.results:
@@ -99,12 +117,12 @@ class Recovery:
         kin = [
             each
             for each in self._actual.kin(value)
-            if each is not value and self._known.has_sound_inputs(each)
+            if each is not value and self._is_made_of_sound(each)
         ]
         is_usual = (
-            value.is_output
-            and self._known.has_sound_inputs(value)
-            and 4 * sum(each in self._sound for each in kin) >= 3 * len(kin) > 0
+            4 * sum(each in self._sound for each in kin) >= 3 * len(kin) > 0
+            and self._is_made_of_sound(value)
+            and not self._is_dispatched(value)
         )
         if not (
             is_usual
@@ -118,13 +136,24 @@ class Recovery:
             )
         ):
             return False
-        if value.format is None and self._known.agreement.allowances[value].epsilon > 1e-4:
+        if value.format is None and self._known.agreement.allowances[value].epsilon > _COARSE:
             return False  # In 16 bits, near ties fall either way.
         allowed = self._known.agreement.allowances[value]
         return any(
-            allowed.excess(error) > _CLEARLY or (value.format is None and error.worst)
+            allowed.excess(error) > (1 if error.upper > _UNEVEN * error.usual else _CLEARLY)
+            or (value.format is None and error.worst)
             for _, error in self._known.of(value)
         )
+
+    def _is_made_of_sound(self, value: Value) -> bool:
+        if value.is_output or value.maker is None:
+            return self._known.has_sound_inputs(value)
+        return any(each in self._sound for each in self._known.inputs(value.maker)[:1])
+
+    def _is_dispatched(self, value: Value) -> bool:
+        """Whether it may be an expert's batch, in which one near tie moves every token."""
+        around = (step for n, step in enumerate(self._steps) if value.maker in (n, step.parent))
+        return not value.is_output and any(map(is_of_experts, around))
 
     def _is_in_the_wrong_place(self, value: Value) -> bool:
         """Whether it agrees only with something else than it should, as when a last step is left out."""
