@@ -51,6 +51,7 @@ class KernelRun(NamedTuple):
     output: str | None = None  # that fares worst, if there are several
     beyond: int = 0  # of its elements
     size: int = 0
+    has_ties: bool = False
     findings: tuple[Probed, ...] = ()
     remarks: tuple[str, ...] = ()
     problems: tuple[Problem, ...] = ()
@@ -107,7 +108,7 @@ def _headline(run: KernelRun, config: TensorPrintConfig) -> str:
     if run.verdict == "undecided":
         return f"{name} cannot be told right or wrong by this reference."
     if not run.ratio:
-        return f"{name} gives exactly the reference's result."
+        return f"{name} gives {'exactly ' * (not run.has_ties)}the reference's result."
     if run.ratio == math.inf:
         return (
             f"{name} differs in a way that no rounding explains"

@@ -50,6 +50,7 @@ class TraceRun(NamedTuple):
     precision: str  # of the coarser side
     culprit: Culprit | None = None
     doubt: str = ""  # why it is no pass, though no step is to blame
+    uncompared: str = ""  # a sentence on what a pass leaves out
     rerouted: int = 0
     unseen: float = 0  # what the usual step was allowed
     leaf: Leaf | None = None  # the comparison of the culprit's tensor
@@ -87,6 +88,7 @@ def _sentences(run: TraceRun) -> list[str]:
     sentences += [f"The largest error is {share(largest.error)}, in {largest.actual}."] * bool(
         largest.error
     )
+    sentences += filter(None, [run.uncompared])
     if largest.error and run.unseen > _WORTH_A_WARNING:
         sentences.append(
             f"A bug that moves a step by less than about {share(run.unseen)} would not show."

@@ -44,10 +44,7 @@ def dequantized(
         if dtypes.info(source.dtype).kind not in ("int", "float"):
             raise BadTypeError(f"the {role} are {source.dtype_name}, and not real numbers")
     # Each block has an axis.
-    if len(values.shape) > 2 and values.shape == (
-        *scales.shape,
-        standard,
-    ):
+    if len(values.shape) > 2 and values.shape == (*scales.shape, standard):
         values = Reshaped(values, (*values.shape[:-2], math.prod(values.shape[-2:])))
     extent = (
         _inferred(values, scales.shape, standard)
@@ -101,7 +98,9 @@ def _with_packing(bits: Bits, values: Source, scales: Source, standard: int | No
         return bits
     blocks = 1 if scales.shape == values.shape[:-1] else (scales.shape or (1,))[-1]
     is_packed = values.shape[-1] * 8 == blocks * standard * bits.width
-    return bits._replace(is_packed=True) if is_packed and scales.size > 1 else bits
+    # A lone scale may be the whole tensor's, unless there is just one block.
+    is_by_block = scales.size > 1 or values.size == values.shape[-1]
+    return bits._replace(is_packed=True) if is_packed and is_by_block else bits
 
 
 def _checked(block: Sequence[int], shape: Shape) -> Shape:

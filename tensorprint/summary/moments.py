@@ -73,7 +73,8 @@ def moments(values: Array, low: Any, high: Any, effort: Effort = "full") -> Mome
     # Far from zero, the squares would drown the spread: 1e9 + {0, 1}. So measure from `low`.
     pivot = low if (low > 0 and high / 2 < low) or (high < 0 and low / 2 > high) else 0
     reach, is_float = max(abs(high - pivot), abs(low - pivot)), values.dtype.kind == "f"
-    if effort in ("rough", "shown") and is_float and not pivot and values.size >= _QUICK_FROM:
+    is_plain = is_float and not pivot and float(reach) < 2.0**_WIDEST_POWER
+    if effort in ("rough", "shown") and is_plain and values.size >= _QUICK_FROM:
         total = dot(values)
         if math.isfinite(total) and (quick := _summed(total, values, reach)).is_settled:
             if effort == "rough":

@@ -186,3 +186,11 @@ def test_a_printed_tolerance_passes_with_all_that_it_names(actual, expected, rul
     choices, _, needs = said.partition(", given ")
     for choice in choices.split(" or "):
         assert tp.compare(actual, expected, **eval(f"dict({choice}, {needs.replace(' and', ',')})"))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.longdouble])
+def test_a_mask_of_the_lowest_value_in_a_large_tensor(dtype):
+    values = np.ones(20_000, dtype)
+    values[7] = np.finfo(dtype).min
+    assert tp.compare(values, values).ok and tp.compare(values, values / 2).mismatches == 20_000
+    assert "min -" in tp.format_summary(values)

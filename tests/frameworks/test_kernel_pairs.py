@@ -74,3 +74,31 @@ def test_jax_stays_in_32_bits_afterwards():
         check_kernel(lambda x: jax.nn.softmax(x, 0), softmax, [x], probe=False).verdict == "wrong"
     )
     assert jnp.ones(1).dtype == jnp.float32
+
+
+def kept(x, count, is_kept=torch.ge):
+    return torch.where(is_kept(x, x.topk(count).values[:, -1:]), x, 0)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize(
+    ("kernel", "reference"),
+    [
+        (torch.zeros_like, lambda x: torch.where(x == x.amax(-1, True), x, 0)),
+        (torch.zeros_like, lambda x: torch.where(x.float() == x.float().amax(-1, True), x, 0)),
+        (lambda x: kept(x, 8, torch.gt), lambda x: kept(x, 8)),
+        (lambda x: kept(x, 7).sum(-1), lambda x: kept(x, 8).sum(-1)),
+    ],
+)
+def test_a_comparison_with_a_selected_value_is_no_noise(kernel, reference, dtype):
+    x = torch.randn(16, 256, generator=torch.Generator().manual_seed(0)).to(dtype)
+    assert check_kernel(reference, reference, [x]).ok
+    assert not check_kernel(kernel, reference, [x], probe=False).ok
+
+
+def test_a_reference_that_works_on_bits_stays_in_float32():
+    def truncated(x):
+        return (x.view(torch.int32) & -8192).view(torch.float32)
+
+    result = check_kernel(truncated, truncated, [torch.linspace(1, 2, 64)])
+    assert result.ok and "cannot run in float64" in str(result)

@@ -105,3 +105,55 @@ def test_taps_of_a_fused_tensor_in_another_order_than_earlier_layers():
         actual[f"b{n}.qk"] = torch.cat([k, q] if n == 2 else [q, k], -1)
         actual[f"b{n}.o"] = out + (n == 2) * torch.randn(20, 64) / 2
     assert compare_traces(actual, expected).culprit == "b2.qk"
+
+
+class Ending(nn.Module):
+    def __init__(self, body, end):
+        super().__init__()
+        self.body, self.end = body, [end]
+
+    def forward(self, x):
+        return self.end[0](self.body(x), x)
+
+
+@pytest.mark.parametrize(
+    "end",
+    [
+        lambda y, x: y,
+        lambda y, x: x,
+        lambda y, x: (y + x).softmax(-1),
+        lambda y, x: (y + x)[:-1],
+        lambda y, x: (y + x)[:, :32],
+        lambda y, x: y[:, :32],
+    ],
+)
+def test_a_port_that_ends_otherwise_never_passes(end):
+    body, x = Block(), torch.randn(20, 64)
+    result = compared(Ending(body, end), Ending(body, torch.add), x)
+    assert not result.ok and "%, which is float32" not in str(result)
+
+
+def test_a_last_module_that_one_side_lacks():
+    short, x = stack(), torch.randn(20, 64)
+    for last in (nn.Linear(64, 99), nn.Softmax(-1)):
+        long = nn.Sequential(*short, last)
+        assert not compared(short, long, x).ok and not compared(long, short, x).ok
+
+
+def test_a_pass_says_what_it_left_out():
+    body, x = Block(), torch.randn(20, 64)
+    result = compared(Ending(body, lambda y, x: (y + x)[-1]), Ending(body, torch.add), x)
+    assert result.ok and "only (root)[19:20] was compared" in str(result)
+    reference = traced(model := stack(), x)
+    with record(model, only="0.[01]*") as partial:
+        model(x)
+    result = compare_traces(partial, reference)
+    assert result.ok and "was not compared" in str(result)
+    assert not compare_traces(dict(partial), reference).ok  # As dumps, of a run that stopped.
+
+
+def test_an_error_that_fades_is_still_an_error():
+    x, noise = torch.randn(2, 16, 20, 64)
+    sizes = torch.tensor([0, 0, 0.15, 0.12, 0.1, 0, 0.08, 0.06, 0.05, *[0] * 7])[:, None, None]
+    actual = {f"tap{n}": each for n, each in enumerate((x + sizes * noise).bfloat16())}
+    assert compare_traces(actual, list(x)).culprit == "tap2"

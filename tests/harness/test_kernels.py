@@ -184,3 +184,39 @@ def test_assert_close_points_here_when_it_cannot_tell():
 def test_bad_arguments(options):
     with pytest.raises(tp.TensorPrintError):
         check_kernel(np.exp, np.exp, [X], **options)
+
+
+STEPS = np.float32([0, 1, 2, 3] * 64)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "reference", "x"),
+    [
+        (lambda x: np.floor(x) - 1, np.floor, STEPS + 1),
+        (lambda x: np.floor(x) - (x == 2), np.floor, STEPS + 1),
+        (lambda x: x >= 1, lambda x: x > 1, STEPS),
+        (lambda x: np.floor(x + 0.5).astype("i1"), lambda x: np.rint(x).astype("i1"), STEPS + 0.5),
+        (lambda x: (x - 1).astype("i4"), lambda x: x.astype("i4"), STEPS + 1),
+    ],
+)
+def test_inputs_that_lie_on_a_step_excuse_nothing(kernel, reference, x):
+    assert check_kernel(reference, reference, [x]).ok
+    result = check_kernel(kernel, reference, [x])
+    assert result.verdict == "wrong" and "padded" not in str(result)
+
+
+def test_a_rare_tie_is_excused_and_counted():
+    x = np.where(np.arange(64) == 0, 1, X[0]).astype("f4")
+    result = check_kernel(lambda x: x >= 1, lambda x: x > 1, [x])
+    assert result.ok and "a tie in 1 element" in str(result) and "exactly" not in str(result)
+
+
+def test_a_missing_output_is_what_is_named():
+    report = str(check_kernel(lambda x: (np.exp(x),), lambda x: (np.exp(x), x.sum(1)), [X]))
+    assert "The kernel returns no out[1]." in report and "out[0]" not in report
+
+
+@pytest.mark.parametrize("dtype", ["float8_e5m2", "float8_e4m3fn", "bfloat16"])
+def test_a_narrow_store_is_named(dtype):
+    result = check_kernel(lambda x: (x @ x.T / 9).astype(dtype), lambda x: x @ x.T / 9, [X])
+    assert result.verdict == "imprecise" and f"rounded to {dtype}" in result.findings[0].message

@@ -97,6 +97,8 @@ def checkpoint(name):
     [
         lambda t: t.update({"h.1.a": t["h.2.a"], "h.2.a": t["h.1.a"]}),
         lambda t: t.update({"h.1.a": t["h.1.b"], "h.1.b": t["h.1.a"]}),
+        lambda t: t.update({name: t[f"h.{3 - int(name[2])}{name[3:]}"] for name in t}),
+        lambda t: t.update({name: t[f"h.{(int(name[2]) + 1) % 4}{name[3:]}"] for name in t}),
         lambda t: t.update({"h.1.a": t["h.1.a"] * 0}),
         lambda t: t.update({"h.1.a": t["h.1.a"][:4]}),
         lambda t: t.update({"extra": t["h.1.a"]}),

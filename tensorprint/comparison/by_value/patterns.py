@@ -43,6 +43,8 @@ def mapped(
         is_rule = 2 * count > len(families[part]) or (
             2 * count == len(families[part]) and not pattern.shift
         )
+        if (shift := _shift_of_all(families[part])) is not None:
+            pattern, is_rule = pattern._replace(shift=shift), True
         held = (
             [_applied(pattern, name) for name in layers[part.name]]
             if is_rule and "*" in pattern.expected.name
@@ -73,6 +75,19 @@ def mapped(
         [(rule if n > 1 else singles[rule])._replace(members=n) for rule, n in rules.items()],
         strays,
     )
+
+
+def _shift_of_all(family: list[Match]) -> int | None:
+    """If both sides count the same layers. Then any other order, such as the reverse, is a mistake."""
+    ours, theirs = (
+        [layer_of(part.name) for part in side]
+        for side in zip(*((match.actual, match.expected) for match in family), strict=True)
+    )
+    numbers = [sorted(n for _, n in side if n is not None) for side in (ours, theirs)]
+    if len({name for name, _ in theirs}) > 1 or not len(numbers[0]) == len(numbers[1]) > 1:
+        return None
+    shifts = {other - own for own, other in zip(*numbers, strict=True)}
+    return shifts.pop() if len(shifts) == 1 else None
 
 
 def _pattern(match: Match) -> Pattern:

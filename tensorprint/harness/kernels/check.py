@@ -40,7 +40,8 @@ from tensorprint.reports.records import Tree
 from tensorprint.sources.resolve import is_tensor
 
 _MOST_FINDINGS = 4
-_PROOFS = ("unstable", "ignores", "depends", "altered")  # of a bug, even if it looks like rounding
+# These show a bug, even if the errors look like rounding.
+_PROOFS = ("unstable", "ignores", "depends", "altered", "unwritten")
 _FAR_OFF = 10  # times the allowance: a fast approximation of a function stays below
 _PROBE_CALLS, _PROBE_SECONDS = 195, 120
 
@@ -171,7 +172,7 @@ def _checked(
     actual = outputs_of(returned)
     if not any(each.size for each in (*actual.values(), *stored.values())):
         return run._replace(remarks=("Neither side returns any element.",))
-    truth, refusal = subject.truth()
+    truth, refusal = subject.truth(stored)
     trial = KernelTrial(subject, actual, truth, stored, {}, seed)
     remarks, is_doubtful = _caveats(trial, refusal, run.slack)
     fails = trial.ratio > run.slack
@@ -180,6 +181,7 @@ def _checked(
     noise = trial.noise.get(trial.worst)
     run = run._replace(
         ratio=trial.ratio,
+        has_ties=bool(trial.ties),
         dtype=next(
             (name for name, fmt in dtypes.FLOAT_FORMATS.items() if noise and fmt == noise.format),
             "its type",
@@ -224,6 +226,14 @@ def _caveats(trial: KernelTrial, refusal: str | None, slack: float) -> tuple[tup
         instead = "its inputs' own types" if trial.subject.widest is None else "float32"
         remarks.append(f"The reference cannot run in float64 ({refusal}), so it ran in {instead}.")
         is_doubtful = trial.ratio > slack
+    if trial.ties:
+        ties = text.counted(trial.ties, "element")
+        remarks.append(f"It takes the other side of a tie in {ties}, as float32 may.")
+    for side_name, lacking in (
+        ("kernel", trial.truth.keys() - trial.actual.keys()),
+        ("reference", trial.actual.keys() - trial.truth.keys()),
+    ):
+        remarks += [f"The {side_name} returns no {name}." for name in sorted(lacking)]
     for name in trial.noise:
         truth = wide(trial.truth[name])
         if count := int(np.count_nonzero(odd := ~np.isfinite(truth))):

@@ -16,6 +16,7 @@ from tensorprint.reports.kernels import Probed
 from tensorprint.reports.records import Record, Tree
 
 _SIZES_SHARE = 0.45  # of the kernel calls that are kept for the sweep
+_FEWEST_SPREAD = 16  # errors, for their spread to say anything
 
 
 def findings(
@@ -61,7 +62,8 @@ def findings(
     broken = [each for each in causes if each.kind == "nonfinite"]
     ruled = sizes if sizes and sizes.sizes else None
     found += [*symptoms, ruled, *broken, *places]
-    if is_noise and not rounding and not any(found):
+    has_spread = trial.actual[trial.worst].size >= _FEWEST_SPREAD
+    if is_noise and has_spread and not rounding and not any(found):
         found.append(_imprecision(trial))
     return [*filter(None, found), *([sizes] if sizes and not ruled else [])]
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -23,6 +23,8 @@ _MOST_GROWTH = 64  # No kernel sums more than about 2^14 terms serially.
 # An element may be what is left of terms as large as the others: these quantiles stand for a small and
 # a large one, and count for no more than this far apart.
 _QUANTILES, _MOST_SPREAD = (0.25, 0.9), 256
+_JUMP = 1000  # times the move the other way, and the least noise: a step, and no slope
+_MOST_TIES = 0.02  # of the elements. Inputs that are drawn at random, even in 16 bits, have fewer.
 _SAMPLE = 4096
 _LEAST_POOL = 16  # elements, for their median to mean anything
 _UNEVEN = 16  # times smaller than the others is a row or a column that is small by design
@@ -67,17 +69,25 @@ def estimate(
             if nth:
                 tally("step", exact, truth, _UNIFORM / _STEP)
         draw = random.integers(2**63)
+        both = []
         for sign in (1, -1):  # Of the two, one crosses any tie.
             with suppress(CannotRunError):
                 again = np.random.default_rng(draw)
                 nudged = {name: jittered(x, sign, again, finest) for name, x in inputs.items()}
-                tally("jitter", subject.reference(base | nudged, "rounding"), truth)
+                both.append(subject.reference(base | nudged, "rounding"))
+                tally("jitter", both[-1], truth)
+        for name, each in tallies.items():
+            each.mark_jumps([side[name] for side in both if name in side])
     is_even = all(map(_has_even_rows, inputs.values()))
     stored = (dtypes.info(x.dtype).format for x in inputs.values())
     coarsest = max(
         (fmt.epsilon for fmt in stored if fmt and fmt.bits >= 16), default=finest.epsilon
     )
     return {name: each.noise(coarsest, is_even) for name, each in tallies.items()}
+
+
+def are_rare(ties: Array) -> bool:
+    return bool(np.count_nonzero(ties) <= max(_MOST_TIES * ties.size, 1))
 
 
 def _has_even_rows(values: Array) -> bool:
@@ -151,6 +161,7 @@ class _Tally:
         self._squares: dict[str, Array] = {}
         self._counts: Counter[str] = Counter()
         self._peak = np.zeros(truth.shape)
+        self._jumps = np.zeros(truth.shape, bool)
 
     def add(self, kind: str, move: Array, scale: float) -> None:
         size = np.nan_to_num(np.abs(move) / self._unit, nan=0, posinf=0)
@@ -159,14 +170,24 @@ class _Tally:
         self._squares[kind] = self._squares.get(kind, 0) + square
         self._counts[kind] += 1
 
+    def mark_jumps(self, opposite: Sequence[Array]) -> None:
+        """A smooth function moves about as far for a nudge one way as for the other."""
+        if [each.shape for each in opposite] == [self.truth.shape] * 2:
+            up, down = (np.abs(wide(each) - self.truth) for each in opposite)
+            self._jumps |= np.maximum(up, down) > _JUMP * np.maximum(
+                np.minimum(up, down), self._unit
+            )
+
     def noise(self, input_epsilon: float, is_even: bool) -> Noise:
         typical: Any = np.ones(self.truth.shape)
         # The inputs' jitter stands for the rounding of the terms of a sum, which is in the working type.
         summed = max(self._growth * self._working.epsilon / input_epsilon, 1)
+        # A jump does not grow with a sum. And where many inputs lie right on a step, they were put there.
+        is_designed = summed > 1 and not are_rare(self._jumps)
+        growth = np.where(self._jumps, 0 if is_designed else 1, summed)
         for kind, squares in self._squares.items():
-            typical = np.maximum(
-                typical, np.sqrt(squares / self._counts[kind]) * (1 if kind == "own" else summed)
-            )
+            spread = np.sqrt(squares / self._counts[kind])
+            typical = np.maximum(typical, spread * (1 if kind == "own" else growth))
         if self._format.bits >= 32 and "own" in self._squares and typical.size:
             # A rounded constant errs alike in every draw, and by luck spares some elements.
             own = np.quantile(self._squares["own"], _QUANTILES[1]) / self._counts["own"]
@@ -182,4 +203,4 @@ class _Tally:
             else 0
         )
         pooled = np.where(is_even | (self.truth == 0), np.maximum(own, usual), own)
-        return Noise(pooled, self._peak * self._unit, self._format, own)
+        return Noise(pooled, self._peak * self._unit * (growth > 0), self._format, own)

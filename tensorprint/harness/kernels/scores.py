@@ -18,10 +18,7 @@ _ELEMENT = 5.0  # of one element of a few; the largest of many is allowed more
 _BIAS = 0.5  # the signed mean. Truncating in place of rounding gives 1.7 times the store's noise.
 _FINE_TAILS = 2  # In float32 no coarse store evens out what exp and its kind do to an error.
 # A mean counts for more where this share of the errors is toward zero.
-_ONE_WAY, _TRUNCATED = (
-    0.97,
-    1.5,
-)
+_ONE_WAY, _TRUNCATED = 0.97, 1.5
 _CHANCE = 3.5  # standard errors that a statistic of few elements may stray
 _JUMP = 1.5  # times the largest jump that jitter gave an element
 _LEAST_ROWS = 64

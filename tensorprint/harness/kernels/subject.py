@@ -99,9 +99,8 @@ class Subject:
         self.floats = [
             name for name, x in self.tensors.items() if dtypes.info(x.dtype).format and x.size
         ]
-        self.widest: DType | None = (
-            _FLOAT64  # what the reference can run in; None for its inputs' types
-        )
+        # What the reference can run in; None for its inputs' types.
+        self.widest: DType | None = _FLOAT64
         self.is_torch = any(
             _framework(x) == "torch" for each in self._leaves.values() for x in each.values()
         )
@@ -132,7 +131,7 @@ class Subject:
                 )
             return self._outputs(self.sides[1], arguments)
 
-    def truth(self) -> tuple[Values, str | None]:
+    def truth(self, stored: Values) -> tuple[Values, str | None]:
         """The reference in the widest type that it runs in, and why that is not float64."""
         reason = None
         ways: list[tuple[Any, bool]] = [(_FLOAT64, True)] * self.is_torch + [
@@ -141,7 +140,10 @@ class Subject:
         ]
         for self.widest, self.uses_mode in ways:
             try:
-                return self.reference({}), None if self.widest == _FLOAT64 else reason
+                found = self.reference({})
+                if any(x.shape != stored[n].shape for n, x in found.items() if n in stored):
+                    raise CannotRunError("its result then has another shape")
+                return found, None if self.widest == _FLOAT64 else reason
             except CannotRunError as error:
                 reason = reason or str(error)
         self.widest = None

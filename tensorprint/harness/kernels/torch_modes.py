@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -13,6 +14,12 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 _MANTISSAS = {torch.bfloat16: 7, torch.float16: 10, torch.float32: 23}
 _WIDER = dict.fromkeys(_MANTISSAS, torch.float64) | {torch.complex64: torch.complex128}
 _BY_BITS = (torch.ops.aten.view.dtype,)
+# These pick values and compute none. Rounding their results would break `x == x.amax()`.
+_SELECTING = re.compile(
+    r"a?m(ax|in)(imum|max)?|topk|sort|kthvalue|median|cumm(ax|in)|max_pool.*|gather|index(_select)?"
+    r"|take|where|masked_(fill|select)|clamp.*|relu|abs|neg|clone|cat|stack|flip|roll|repeat|tri[ul]"
+    r"|_to_copy"
+)
 
 
 class InFloat64(TorchDispatchMode):  # type: ignore[misc]
@@ -47,10 +54,11 @@ class InFloat64(TorchDispatchMode):  # type: ignore[misc]
         if not operands and not op._schema.is_mutable:  # A factory, which gives the default type.
             results = tree_map_only(torch.Tensor, _widened, results)
         if self._rounds:
-            self._round(results, operands, cast)
+            is_exact = bool(_SELECTING.fullmatch(op.overloadpacket.__name__))
+            self._round(results, operands, cast, is_exact)
         return results
 
-    def _round(self, results: Any, operands: Sequence[Any], cast: Any) -> None:
+    def _round(self, results: Any, operands: Sequence[Any], cast: Any, is_exact: bool) -> None:
         known = [
             self._bits.get(each.untyped_storage())
             for each in operands
@@ -58,7 +66,7 @@ class InFloat64(TorchDispatchMode):  # type: ignore[misc]
         ]
         bits = max(filter(None, known), default=None)
         if cast in (torch.bfloat16, torch.float16):
-            bits = _MANTISSAS[cast]
+            bits, is_exact = _MANTISSAS[cast], False
         for result in tree_leaves(results):
             if (
                 isinstance(result, torch.Tensor)
@@ -66,10 +74,11 @@ class InFloat64(TorchDispatchMode):  # type: ignore[misc]
                 and result.layout == torch.strided
             ):
                 self._bits[result.untyped_storage()] = bits
+                if (is_exact and bits) or 0 in result.stride():
+                    continue
                 # Veltkamp's splitting, which keeps float64's range.
                 spread = result * (2.0 ** (52 - (bits or _MANTISSAS[torch.float32])) + 1)
-                if 0 not in result.stride():
-                    result.copy_(torch.where(spread.isfinite(), spread - (spread - result), result))
+                result.copy_(torch.where(spread.isfinite(), spread - (spread - result), result))
 
 
 def _widened(value: Any) -> Any:

@@ -14,7 +14,7 @@ from tensorprint import dtypes
 from tensorprint.comparison.allowance import Allowance
 from tensorprint.comparison.judges import WithinAllowance
 from tensorprint.dtypes import Array, FloatFormat
-from tensorprint.harness.kernels.noise import ROUNDS, Noise, estimate, jittered, spacing
+from tensorprint.harness.kernels.noise import ROUNDS, Noise, are_rare, estimate, jittered, spacing
 from tensorprint.harness.kernels.scores import Scores, element_allowance, scored
 from tensorprint.harness.kernels.subject import CannotRunError, Subject, Values, wide
 
@@ -40,6 +40,7 @@ class KernelTrial:
             x.shape == truth[n].shape for n, x in actual.items()
         )
         self.noise: dict[str, Noise] = {}
+        self.ties = 0  # integers that are right only by taking the other side of a tie
         if self.is_alike:
             formats = {
                 name: _output_format(subject, actual[name], (truth | stored)[name])
@@ -80,6 +81,8 @@ class KernelTrial:
             actual, wanted = self.actual.get(name), truth.get(name)
             if actual is None or wanted is None or actual.shape != wanted.shape:
                 found[name] = Scores(element=math.inf)
+            elif not self.is_alike:
+                found[name] = Scores()  # Unjudged, beside an output that is missing or misshapen.
             elif name in self.noise:
                 found[name] = scored(actual, wanted, self.noise[name])
             else:
@@ -108,6 +111,7 @@ class KernelTrial:
             return
         inputs, working = self.subject.tensors | changes, dtypes.FLOAT_FORMATS["float32"]
         self._accept(stored, exact)
+        unmoved = dict(self.truth)
         for draw, sign in itertools.product(range(_TIE_DRAWS), (4, -4)):
             random = np.random.default_rng([self.seed, draw])
             nudged = {
@@ -116,6 +120,11 @@ class KernelTrial:
             }
             with suppress(CannotRunError):
                 self._accept(self.subject.reference(changes | nudged), exact)
+        for name in exact:
+            if are_rare(excused := differing(self.truth[name], unmoved[name])):
+                self.ties += int(np.count_nonzero(excused))
+            else:
+                self.truth[name] = unmoved[name]
 
     def _accept(self, other: Values, names: Sequence[str]) -> None:
         for name in (n for n in names if n in other and other[n].shape == self.truth[n].shape):

@@ -79,7 +79,12 @@ def _follows_the_value(error: Array, truth: Array) -> bool:
 
 def compared(trial: KernelTrial, slack: float, *, diagnose: bool) -> Record:
     exact = Criteria(Tolerance(0, 0), equal_nan=True, check_dtype=False)
-    prepared = Prepared.of(trial.actual, trial.truth, exact)
+    judged = [name for name, scores in trial.scores.items() if trial.is_alike or scores.ratio]
+    actuals, truths = (
+        {name: side[name] for name in judged if name in side}
+        for side in (trial.actual, trial.truth)
+    )
+    prepared = Prepared.of(actuals, truths, exact)
     for path, name in zip(prepared.matchups, trial.actual, strict=True) if trial.noise else ():
         if (noise := trial.noise.get(name)) is None:
             continue

@@ -6,7 +6,7 @@ import dataclasses
 import math
 import numbers
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -19,26 +19,19 @@ from tensorprint.comparison.criteria import Criteria
 from tensorprint.comparison.rules import Tolerance
 from tensorprint.config import TensorPrintConfig, resolve
 from tensorprint.errors import BadValueError
-from tensorprint.formatting import styles, text
+from tensorprint.formatting import styles
 from tensorprint.formatting.numbers import rounded_up
+from tensorprint.harness.traces import doubts
 from tensorprint.harness.traces.agreement import Agreement, Measured
 from tensorprint.harness.traces.blame import Blame, Fault
 from tensorprint.harness.traces.counterparts import Counterparts
-from tensorprint.harness.traces.links import UNRELATED, Link
+from tensorprint.harness.traces.links import Link
 from tensorprint.harness.traces.trace import Trace
 from tensorprint.harness.traces.values import Flow, Value, forget_loaded
 from tensorprint.reports import json, traces
 from tensorprint.reports.records import KEYWORDS, Leaf
 from tensorprint.reports.traces import Culprit, Pairing, TraceRun
 from tensorprint.summary.overview import drawable
-
-_LEAST_PAIRED = 0.25  # of the shorter run's tensors. Ports with other modules pair over half.
-# In sound runs of real models, the median row stayed under 11% in bfloat16, and 25 steps of a quantiser.
-_MOST_USUAL, _MOST_NOISES = 0.15, 40
-_NOTHING_PAIRED = (
-    "no tensor could be paired. Either the first step is wrong, or the two runs had different inputs;"
-    " record the input too, to tell which."
-)
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -125,15 +118,10 @@ def judged(actual: Any, expected: Any, noise: float = 0) -> TraceRun:
 
 def _judged(agreement: Agreement) -> TraceRun:
     actual, known = agreement.actual, Counterparts(agreement)
-    blame, doubt = Blame(known), _doubt(agreement, known)
+    blame, doubt = Blame(known), doubts.before_blame(known)
     fault = None if doubt else blame.fault()
-    if fault is None and not doubt and not known.is_ended():
-        doubt = "the two runs' last tensors could not be paired, so their ends were not compared."
-    if fault is None and not doubt and _paired_share(agreement) < _LEAST_PAIRED:
-        tensors = text.counted(len(actual.values), "tensor")
-        doubt = f"only {len(agreement.sound)} of {tensors} could be paired, too few to vouch for the port."
     if fault is None and not doubt:
-        doubt = _swollen(agreement)
+        doubt = doubts.before_a_pass(known)
     pairs = {value: _pairing(value, parts, True) for value, parts in agreement.sound.items()}
     if fault is not None:
         later = (
@@ -151,6 +139,7 @@ def _judged(agreement: Agreement) -> TraceRun:
         (),
         precision,
         doubt=doubt,
+        uncompared=doubts.uncompared(known),
         rerouted=len(agreement.rerouted),
         unseen=float(
             np.median([agreement.allowances[v].levels[0] for v in agreement.sound] or [0])
@@ -162,54 +151,10 @@ def _judged(agreement: Agreement) -> TraceRun:
         pairs |= {fault.value: pairing} if pairing else {}
         unchecked = tuple(dict.fromkeys(actual.steps[step].path for step in blame.unchecked(fault)))
         run = run._replace(
-            culprit=_culprit(agreement, fault, pairing, parts, pairs)._replace(unchecked=unchecked),
+            culprit=_culprit(agreement, fault, pairing, parts)._replace(unchecked=unchecked),
             leaf=_compared(agreement, fault.value, parts),
         )
     return run._replace(pairs=tuple(pairs[value] for value in actual.values if value in pairs))
-
-
-def _swollen(agreement: Agreement) -> str:
-    """No step stands out, but the error has grown past what a sound run reaches."""
-    errors = {v: parts[0].error.usual for v, parts in agreement.sound.items() if not v.is_plain}
-    worst = max(errors, key=errors.__getitem__, default=None)
-    if worst is None or errors[worst] <= max(_MOST_USUAL, _MOST_NOISES * agreement.noise):
-        return ""
-    return (
-        f"the error grows step by step to {traces.share(errors[worst])}, in {worst.name}: too much to"
-        " tell rounding from a bug. Run the port in float32."
-    )
-
-
-def _paired_share(agreement: Agreement) -> float:
-    counts = [
-        sum(not value.is_plain for value in run.values)
-        for run in (agreement.actual, agreement.expected)
-    ]
-    paired = sum(not value.is_plain for value in agreement.sound)
-    return (
-        paired / min(counts) if min(counts) else len(agreement.sound) / len(agreement.actual.values)
-    )
-
-
-def _doubt(agreement: Agreement, known: Counterparts) -> str:
-    """Why no step can be judged."""
-    actual, expected = agreement.actual, agreement.expected
-    for side, run in (("actual", actual), ("expected", expected)):
-        if not run.values:
-            return f"{side} holds no tensor. Was the model called inside `with record(...)`?"
-    if any(value.maker is not None and not value.is_plain for value in agreement.sound):
-        return ""
-    given = [[value for value in run.values if value.maker is None] for run in (actual, expected)]
-    if all(given) and given[0][0] not in agreement.sound:
-        return f"the two runs were given different inputs: {given[0][0].name} is not {given[1][0].name}."
-    first = next(
-        (value for value in actual.values if value.maker is not None and not value.is_plain), None
-    )
-    is_related = first and any(
-        each.link.distance < UNRELATED or each.link.expected.name == first.name
-        for each in known.of(first)
-    )
-    return "" if is_related or agreement.sound else _NOTHING_PAIRED
 
 
 def _pairing(value: Value, parts: Sequence[Measured], is_ok: bool) -> Pairing:
@@ -243,7 +188,6 @@ def _culprit(
     fault: Fault,
     pairing: Pairing | None,
     parts: Sequence[Measured],
-    pairs: Mapping[Value, Pairing],
 ) -> Culprit:
     steps, value = agreement.actual.steps, fault.value
     number = value.first_step if fault.step is None else fault.step
@@ -272,7 +216,7 @@ def _culprit(
         pairing,
         tensor,
         max((error.usual for _, error in parts), default=0),
-        None if given is None else pairs[given],
+        None if given is None else _pairing(given, agreement.sound[given], True),
         None if fault.after is None else steps[fault.after].path,
         None if fault.before is None else steps[fault.before].path,
         swapped=swapped

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
@@ -53,11 +54,9 @@ class Counterparts:
 
     def _with_other_columns(self, value: Value) -> list[Measured]:
         """A projection whose columns are the reference's in another order, as for another rotary layout."""
-        if not (
-            value.is_output
-            and self._steps[value.first_step].weights
-            and self.has_sound_inputs(value)
-        ):
+        step = self._steps[value.first_step]
+        is_spatial = re.search(r"Conv\w*\dd$", step.kind)  # The last axis of its output is a place.
+        if is_spatial or not (value.is_output and step.weights and self.has_sound_inputs(value)):
             return []
         links = list(self.by_job(value))
         error = (
@@ -90,13 +89,14 @@ class Counterparts:
         return []
 
     def is_ended(self) -> bool:
-        """Whether the two runs end alike, or one goes on where the other stops."""
-        results = [
-            value for value in self._actual.results if not value.is_plain
-        ] or self._actual.results
-        return any(value in self._sound for value in results) or any(
-            each in self.claims for each in self._expected.results
-        )
+        """Whether one run's main result is among the other's results, or a partial run stops sooner."""
+        ours, theirs = self._actual.main_result, self._expected.main_result
+        reached = [each for value in self._actual.results for each in self.partners(value)]
+        if theirs in reached or (ours and set(self.partners(ours)) & set(self._expected.results)):
+            return True
+        if self._actual.is_whole and self._expected.is_whole:
+            return False
+        return ours in self._sound or theirs in self.claims
 
     def is_off(self, value: Value, times: float = 1) -> bool:
         allowed = self.agreement.allowances[value]
@@ -109,8 +109,9 @@ class Counterparts:
         """What its name or its place says that it is."""
         is_named = self.trusts_names and (self._actual.is_flat or value.is_output)
         wanted = self._expected.named(value.names[:1]) if is_named else []
+        is_end = self._actual.is_whole and self._expected.is_whole and not self.is_ended()
         if (
-            not wanted
+            (not wanted or is_end)
             and value in self._actual.results
             and not (self._actual.is_flat and value in self._sound)
         ):

@@ -10,6 +10,7 @@ from tensorprint.harness.traces.values import Value
 
 _RECOVERED = 8  # sound values in a row: more than a parallel branch has, such as keys and values
 _RECOVERED_FLAT = 3  # A run of taps or dumps has fewer values to a layer.
+_DRIFTING = 4  # near misses soon after: more than queries and keys in another layout make
 _COARSE = 1e-4  # an epsilon between those of float32 and of the 16-bit types
 _POOLED = 8  # times smaller: such a tensor may be an average, in which errors cancel
 _UNEVEN = 8  # times the usual row's error in a tenth of the rows, as a wrong mask leaves
@@ -51,36 +52,38 @@ class Recovery:
         return harmless
 
     def _drifts(self) -> set[Value]:
-        """Long runs of values that each resemble a counterpart and miss it. No recovery excuses those."""
-        found: set[Value] = set()
+        """The first wrong value after which others each just miss a counterpart. No recovery excuses it."""
 
         def misses(value: Value) -> bool:
-            near = self._known.agreement.near.get(value, ())
+            near = self._known.agreement.near.get(value, ()) if value not in self._sound else ()
             return any(
                 link.expected not in self._known.claims and link.size == value.size
                 for link, _ in near
             )
 
-        telling = (value for value in self._actual.values if not value.is_plain)
-        for _, run in itertools.groupby(telling, self._sound.__contains__):
-            missing = [value for value in run if value not in self._sound and misses(value)]
-            if len(missing) >= _RECOVERED and self._known.is_off(missing[0], _CLEARLY):
-                found.update(missing)
-        return found
+        telling = [value for value in self._actual.values if not value.is_plain]
+        for nth, value in enumerate(telling):
+            if value in self._sound or not (misses(value) or any(self._known.by_job(value))):
+                continue
+            missing = list(filter(misses, telling[nth + 1 : nth + 1 + _RECOVERED]))
+            least = _RECOVERED - 1 if self._is_dispatched(value) else _DRIFTING
+            if len(missing) >= least and self._known.is_off(value, _CLEARLY):
+                return {value, *missing}
+        return set()
 
     def _averaged_away(self) -> set[Value]:
-        """Many wrong values after which only pooled ones agree, as in 16 bits they may by chance."""
+        """Wrong values after which only pooled ones agree, as in 16 bits they may by chance."""
         sizes = (value.size * (value in self._sound) for value in self._actual.values[::-1])
         largest_to_come = list(itertools.accumulate(sizes, max))[::-1]
-        wrong = (
+        lost = [
             value
             for value, largest in zip(self._actual.values, largest_to_come, strict=True)
             if value.size > _POOLED * largest
+            and not value.is_plain
             and self._known.agreement.allowances[value].epsilon > _COARSE
-            and self._known.is_off(value, _CLEARLY)
-        )
-        found = set(itertools.islice(wrong, _RECOVERED))
-        return found if len(found) == _RECOVERED else set()
+        ]
+        first = lost[:_RECOVERED] if len(lost) >= _RECOVERED else []
+        return {value for value in first if self._known.is_off(value, _CLEARLY)}
 
     def _recovers(self, value: Value, harmless: set[Value], streak: int, is_clear: bool) -> bool:
         if value in self._actual.results:
@@ -122,7 +125,7 @@ class Recovery:
         is_usual = (
             4 * sum(each in self._sound for each in kin) >= 3 * len(kin) > 0
             and self._is_made_of_sound(value)
-            and not self._is_dispatched(value)
+            and (value.is_output or not self._is_dispatched(value))
         )
         if not (
             is_usual
@@ -152,8 +155,9 @@ class Recovery:
 
     def _is_dispatched(self, value: Value) -> bool:
         """Whether it may be an expert's batch, in which one near tie moves every token."""
-        around = (step for n, step in enumerate(self._steps) if value.maker in (n, step.parent))
-        return not value.is_output and any(map(is_of_experts, around))
+        scope = self._steps[value.first_step].parent
+        around = (step for nth, step in enumerate(self._steps) if scope in (nth, step.parent))
+        return any(map(is_of_experts, around))
 
     def _is_in_the_wrong_place(self, value: Value) -> bool:
         """Whether it agrees only with something else than it should, as when a last step is left out."""

@@ -118,6 +118,8 @@ class Flow:
         self.values: list[Value] = []
         self.by_name: dict[str, Value] = {}
         self.is_flat = not any(step.kind for step in self.steps)
+        # Whether it ends where the model does, and not where someone stopped recording.
+        self.is_whole = any(step.kind and not step.path for step in self.steps)
         by_content: dict[Hashable, Value] = {}
         places = {
             name: (nth, name in step.outputs)
@@ -170,3 +172,8 @@ class Flow:
             step for step in self.steps if step.parent is None and self.named(step.outputs)
         ]
         return self.named(outermost[-1].outputs) if outermost else []
+
+    @functools.cached_property
+    def main_result(self) -> Value | None:
+        """Logits, say, and not the cache that is returned beside them."""
+        return min(self.results, key=lambda value: value.is_plain, default=None)

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from tensorprint import nditer
+from tensorprint import dtypes, nditer
 from tensorprint.diagnosis.evidence import NEARLY_ALL
 from tensorprint.dtypes import Array
 from tensorprint.harness.kernels.noise import Noise, spacing
@@ -57,6 +57,12 @@ def rounding(trial: KernelTrial) -> Probed | None:
                 "its store truncates: its output is the reference's result, cut toward zero."
             )
             return Probed("altered", statement, facts={"how": "truncated store"}, is_rounding=True)
+    own = dtypes.info(trial.actual[name].dtype)
+    if name in trial.noise and own.format and own.format.epsilon > trial.noise[name].format.epsilon:
+        stored = own.format.rounded(np.atleast_1d(wide(trial.truth[name]).real))
+        if np.mean(wide(trial.actual[name]).real == stored) > NEARLY_ALL:
+            statement = f"it gives the reference's result, rounded to {own.name}."
+            return Probed("altered", statement, facts={"how": "narrow store"}, is_rounding=True)
     found = _first_that_reproduces(trial, rounded(trial.subject))
     # A rounded index is a wrong one.
     return found and found._replace(is_rounding=set(found.inputs) <= set(trial.subject.floats))
@@ -74,7 +80,7 @@ def _store_truncates(actual: Array, cut: Array, nearest: Array) -> bool:
 def reproduces(trial: KernelTrial, changes: Values) -> bool:
     """Whether the reference then gives the kernel's output, to within rounding and far better than before."""
     other = _reference(trial, changes)
-    if other is None or _distance(trial, other) > _LEFT_OVER * _distance(trial, trial.truth):
+    if other is None or _distance(trial, other) >= _LEFT_OVER * _distance(trial, trial.truth):
         return False
     noise = {name: _widened(each, trial.actual[name]) for name, each in trial.noise.items()}
     are_exact = (
