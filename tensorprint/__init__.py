@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from tensorprint.errors import TensorPrintError
     from tensorprint.sources.resolve import register_adapter
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Bitwise", "Comparison", "ErrorSpec", "MismatchError", "RelativeL2", "Summary",

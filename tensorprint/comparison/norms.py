@@ -101,6 +101,8 @@ def _product(left: Array, right: Array) -> Fraction:
 def _normalised(values: Array) -> tuple[Array, Fraction]:
     """Real values near 1 at most, in float64 or wider, and the power of two that restores them."""
     wide = values.astype(np.result_type(values.dtype, np.float64))
+    if values.dtype.kind in "biu":  # No square of theirs overflows.
+        return wide, Fraction(1)
     parts = wide.view(wide.real.dtype)
     power = int(np.frexp(max(parts.max(), -parts.min()))[1])
     return np.ldexp(parts, -power, out=parts), Fraction(2) ** power

@@ -40,9 +40,8 @@ class Span(NamedTuple):
     text: str
     role: Role = "plain"  # A "gap" is a table's ruling, and a "title" heads a slice of it.
     shade: int | None = None  # from -SHADE_STEPS to SHADE_STEPS
-    pixels: tuple[Sequence[int], Sequence[int]] | None = (
-        None  # of a half block: RGB above and below
-    )
+    # The RGB above and below, of a half block.
+    pixels: tuple[Sequence[int], Sequence[int]] | None = None
 
 
 Line: TypeAlias = list[Span]

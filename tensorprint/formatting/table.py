@@ -166,6 +166,7 @@ class _Body:
             f"\n{config.row_prefix}", config.row_field_sep, table.margin, table.width
         )
         self._skip = [Span(config.row_field_sep, "gap"), Span(config.row_skip_val, "faint")]
+        self._labels = functools.lru_cache(2)(self._written_labels)  # Every slice has the same.
 
     def piece(self, part: Region, values: Array) -> Iterator[Span]:
         table, window = self._table, self._table.window
@@ -269,13 +270,16 @@ class _Body:
 
     def _label_line(self, filler: str | None) -> Iterator[Span]:
         """The line that stands for skipped rows, or with no `filler`, the column numbers."""
-        window, ruling = self._table.window, self._ruling
-        yield from ruling.start()
-        for start in range(0, window.cols.size, _LABELS_AT_ONCE):
-            part = range(start, min(start + _LABELS_AT_ONCE, window.cols.size))
-            labels = map(window.col_index, part) if filler is None else [filler] * len(part)
-            spans = self._ruled(ruling.labels(labels), part, " " if filler is None else "|")
-            yield from spans if self._styled else [Span("".join([span.text for span in spans]))]
+        yield from self._ruling.start()
+        for start in range(0, self._table.window.cols.size, _LABELS_AT_ONCE):
+            yield from self._labels(filler, start)
+
+    def _written_labels(self, filler: str | None, start: int) -> list[Span]:
+        window = self._table.window
+        part = range(start, min(start + _LABELS_AT_ONCE, window.cols.size))
+        labels = map(window.col_index, part) if filler is None else [filler] * len(part)
+        spans = self._ruled(self._ruling.labels(labels), part, " " if filler is None else "|")
+        return list(spans) if self._styled else [Span("".join([span.text for span in spans]))]
 
 
 def table_text(table: Table, color: bool) -> Iterator[str]:

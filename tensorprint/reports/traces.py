@@ -40,6 +40,7 @@ class Culprit(NamedTuple):
     before: str | None = None
     swapped: str = ""  # the parts that are out of order
     wanted: str = ""  # the input that the next step has in the reference
+    call: int = 1  # among those of its path
     unchecked: tuple[str, ...] = ()  # other steps that could be to blame
 
 
@@ -102,7 +103,8 @@ def _sentences(run: TraceRun) -> list[str]:
 
 
 def fault_sentences(run: TraceRun, culprit: Culprit) -> list[str]:
-    place = f"in {culprit.path or 'the root module'} (step {culprit.number} of {run.steps})"
+    call = f"its call {culprit.call}, " * (culprit.call > 1)
+    place = f"in {culprit.path or 'the root module'} ({call}step {culprit.number} of {run.steps})"
     sides = (
         culprit.after and f"after {culprit.after}",
         culprit.before and f"before {culprit.before}",

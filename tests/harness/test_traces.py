@@ -114,3 +114,10 @@ def test_by_value_lets_nothing_slip(spoil):
     spoil(actual)
     assert not tp.compare(actual, expected, pair_by="value").ok
     assert not tp.compare(expected, actual, pair_by="value").ok
+
+
+def test_the_call_of_a_repeated_step_is_named():
+    with record() as actual:
+        for values in run(wrong=3).values():
+            tap("layer", values)
+    assert "in layer (its call 4, step 4 of 8)" in str(compare_traces(actual, run()))

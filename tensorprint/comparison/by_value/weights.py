@@ -31,9 +31,8 @@ class Reading(NamedTuple):
     """How to read a tensor of expected so that it lies as one of actual does."""
 
     order: tuple[int, ...] | None = None
-    rows: tuple[int, int, int] | None = (
-        None  # They are taken as this shape, with its last two axes swapped.
-    )
+    # They are taken as this shape, with its last two axes swapped.
+    rows: tuple[int, int, int] | None = None
     is_reshaped: bool = False
 
     def of(self, source: Source, shape: Shape) -> Source:

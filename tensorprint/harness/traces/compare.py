@@ -222,6 +222,7 @@ def _culprit(
         swapped=swapped
         or "its parts are laid out otherwise than in earlier layers" * fault.swapped,
         wanted=fault.wanted.name if fault.wanted else "",
+        call=sum(step.path == steps[number].path for step in steps[: number + 1]),
     )
 
 
