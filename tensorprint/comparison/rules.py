@@ -79,19 +79,22 @@ class Tolerance(Rule):
         _check_amount(self, "atol")
 
     def _bind(self, actual: Source, expected: Source, equal_nan: bool) -> Judge:
-        return self._for_any_tensors(equal_nan)
+        return _tolerance_judge(self.rtol, self.atol, equal_nan)
 
     def _for_any_tensors(self, equal_nan: bool) -> Judge:
-        return _tolerance_judge(self.rtol, self.atol, equal_nan)
+        return _shared_judge(self.rtol, self.atol, equal_nan)
 
     def _flags(self) -> list[str]:
         return [f"--rtol={self.rtol}", f"--atol={self.atol}"]
 
 
-@functools.lru_cache(64, typed=True)
 def _tolerance_judge(rtol: float, atol: float, equal_nan: bool) -> Judge:
     name = f"rtol={_amount_text(rtol)}, atol={_amount_text(atol)}"
     return WithinAllowance(name, equal_nan, Allowance(rtol, atol))
+
+
+# For the screen alone, which only reads it. What `_bind` returns is the caller's to change.
+_shared_judge = functools.lru_cache(64, typed=True)(_tolerance_judge)
 
 
 @dataclasses.dataclass(frozen=True)

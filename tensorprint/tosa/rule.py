@@ -44,11 +44,8 @@ class Compliance(Rule):
     def _bind(self, actual: Source, expected: Source, equal_nan: bool) -> Judge:
         if actual.shape != expected.shape:  # It fails anyway, and the bounds fit only one side.
             judge = default_tolerance(actual.dtype, expected.dtype)._bind(actual, expected, True)
-            judge.name, judge.checks_dtype, judge.is_adjustable = (
-                _name(self._settings),
-                False,
-                False,
-            )
+            judge.name = _name(self._settings)
+            judge.checks_dtype = judge.is_adjustable = False
             return judge
         return _Complies(self._settings, self._operands(actual, expected))
 

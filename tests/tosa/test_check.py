@@ -177,3 +177,9 @@ def test_the_rule_works_in_compare():
         tp.compare(actual[:1], reference[:1], rule)
     with pytest.raises(tp.TensorPrintError, match="decode"):
         tp.compare(actual.view(np.uint8), reference, rule)
+
+
+def test_a_compliance_rule_leaves_no_mark_on_later_comparisons():
+    narrow, wide = np.ones(2, np.float32), np.ones(2)
+    assert not tp.compare(narrow, np.ones(3), Compliance(ULP)).ok
+    assert not tp.compare(narrow, wide, equal_nan=True).ok
