@@ -163,7 +163,7 @@ class StoredSource(Source):
             is_matrix
             and axis != run_axis
             and steps[run_axis] == 1
-            and abs(steps[axis]) > _SEEK_COST
+            and (abs(steps[axis]) - target.shape[run_axis]) * target.itemsize > _SEEK_COST
         ):
             # Rows that lie far apart, as in the corners of a large file, need no search for spans.
             rows = np.moveaxis(target, (axis, run_axis), (0, -1))
