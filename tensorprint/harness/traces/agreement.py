@@ -112,10 +112,9 @@ class Agreement:
         given_error = np.maximum(np.max([typical, *before], axis=0), fresh)
         allowed = np.maximum(_GAINS * given_error, _SEEN_AGAIN * self._largest)
         caps = np.maximum(_HOPELESS, _SEEN_AGAIN * given_error)
+        # Where an image is flat, a whole row crosses a ReLU's edge at once.
         if is_feature_map(link.actual.shape):
-            caps[-1] = (
-                math.inf
-            )  # Where an image is flat, a whole row crosses a ReLU's edge at once.
+            caps[-1] = math.inf
         return Leeway(np.minimum(allowed, caps), epsilon)
 
     def _is_sound(self, found: Measured) -> bool:

@@ -33,6 +33,10 @@ class Fault(NamedTuple):
     wanted: Value | None = None  # the input that the next step should have had
 
 
+def _is_gross(parts: list[Measured]) -> bool:
+    return not parts or max(error.usual for _, error in parts) > _GROSS
+
+
 class Blame:
     def __init__(self, known: Counterparts) -> None:
         self._known, self._sound = known, known.agreement.sound
@@ -98,8 +102,7 @@ class Blame:
             return Fault(
                 self._steps[step].parent, value, parts, self._previous(step), step, wanted=wanted
             )
-        is_gross = not parts or max(error.usual for _, error in parts) > _GROSS
-        if is_gross and step is not None and (fused := self._misordered(step, value)):
+        if _is_gross(parts) and step is not None and (fused := self._misordered(step, value)):
             return Fault(fused.maker, fused, self._sound[fused], swapped=True)
         children = [] if step is None else self._children(step)
         return Fault(
@@ -132,7 +135,7 @@ class Blame:
         """Other steps that could be to blame, since nothing vouches for what they gave."""
         if fault.step is None or fault.swapped or fault.wanted:
             return []
-        is_gross = not fault.parts or max(error.usual for _, error in fault.parts) > _GROSS
+        is_gross = _is_gross(fault.parts)
 
         def is_doubtful(value: Value) -> bool:
             if value not in self._sound:
@@ -181,6 +184,8 @@ class Blame:
         ):
             return None
         other = parts[0].link.expected
+        if self._is_before_the_layers(parts[0].link):
+            return other
         jobs = [self._expected.steps[each] for each in other.returners]
         wanted = [
             [each for each in self._expected.named(job.inputs) if not each.is_plain][:1]
@@ -189,8 +194,6 @@ class Blame:
         ]
         first = [each[0] for each in wanted if each and each[0].size == inputs[0].size]
         first = first or self._left_out(inputs, other)
-        if self._is_before_the_layers(parts[0].link):
-            return other
         # A step that adds a residual first is given the parts of that input, and returns it.
         held = {
             partner

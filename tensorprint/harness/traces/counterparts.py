@@ -109,13 +109,10 @@ class Counterparts:
         """What its name or its place says that it is."""
         is_named = self.trusts_names and (self._actual.is_flat or value.is_output)
         wanted = self._expected.named(value.names[:1]) if is_named else []
-        is_end = self._actual.is_whole and self._expected.is_whole and not self.is_ended()
-        if (
-            (not wanted or is_end)
-            and value in self._actual.results
-            and not (self._actual.is_flat and value in self._sound)
-        ):
-            wanted = self._expected.results
+        if value in self._actual.results and not (self._actual.is_flat and value in self._sound):
+            are_whole = self._actual.is_whole and self._expected.is_whole
+            if not wanted or (are_whole and not self.is_ended()):
+                wanted = self._expected.results
         return [
             each for each in wanted if each.size == value.size and each.is_plain <= value.is_plain
         ]

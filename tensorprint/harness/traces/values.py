@@ -145,7 +145,7 @@ class Flow:
             self.by_name[name] = value
             (value.returners if is_output else value.users).append(step)
 
-    def role(self, value: Value) -> Hashable:
+    def _role(self, value: Value) -> Hashable:
         """What it shares with its like in every layer."""
         step = self.steps[value.first_step]
         name = re.sub(r"#\d+", "", value.name.removeprefix(step.path))
@@ -153,14 +153,14 @@ class Flow:
 
     def kin(self, value: Value) -> list[Value]:
         """Its like in every layer, itself included."""
-        return self._by_role[self.role(value)]
+        return self._kin[value]
 
     @functools.cached_property
-    def _by_role(self) -> dict[Hashable, list[Value]]:
-        found = defaultdict(list)
+    def _kin(self) -> dict[Value, list[Value]]:
+        by_role = defaultdict(list)
         for value in self.values:
-            found[self.role(value)].append(value)
-        return found
+            by_role[self._role(value)].append(value)
+        return {value: alike for alike in by_role.values() for value in alike}
 
     def named(self, names: Iterable[str]) -> list[Value]:
         return [self.by_name[name] for name in names if name in self.by_name]

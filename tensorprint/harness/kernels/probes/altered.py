@@ -45,27 +45,30 @@ def _is_output_scaled(trial: KernelTrial) -> bool:
 
 def rounding(trial: KernelTrial) -> Probed | None:
     """The alterations that are a matter of precision. They take few calls, so the verdict uses them."""
-    name = trial.worst
-    if name in trial.noise and (fmt := trial.noise[name].format).bits < 32:
-        cut = fmt.rounded(np.atleast_1d(wide(trial.truth[name]).real), truncate=True)
-        if _store_truncates(
-            np.atleast_1d(wide(trial.actual[name]).real),
-            cut,
-            fmt.rounded(np.atleast_1d(wide(trial.truth[name]).real)),
-        ):
-            statement = (
-                "its store truncates: its output is the reference's result, cut toward zero."
-            )
-            return Probed("altered", statement, facts={"how": "truncated store"}, is_rounding=True)
-    own = dtypes.info(trial.actual[name].dtype)
-    if name in trial.noise and own.format and own.format.epsilon > trial.noise[name].format.epsilon:
-        stored = own.format.rounded(np.atleast_1d(wide(trial.truth[name]).real))
-        if np.mean(wide(trial.actual[name]).real == stored) > NEARLY_ALL:
-            statement = f"it gives the reference's result, rounded to {own.name}."
-            return Probed("altered", statement, facts={"how": "narrow store"}, is_rounding=True)
+    if trial.worst in trial.noise and (store := _store(trial, trial.worst)):
+        return store
     found = _first_that_reproduces(trial, rounded(trial.subject))
     # A rounded index is a wrong one.
     return found and found._replace(is_rounding=set(found.inputs) <= set(trial.subject.floats))
+
+
+def _store(trial: KernelTrial, name: str) -> Probed | None:
+    """If the result is right until it is stored."""
+    fmt, own = trial.noise[name].format, dtypes.info(trial.actual[name].dtype)
+    actual, truth = (np.atleast_1d(wide(side[name]).real) for side in (trial.actual, trial.truth))
+    if fmt.bits < 32 and _store_truncates(
+        actual, fmt.rounded(truth, truncate=True), fmt.rounded(truth)
+    ):
+        statement = "its store truncates: its output is the reference's result, cut toward zero."
+        return Probed("altered", statement, facts={"how": "truncated store"}, is_rounding=True)
+    if (
+        own.format
+        and own.format.epsilon > fmt.epsilon
+        and np.mean(actual == own.format.rounded(truth)) > NEARLY_ALL
+    ):
+        statement = f"it gives the reference's result, rounded to {own.name}."
+        return Probed("altered", statement, facts={"how": "narrow store"}, is_rounding=True)
+    return None
 
 
 def _store_truncates(actual: Array, cut: Array, nearest: Array) -> bool:

@@ -16,10 +16,7 @@ from tensorprint.harness.kernels.trial import KernelTrial
 from tensorprint.reports.kernels import Probed
 
 # Activations lie between: an exp or a square is safe, and an epsilon idle.
-_LARGE, _SMALL = (
-    16,
-    0.125,
-)
+_LARGE, _SMALL = 16, 0.125
 _OFF_CENTRE = 1.5  # standard deviations between the mean and 0
 _CLEARLY = 0.75  # of the allowance may the error then be
 
