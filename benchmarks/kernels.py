@@ -5,7 +5,7 @@ import collections
 import numpy as np
 import torch
 
-from benchmarks import wild_kernels
+from benchmarks import hidden_kernel_bugs, torch_pairs, wild_kernels
 from tensorprint import compare
 from tensorprint.harness import check_kernel
 
@@ -39,7 +39,30 @@ def verdicts(case, kernel):
     }
 
 
+def score_hidden(title, cases):
+    """Bugs that one forward call does not show, with `explore=True`."""
+    caught, totals, passed = collections.Counter(), collections.Counter(), collections.Counter()
+    for case in cases:
+
+        def is_ok(kernel, explore, case=case):
+            options = {"sizes": case.sizes, "explore": explore, "probe": False}
+            return check_kernel(kernel, case.reference, case.make_inputs, **options).ok
+
+        totals[case.family] += 1
+        caught[case.family] += not is_ok(case.kernel, True)
+        for explore in (False, True):
+            passed[explore] += is_ok(case.fixed, explore)
+    families = ", ".join(f"{name} {caught[name]} of {count}" for name, count in totals.items())
+    print(f"{title}: catches {families}")
+    print(
+        f"  of {len(cases)} correct kernels, passes {passed[False]}, and {passed[True]} with explore"
+    )
+
+
 def main() -> None:
+    score_hidden("hidden_kernel_bugs", hidden_kernel_bugs.cases())
+    pairs = [check_kernel(*pair[1:], probe=False).ok for pair in torch_pairs.pairs()]
+    print(f"torch's ops against torch._refs: passes {sum(pairs)} of {len(pairs)}")
     passed, totals = collections.defaultdict(collections.Counter), collections.Counter()
     for case in (case for seed in range(4) for case in wild_kernels.cases(seed)):
         for is_bug, kernel in [(case.is_bug, case.kernel), *[(False, case.fixed)] * case.is_bug]:

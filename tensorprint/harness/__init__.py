@@ -2,7 +2,8 @@
 
 from tensorprint.harness.differential import run_and_compare
 from tensorprint.harness.inputs import fake_inputs
-from tensorprint.harness.kernels.check import KernelCheck, check_kernel
+from tensorprint.harness.kernels.check import check_kernel
+from tensorprint.harness.kernels.result import KernelCheck
 from tensorprint.harness.result import RunResult
 from tensorprint.harness.run import run_model
 from tensorprint.harness.specs import SpecCheck, TensorSpec, check_specs, load_specs

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal, TypeAlias
 
@@ -10,10 +9,10 @@ from tensorprint import trees
 from tensorprint.comparison.criteria import Criteria
 from tensorprint.comparison.rules import Rule
 from tensorprint.errors import BadTypeError, BadValueError, did_you_mean
-from tensorprint.harness import layouts as memory
+from tensorprint.harness import layouts, memory
 from tensorprint.harness.inputs import fake_inputs
 from tensorprint.harness.result import RunResult
-from tensorprint.harness.runner import Side, own_copies, run_sides
+from tensorprint.harness.runner import Placements, Side, run_sides
 from tensorprint.harness.specs import Specs, TensorSpec, by_name, check_specs
 from tensorprint.reports.runs import Problem, Run, UnfitOutputs, WrongLayout
 from tensorprint.sources.resolve import as_leaf_source, is_tensor
@@ -83,39 +82,34 @@ def realised(inputs: Any, seed: int) -> dict[str, Any]:
     return {**inputs, **fake_inputs(specs, seed)}
 
 
-def _variants(
-    given: dict[str, Any], layouts: Any
-) -> Iterator[tuple[str, Callable[[], dict[str, Any]]]]:
-    """For each run of the test function: its layout's name, and a maker of its arguments."""
-    if isinstance(layouts, Mapping):
-        orders = {name: _input_order(given, name, order) for name, order in layouts.items()}
+def _variants(given: dict[str, Any], wanted: Any) -> Iterator[tuple[str, Placements]]:
+    """For each run of the test function: its layout's name, and where its inputs are to lie."""
+    tensors = {name: x for name, x in memory.tensors_in(given).items() if memory.has_strides(x)}
+    filled = {name: x for name, x in tensors.items() if 0 not in x.shape}
+    if isinstance(wanted, Mapping):
+        orders = {name: _input_order(given, name, order) for name, order in wanted.items()}
         label = ", ".join(f"{name} in axis order {order}" for name, order in orders.items())
-
-        def reordered() -> dict[str, Any]:
-            return {
-                name: memory.in_order(each, orders[name]) if name in orders else memory.copied(each)
-                for name, each in given.items()
-            }
-
-        yield f"reordered ({label})", reordered
+        placements = {
+            name: layouts.placement_in_order(orders[name], x)
+            for name, x in filled.items()
+            if name in orders
+        }
+        yield f"reordered ({label})", placements
         return
-    if layouts is not None and not (isinstance(layouts, str) and layouts == "all"):
+    if wanted is not None and not (isinstance(wanted, str) and wanted == "all"):
         raise BadValueError(
-            f"layouts={layouts!r} is not allowed; use 'all', or axis orders by input name"
+            f"layouts={wanted!r} is not allowed; use 'all', or axis orders by input name"
         )
-    yield "given", functools.partial(own_copies, given)
-    if layouts is None:
+    yield "given", {}
+    if wanted is None:
         return
-    ranks = [
-        leaf.ndim for leaf in trees.leaves(given, is_tensor).values() if memory.has_strides(leaf)
-    ]
-    if not ranks:
+    if not tensors:
         raise BadValueError(
             "layouts='all' needs a NumPy or torch input: the others have no layout to change"
         )
-    for layout, least_rank in zip(memory.OTHER_LAYOUTS, (2, 3, 1, 0), strict=True):
-        if max(ranks) >= least_rank:
-            yield layout, functools.partial(own_copies, given, layout)
+    for layout, least_rank in layouts.LEAST_RANKS.items():
+        if any(x.ndim >= least_rank for x in tensors.values()):
+            yield layout, {name: layouts.placement_in(layout, x) for name, x in filled.items()}
 
 
 def _input_order(given: dict[str, Any], name: str, order: Order) -> tuple[int, ...]:
@@ -126,7 +120,7 @@ def _input_order(given: dict[str, Any], name: str, order: Order) -> tuple[int, .
         raise BadTypeError(
             f"input {name!r} has no layout to choose; pass a NumPy array or a torch tensor"
         )
-    return memory.checked_order(order, given[name].ndim, f"the layout of {name!r}")
+    return layouts.checked_order(order, given[name].ndim, f"the layout of {name!r}")
 
 
 def _unmet_requirements(
@@ -155,6 +149,6 @@ def _unmet_requirements(
                     f"result_layout names {path!r}, but the results are {list(outputs)}"
                 )
             source = as_leaf_source(outputs[path])
-            order = memory.checked_order(order, None, "result_layout")
-            if len(order) != len(source.shape) or not memory.follows(source, order):
+            order = layouts.checked_order(order, None, "result_layout")
+            if len(order) != len(source.shape) or not layouts.follows(source, order):
                 yield WrongLayout(None if path == trees.path(()) else path, source.order, order)

@@ -1,80 +1,67 @@
-"""Copies of a tensor, in its own memory layout or in another."""
+"""The memory layouts in which an input can be tried, and checks on a tensor's axis order."""
 
 from __future__ import annotations
 
-import copy
 import itertools
-import sys
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
-from tensorprint import nditer, trees
-from tensorprint.descriptor import Layout, integers
+from tensorprint import nditer
+from tensorprint.descriptor import integers
 from tensorprint.errors import BadValueError
-from tensorprint.nditer import Shape
+from tensorprint.harness.memory import Placement, placement_of
 from tensorprint.sources.base import Source
-from tensorprint.sources.resolve import Backed, is_tensor
 
-OTHER_LAYOUTS = ("column-major", "permuted", "padded", "offset")
+# Each layout, and the least rank at which it differs from those before it.
+LEAST_RANKS = {"column-major": 2, "permuted": 3, "padded": 1, "offset": 0}
 _PADDING = 3  # elements: odd, so that nothing stays aligned
 
 
-def copied(tree: Any, layout: str | None = None) -> Any:
-    """A copy of the same type and device, with the same strides or in one of OTHER_LAYOUTS."""
-    if trees.children(tree, is_tensor) is not None:
-        # deepcopy keeps the containers' types, and takes from the memo what is already copied.
-        return copy.deepcopy(
-            tree,
-            {id(leaf): copied(leaf, layout) for leaf in trees.leaves(tree, is_tensor).values()},
-        )
-    if isinstance(tree, Backed):
-        tree = np.asarray(tree)
-    if has_strides(tree):
-        if layout is not None:
-            return _in_layout(tree, layout)
-        strides = _strides(tree)
-        if strides is not None:
-            return _relaid(tree, strides, 0)
-    if _is_torch(tree):
-        return tree.detach().clone().requires_grad_(tree.requires_grad)
-    return tree.copy() if hasattr(tree, "copy") and is_tensor(tree) else copy.deepcopy(tree)
-
-
-def has_strides(tensor: Any) -> bool:
-    """Whether its layout is ours to choose. A JAX array, for one, has none."""
-    if _is_torch(tensor):
-        return bool(
-            tensor.layout == sys.modules["torch"].strided
-            and not (tensor.is_quantized or tensor.is_nested)
-        )
-    return (
-        type(tensor) in (np.ndarray, np.memmap)
-        and not tensor.dtype.hasobject
-        and tensor.itemsize > 0
-    )
-
-
-def _in_layout(tensor: Any, layout: str) -> Any:
+def placement_in(layout: str, tensor: Any) -> Placement:
+    """Where `tensor` would lie in one of LEAST_RANKS, or "contiguous", "transposed" or "stepped"."""
     shape = tuple(tensor.shape)
     axes = list(range(len(shape)))
+    if layout == "stepped" or (layout == "padded" and len(shape) == 1):
+        return _placement(tensor, [2 * step for step in nditer.row_major_strides(shape)])
     if layout == "padded" and shape:
-        return _relaid(
-            tensor,
-            nditer.row_major_strides((*shape[:-1], shape[-1] + _PADDING))
-            if len(shape) > 1
-            else (2,),
-            0,
-        )
-    order = {"column-major": axes[::-1], "permuted": [*axes[:1], *axes[2:], *axes[1:2]]}.get(
-        layout, axes
+        return _placement(tensor, nditer.row_major_strides((*shape[:-1], shape[-1] + _PADDING)))
+    if layout == "offset":
+        return _placement(tensor, nditer.row_major_strides(shape), _PADDING)
+    orders = {
+        "column-major": axes[::-1],
+        "permuted": [*axes[:1], *axes[2:], *axes[1:2]],
+        "transposed": [*axes[:-2], *axes[-2:][::-1]],
+    }
+    return placement_in_order(orders.get(layout, axes), tensor)
+
+
+def placement_in_order(order: Sequence[int], tensor: Any) -> Placement:
+    """Densely packed, with the axes in that order, outermost first."""
+    strides = nditer.row_major_strides(tuple(tensor.shape[axis] for axis in order))
+    by_axis = dict(zip(order, strides, strict=True))
+    return _placement(tensor, [by_axis[axis] for axis in range(len(order))])
+
+
+def expanded_placement(axes: Sequence[int], tensor: Any) -> Placement:
+    """With a stride of 0 on those axes."""
+    kept = tuple(1 if axis in axes else length for axis, length in enumerate(tensor.shape))
+    strides = nditer.row_major_strides(kept)
+    return _placement(tensor, [0 if axis in axes else step for axis, step in enumerate(strides)])
+
+
+def is_plain(tensor: Any) -> bool:
+    """Whether it is contiguous, at the start of its storage, and aligned for a 16-byte load."""
+    address, strides, storage_offset = placement_of(tensor)
+    wanted = placement_in("contiguous", tensor).strides
+    return not (storage_offset or address % 16) and all(
+        step == dense or length < 2
+        for step, dense, length in zip(strides, wanted, tensor.shape, strict=True)
     )
-    return _relaid(tensor, _strides_in_order(shape, order), _PADDING * (layout == "offset"))
 
 
-def in_order(tensor: Any, order: Sequence[int]) -> Any:
-    return _relaid(tensor, _strides_in_order(tuple(tensor.shape), order), 0)
+def _placement(tensor: Any, strides: Sequence[int], offset: int = 0) -> Placement:
+    itemsize = tensor.itemsize
+    return Placement(offset * itemsize, tuple(s * itemsize for s in strides), offset * itemsize)
 
 
 def checked_order(order: Sequence[int], rank: int | None, what: str) -> tuple[int, ...]:
@@ -90,46 +77,3 @@ def follows(source: Source, order: Sequence[int]) -> bool:
     strides = source.strides or nditer.row_major_strides(source.shape)
     steps = [abs(strides[axis]) for axis in order if source.shape[axis] > 1]
     return not source.size or all(outer > inner for outer, inner in itertools.pairwise(steps))
-
-
-def _is_torch(tensor: Any) -> bool:
-    return "torch" in sys.modules and isinstance(tensor, sys.modules["torch"].Tensor)
-
-
-def _strides(tensor: Any) -> tuple[int, ...] | None:
-    """In elements; None where a copy with them would overlap itself or be needlessly large."""
-    if _is_torch(tensor):
-        strides = tensor.stride()
-    elif any(step % tensor.itemsize for step in tensor.strides):
-        return None
-    else:
-        strides = tuple(step // tensor.itemsize for step in tensor.strides)
-    layout = Layout("uint8", tensor.shape, strides)
-    overlaps = (
-        any(step == 0 and n > 1 for step, n in zip(strides, tensor.shape, strict=True))
-        or layout.space < layout.size
-    )
-    return None if overlaps or layout.space > 8 * layout.size + 2**16 else layout.strides
-
-
-def _strides_in_order(shape: Shape, order: Sequence[int]) -> tuple[int, ...]:
-    steps = dict(
-        zip(order, nditer.row_major_strides(tuple(shape[axis] for axis in order)), strict=True)
-    )
-    return tuple(steps[axis] for axis in range(len(shape)))
-
-
-def _relaid(tensor: Any, strides: Sequence[int], offset: int) -> Any:
-    """The gaps are all ones in bits, which is NaN in most floats, so that reading them shows."""
-    layout = Layout("uint8", tensor.shape, strides)
-    size = (layout.space + offset) * tensor.itemsize
-    if not _is_torch(tensor):
-        relaid = Layout(tensor.dtype, tensor.shape, strides).view(
-            np.full(size, 255, np.uint8), offset * tensor.itemsize
-        )
-        relaid[...] = tensor
-        return relaid
-    torch = sys.modules["torch"]
-    memory = torch.full((size,), 255, dtype=torch.uint8, device=tensor.device).view(tensor.dtype)
-    relaid = memory.as_strided(tensor.shape, strides, offset).copy_(tensor.detach())
-    return relaid.detach().requires_grad_(tensor.requires_grad)

@@ -11,12 +11,21 @@ from tensorprint.api.examining import Prepared
 from tensorprint.comparison.criteria import Criteria
 from tensorprint.comparison.rules import Bitwise
 from tensorprint.errors import NoDataError
-from tensorprint.harness import layouts as memory
+from tensorprint.harness import memory
 from tensorprint.reports.records import Record
-from tensorprint.reports.runs import ChangedInput, Differs, Problem, Raised, ReturnedNone, Trial
+from tensorprint.reports.runs import (
+    ChangedInput,
+    Differs,
+    Problem,
+    Raised,
+    ReturnedNone,
+    Trial,
+    WroteOutside,
+)
 from tensorprint.sources.resolve import is_tensor
 
 Inputs = dict[str, Any]
+Placements = Mapping[str, memory.Placement]  # of the tensors that are to lie otherwise than given
 _UNCHANGED = Criteria(Bitwise())
 _MOST_FRAMES, _MOST_LINES = 4, 40  # of a traceback
 
@@ -25,17 +34,25 @@ class Side(NamedTuple):
     title: str  # as a sentence starts: "The test function"
     function: Callable[[Inputs], Any]
 
-    def call(self, given: Inputs, arguments: Inputs | None = None) -> tuple[Any, list[Problem]]:
-        """What it returned for `arguments`, which are copies of `given`, and what went wrong."""
-        arguments = own_copies(given) if arguments is None else arguments
+    def call(
+        self, given: Inputs, placements: Placements | None = None
+    ) -> tuple[Any, list[Problem]]:
+        """What it returns for its own copies of `given`, and what went wrong."""
+        originals = memory.tensors_in(given)
+        copies = memory.Copies(originals, placements=placements, fill="nan")
+        arguments = memory.substituted(given, originals, copies.tensors)
         returned, raised = self.attempt(arguments)
         if raised is not None:
             return None, [raised]
-        changes = ((name, _change(argument, given[name])) for name, argument in arguments.items())
         problems: list[Problem] = [
-            ChangedInput(self.title, name, change) for name, change in changes if change
+            ChangedInput(self.title, name, change)
+            for name, argument in arguments.items()
+            if (change := find_change(argument, given[name]))
         ]
-        return returned, problems + [ReturnedNone(self.title)] * (returned is None)
+        problems += [WroteOutside(self.title, *write) for write in copies.stray_writes()]
+        if returned is None:
+            problems.append(ReturnedNone(self.title))
+        return returned, problems
 
     def attempt(self, arguments: Inputs) -> tuple[Any, Raised | None]:
         """The same unwatched, for arguments that are made for this call."""
@@ -50,16 +67,16 @@ def run_sides(
     reference: Side,
     given: Inputs,
     criteria: Criteria,
-    layouts: Mapping[str, Callable[[], Inputs]] | None = None,
+    layouts: Mapping[str, Placements] | None = None,
     requirements: Callable[[Any], Iterable[Problem]] = lambda actual: (),
 ) -> tuple[tuple[Trial, ...], Record | None]:
     """The reference's trial, the test's in each layout, and the first comparison that fails or else any."""
     expected, problems = reference.call(given)
     # A copy, in case the test function writes to the buffer that the reference returned.
-    expected = trees.mapped(expected, memory.copied, is_tensor)
+    expected = trees.mapped(expected, memory.plain_copy, is_tensor)
     trials, records = [Trial("", tuple(problems))], []
-    for layout, arguments in (layouts or {"given": lambda: own_copies(given)}).items():
-        actual, problems = test.call(given, arguments())
+    for layout, placements in (layouts or {"given": {}}).items():
+        actual, problems = test.call(given, placements)
         if actual is not None:
             problems += requirements(actual)
         if actual is not None and expected is not None:
@@ -71,11 +88,8 @@ def run_sides(
     return tuple(trials), min(records, key=lambda record: record.ok, default=None)
 
 
-def own_copies(given: Inputs, layout: str | None = None) -> Inputs:
-    return {name: memory.copied(each, layout) for name, each in given.items()}
-
-
-def _change(after: Any, before: Any) -> Record | None:
+def find_change(after: Any, before: Any) -> Record | None:
+    """The comparison of an argument with what it was before the call, if a bit has changed."""
     try:
         prepared = Prepared.of(_watched(after), _watched(before), _UNCHANGED)
     except NoDataError:  # It was donated, as JAX allows: gone, but not changed.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import NamedTuple, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 from tensorprint.config import TensorPrintConfig
 from tensorprint.formatting import text
@@ -26,6 +26,15 @@ class ChangedInput(NamedTuple):
     side: str
     name: str
     change: Record
+    advice: str = _BUFFER_ADVICE
+
+
+class WroteOutside(NamedTuple):
+    side: str
+    name: str
+    where: Literal["before", "between", "after"]
+    distance: int  # in elements
+    elements: int
 
 
 class ReturnedNone(NamedTuple):
@@ -46,7 +55,9 @@ class WrongLayout(NamedTuple):
     required: tuple[int, ...]
 
 
-Problem: TypeAlias = Raised | ChangedInput | ReturnedNone | Differs | UnfitOutputs | WrongLayout
+Problem: TypeAlias = (
+    Raised | ChangedInput | WroteOutside | ReturnedNone | Differs | UnfitOutputs | WrongLayout
+)
 
 
 class Trial(NamedTuple):
@@ -100,15 +111,17 @@ def problem_lines(problem: Problem, config: TensorPrintConfig, words: Vocabulary
     match problem:
         case Raised(side, error, traceback):
             return _plain(f"{side} raised {error}:", *traceback)
-        case ChangedInput(side, name, change):
+        case ChangedInput(side, name, change, advice):
             title = (
                 f"{side} changed its input {name!r} (actual is after the call, expected before):"
             )
             return [
                 *_plain(title),
                 *trees.report(change, config, words),
-                *_plain("", _BUFFER_ADVICE),
+                *(_plain("", advice) if advice else []),
             ]
+        case WroteOutside():
+            return _plain(f"{problem.side} {stray_write_text(problem)}.")
         case ReturnedNone(side):
             return _plain(f"{side} returned None. {_BUFFER_ADVICE}")
         case Differs(record):
@@ -122,6 +135,17 @@ def problem_lines(problem: Problem, config: TensorPrintConfig, words: Vocabulary
             return _plain(
                 f"{which} has the layout {found}, where result_layout requires {required}."
             )
+
+
+def stray_write_text(write: WroteOutside) -> str:
+    distance = text.count(write.distance)
+    places = {
+        "before": f"up to {distance} before its start",
+        "between": f"in the gaps that its strides leave, the first at offset {distance}",
+        "after": f"up to {distance} past its end",
+    }
+    elements = text.counted(write.elements, "element")
+    return f"wrote outside {write.name}: {elements}, {places[write.where]}"
 
 
 def divergence_lines(path: str, nodes: Mapping[str, str]) -> list[Line]:

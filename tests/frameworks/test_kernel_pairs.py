@@ -96,9 +96,10 @@ def test_a_comparison_with_a_selected_value_is_no_noise(kernel, reference, dtype
     assert not check_kernel(kernel, reference, [x], probe=False).ok
 
 
-def test_a_reference_that_works_on_bits_stays_in_float32():
+def test_a_reference_may_work_on_bits():
     def truncated(x):
         return (x.view(torch.int32) & -8192).view(torch.float32)
 
     result = check_kernel(truncated, truncated, [torch.linspace(1, 2, 64)])
-    assert result.ok and "cannot run in float64" in str(result)
+    assert result.ok
+    assert not check_kernel(lambda x: x, truncated, [torch.linspace(1, 2, 64)]).ok

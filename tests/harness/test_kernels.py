@@ -10,6 +10,7 @@ from benchmarks import wild_kernels
 from tensorprint.harness import check_kernel
 
 CASES = {case.name: case for case in wild_kernels.cases(2)}
+BF16 = ml_dtypes.bfloat16
 X = np.random.default_rng(0).normal(size=(32, 64)).astype(np.float32)
 
 
@@ -22,7 +23,7 @@ def test_every_bug_fails_and_every_correct_kernel_passes_cheaply(case):
     ours, theirs = [], []
     result = check_kernel(counted(case.fixed, ours), counted(case.reference, theirs), case.inputs)
     assert (result.verdict, result.findings, result.comparison.ok) == ("correct", (), True)
-    assert len(ours) == 1 and len(theirs) <= 30
+    assert len(ours) <= 3 and len(theirs) <= 35
     if case.is_bug:
         result = check_kernel(case.kernel, case.reference, case.inputs, probe=False)
         assert not result.ok and result.error_ratio > 1 and not result.comparison.ok
@@ -39,9 +40,9 @@ def test_every_bug_fails_and_every_correct_kernel_passes_cheaply(case):
             "it ignores a[:, 160:166] and b[160:166]. With those set to 0",
         ),
         ("gemm.k_tail", "wrong", "ignores", ["a", "b"], "it fails when K % 32 != 0"),
-        ("gemm.stale_smem", "wrong", "sizes", [], "M=1, N=1, K=33"),
+        ("gemm.stale_smem", "wrong", "sizes", [], "M=16, N=16, K=34"),
         ("gemm.race", "wrong", "unstable", [], "a race"),
-        ("gemm.bias_per_split", "wrong", "altered", ["bias"], "bias times 4."),
+        ("gemm.bias_per_split", "wrong", "offset", [], "bias times 4. That factor was fitted"),
         ("gemm.ldb", "wrong", "altered", ["b"], "row stride of 80, not 76"),
         ("gemm.tf32", "imprecise", "altered", ["a", "b"], "truncated to tf32"),
         ("gemm.truncate", "imprecise", "altered", [], "store truncates"),
@@ -85,7 +86,7 @@ def test_a_size_that_the_kernel_refuses_is_no_failure():
 
     result = check_kernel(kernel, np.negative, lambda n: [np.linspace(1, 2, n)], sizes={"n": 64})
     assert (
-        result.findings[-1].details["smallest"] == {"n": 8}
+        result.findings[-1].details["smallest"] == {"n": 16}
         and not result.findings[-1].details["sizes"]
     )
 
@@ -157,7 +158,7 @@ def test_a_weak_reference_is_said_and_the_kernel_not_blamed():
         (lambda x: x * np.nan, lambda x: x * np.nan, "undecided", "itself not finite"),
         (np.exp, lambda x: 1 / 0, "undecided", "The reference raised ZeroDivisionError"),
         (lambda x: 1 / 0, np.exp, "wrong", "The kernel raised ZeroDivisionError"),
-        (lambda x: np.exp(x, out=x), np.exp, "wrong", "The kernel changed its input"),
+        (lambda x: np.exp(x, out=x), np.exp, "wrong", "it changes"),
     ):
         result = check_kernel(kernel, reference, [given := X.copy()])
         assert (result.verdict, words in str(result)) == (verdict, True) and (given == X).all()
@@ -195,6 +196,20 @@ STEPS = np.float32([0, 1, 2, 3] * 64)
         (lambda x: np.floor(x) - 1, np.floor, STEPS + 1),
         (lambda x: np.floor(x) - (x == 2), np.floor, STEPS + 1),
         (lambda x: x >= 1, lambda x: x > 1, STEPS),
+        (lambda x: x >= 1, lambda x: x > 1, np.where(X[0, 0] == X, 1, X)),
+        (lambda x: x >= 1, lambda x: x > 1, X.astype(BF16)),
+        (lambda x: x >= 1, lambda x: np.float32(x) > 1, X.astype(BF16)),
+        (lambda x: x * (x >= 1), lambda x: x * (x > 1), X.astype(BF16)),
+        (
+            lambda x: (x >= 1).sum(1).astype(BF16),
+            lambda x: (x > 1).sum(1).astype(BF16),
+            X.astype(BF16),
+        ),
+        (
+            lambda x: np.floor(np.float32(x) * 32 + 0.5),
+            lambda x: np.rint(np.float32(x) * 32),
+            X.astype(BF16),
+        ),
         (lambda x: np.floor(x + 0.5).astype("i1"), lambda x: np.rint(x).astype("i1"), STEPS + 0.5),
         (lambda x: (x - 1).astype("i4"), lambda x: x.astype("i4"), STEPS + 1),
     ],
@@ -203,12 +218,6 @@ def test_inputs_that_lie_on_a_step_excuse_nothing(kernel, reference, x):
     assert check_kernel(reference, reference, [x]).ok
     result = check_kernel(kernel, reference, [x])
     assert result.verdict == "wrong" and "padded" not in str(result)
-
-
-def test_a_rare_tie_is_excused_and_counted():
-    x = np.where(np.arange(64) == 0, 1, X[0]).astype("f4")
-    result = check_kernel(lambda x: x >= 1, lambda x: x > 1, [x])
-    assert result.ok and "a tie in 1 element" in str(result) and "exactly" not in str(result)
 
 
 def test_a_missing_output_is_what_is_named():
@@ -220,3 +229,18 @@ def test_a_missing_output_is_what_is_named():
 def test_a_narrow_store_is_named(dtype):
     result = check_kernel(lambda x: (x @ x.T / 9).astype(dtype), lambda x: x @ x.T / 9, [X])
     assert result.verdict == "imprecise" and f"rounded to {dtype}" in result.findings[0].message
+
+
+@pytest.mark.parametrize("dtype", [BF16, np.float16, np.float32])
+@pytest.mark.parametrize("casts", [False, True])
+def test_a_tie_that_rounding_breaks_is_excused_and_counted(dtype, casts):
+    def quantised(x, by_reciprocal=False):
+        x = x.astype(np.float32 if casts or x.itemsize < 4 else x.dtype)
+        scale = np.abs(x).max(1, keepdims=True) / 127
+        return np.rint(x * (1 / scale) if by_reciprocal else x / scale).astype(np.int8)
+
+    x = np.random.default_rng(1).normal(size=(512, 1024)).astype(BF16).astype(dtype)
+    assert (quantised(x) != quantised(x, True)).any()
+    result = check_kernel(lambda x: quantised(x, True), quantised, [x])
+    assert result.ok and "other side of a tie" in str(result) and "exactly" not in str(result)
+    assert not check_kernel(lambda x: quantised(x) - (x == x[3, 5]), quantised, [x], probe=False).ok

@@ -144,29 +144,50 @@ _WAYS: dict[str, Callable[[Cloud], Array]] = {
 }
 
 
+# For an even side, how the other side rounds ties if it is one step that way.
+_TIE_RULES = {
+    "nearer to zero": ("toward zero", "away from zero"),
+    "lower": ("down", "up"),
+    "higher": ("up", "down"),
+    "further from zero": ("away from zero", "toward zero"),
+}
+
+
 def _rounded_one_way(evidence: Evidence) -> Claim | None:
-    """Both sides were rounded to one type, but differently: about half are one step off, one way."""
+    """Both sides were rounded to one type, but differently, so they are one step apart, one way.
+
+    Two rounding modes disagree on about half of the values. Two rules for ties disagree on fewer,
+    and then one side is even at each.
+    """
     wrong, own = evidence.wrong, evidence.types[0]
     wrong_share = evidence.total / (evidence.size * share(evidence.spread.e != 0) or 1)
-    is_about_half = _ABOUT_HALF[0] < wrong_share < _ABOUT_HALF[1]
-    if (
-        wrong.size < _FEWEST_ONE_WAY
-        or not is_about_half
-        or own != evidence.types[1]
-        or own.kind == "bool"
-    ):
+    if wrong.size < _FEWEST_ONE_WAY or own != evidence.types[1] or own.kind == "bool":
+        return None
+
+    def step(cloud: Cloud) -> Array | int:
+        lesser = np.minimum(np.abs(cloud.a), np.abs(cloud.e))
+        return 1 if own.format is None else own.format.spacing(lesser)
+
+    is_even = [share(side / step(wrong) % 2 == 0) >= _ONE_WAY for side in (wrong.a, wrong.e)]
+    # A few values that are one off, such as indices, are even by chance.
+    is_at_ties = any(is_even) and np.unique(wrong.e).size >= _FEWEST_ONE_WAY
+    if wrong_share >= _ABOUT_HALF[1] or not (is_at_ties or wrong_share > _ABOUT_HALF[0]):
         return None
     for way, goes in _WAYS.items():
 
         def holds(cloud: Cloud, goes: Callable[[Cloud], Array] = goes) -> Array:
-            lesser = np.minimum(np.abs(cloud.a), np.abs(cloud.e))
-            step = 1 if own.format is None else own.format.spacing(lesser)
-            return np.asarray(goes(cloud) & (np.abs(cloud.a - cloud.e) == step))
+            return np.asarray(goes(cloud) & (np.abs(cloud.a - cloud.e) == step(cloud)))
 
         if share(goes(wrong)) >= _ONE_WAY <= share(holds(wrong)) and find_place(evidence) is None:
             statement = f"where they differ, actual is one {own.name} step {way}"
-            statement += ", as another rounding mode gives"
-            return Claim(
-                "rounded", statement, holds, holds(wrong), {"format": own.name, "mode": way}
-            )
+            if is_at_ties:
+                even, other = ("actual", "expected") if is_even[0] else ("expected", "actual")
+                statement += (
+                    f", and {even} is even: it rounds ties to even, and {other} rounds them"
+                )
+                statement += f" {_TIE_RULES[way][1 if is_even[0] else 0]}"
+            else:
+                statement += ", as another rounding mode gives"
+            facts = {"format": own.name, "mode": way}
+            return Claim("rounded", statement, holds, holds(wrong), facts)
     return None

@@ -1,110 +1,42 @@
-"""`check_kernel`, and what it returns."""
+"""`check_kernel`: the order of its steps, and its arguments."""
 
 from __future__ import annotations
 
-import dataclasses
-import inspect
 import math
 import numbers
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
 
 from tensorprint import dtypes
-from tensorprint.api.results import Comparison, Finding, raise_unless, report_html
-from tensorprint.config import resolve
 from tensorprint.descriptor import integers
-from tensorprint.errors import BadTypeError, BadValueError, first_line
-from tensorprint.formatting import styles, text
-from tensorprint.harness.differential import function_name, realised
-from tensorprint.harness.kernels.inquiry import findings
-from tensorprint.harness.kernels.probes import altered
+from tensorprint.errors import BadTypeError, BadValueError
+from tensorprint.harness.kernels import gradients, noise, sensitivity
+from tensorprint.harness.kernels.baseline import establish
+from tensorprint.harness.kernels.calling import name_of
+from tensorprint.harness.kernels.caveats import find_caveats
+from tensorprint.harness.kernels.explore import explore as explore_variants
+from tensorprint.harness.kernels.inputs import Setup, is_maker
 from tensorprint.harness.kernels.probes.sizes import Sweep
-from tensorprint.harness.kernels.subject import (
-    Budget,
-    CannotRunError,
-    OutOfBudgetError,
-    Subject,
-    outputs_of,
-    side,
-    wide,
-)
-from tensorprint.harness.kernels.trial import KernelTrial, differing
-from tensorprint.harness.kernels.verdict import NEAR_MISS, compared, looks_like_rounding
-from tensorprint.harness.runner import Inputs
-from tensorprint.reports import json, kernels
-from tensorprint.reports.kernels import KernelRun, Probed, Verdict
-from tensorprint.reports.records import Tree
-from tensorprint.sources.resolve import is_tensor
+from tensorprint.harness.kernels.result import KernelCheck
+from tensorprint.harness.kernels.run_probes import explain
+from tensorprint.harness.kernels.sizes import SizeChoices, Sizes
+from tensorprint.harness.kernels.trial import Trial, pick_worse
+from tensorprint.harness.kernels.under_test import Budget, CannotRunError, KernelUnderTest
+from tensorprint.harness.kernels.variants import FAMILIES, Family, Variant
+from tensorprint.harness.kernels.verdict import compare_outputs
+from tensorprint.harness.tensors import differing
+from tensorprint.reports import kernel_findings as words
+from tensorprint.reports.kernels import KernelRun
 
 _MOST_FINDINGS = 4
-# These show a bug, even if the errors look like rounding.
-_PROOFS = ("unstable", "ignores", "depends", "altered", "unwritten")
-_FAR_OFF = 10  # times the allowance: a fast approximation of a function stays below
-_PROBE_CALLS, _PROBE_SECONDS = 195, 120
-
-
-@dataclasses.dataclass(frozen=True, repr=False)
-class KernelCheck:
-    """`str()` is the report. `error_ratio` and `comparison` are None if a side raised before there was one."""
-
-    verdict: Verdict
-    error_ratio: float | None
-    findings: tuple[Finding, ...]
-    comparison: Comparison | None
-    _run: KernelRun
-
-    @classmethod
-    def _of(cls, run: KernelRun) -> KernelCheck:
-        findings = tuple(
-            Finding(
-                each.kind,
-                each.statement.replace(text.FIRM_SPACE, " "),
-                json.strict({**each.facts, "inputs": each.inputs, "sizes": each.sizes}),
-            )
-            for each in run.findings
-        )
-        return cls(run.verdict, run.ratio, findings, run.record and Comparison._of(run.record), run)
-
-    @property
-    def ok(self) -> bool:
-        return self.verdict == "correct"
-
-    def assert_ok(self) -> None:
-        """Raise AssertionError with the report unless `ok`: a `MismatchError` if values differ."""
-        __tracebackhide__ = True
-        raise_unless(self.ok, str(self), self.comparison)
-
-    def to_dict(self) -> dict[str, Any]:
-        """The result as strict JSON data, in the format that `docs/formats.md` describes."""
-        return {
-            "version": json.FORMAT_VERSION,
-            "verdict": self.verdict,
-            "ok": self.ok,
-            "error_ratio": json.strict(self.error_ratio),
-            "findings": [dict(vars(each)) for each in self.findings],
-            "remarks": list(self._run.remarks),
-            "comparison": None if self.comparison is None else self.comparison.to_dict(),
-        }
-
-    def to_html(self) -> str:
-        """The report with heatmaps to explore, as self-contained HTML."""
-        record = self._run.record
-        leaf = record.leaves.get(self._run.output or "") if isinstance(record, Tree) else record
-        return report_html(kernels.report(self._run, resolve(None, {})), leaf, resolve(None, {}))
-
-    _repr_html_ = to_html
-
-    def __bool__(self) -> bool:
-        return self.ok
-
-    def __str__(self) -> str:
-        return styles.to_text(kernels.report(self._run, resolve(None, {})), color=False)
-
-    def __repr__(self) -> str:
-        return f"<KernelCheck {str(self).splitlines()[0]}>"
+# For exploring and probing together. The first check has made up to three calls.
+_KERNEL_CALLS, _SECONDS = 197, 110
+_BAR_DELAY = 1  # second
+_EXPLORING_SHARE = 0.7  # The rest is kept to explain what is found.
 
 
 def check_kernel(
@@ -112,180 +44,201 @@ def check_kernel(
     reference: Callable[..., Any],
     inputs: Sequence[Any] | Mapping[str, Any] | Callable[..., Any],
     *,
-    sizes: Mapping[str, int] | None = None,
+    sizes: Mapping[str, int | Sequence[int]] | None = None,
+    explore: bool | str | Sequence[str] = False,
+    grad: bool | None = None,
+    scratch: Sequence[str] = (),
     slack: float = 1,
     probe: bool = True,
     seed: int = 0,
 ) -> KernelCheck:
     """Say whether a kernel's error is rounding or a bug, with no tolerance to choose; and if a bug, which.
 
-    With `sizes`, `inputs` is a function of them that makes the inputs. `slack` multiplies the
-    allowance. `probe=False` spares a failure its further calls.
+    It judges what the call returns, what it writes, and the gradients of torch inputs that require
+    them. With `sizes`, `inputs` is a function of them. `explore` also tries other "sizes",
+    "layouts" and "values". `scratch` names inputs that the kernel may overwrite. `slack` multiplies
+    the allowance. `probe=False` spares a failure its further calls.
 
     >>> x = np.linspace(-1, 1, 1000, dtype=np.float32)
     >>> check_kernel(lambda x: x * x * x, lambda x: x**3, [x]).verdict
     'correct'
     """
-    _check_arguments(kernel, reference, inputs, sizes, slack, seed)
-    maker: Any = inputs
-    made = _made(maker, sizes) if sizes is not None or _is_maker(inputs) else inputs
-    sides = [
-        side(title, function, isinstance(made, Mapping))
-        for title, function in (("The kernel", kernel), ("The reference", reference))
-    ]
-    subject = Subject(sides[0], sides[1], _named(made, reference, seed), Budget())
-
-    def subject_at(other: Mapping[str, int]) -> Subject:
-        try:
-            given = _named(_made(maker, other), reference, seed)
-        except Exception as error:
-            raise CannotRunError(first_line(error)) from None
-        resized = Subject(sides[0], sides[1], given, subject.budget)
-        resized.widest, resized.uses_mode = subject.widest, subject.uses_mode
-        return resized
-
+    _check_arguments(kernel, reference, inputs, sizes, grad, slack, seed)
+    families = _families(explore, sizes)
+    choices = SizeChoices.checked(sizes or {}, keeps_alignment="sizes" not in families)
+    setup = Setup((kernel, reference), inputs, choices.given, _names("scratch", scratch), seed)
+    check = _Check(setup, choices, KernelRun(name_of(kernel), "undecided", slack=slack), probe)
     with np.errstate(all="ignore"):
-        run = _checked(
-            KernelRun(function_name(kernel), "undecided", slack=slack),
-            subject,
-            seed,
-            probe,
-            lambda trial: Sweep(subject_at, sizes, trial, slack) if sizes else None,
+        check.run(grad, families)
+    return KernelCheck._of(check.record, check.failing_inputs)
+
+
+class _Check:
+    """Fills in `record` step by step."""
+
+    def __init__(self, setup: Setup, choices: SizeChoices, record: KernelRun, probe: bool) -> None:
+        self._setup, self._choices, self._probe = setup, choices, probe
+        self._budget = setup.forward.budget
+        self.record = record
+        self.failing_inputs: Any = None
+
+    def run(self, grad: bool | None, families: Sequence[Family]) -> None:
+        given = Variant("sizes", "", self._choices.given)
+        try:
+            trial = self._first_trial(grad)
+        except CannotRunError as error:
+            is_kernel = error.is_from(self._setup.forward.kernel)
+            self._update(verdict="wrong" if is_kernel else "undecided", problems=(error.problem,))
+            if self.record.gradients == "checked":
+                self._update(remarks=(words.RAISED_WITH_GRADIENTS,))
+            trial = None
+        if trial is not None:
+            with _progress_bar(self._budget):
+                self._budget.limit(_KERNEL_CALLS, _SECONDS)
+                self._judge(trial, given)
+                if self.record.verdict == "correct":
+                    self._test_the_judge(trial)
+                if self.record.verdict == "correct" and families:
+                    self._explore(trial, families)
+        if self.record.verdict != "correct" and self.failing_inputs is None:
+            self.failing_inputs = self._setup.as_given(self._setup.forward, with_upstream=False)
+
+    def _first_trial(self, grad: bool | None) -> Trial | None:
+        """None if there is nothing to judge, or nothing to judge it by."""
+        self._setup.gradients = gradients.plan(self._setup.forward, grad)
+        self._update(gradients=self._setup.gradients.status, has_sizes=bool(self._choices.given))
+        baseline = establish(self._setup.make(self._choices.given))
+        if baseline.is_random:
+            self._update(remarks=(words.RANDOM_REFERENCE,))
+            return None
+        # Once just as the user would call it, and once with new memory poisoned.
+        calls = [baseline.under_test.run_kernel(empty=fill) for fill in (None, "nan")]
+        call = pick_worse(calls, baseline)
+        if not any(x.size for x in (*call.outputs.values(), *baseline.stored.values())):
+            self._update(remarks=(words.NO_ELEMENTS,))
+            return None
+        return Trial(baseline, call, noise.FULL, self.record.slack)
+
+    def _judge(self, trial: Trial, variant: Variant) -> None:
+        remarks, is_undecided = find_caveats(trial)
+        problems = trial.call.problems
+        record = compare_outputs(trial, diagnose=bool(trial.failing) and not is_undecided)
+        worst = trial.noise.get(trial.worst) if trial.scores else None
+        formats = dtypes.FLOAT_FORMATS.items()
+        self._update(
+            verdict="undecided" if is_undecided and not problems else "correct",
+            ratio=trial.ratio,
+            is_exact=trial.is_alike
+            and not any(
+                differing(x, trial.baseline.stored[n]).any() for n, x in trial.actual.items()
+            ),
+            dtype=next(
+                (name for name, fmt in formats if worst and fmt == worst.format), "its type"
+            ),
+            output=trial.worst if trial.scores else "",
+            outputs=tuple(trial.scores),
+            failing=tuple(trial.failing),
+            remarks=remarks,
+            problems=problems,
+            record=record,
         )
-    return KernelCheck._of(run)
+        if not problems and (is_undecided or not trial.failing):
+            return
+
+        def make(sizes: Sizes) -> KernelUnderTest:
+            return variant.change(self._setup.make(sizes))
+
+        sweep = Sweep(make, self._choices, variant.sizes, trial) if variant.sizes else None
+        findings, is_bug = explain(trial, record, sweep, probe=self._probe)
+        if variant.trigger:
+            findings = words.with_trigger(findings, variant.family, variant.trigger, variant.input)
+        self._update(
+            verdict="wrong" if is_bug else "imprecise",
+            findings=tuple(findings[:_MOST_FINDINGS]),
+            sensitivity=None,
+        )
+        smallest = trial.under_test
+        if sweep is not None and sweep.smallest != variant.sizes:
+            with suppress(CannotRunError):
+                smallest = make(sweep.smallest)
+        with_upstream = (variant.input or "").startswith(gradients.UPSTREAM)
+        self.failing_inputs = self._setup.as_given(smallest, with_upstream=with_upstream)
+
+    def _test_the_judge(self, trial: Trial) -> None:
+        """A pass stands only if a gross error would have failed, and all that was asked was checked."""
+        by_output = sensitivity.measure(trial)
+        name = max(by_output, key=by_output.__getitem__, default=None)
+        self._update(sensitivity=math.inf if name is None else by_output[name])
+        is_gross = name is None or by_output[name] > sensitivity.GROSS
+        if is_gross:
+            self._update(remarks=(*self.record.remarks, words.insensitive(name)))
+        status, is_forced = self._setup.gradients.status, self._setup.gradients.is_forced
+        if (is_gross and not self.record.is_exact) or (is_forced and status != "checked"):
+            self._update(verdict="undecided")
+
+    def _explore(self, passed: Trial, families: Sequence[Family]) -> None:
+        with self._budget.share(_EXPLORING_SHARE):
+            explored, failure = explore_variants(passed, self._setup.make, self._choices, families)
+        self._update(explored=explored)
+        if failure is not None:
+            self._judge(failure.trial, failure.variant)
+
+    def _update(self, **fields: Any) -> None:
+        self.record = self.record._replace(**fields)
 
 
-def _checked(
-    run: KernelRun,
-    subject: Subject,
-    seed: int,
-    probe: bool,
-    sweep: Callable[[KernelTrial], Sweep | None],
-) -> KernelRun:
-    stored, problems = subject.sides[1].call(subject.given)
-    if problems:
-        return run._replace(problems=tuple(problems))
-    stored = outputs_of(stored)  # Now, in case the kernel writes to the same buffer.
-    returned, problems = subject.sides[0].call(subject.given)
-    if returned is None:
-        return run._replace(verdict="wrong", problems=tuple(problems))
-    actual = outputs_of(returned)
-    if not any(each.size for each in (*actual.values(), *stored.values())):
-        return run._replace(remarks=("Neither side returns any element.",))
-    truth, refusal = subject.truth(stored)
-    trial = KernelTrial(subject, actual, truth, stored, {}, seed)
-    remarks, is_doubtful = _caveats(trial, refusal, run.slack)
-    fails = trial.ratio > run.slack
-    record = compared(trial, run.slack, diagnose=fails and not is_doubtful)
-    leaf = record.leaves.get(trial.worst) if isinstance(record, Tree) else record
-    noise = trial.noise.get(trial.worst)
-    run = run._replace(
-        ratio=trial.ratio,
-        has_ties=bool(trial.ties),
-        dtype=next(
-            (name for name, fmt in dtypes.FLOAT_FORMATS.items() if noise and fmt == noise.format),
-            "its type",
-        ),
-        output=trial.worst if isinstance(record, Tree) else None,
-        beyond=leaf.outcome.mismatches if leaf else 0,
-        size=leaf.outcome.actual.size if leaf else 0,
-        remarks=remarks,
-        problems=tuple(problems),
-        record=record,
-    )
-    if problems:
-        return run._replace(verdict="wrong", ratio=trial.ratio if fails else None)
-    if is_doubtful or not fails:
-        return run._replace(verdict="undecided" if is_doubtful else "correct")
-    subject.budget = Budget(_PROBE_CALLS, _PROBE_SECONDS)
-    rounding = None
-    with suppress(OutOfBudgetError):
-        rounding = altered.rounding(trial) if trial.is_alike else None
-    is_noise = rounding.is_rounding if rounding else looks_like_rounding(trial)
-    found = findings(trial, record, rounding, sweep(trial), probe=probe, is_noise=is_noise)
-    is_bug = not is_noise or any(_proves_a_bug(each, trial.ratio) for each in found)
-    return run._replace(
-        verdict="wrong" if is_bug else "imprecise", findings=tuple(found[:_MOST_FINDINGS])
-    )
+@contextmanager
+def _progress_bar(budget: Budget) -> Iterator[None]:
+    """On a terminal, for a search that takes over a second."""
+    from tqdm import tqdm
+
+    is_shown = sys.stderr is not None and sys.stderr.isatty()
+    with tqdm(
+        desc="check_kernel",
+        total=_KERNEL_CALLS,
+        delay=_BAR_DELAY,
+        leave=False,
+        unit=" calls",
+        disable=not is_shown,
+    ) as bar:
+        budget.on_call = bar.update
+        yield
 
 
-def _proves_a_bug(finding: Probed, ratio: float) -> bool:
-    follows_tiles = any("%" in rule for rule in finding.facts.get("rules", ()))
-    is_formula = finding.kind == "formula" and ratio > _FAR_OFF
-    return (
-        (finding.kind in _PROOFS and not finding.is_rounding)
-        or is_formula
-        or (follows_tiles and ratio > NEAR_MISS)
-    )
-
-
-def _caveats(trial: KernelTrial, refusal: str | None, slack: float) -> tuple[tuple[str, ...], bool]:
-    """What weakens the reference, and whether that leaves the kernel's result open."""
-    remarks, is_doubtful = [], False
-    if refusal is not None:
-        instead = "its inputs' own types" if trial.subject.widest is None else "float32"
-        remarks.append(f"The reference cannot run in float64 ({refusal}), so it ran in {instead}.")
-        is_doubtful = trial.ratio > slack
-    if trial.ties:
-        ties = text.counted(trial.ties, "element")
-        remarks.append(f"It takes the other side of a tie in {ties}, as float32 may.")
-    for side_name, lacking in (
-        ("kernel", trial.truth.keys() - trial.actual.keys()),
-        ("reference", trial.actual.keys() - trial.truth.keys()),
+def _names(what: str, names: Any) -> tuple[str, ...]:
+    names = (names,) if isinstance(names, str) else names
+    if not isinstance(names, list | tuple | set | frozenset) or not all(
+        isinstance(n, str) for n in names
     ):
-        remarks += [f"The {side_name} returns no {name}." for name in sorted(lacking)]
-    for name in trial.noise:
-        truth = wide(trial.truth[name])
-        if count := int(np.count_nonzero(odd := ~np.isfinite(truth))):
-            unlike = int(np.count_nonzero(differing(trial.actual[name], truth) & odd))
-            there = (
-                f"the kernel differs from it in {unlike} of those"
-                if unlike
-                else "the kernel agrees with it there"
-            )
-            remarks.append(
-                f"The reference is itself not finite in {text.counted(count, 'element')} of"
-                f" {name}, and {there}."
-            )
-            is_doubtful |= trial.ratio <= slack and (unlike > 0 or count == truth.size)
-    return tuple(remarks), is_doubtful
+        raise BadTypeError(f"{what}={names!r} is not allowed; give a name, or a list of names")
+    return tuple(names)
 
 
-def _is_maker(inputs: object) -> bool:
-    return callable(inputs) and not is_tensor(inputs)
-
-
-def _made(maker: Callable[..., Any], sizes: Mapping[str, int] | None) -> Any:
-    return side("", maker, by_keyword=True).function(dict(sizes or {}))
-
-
-def _named(inputs: Any, reference: Callable[..., Any], seed: int) -> Inputs:
-    """Those of a list take the names of the reference's parameters."""
-    given = realised(inputs, seed)
-    names: list[str] = []
-    with suppress(TypeError, ValueError):
-        parameters = inspect.signature(getattr(reference, "forward", reference)).parameters.values()
-        names = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
-    if isinstance(inputs, Mapping):
-        return given
-    names = names if len(names) >= len(given) else [f"inputs[{nth}]" for nth in range(len(given))]
-    return dict(zip(names, given.values(), strict=False))
+def _families(explore: Any, sizes: object) -> tuple[Family, ...]:
+    if isinstance(explore, bool):
+        return tuple(family for family in FAMILIES if explore and (sizes or family != "sizes"))
+    names = _names("explore", explore)
+    for name in names:
+        if name not in FAMILIES:
+            raise BadValueError(f"explore names {name!r}; use True, or some of {list(FAMILIES)}")
+    if "sizes" in names and not sizes:
+        raise BadValueError("explore='sizes' needs sizes=, and inputs that are a function of them")
+    return tuple(family for family in FAMILIES if family in names)
 
 
 def _check_arguments(
-    kernel: object, reference: object, inputs: object, sizes: Any, slack: Any, seed: Any
+    kernel: object, reference: object, inputs: object, sizes: Any, grad: Any, slack: Any, seed: Any
 ) -> None:
     for role, function in (("kernel", kernel), ("reference", reference)):
         if not callable(function):
             raise BadTypeError(f"{role} must be a function, not {type(function).__name__}")
-    if sizes is not None and not (_is_maker(inputs) and isinstance(sizes, Mapping)):
+    if sizes is not None and not (is_maker(inputs) and isinstance(sizes, Mapping)):
         raise BadTypeError(
             "sizes= is a mapping of names to integers, and inputs must then be a function of them"
         )
-    if (
-        min(integers("sizes", (sizes or {}).values()), default=0) < 0
-        or integers("seed", [seed])[0] < 0
-    ):
-        raise BadValueError(f"sizes={sizes!r} and seed={seed!r} must not be negative")
+    if grad is not None and not isinstance(grad, bool):
+        raise BadTypeError(f"grad={grad!r} is not allowed; use True, False or None")
+    if integers("seed", [seed])[0] < 0:
+        raise BadValueError(f"seed={seed!r} must not be negative")
     if not isinstance(slack, numbers.Real) or not 0 < float(slack) < math.inf:
         raise BadValueError(f"slack={slack!r} is not allowed; use a finite number above 0")

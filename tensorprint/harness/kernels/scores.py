@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensorprint.dtypes import Array, FloatFormat
+from tensorprint.dtypes import Array
 from tensorprint.harness.kernels.noise import Noise
-from tensorprint.harness.kernels.subject import wide
+from tensorprint.harness.tensors import to_float64
 
 # In standard deviations. The noise is itself an upper estimate, so most correct kernels lie below 1.
 _WHOLE = 1.7  # the root mean square: three times the variance, as from a few more roundings
@@ -20,7 +20,6 @@ _FINE_TAILS = 2  # In float32 no coarse store evens out what exp and its kind do
 # A mean counts for more where this share of the errors is toward zero.
 _ONE_WAY, _TRUNCATED = 0.97, 1.5
 _CHANCE = 3.5  # standard errors that a statistic of few elements may stray
-_JUMP = 1.5  # times the largest jump that jitter gave an element
 _LEAST_ROWS = 64
 _HUGE = 1e100
 
@@ -39,25 +38,22 @@ class Scores(NamedTuple):
 def element_allowance(noise: Noise) -> Array:
     deviations = _ELEMENT + math.sqrt(2 * math.log(max(noise.typical.size, 1)))
     deviations *= _FINE_TAILS if noise.format.bits >= 32 else 1
-    return np.asarray(np.maximum(deviations * noise.typical, _JUMP * noise.peak))
+    return np.asarray(deviations * noise.typical)
 
 
-def errors(actual: Array, truth: Array, fmt: FloatFormat) -> Array:
-    """0 where the truth is not finite, or rightly overflows; inf where only actual is not finite."""
-    a, e = wide(actual), wide(truth)
-    error = a - e
+def errors(actual: Array, truth: Array) -> Array:
+    """inf where only one side is finite, or the infinities differ; 0 where the truth is NaN."""
+    actual, truth = to_float64(actual), to_float64(truth)
+    error = actual - truth
     if np.isfinite(error).all():
         return np.asarray(error)
-    overflows = (
-        (np.abs(e) >= fmt.largest * (1 - fmt.epsilon))
-        & (np.sign(a) != -np.sign(e))
-        & ~np.isfinite(a)
+    return np.where(
+        np.isfinite(error), error, np.where(np.isnan(truth) | (actual == truth), 0, np.inf)
     )
-    return np.where(~np.isfinite(e) | overflows, 0, np.where(np.isfinite(error), error, np.inf))
 
 
-def scored(actual: Array, truth: Array, noise: Noise) -> Scores:
-    error = errors(actual, truth, noise.format)
+def score(actual: Array, truth: Array, noise: Noise) -> Scores:
+    error = errors(actual, truth)
     if not np.isfinite(error).all():
         return Scores(element=math.inf)
     if not error.any():
@@ -66,11 +62,11 @@ def scored(actual: Array, truth: Array, noise: Noise) -> Scores:
     z = error / noise.typical
     squares = np.minimum(np.abs(z), _HUGE) ** 2
     # Zeros that a mask leaves on both sides say nothing of the rest.
-    live = (error != 0) | (np.isfinite(wide(truth)) & (wide(truth) != 0))
+    live = (error != 0) | noise.computed
     count = int(np.count_nonzero(live))
     whole = math.sqrt(squares.sum() / count) / (_WHOLE + _CHANCE / math.sqrt(count))
     # Small elements count by their own noise too, but none for more than a few others.
-    clipped = np.minimum(np.abs(error) / noise.own, _ELEMENT) ** 2
+    clipped = np.minimum(np.abs(error) / noise.unpooled, _ELEMENT) ** 2
     whole = max(whole, math.sqrt(clipped.sum() / count) / (_WHOLE + _CHANCE / math.sqrt(count)))
     rank, part = error.ndim, 0.0
     groups = {tuple(k for k in range(rank) if k != axis) for axis in range(rank)} | {(rank - 1,)}
@@ -83,12 +79,12 @@ def scored(actual: Array, truth: Array, noise: Noise) -> Scores:
                 (np.sqrt(squares.sum(axes) / counts) / (_SLICE + chance / np.sqrt(counts))).max()
             ),
         )
-    z = np.clip((error / noise.own).real, -_ELEMENT, _ELEMENT)
-    toward_zero = z * np.conj(np.sign(np.nan_to_num(wide(truth))))
+    z = np.clip((error / noise.unpooled).real, -_ELEMENT, _ELEMENT)
+    toward_zero = z * np.conj(np.sign(np.nan_to_num(to_float64(truth))))
     # The errors of a row may move together, so only rows count as independent.
     rows = min(count, max(error.size // (error.shape[-1] if rank > 1 else 1), _LEAST_ROWS))
     bias = (
-        max(abs(each.real.sum()) for each in (z, toward_zero))
+        max(abs(z.sum()), abs(toward_zero.real.sum()))
         / count
         / (_BIAS + _CHANCE * math.sqrt(min(clipped.sum() / count, 1) / rows) / 2)
     )

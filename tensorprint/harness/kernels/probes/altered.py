@@ -10,65 +10,84 @@ from tensorprint import dtypes, nditer
 from tensorprint.diagnosis.evidence import NEARLY_ALL
 from tensorprint.dtypes import Array
 from tensorprint.harness.kernels.noise import Noise, spacing
-from tensorprint.harness.kernels.probes.alterations import Alteration, rounded, usual
+from tensorprint.harness.kernels.probes import mutations
+from tensorprint.harness.kernels.probes.failing import FailingOutput
+from tensorprint.harness.kernels.probes.mutations import Mutation
 from tensorprint.harness.kernels.probes.parts import factor_text
-from tensorprint.harness.kernels.scores import errors, scored
-from tensorprint.harness.kernels.subject import CannotRunError, Values, wide
-from tensorprint.harness.kernels.trial import KernelTrial, differing
-from tensorprint.reports.kernels import Probed
+from tensorprint.harness.kernels.scores import errors, score
+from tensorprint.harness.kernels.under_test import CannotRunError, Values
+from tensorprint.harness.tensors import differing, to_float64
+from tensorprint.reports.kernels import Finding
 
 _FIT_STEPS, _FIRST_STEP = 6, 0.01
 # The share of the error that a fit's first step must take away, to be worth more calls.
 _PROMISING = 0.5
 _WIDE_ULPS = 8  # A float32 result has been through several roundings; a narrow one through its own.
-_LEFT_OVER = 0.4  # of the error may remain once an alteration has explained it
+_LEFT_OVER = 0.4  # of the error may remain once a mutation has explained it
 _FEWEST_TELLING = 16  # elements that truncation and rounding would store differently
 
 
-def probe(trial: KernelTrial) -> Probed | None:
-    found = _first_that_reproduces(trial, usual(trial.subject))
+def probe(output: FailingOutput) -> Finding | None:
+    return _first_that_reproduces(output, mutations.usual(output.under_test))
+
+
+def probe_factors(output: FailingOutput) -> Finding | None:
+    """One free number can fit an error that has another cause, so this is told as a fit."""
     # A factor on the output is the same as one on any input that it is linear in, and blames none.
-    return found or (
-        None if _is_output_scaled(trial) else _first_that_reproduces(trial, _fitted(trial))
+    if output.noise is None or _is_output_scaled(output):
+        return None
+    finding = _first_that_reproduces(output, _fitted(output))
+    return finding and finding._replace(
+        statement=finding.statement + " That factor was fitted, and may stand for another cause.",
+        facts={**finding.facts, "fitted": True},
     )
 
 
-def _is_output_scaled(trial: KernelTrial) -> bool:
-    before = _residual(trial, trial.truth)
-    slope = before - _residual(trial, {name: wide(x) * 2 for name, x in trial.truth.items()})
-    rest = before - slope * (slope @ before) / (slope @ slope)
-    return bool(
-        np.linalg.norm(np.maximum(np.abs(rest) - 1, 0))
-        < _LEFT_OVER / 4 * _distance(trial, trial.truth)
-    )
-
-
-def rounding(trial: KernelTrial) -> Probed | None:
-    """The alterations that are a matter of precision. They take few calls, so the verdict uses them."""
-    if trial.worst in trial.noise and (store := _store(trial, trial.worst)):
+def probe_rounding(output: FailingOutput) -> Finding | None:
+    """The mutations that are a matter of precision. They take few calls, so the verdict uses them."""
+    if output.noise is not None and (store := _store(output, output.noise)):
         return store
-    found = _first_that_reproduces(trial, rounded(trial.subject))
+    finding = _first_that_reproduces(output, mutations.rounded(output.under_test))
     # A rounded index is a wrong one.
-    return found and found._replace(is_rounding=set(found.inputs) <= set(trial.subject.floats))
+    return finding and finding._replace(
+        is_rounding=set(finding.inputs) <= set(output.under_test.floats)
+    )
 
 
-def _store(trial: KernelTrial, name: str) -> Probed | None:
+def _is_output_scaled(output: FailingOutput) -> bool:
+    before = _residual(output, output.truth)
+    slope = before - _residual(output, to_float64(output.truth) * 2)
+    rest = before - slope * (slope @ before) / (slope @ slope)
+    beyond_noise = np.linalg.norm(np.maximum(np.abs(rest) - 1, 0))
+    return bool(beyond_noise < _LEFT_OVER / 4 * _distance(output, output.truth))
+
+
+def _store(output: FailingOutput, noise: Noise) -> Finding | None:
     """If the result is right until it is stored."""
-    fmt, own = trial.noise[name].format, dtypes.info(trial.actual[name].dtype)
-    actual, truth = (np.atleast_1d(wide(side[name]).real) for side in (trial.actual, trial.truth))
+    fmt, own = noise.format, dtypes.info(output.actual.dtype)
+    actual, truth = (np.atleast_1d(to_float64(x).real) for x in (output.actual, output.truth))
+    if output.broken.any():
+        return None
     if fmt.bits < 32 and _store_truncates(
         actual, fmt.rounded(truth, truncate=True), fmt.rounded(truth)
     ):
-        statement = "its store truncates: its output is the reference's result, cut toward zero."
-        return Probed("altered", statement, facts={"how": "truncated store"}, is_rounding=True)
-    if (
-        own.format
-        and own.format.epsilon > fmt.epsilon
-        and np.mean(actual == own.format.rounded(truth)) > NEARLY_ALL
-    ):
-        statement = f"it gives the reference's result, rounded to {own.name}."
-        return Probed("altered", statement, facts={"how": "narrow store"}, is_rounding=True)
+        statement = f"its store truncates: its {output.title} is the reference's, cut toward zero."
+        return Finding("altered", statement, facts={"how": "truncated store"}, is_rounding=True)
+    for name in dict.fromkeys([own.name, "bfloat16", "float16"]):
+        narrow = dtypes.FLOAT_FORMATS.get(name)
+        if narrow and narrow.epsilon > fmt.epsilon and _is_rounded_to(narrow, actual, truth):
+            statement = f"it gives the reference's {output.title}, rounded to {name}."
+            return Finding("altered", statement, facts={"how": "narrow store"}, is_rounding=True)
     return None
+
+
+def _is_rounded_to(fmt: dtypes.FloatFormat, actual: Array, truth: Array) -> bool:
+    rounded = fmt.rounded(truth)
+    telling = rounded != truth
+    is_near = np.abs(actual - truth) <= spacing(truth, fmt)
+    return bool(
+        telling.any() and is_near.all() and np.mean((actual == rounded)[telling]) > NEARLY_ALL
+    )
 
 
 def _store_truncates(actual: Array, cut: Array, nearest: Array) -> bool:
@@ -80,105 +99,89 @@ def _store_truncates(actual: Array, cut: Array, nearest: Array) -> bool:
     )
 
 
-def reproduces(trial: KernelTrial, changes: Values) -> bool:
-    """Whether the reference then gives the kernel's output, to within rounding and far better than before."""
-    other = _reference(trial, changes)
-    if other is None or _distance(trial, other) >= _LEFT_OVER * _distance(trial, trial.truth):
+def reproduces(output: FailingOutput, changes: Values) -> bool:
+    """Whether the reference then gives the kernel's output, to within rounding and far better than before.
+
+    Only finite elements count toward that: many a mutation gives NaN.
+    """
+    other = _reference(output, changes)
+    if other is None or _distance(output, other) >= _LEFT_OVER * _distance(output, output.truth):
         return False
-    noise = {name: _widened(each, trial.actual[name]) for name, each in trial.noise.items()}
-    are_exact = (
-        not differing(x, other[name]).any() for name, x in trial.actual.items() if name not in noise
+    if output.noise is None:
+        return not differing(output.actual, other).any()
+    is_finite_alike = np.isfinite(to_float64(output.actual)) == np.isfinite(to_float64(other))
+    return (
+        bool(is_finite_alike.all())
+        and score(output.actual, other, _widened(output.noise, output.actual)).ratio <= 1
     )
-    are_finite_alike = (
-        (np.isfinite(wide(trial.actual[n])) == np.isfinite(wide(other[n]))).all() for n in noise
-    )
-    scores = (scored(trial.actual[name], other[name], each).ratio for name, each in noise.items())
-    return all(are_exact) and all(are_finite_alike) and max(scores, default=0) <= 1
 
 
 def _widened(noise: Noise, actual: Array) -> Noise:
     """It was measured on the unaltered result, whose large values lie elsewhere."""
-    own = spacing(np.nan_to_num(wide(actual)), noise.format) * (
-        1 if noise.format.bits < 32 else _WIDE_ULPS
-    )
-    noise = noise._replace(
-        typical=np.maximum(np.maximum(noise.typical, own / 2), np.median(noise.typical))
-    )
-    return noise._replace(own=noise.typical)
+    ulps = 1 if noise.format.bits < 32 else _WIDE_ULPS
+    own = ulps * spacing(np.nan_to_num(to_float64(actual)), noise.format)
+    typical = np.maximum(np.maximum(noise.typical, own / 2), np.median(noise.typical))
+    return noise._replace(typical=typical, unpooled=typical)
 
 
-def _reference(trial: KernelTrial, changes: Values) -> Values | None:
-    """With its results cut to the kernel's shapes, if padding has grown them."""
+def _reference(output: FailingOutput, changes: Values) -> Array | None:
+    """With its result cut to the kernel's shape, if padding has grown it."""
     try:
-        other = trial.subject.reference(changes)
+        other = output.under_test.run_wide(changes).get(output.name)
     except CannotRunError:
         return None
-    if other.keys() != trial.actual.keys() or any(
-        other[n].ndim != x.ndim for n, x in trial.actual.items()
-    ):
+    if other is None or other.ndim != output.actual.ndim:
         return None
-    cut = {
-        name: nditer.part_of(other[name], nditer.whole(x.shape)) for name, x in trial.actual.items()
-    }
-    return cut if all(cut[name].shape == x.shape for name, x in trial.actual.items()) else None
+    cut = nditer.part_of(other, nditer.whole(output.actual.shape))
+    return cut if cut.shape == output.actual.shape else None
 
 
-def _residual(trial: KernelTrial, other: Values) -> Array:
-    """In units of the noise; for an exact output, 1 where it differs."""
-    parts = []
-    for name, actual in trial.actual.items():
-        if noise := trial.noise.get(name):
-            error = np.nan_to_num(errors(actual, other[name], noise.format).real, posinf=1e30)
-            parts.append(error / np.maximum(noise.typical, np.median(noise.typical)))
-        else:
-            parts.append(differing(actual, other[name]))
-    return np.clip(np.concatenate(parts, axis=None, dtype=float), -1e100, 1e100)
+def _residual(output: FailingOutput, other: Array) -> Array:
+    """In units of the noise, where the kernel's output is finite; for an exact output, 1 or 0."""
+    if output.noise is None:
+        return differing(output.actual, other).reshape(-1).astype(float)
+    error = np.nan_to_num(errors(output.actual, other).real, posinf=1e30)
+    scaled = error / np.maximum(output.noise.typical, np.median(output.noise.typical))
+    return np.asarray(
+        np.clip(np.asarray(scaled)[np.isfinite(to_float64(output.actual))], -1e100, 1e100)
+    )
 
 
-def _distance(trial: KernelTrial, other: Values) -> float:
+def _distance(output: FailingOutput, other: Array) -> float:
     """How far the errors go beyond the noise."""
-    return float(np.linalg.norm(np.maximum(np.abs(_residual(trial, other)) - 1, 0)))
+    residual = np.abs(_residual(output, other))
+    return float(np.linalg.norm(residual if output.noise is None else np.maximum(residual - 1, 0)))
 
 
-def _first_that_reproduces(trial: KernelTrial, alterations: Iterable[Alteration]) -> Probed | None:
-    for words, how, changes in alterations:
-        if reproduces(trial, changes):
-            return Probed(
-                "altered",
-                f"it gives the reference's output for {words}.",
-                tuple(changes),
-                facts={"how": how},
-            )
+def _first_that_reproduces(output: FailingOutput, candidates: Iterable[Mutation]) -> Finding | None:
+    if not _distance(output, output.truth):
+        return None
+    for words, how, changes in candidates:
+        if reproduces(output, changes):
+            statement = f"it gives the reference's {output.title} for {words}."
+            return Finding("altered", statement, tuple(changes), facts={"how": how})
     return None
 
 
-def _fitted(trial: KernelTrial) -> Iterator[Alteration]:
+def _fitted(output: FailingOutput) -> Iterator[Mutation]:
     """A factor on each input, by the secant method."""
-    subject = trial.subject
-    lengths = [length for values in subject.tensors.values() for length in values.shape]
-    scalars: Values = {
-        name: value for name, value in subject.given.items() if type(value) is float and value
-    }
-    for name, values in {
-        **scalars,
-        **{name: wide(subject.tensors[name]) for name in subject.floats},
-    }.items():
-        factors, residuals = [1.0, 1 + _FIRST_STEP], [_residual(trial, trial.truth)]
+    under_test = output.under_test
+    lengths = [length for values in under_test.tensors.values() for length in values.shape]
+    inputs: Values = {name: x for name, x in under_test.given.items() if type(x) is float and x}
+    inputs |= {name: to_float64(under_test.tensors[name]) for name in under_test.floats}
+    for name, values in inputs.items():
+        factors, residuals = [1.0, 1 + _FIRST_STEP], [_residual(output, output.truth)]
         for step in range(_FIT_STEPS):
-            if (other := _reference(trial, {name: values * factors[-1]})) is None:
+            if (other := _reference(output, {name: values * factors[-1]})) is None:
                 break
-            residuals.append(_residual(trial, other))
+            residuals.append(_residual(output, other))
             slope = residuals[-2] - residuals[-1]
-            if not slope.any() or (
-                step == 2
-                and residuals[-1] @ residuals[-1] > _PROMISING * (residuals[0] @ residuals[0])
-            ):
+            is_hopeless = residuals[-1] @ residuals[-1] > _PROMISING * (residuals[0] @ residuals[0])
+            if not slope.any() or (step == 2 and is_hopeless):
                 break
-            factors.append(
-                factors[-1]
-                + (factors[-1] - factors[-2]) * float(slope @ residuals[-1] / (slope @ slope))
-            )
-            if step and abs(factors[-1] - factors[-2]) < _FIRST_STEP * abs(factors[-1] - 1) / 10:
+            change = (factors[-1] - factors[-2]) * float(slope @ residuals[-1] / (slope @ slope))
+            factors.append(factors[-1] + change)
+            if step and abs(change) < _FIRST_STEP * abs(factors[-1] - 1) / 10:
                 words = f"{name} times {factor_text(factors[-1], lengths, _FIRST_STEP)}"
-                yield Alteration(words, "scaled", {name: values * factors[-1]})
+                yield Mutation(words, "scaled", {name: values * factors[-1]})
                 break

@@ -10,87 +10,89 @@ import numpy as np
 
 from tensorprint import nditer
 from tensorprint.formatting import text
-from tensorprint.harness.kernels.noise import spacing
+from tensorprint.harness.kernels.noise import Noise, spacing
+from tensorprint.harness.kernels.probes.failing import FailingOutput
 from tensorprint.harness.kernels.probes.parts import (
     boundary,
-    bumpable,
-    bumped,
+    perturbable,
+    perturbed,
     replaced,
     subscripted,
 )
 from tensorprint.harness.kernels.scores import element_allowance, errors
-from tensorprint.harness.kernels.subject import CannotRunError, wide
-from tensorprint.harness.kernels.trial import KernelTrial
+from tensorprint.harness.kernels.under_test import CannotRunError
+from tensorprint.harness.tensors import to_float64
 from tensorprint.nditer import Index
-from tensorprint.reports.kernels import Probed
+from tensorprint.reports.kernels import Finding
 
 _AMONG_WORST = 0.98  # the quantile of the errors from which the element is taken
+_SPOT_CHECKS = 3
 _UNMOVED = 1e-3  # of its noise: float64's own rounding is far below
 _PLAIN = 3  # times its allowance must the reference move, for a kernel that stays to be ignoring the part
 
 
-def probe(trial: KernelTrial) -> Probed | None:
-    output = trial.worst
-    if output not in trial.noise:
+def probe(output: FailingOutput) -> Finding | None:
+    noise = output.noise
+    if noise is None:
         return None
-    noise = trial.noise[output]
-    error = np.abs(
-        errors(trial.actual[output], trial.truth[output], noise.format)
-    ) / element_allowance(noise)
+    error = np.abs(errors(output.actual, output.truth)) / element_allowance(noise)
     error = np.where(np.isfinite(error), error, 0).reshape(-1)
+    if error.max() <= 1:
+        return None
     # Not the very worst, which is often a special case, such as a first row that attends to one key.
     worst = np.flatnonzero(
         error >= min(error.max() / 2, max(np.quantile(error, _AMONG_WORST), _PLAIN))
     )
     index = nditer.unravel(int(worst[worst.size // 2]), noise.typical.shape)
-    if error.max() <= 1:
-        return None
-    element = f"{output}{text.bracketed(index) if index else ''}"
-    found: dict[str, dict[str, str]] = {"depends": {}, "ignores": {}}
+    extra: dict[str, str] = {}
+    missed: dict[str, str] = {}
     unused: set[str] = set()
-    for name in bumpable(trial.subject):
+    for name in perturbable(output.under_test):
         with suppress(CannotRunError):
-            search = _Search(trial, output, index, name)
+            search = _Search(output, noise, index, name)
             # If it ignores all of the input, no part of that is to blame.
-            kinds = (
-                ["depends", "ignores"] if search.kernel_moves(0, range(len(search.values))) else []
-            )
-            for kind in kinds:
-                for axis in (axis for axis, length in enumerate(search.values.shape) if length > 1):
-                    if run := (search.extra if kind == "depends" else search.missed)(axis):
-                        unused |= set() if search.used(axis) else {name}
-                        found[kind][name] = subscripted(name, {axis: run}, search.values.shape)
+            if not search.kernel_moves(0, range(len(search.values))):
+                continue
+            shape = search.values.shape
+            for parts, find_runs in ((extra, search.extra), (missed, search.missed)):
+                for axis in (axis for axis, length in enumerate(shape) if length > 1):
+                    if runs := find_runs(axis):
+                        if not search.used(axis):
+                            unused.add(name)
+                        parts[name] = " and ".join(
+                            subscripted(name, {axis: r}, shape) for r in runs
+                        )
                         break
     # An input that the reference does not use there at all comes in through the others' parts.
-    if found["depends"].keys() - unused:
-        found["depends"] = {
-            name: part for name, part in found["depends"].items() if name not in unused
-        }
-    extra, missed = (" and ".join(found[kind].values()) for kind in ("depends", "ignores"))
-    if not (extra or missed):
+    if extra.keys() - unused:
+        extra = {name: part for name, part in extra.items() if name not in unused}
+    subject, clauses = output.name + (text.bracketed(index) if index else ""), []
+    if extra:
+        clauses.append(
+            f"{subject} depends on {' and '.join(extra.values())}; the reference's does not."
+        )
+        subject = "It"
+    if missed:
+        clauses.append(
+            f"{subject} ignores {' and '.join(missed.values())}, which the reference's depends on."
+        )
+    if not clauses:
         return None
-    clauses = [f"{element} depends on {extra}; the reference's does not."] * bool(extra)
-    clauses += [
-        f"{'It' if extra else element} ignores {missed}, which the reference's depends on."
-    ] * bool(missed)
-    facts = {"output": output, "index": index, **found}
-    return Probed(
-        "depends" if extra else "ignores",
-        " ".join(clauses),
-        tuple(found["depends"] | found["ignores"]),
-        facts=facts,
+    facts = {"output": output.name, "index": index, "depends": extra, "ignores": missed}
+    return Finding(
+        "depends" if extra else "ignores", " ".join(clauses), tuple(extra | missed), facts=facts
     )
 
 
 class _Search:
-    def __init__(self, trial: KernelTrial, output: str, index: Index, name: str) -> None:
-        self._trial, self._output, self._index, self._name = trial, output, index, name
-        self.values = np.atleast_1d(trial.subject.tensors[name])
-        self._other, self._noise = bumped(self.values, trial.seed), trial.noise[output]
-        self._allowed = element_allowance(self._noise)[index]
+    def __init__(self, output: FailingOutput, noise: Noise, index: Index, name: str) -> None:
+        self._output, self._noise, self._index, self._name = output, noise, index, name
+        self.values = np.atleast_1d(output.under_test.tensors[name])
+        self._other = perturbed(self.values, output.under_test.seed)
+        self._allowed = element_allowance(noise)[index]
         self.used = functools.cache(self._used_range)
 
-    def extra(self, axis: int) -> range | None:
+    def extra(self, axis: int) -> list[range]:
         """One index, outside all that the reference uses, that the kernel depends on."""
         length, used = self.values.shape[axis], self.used(axis)
         for side in (range(used.stop, length), range(used.start)[::-1]):
@@ -98,25 +100,35 @@ class _Search:
                 count = boundary(functools.partial(self._moves_with, axis, side), len(side), 0)
                 one = _ascending(side[count - 1 : count])
                 if self.kernel_moves(axis, one) and not self._reference_moves(axis, one):
-                    return one
-        return None
+                    return [one]
+        return []
 
-    def missed(self, axis: int) -> range | None:
-        """A run, at an end of what the reference uses, that the kernel does not."""
-        used = self.used(axis)
-        for side in (used[::-1], used) if len(used) > 1 else ():
+    def missed(self, axis: int) -> list[range]:
+        """The runs, at the ends of what the reference uses, that the kernel does not use."""
+        used, runs = self.used(axis), []
+        for side in (used, used[::-1]) if len(used) > 1 else ():
             if not self._shift(axis, _ascending(side[:1]), of_kernel=True):
                 count = boundary(functools.partial(self._stays_with, axis, side), 1, len(side))
-                if (
-                    self._shift(axis, run := _ascending(side[:count]), of_kernel=False)
-                    > _PLAIN * self._allowed
-                ):
-                    far_end = _ascending(side[count - 1 : count])
-                    return run if self._reference_moves(axis, far_end) else _ascending(side[:1])
-        return None
+                run, far_end = _ascending(side[:count]), _ascending(side[count - 1 : count])
+                runs.append(run if self._reference_moves(axis, far_end) else _ascending(side[:1]))
+        shifts = (self._shift(axis, run, of_kernel=False) for run in runs)
+        if not any(shift > _PLAIN * self._allowed for shift in shifts):
+            return []
+        # The runs are the whole story only if the kernel uses what lies between them.
+        rest = [at for at in used if not any(at in run for run in runs)]
+        for at in {
+            rest[nth * (len(rest) - 1) // _SPOT_CHECKS] for nth in range(_SPOT_CHECKS) if rest
+        } | set(rest[1:2]):
+            one = range(at, at + 1)
+            if (
+                not self._shift(axis, one, of_kernel=True)
+                and self._shift(axis, one, of_kernel=False) > _PLAIN * self._allowed
+            ):
+                return []
+        return runs
 
     def kernel_moves(self, axis: int, run: range) -> bool:
-        own = spacing(wide(self._trial.actual[self._output][self._index]), self._noise.format)
+        own = spacing(to_float64(self._output.actual[self._index]), self._noise.format)
         return bool(self._shift(axis, run, of_kernel=True) > max(self._allowed, 2 * float(own)))
 
     def _moves_with(self, axis: int, side: range, count: int) -> bool:
@@ -148,20 +160,16 @@ class _Search:
         )
 
     def _shift(self, axis: int, run: range, *, of_kernel: bool) -> float:
-        subject, shape = self._trial.subject, self._trial.subject.tensors[self._name].shape
+        output, shape = self._output, self._output.under_test.tensors[self._name].shape
         changes = {self._name: replaced(self.values, self._other, axis, run).reshape(shape)}
         before, after = (
-            (self._trial.actual, subject.kernel(changes))
+            (output.actual, output.from_kernel(changes))
             if of_kernel
-            else (self._trial.truth, subject.reference(changes))
+            else (output.wide, output.from_reference(changes))
         )
-        if after[self._output].shape != before[self._output].shape:
-            raise CannotRunError("the shape of its result changed")
-        shift = np.abs(
-            wide(after[self._output][self._index]) - wide(before[self._output][self._index])
-        )
-        if not np.isfinite(shift):  # 0 times a bump that overflowed says nothing of a dependence.
-            raise CannotRunError("the bump overflowed")
+        shift = np.abs(to_float64(after[self._index]) - to_float64(before[self._index]))
+        if not np.isfinite(shift):  # 0 times a value that overflowed says nothing of a dependence.
+            raise CannotRunError("the perturbed value overflowed")
         return float(shift)
 
 

@@ -7,10 +7,10 @@ import math
 import numpy as np
 
 from tensorprint.formatting import numbers, text
+from tensorprint.harness.kernels.probes.failing import FailingOutput
 from tensorprint.harness.kernels.scores import errors
-from tensorprint.harness.kernels.subject import wide
-from tensorprint.harness.kernels.trial import KernelTrial
-from tensorprint.reports.kernels import Probed
+from tensorprint.harness.tensors import to_float64
+from tensorprint.reports.kernels import Finding
 
 _FEWEST = 64  # wrong elements, for a pattern among them to be no chance
 _ONE_WAY = 0.99
@@ -18,19 +18,18 @@ _ONE_WAY = 0.99
 _SMOOTH = 0.8
 
 
-def probe(trial: KernelTrial) -> Probed | None:
-    output = trial.worst
-    if output not in trial.noise or trial.ratio == math.inf:
+def probe(output: FailingOutput) -> Finding | None:
+    noise, under_test = output.noise, output.under_test
+    if noise is None or output.ratio == math.inf:
         return None
-    noise, truth = trial.noise[output], wide(trial.truth[output]).real
-    error = errors(trial.actual[output], trial.truth[output], noise.format).real
-    is_wrong = np.abs(error) > 2 * noise.own
+    truth, error = to_float64(output.truth).real, errors(output.actual, output.truth).real
+    is_wrong = np.abs(error) > 2 * noise.unpooled
     if is_wrong.sum() < _FEWEST:
         return None
     for name in (
-        name for name in trial.subject.floats if trial.subject.tensors[name].shape == error.shape
+        name for name in under_test.floats if under_test.tensors[name].shape == error.shape
     ):
-        values = wide(trial.subject.tensors[name]).real[is_wrong]
+        values = to_float64(under_test.tensors[name]).real[is_wrong]
         # Another input may multiply it, as a gradient does; that divides out of the relative error.
         for shown, kind in (
             (error[is_wrong], "error"),
@@ -45,13 +44,13 @@ def probe(trial: KernelTrial) -> Probed | None:
                 size, place = (
                     numbers.significant(float(each[peak]), 2) for each in (error[is_wrong], values)
                 )
-                return Probed(
+                return Finding(
                     "formula",
                     f"the {kind} is a function of {name}'s value, and the error reaches"
                     f" {size} near {name} = {place}."
-                    " It computes another function than the reference, or an approximation of it.",
+                    f" So it computes another function of {name} than the reference does.",
                     (name,),
-                    facts={"output": output},
+                    facts={"output": output.name},
                 )
     sides = {
         "toward zero": error * truth < 0,
@@ -64,7 +63,7 @@ def probe(trial: KernelTrial) -> Probed | None:
     ):
         if holds[is_wrong].mean() > _ONE_WAY:
             count = text.counted(int(holds[is_wrong].sum()), "error")
-            return Probed(
+            return Finding(
                 "biased",
                 f"the errors go one way: {count} of {text.count(int(is_wrong.sum()))} are {side}.",
                 facts={"side": side},

@@ -1,12 +1,11 @@
 """Parts of an input that the reference uses, and that can change with no effect on the kernel's output.
 
-They are bumped, not poisoned: a correct kernel may multiply a masked NaN by 0.
+They get other numbers, and not NaN: a correct kernel may multiply a masked NaN by 0.
 """
 
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
@@ -15,109 +14,113 @@ import numpy as np
 
 from tensorprint.dtypes import Array
 from tensorprint.harness.kernels.probes.altered import reproduces
+from tensorprint.harness.kernels.probes.failing import FailingOutput
 from tensorprint.harness.kernels.probes.parts import (
     boundary,
-    bumpable,
-    bumped,
+    perturbable,
+    perturbed,
     replaced,
     subscripted,
 )
-from tensorprint.harness.kernels.subject import CannotRunError, Values, wide
-from tensorprint.harness.kernels.trial import KernelTrial, differing
-from tensorprint.reports.kernels import Probed
+from tensorprint.harness.kernels.under_test import CannotRunError, Values
+from tensorprint.harness.tensors import differing, to_float64
+from tensorprint.reports.kernels import Finding
 
 
 class _Part(NamedTuple):
     name: str
     axis: int
-    run: range
+    runs: tuple[range, ...]
+    is_all: bool = True  # False if the input has other ignored parts, which the runs do not cover
+
+    @property
+    def length(self) -> int:
+        return sum(map(len, self.runs))
 
 
-def probe(trial: KernelTrial) -> Probed | None:
-    subject = trial.subject
-    if not all(
-        np.isfinite(wide(each)).all()
-        for name, each in trial.actual.items()
-        if name in trial.noise and trial.ratio == math.inf
-    ):
+def probe(output: FailingOutput) -> Finding | None:
+    under_test, names = output.under_test, perturbable(output.under_test)
+    if output.broken.any():
         return None  # A NaN ignores everything, and that is not the cause.
-    found = [part for name in bumpable(subject) if (part := _ignored(trial, name))]
-    whole = [
-        part
-        for part in found
-        if len(part.run) == (subject.tensors[part.name].shape or (1,))[part.axis]
-    ]
-    if not found or len(whole) == len(bumpable(subject)) > 1:
+    ignored = [part for name in names if (part := _ignored(output, name))]
+    shapes = {name: under_test.tensors[name].shape for name in names}
+    whole = [part for part in ignored if part.length == (shapes[part.name] or (1,))[part.axis]]
+    if not ignored or len(whole) == len(names) > 1:
         return None  # So does an output that is stuck.
     # A smaller part of another input is most often idle only because the largest one is.
-    largest = max(found, key=lambda part: (part in whole, len(part.run)))
-    parts = [part for part in found if part.run == largest.run or part in whole]
-    shapes = {part.name: subject.tensors[part.name].shape for part in parts}
-    named = [subscripted(name, {axis: run}, shapes[name]) for name, axis, run in parts]
-    statement, is_reproduced = f"it ignores {' and '.join(named)}.", False
+    largest = max(ignored, key=lambda part: (part in whole, part.length))
+    parts = [part for part in ignored if part.runs == largest.runs or part in whole]
+    named = [subscripted(p.name, {p.axis: run}, shapes[p.name]) for p in parts for run in p.runs]
+    subject = "it" if output.title == "output" else f"its {output.name}"
+    statement, is_reproduced = f"{subject} ignores {' and '.join(named)}", False
+    statement += "." if all(part.is_all for part in parts) else ", among other parts."
     for fill in (0, -np.inf):
         filled = {
-            name: _filled(subject.tensors[name], fill, axis, run)
-            for name, axis, run in parts
-            if not fill or name in subject.floats
+            part.name: _filled(under_test.tensors[part.name], fill, part)
+            for part in parts
+            if not fill or part.name in under_test.floats
         }
-        if is_reproduced := reproduces(trial, filled):
-            statement += f" With {'those' if parts[1:] else 'that'} set to {fill},"
-            statement += " the reference gives its output."
+        if is_reproduced := reproduces(output, filled):
+            statement += f" With {'those' if named[1:] else 'that'} set to {fill},"
+            statement += f" the reference gives its {output.title}."
             break
-    facts = {
-        "parts": [
-            {"input": n, "axis": axis, "range": [run.start, run.stop, run.step]}
-            for n, axis, run in parts
-        ]
-    }
-    return Probed("ignores", statement, tuple(shapes), facts=facts | {"reproduced": is_reproduced})
+    ranges = [
+        {"input": part.name, "axis": part.axis, "range": [run.start, run.stop, run.step]}
+        for part in parts
+        for run in part.runs
+    ]
+    facts = {"parts": ranges, "reproduced": is_reproduced}
+    return Finding("ignores", statement, tuple(part.name for part in parts), facts=facts)
 
 
-def _filled(values: Array, fill: float, axis: int, run: range) -> Array:
-    return replaced(np.atleast_1d(wide(values) if fill else values), fill, axis, run).reshape(
-        values.shape
-    )
+def _filled(values: Array, fill: float, part: _Part) -> Array:
+    start = np.atleast_1d(to_float64(values) if fill else values)
+    return replaced(start, fill, part.axis, *part.runs).reshape(values.shape)
 
 
-def _ignored(trial: KernelTrial, name: str) -> _Part | None:
-    subject, shape = trial.subject, trial.subject.tensors[name].shape
-    values = np.atleast_1d(subject.tensors[name])
-    other = bumped(values, trial.seed)
+def _ignored(output: FailingOutput, name: str) -> _Part | None:
+    shape = output.under_test.tensors[name].shape
+    values = np.atleast_1d(output.under_test.tensors[name])
+    other = perturbed(values, output.under_test.seed)
 
-    def changed(axis: int, run: range) -> Values:
-        return {name: replaced(values, other, axis, run).reshape(shape)}
+    def changed(axis: int, *runs: range) -> Values:
+        return {name: replaced(values, other, axis, *runs).reshape(shape)}
 
     def is_idle(axis: int, run: range) -> bool:
-        after = subject.kernel(changed(axis, run))
+        after = output.from_kernel(changed(axis, run))
         # The same bits, unless the order of its sums varies.
-        if trial.is_repeatable:
-            return not any(differing(trial.actual[out], after[out]).any() for out in after)
-        return not any(trial.moved(out, trial.actual, after).any() for out in after)
+        compare = differing if output.is_repeatable else output.moved
+        return not compare(output.actual, after).any()
 
     def is_used(axis: int, run: range) -> bool:
-        after = subject.reference(changed(axis, run))
-        return any(trial.moved(out, trial.truth, after).any() for out in after)
+        return bool(output.moved(output.wide, output.from_reference(changed(axis, run))).any())
 
     with suppress(CannotRunError):
-        if is_idle(0, range(len(values))):
-            return _Part(name, 0, range(len(values))) if is_used(0, range(len(values))) else None
-        found = []
+        if is_idle(0, everything := range(len(values))):
+            return _Part(name, 0, (everything,)) if is_used(0, everything) else None
+        parts = []
         for axis, length in enumerate(values.shape):
-            run = _idle_run(functools.partial(is_idle, axis), length) if length > 1 else None
-            found += [_Part(name, axis, run)] if run and is_used(axis, run) else []
-        return max(found, key=lambda part: len(part.run) / values.shape[part.axis], default=None)
+            idle = _idle_runs(functools.partial(is_idle, axis), length) if length > 1 else []
+            if runs := tuple(run for run in idle if is_used(axis, run)):
+                rest = [at for at in range(length) if not any(at in run for run in idle)]
+                spots = (range(at, at + 1) for at in {*rest[1:2], *rest[len(rest) // 2 :][:1]})
+                is_all = not any(is_idle(axis, spot) and is_used(axis, spot) for spot in spots)
+                parts.append(_Part(name, axis, runs, is_all))
+        return max(parts, key=lambda part: part.length / values.shape[part.axis], default=None)
     return None
 
 
-def _idle_run(is_idle: Callable[[range], bool], length: int) -> range | None:
-    """Kernels lose a tail, a head, or every other one."""
-    if is_idle(range(length - 1, length)):
-        tail = range(boundary(lambda start: is_idle(range(start, length)), length - 1, 0), length)
-        odd = range((length - 1) % 2, length, 2)
-        return odd if len(tail) == 1 and len(odd) > 1 and is_idle(odd) else tail
+def _idle_runs(is_idle: Callable[[range], bool], length: int) -> list[range]:
+    """Kernels lose a head, a tail, or every other one."""
+    runs = []
     if is_idle(range(1)):
-        return range(boundary(lambda stop: is_idle(range(stop)), 1, length))
-    return (
-        range(1, length, 2) if length % 2 and length > 3 and is_idle(range(1, length, 2)) else None
-    )
+        runs.append(range(boundary(lambda stop: is_idle(range(stop)), 1, length)))
+    if is_idle(range(length - 1, length)):
+        runs.append(
+            range(boundary(lambda start: is_idle(range(start, length)), length - 1, 0), length)
+        )
+    if length > 3 and all(len(run) == 1 for run in runs) and (runs or length % 2):
+        alternate = range(runs[0].start % 2 if runs else 1, length, 2)
+        if is_idle(alternate):
+            return [alternate]
+    return runs

@@ -1,4 +1,4 @@
-"""Naming, bumping and searching parts of inputs."""
+"""Naming, perturbing and searching parts of inputs."""
 
 from __future__ import annotations
 
@@ -11,11 +11,12 @@ import numpy as np
 from tensorprint import dtypes
 from tensorprint.diagnosis.fitting import words
 from tensorprint.dtypes import Array
-from tensorprint.formatting import numbers
-from tensorprint.harness.kernels.subject import Subject, wide
+from tensorprint.formatting import numbers, text
+from tensorprint.harness.kernels.under_test import KernelUnderTest
+from tensorprint.harness.tensors import to_float64
 from tensorprint.nditer import Shape
 
-_BUMP = 3  # times the values' root mean square: enough to take over a softmax or a maximum
+_PERTURBATION = 3  # times the values' root mean square: enough to take over a softmax or a maximum
 
 
 def subscripted(name: str, runs: Mapping[int, range], shape: Shape) -> str:
@@ -32,25 +33,36 @@ def subscripted(name: str, runs: Mapping[int, range], shape: Shape) -> str:
     return name + words.subscript(entries, len(shape))
 
 
+def located(name: str, mask: Array) -> str:
+    """The marked elements, as `out[:, 64:80]`, or as `12 elements of out[3:9]` if they fill no box."""
+    box = [range(at.min(), at.max() + 1) for at in np.nonzero(np.atleast_1d(mask))]
+    count, place = int(np.count_nonzero(mask)), subscripted(name, dict(enumerate(box)), mask.shape)
+    return (
+        place
+        if count == math.prod(map(len, box))
+        else f"{text.counted(count, 'element')} of {place}"
+    )
+
+
 def along(axis: int, run: range) -> tuple[slice, ...]:
     return (*[slice(None)] * axis, slice(run.start, run.stop, run.step))
 
 
-def bumpable(subject: Subject) -> list[str]:
+def perturbable(under_test: KernelUnderTest) -> list[str]:
     """Floats, and integers of a byte. Wider ones are mostly indices, and a wrong one can crash a GPU."""
     codes = [
         name
-        for name, x in subject.tensors.items()
-        if x.itemsize == 1 and x.size and name not in subject.floats
+        for name, x in under_test.tensors.items()
+        if x.itemsize == 1 and x.size and name not in under_test.floats
     ]
-    return subject.floats + [
-        name for name in codes if dtypes.info(subject.tensors[name].dtype).kind == "int"
+    return under_test.floats + [
+        name for name in codes if dtypes.info(under_test.tensors[name].dtype).kind == "int"
     ]
 
 
-def bumped(values: Array, seed: int) -> Array:
+def perturbed(values: Array, seed: int) -> Array:
     """All of an input, far from what it was, and within its range of signs or codes."""
-    exact, random = wide(values), np.random.default_rng([seed, 2])
+    exact, random = to_float64(values), np.random.default_rng([seed, 2])
     finite = exact[np.isfinite(exact)]
     fmt = dtypes.info(values.dtype).format
     if fmt is None:
@@ -59,7 +71,7 @@ def bumped(values: Array, seed: int) -> Array:
             (exact - low + random.integers(1, max(span, 2), exact.shape)) % span + low
         ).astype(values.dtype)
     moves = (
-        _BUMP
+        _PERTURBATION
         * (np.sqrt(np.mean(np.abs(finite) ** 2)) if finite.any() else 1)
         * random.uniform(0.5, 1.5, exact.shape)
     )

@@ -12,8 +12,8 @@ import numpy as np
 from tensorprint import dtypes
 from tensorprint.diagnosis.fitting.words import subscript
 from tensorprint.dtypes import Array
-from tensorprint.harness.kernels.subject import Subject, Values, wide
-from tensorprint.harness.kernels.trial import differing
+from tensorprint.harness.kernels.under_test import KernelUnderTest, Values
+from tensorprint.harness.tensors import differing, to_float64
 
 _TILES = (8, 16, 32, 64, 128, 256)
 _MOST_PAIRS = 6  # of inputs that are altered together
@@ -24,39 +24,43 @@ _NARROW = {
 }
 
 
-class Alteration(NamedTuple):
+class Mutation(NamedTuple):
     words: str
     how: str
     changes: Values
 
 
-def usual(subject: Subject) -> Iterator[Alteration]:
-    inputs = (_of_one(subject, name) for name in subject.tensors)
-    return itertools.chain(_swapped(subject), _padded(subject), *inputs, _of_arguments(subject))
+def usual(under_test: KernelUnderTest) -> Iterator[Mutation]:
+    inputs = (
+        _of_one(under_test, name) for name in under_test.tensors if name not in under_test.poisoned
+    )
+    return itertools.chain(
+        _swapped(under_test), _padded(under_test), *inputs, _of_arguments(under_test)
+    )
 
 
-def _of_one(subject: Subject, name: str) -> Iterator[Alteration]:
-    values = subject.tensors[name]
+def _of_one(under_test: KernelUnderTest, name: str) -> Iterator[Mutation]:
+    values = under_test.tensors[name]
     if not values.size or dtypes.info(values.dtype).kind == "text":
         return
     # An index out of range kills a CUDA context.
-    is_free = name in subject.floats or subject.is_on_host
+    is_free = name in under_test.floats or under_test.is_on_host
     if values.dtype == np.bool_:
-        yield Alteration(f"{name} inverted", "inverted", {name: ~values})
+        yield Mutation(f"{name} inverted", "inverted", {name: ~values})
     if is_free:
         for fill in (0, 1):
-            yield Alteration(
+            yield Mutation(
                 f"{name} set to {fill}, as if it were dropped",
                 "dropped",
                 {name: np.full(values.shape, fill)},
             )
         for step in (1, -1) if values.dtype != np.bool_ else ():
-            yield Alteration(
-                f"{name} {'+' if step > 0 else '-'} 1", "offset", {name: wide(values) + step}
+            yield Mutation(
+                f"{name} {'+' if step > 0 else '-'} 1", "offset", {name: to_float64(values) + step}
             )
-        if name in subject.floats:
-            yield Alteration(f"-{name}", "scaled", {name: -wide(values)})
-            yield Alteration(f"1 / {name}", "inverted", {name: 1 / wide(values)})
+        if name in under_test.floats:
+            yield Mutation(f"-{name}", "scaled", {name: -to_float64(values)})
+            yield Mutation(f"1 / {name}", "inverted", {name: 1 / to_float64(values)})
     long_axes = [axis for axis, length in enumerate(values.shape) if length > 1]
     for first, second in itertools.combinations(long_axes, 2):
         swapped, words = (
@@ -64,13 +68,13 @@ def _of_one(subject: Subject, name: str) -> Iterator[Alteration]:
             f"{name} with axes {first} and {second} swapped",
         )
         if swapped.shape == values.shape:
-            yield Alteration(words, "transposed", {name: swapped})
+            yield Mutation(words, "transposed", {name: swapped})
         elif second == first + 1:
-            yield Alteration(
+            yield Mutation(
                 f"the memory of {words}", "transposed", {name: swapped.reshape(values.shape)}
             )
             other = values.reshape(swapped.shape).swapaxes(first, second)
-            yield Alteration(
+            yield Mutation(
                 f"{name} read as if axes {first} and {second} were stored the other way round",
                 "transposed",
                 {name: other},
@@ -79,7 +83,7 @@ def _of_one(subject: Subject, name: str) -> Iterator[Alteration]:
         for formula, index in _index_maps(values.shape[axis]):
             read, meant = (name + subscript({axis: each}, values.ndim) for each in (formula, "i"))
             padded = np.concatenate([values, np.zeros_like(values.take([0], axis))], axis)
-            yield Alteration(
+            yield Mutation(
                 f"{read} in place of {meant}", "indexed", {name: padded.take(index, axis)}
             )
     if len(long_axes) > 1:
@@ -91,7 +95,7 @@ def _of_one(subject: Subject, name: str) -> Iterator[Alteration]:
             flat = np.append(values.reshape(-1), np.zeros(1, values.dtype))
             if stride != width:
                 strided = flat[np.minimum(at, values.size)].reshape(values.shape)
-                yield Alteration(
+                yield Mutation(
                     f"{name} read with a row stride of {stride}, not {width}",
                     "stride",
                     {name: strided},
@@ -133,22 +137,20 @@ def _index_maps(length: int) -> Iterator[tuple[str, Array]]:
             yield formula, index
 
 
-def _swapped(subject: Subject) -> Iterator[Alteration]:
-    for first, second in itertools.combinations(subject.floats, 2):
-        left, right = subject.tensors[first], subject.tensors[second]
+def _swapped(under_test: KernelUnderTest) -> Iterator[Mutation]:
+    for first, second in itertools.combinations(under_test.floats, 2):
+        left, right = under_test.tensors[first], under_test.tensors[second]
         if left.shape == right.shape:
-            yield Alteration(
-                f"{first} and {second} swapped", "swapped", {first: right, second: left}
-            )
-            yield Alteration(f"{second} in place of {first}", "swapped", {first: right})
-            yield Alteration(f"{first} in place of {second}", "swapped", {second: left})
+            yield Mutation(f"{first} and {second} swapped", "swapped", {first: right, second: left})
+            yield Mutation(f"{second} in place of {first}", "swapped", {first: right})
+            yield Mutation(f"{first} in place of {second}", "swapped", {second: left})
 
 
-def _padded(subject: Subject) -> Iterator[Alteration]:
+def _padded(under_test: KernelUnderTest) -> Iterator[Mutation]:
     """Lanes past the end that load 0, and are then counted."""
     places = defaultdict(list)
-    for name in subject.floats:
-        for axis, length in enumerate(subject.tensors[name].shape):
+    for name in under_test.floats:
+        for axis, length in enumerate(under_test.tensors[name].shape):
             places[length].append((name, axis))
     for length, shared in places.items():
         groups = [
@@ -164,20 +166,20 @@ def _padded(subject: Subject) -> Iterator[Alteration]:
         ):
             changes: Values = {}
             for name, axis in group:
-                values = changes.get(name, wide(subject.tensors[name]))
+                values = changes.get(name, to_float64(under_test.tensors[name]))
                 changes[name] = np.pad(
                     values, [(0, (size - length) * (k == axis)) for k in range(values.ndim)]
                 )
             if changes:
                 axes = " and ".join(dict.fromkeys(str(axis) for _, axis in group))
                 where = f"axis {axes} of {', '.join(changes)}"
-                yield Alteration(
+                yield Mutation(
                     f"{where} padded with zeros from {length} to {size}", "padded", changes
                 )
 
 
-def _of_arguments(subject: Subject) -> Iterator[Alteration]:
-    for name, value in subject.given.items():
+def _of_arguments(under_test: KernelUnderTest) -> Iterator[Mutation]:
+    for name, value in under_test.given.items():
         others: list[Any] = [not value] if isinstance(value, bool) else []
         others += (
             [value + 1, value - 1]
@@ -187,30 +189,29 @@ def _of_arguments(subject: Subject) -> Iterator[Alteration]:
             else []
         )
         yield from (
-            Alteration(f"{name}={other}, not {value}", "argument", {name: other})
-            for other in others
+            Mutation(f"{name}={other}, not {value}", "argument", {name: other}) for other in others
         )
 
 
-def rounded(subject: Subject) -> Iterator[Alteration]:
+def rounded(under_test: KernelUnderTest) -> Iterator[Mutation]:
     exact = [
         name
-        for name, x in subject.tensors.items()
-        if x.dtype.kind in "iu" and x.size and subject.is_on_host
+        for name, x in under_test.tensors.items()
+        if x.dtype.kind in "iu" and x.size and under_test.is_on_host
     ]
-    pairs = itertools.islice(itertools.combinations(subject.floats, 2), _MOST_PAIRS)
+    pairs = itertools.islice(itertools.combinations(under_test.floats, 2), _MOST_PAIRS)
     groups = dict.fromkeys(
-        [tuple(subject.floats), *((name,) for name in subject.floats + exact), *pairs]
+        [tuple(under_test.floats), *((name,) for name in under_test.floats + exact), *pairs]
     )
     for group, (title, fmt), truncate in itertools.product(groups, _NARROW.items(), (False, True)):
         changes = {}
         for name in group:
-            values = np.atleast_1d(wide(subject.tensors[name]))
+            values = np.atleast_1d(to_float64(under_test.tensors[name]))
             narrow = fmt.rounded(values, truncate=truncate) if values.dtype.kind == "f" else values
             if differing(narrow, values).any():
-                changes[name] = narrow.reshape(subject.tensors[name].shape)
+                changes[name] = narrow.reshape(under_test.tensors[name].shape)
         if changes:
-            yield Alteration(
+            yield Mutation(
                 f"{' and '.join(changes)} {'truncated' if truncate else 'rounded'} to {title}",
                 "rounded",
                 changes,

@@ -1,0 +1,91 @@
+"""Looking for inputs on which a kernel fails, once it has passed on those that were given."""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from tensorprint.harness.kernels import patterns, variants
+from tensorprint.harness.kernels.gradients import GRAD_OF
+from tensorprint.harness.kernels.sizes import SizeChoices, Sizes
+from tensorprint.harness.kernels.trial import Trial
+from tensorprint.harness.kernels.under_test import CannotRunError, KernelUnderTest, OutOfBudgetError
+from tensorprint.harness.kernels.variants import Family, Variant
+from tensorprint.harness.tensors import to_float64
+from tensorprint.reports.kernels import Explored
+
+# Times the allowance. Among a hundred variants, a correct kernel may well have a near miss.
+_CLEARLY = 4
+Maker = Callable[[Sizes], KernelUnderTest]
+
+
+class Failure(NamedTuple):
+    variant: Variant
+    trial: Trial
+
+
+def explore(
+    passed: Trial, make: Maker, choices: SizeChoices, families: Sequence[Family]
+) -> tuple[Explored, Failure | None]:
+    under_test = passed.under_test
+    of_family = {
+        "sizes": variants.of_sizes(under_test, choices),
+        "layouts": variants.of_layouts(under_test, choices.given),
+        "values": variants.of_values(under_test, choices.given),
+    }
+    # In turns, so that each family gets its share if the calls or the time run out.
+    turns = itertools.zip_longest(*(of_family[family] for family in families))
+    queue = [variant for turn in turns for variant in turn if variant is not None]
+    counts: Counter[str] = Counter()
+    failure = None
+    for nth, variant in enumerate(queue):
+        try:
+            trial = Trial.run(variant.change(make(variant.sizes)), passed.slack)
+        except CannotRunError as error:
+            counts["refused" if error.is_from(under_test.kernel) else "unsound"] += 1
+            continue
+        except OutOfBudgetError:
+            counts["left"] = len(queue) - nth
+            break
+        if not is_sound(trial, variant):
+            counts["unsound"] += 1
+        elif fails_clearly(trial, variant):
+            failure = Failure(variant, trial)
+            break
+        else:
+            counts[variant.family] += 1
+    passes: dict[str, int] = {family: counts[family] for family in families}
+    return Explored(passes, counts["refused"], counts["unsound"], counts["left"]), failure
+
+
+def fails_clearly(trial: Trial, variant: Variant) -> bool:
+    # At a tie any subgradient is right, so gradients are not held to the reference's there.
+    ratios = [
+        scores.ratio
+        for name, scores in trial.scores.items()
+        if not (variant.has_ties and name.startswith(GRAD_OF))
+    ]
+    return bool(trial.call.problems) or max(ratios, default=0) > _CLEARLY * trial.slack
+
+
+def is_sound(trial: Trial, variant: Variant) -> bool:
+    """Whether the reference can be trusted on these inputs."""
+    baseline = trial.baseline
+    if baseline.is_random or trial.matches_only_float64:
+        return False
+    for name, noise in trial.noise.items() if variant.family == "values" else ():
+        stored, truth = to_float64(baseline.stored[name]), to_float64(baseline.truth[name])
+        if np.isnan(stored).any() or (np.isfinite(stored) != np.isfinite(truth)).any():
+            return False
+        # Where rounding moves the result this far, a few draws do not show how far it can.
+        size = np.linalg.norm(truth[noise.computed])
+        is_ill_conditioned = (
+            np.linalg.norm(noise.typical[noise.computed]) > patterns.COARSEST * size
+        )
+        if name in trial.failing and is_ill_conditioned and np.isfinite(trial.scores[name].ratio):
+            return False
+    return True
