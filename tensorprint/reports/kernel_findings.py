@@ -47,8 +47,8 @@ def of_ties(output: str, tied: TiedElements) -> Finding:
     else:
         statement = (
             f"it differs only at ties: in {elements}, the inputs lie exactly on a step, which the"
-            " reference takes the same way in every type. So the rule differs, as > does from >=, or rounding half"
-            " away from zero does from half to even."
+            " reference takes the same way in every type. So the rule differs, as > does from >=,"
+            " or rounding half away from zero does from half to even."
         )
     inputs = (tied.source,) if tied.source else ()
     return Finding("ties", statement, inputs, facts={"output": output, "elements": tied.elements})

@@ -169,6 +169,13 @@ def test_a_nan_that_matches_a_nan_names_no_mutation():
     assert "altered" not in [finding.kind for finding in result.findings]
 
 
+def test_one_number_is_not_explained_by_chance():
+    for seed in range(8):
+        x = (3 + normal(64, 16, seed=seed)).astype(BF16)
+        result = check_kernel(in_float32(lambda x: x.mean() * 1.05), in_float32(np.mean), [x])
+        assert not result.ok and "altered" not in [finding.kind for finding in result.findings]
+
+
 def test_a_range_is_named_only_if_the_rest_matters():
     x = normal(8, 64)
     result = check_kernel(lambda x: x[:, ::4].sum(1), lambda x: x.sum(1), [x])

@@ -38,6 +38,10 @@ def test_an_argument_that_the_reference_writes_is_an_output():
         lambda cache, key, slots: (update(cache, key, slots), cache[40].fill(0))[0],
     ):
         assert not check_kernel(wrong, update, inputs, probe=False).ok
+    message = first_finding(
+        check_kernel(lambda *all: (update(*all), all[0][40].fill(0))[0], update, inputs)
+    )
+    assert "changes cache[40], which the reference leaves" in message
     assert all((x == y).all() for x, y in zip(inputs, before, strict=True))
 
 

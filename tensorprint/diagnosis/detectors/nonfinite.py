@@ -90,6 +90,8 @@ def _origin(evidence: Evidence, actual: Array, expected: Array) -> str:
     survivors = np.abs(evidence.spread.e[np.isfinite(evidence.spread.a)])
     for name in ("float16", "float8_e4m3fn", "float32"):
         limit = FLOAT_FORMATS[name].largest
+        if np.isinf(actual).any() and not FLOAT_FORMATS[name].has_infinity:
+            continue
         if (np.abs(expected) > limit).all() and share(survivors <= limit * _ROUNDS_DOWN) == 1:
             return f"Expected is beyond {words.number(limit)} there: an overflow of {name}."
     if expected.size >= _FEWEST_ZEROS and not expected.any() and np.isnan(actual).all():

@@ -38,7 +38,7 @@ _SIZES_SHARE = 0.45  # of the kernel calls that are kept for the sweep
 _FEWEST_SPREAD = 16  # errors, for their spread to say anything
 _FAR_OFF = 10  # times the allowance: a fast approximation of a function stays below
 # These show a bug, even if the errors look like rounding.
-_PROOFS = ("unstable", "ignores", "depends", "altered", "unwritten", "outside", "ties")
+_PROOFS = ("unstable", "ignores", "depends", "altered", "unwritten", "outside", "ties", "writes")
 
 
 class Explanation(NamedTuple):
@@ -116,6 +116,9 @@ def _of_logic(output: FailingOutput, record: Record) -> _Probed:
     if passed_on := _asked(nonfinite.probe, output):
         return _Probed([passed_on], places, [])
     ignored = _asked(ignores.probe, output)
+    if misplaced := _asked(stale.probe_places, output):
+        is_related = ignored and output.name not in ignored.inputs
+        return _Probed([misplaced, ignored] if ignored and is_related else [misplaced], [], [])
     if ignored and ignored.facts["reproduced"]:
         return _Probed([ignored], places, [])
     # The causes from two tensors describe only the symptom of what a probe has reproduced.

@@ -21,7 +21,9 @@ Family: TypeAlias = Literal["sizes", "layouts", "values"]
 FAMILIES: tuple[Family, ...] = ("sizes", "layouts", "values")
 _SEVERAL_TILES = (264, 1056)  # more than two tiles of 128 and of 512, with a part of another
 _MOST_GROWTH, _FEW_ELEMENTS = 4, 2**18  # A size grows further only while the inputs stay small.
-_LARGE = 64  # as a root mean square: exp overflows in float32, and a square in float16
+# As root mean squares. At the first, exp overflows in float32. At the second, a square does in
+# float16, which still holds the values themselves, and they outweigh a mask of -1e4.
+_LARGE, _HUGE = 64, 8192
 _MEAN_IN_FLOAT32, _MEAN_IN_16_BITS = 1024, 16  # times the spread, which the type must still resolve
 _MASK_FILL = -1e4  # Additive masks hold this or less.
 _LAYOUTS = {
@@ -106,7 +108,8 @@ def of_values(under_test: KernelUnderTest, sizes: Sizes) -> Iterator[Variant]:
                 changes["has fully masked rows"] = functools.partial(_with_rows, fill=lowest)
             elif values.itemsize > 1 and not name.startswith(UPSTREAM):
                 changes = {
-                    "is large": _large,
+                    "is large": functools.partial(_large, size=_LARGE),
+                    "is huge": functools.partial(_large, size=_HUGE),
                     "has a large mean": functools.partial(_with_mean, sign=1),
                     "has a large negative mean": functools.partial(_with_mean, sign=-1),
                     "has rows that are all negative": _with_negative_rows,
@@ -145,8 +148,8 @@ def _size(values: Array) -> float:
     return float(np.sqrt(np.mean(finite**2))) if finite.any() else 1
 
 
-def _large(values: Array) -> Array:
-    return np.asarray(to_float64(values) * 2.0 ** max(round(math.log2(_LARGE / _size(values))), 2))
+def _large(values: Array, size: float) -> Array:
+    return np.asarray(to_float64(values) * 2.0 ** max(round(math.log2(size / _size(values))), 2))
 
 
 def _with_mean(values: Array, sign: int) -> Array:

@@ -24,6 +24,7 @@ _FIT_STEPS, _FIRST_STEP = 6, 0.01
 _PROMISING = 0.5
 _WIDE_ULPS = 8  # A float32 result has been through several roundings; a narrow one through its own.
 _LEFT_OVER = 0.4  # of the error may remain once a mutation has explained it
+_LEAST_BITS, _BITS_OF_AN_INTEGER = 16, 2  # of error that a mutation must explain
 _FEWEST_TELLING = 16  # elements that truncation and rounding would store differently
 
 
@@ -154,7 +155,14 @@ def _distance(output: FailingOutput, other: Array) -> float:
 
 
 def _first_that_reproduces(output: FailingOutput, candidates: Iterable[Mutation]) -> Finding | None:
-    if not _distance(output, output.truth):
+    # Of a hundred mutations, one may well hit a single number by chance.
+    residual = np.abs(_residual(output, output.truth))
+    bits = (
+        residual.sum() * _BITS_OF_AN_INTEGER
+        if output.noise is None
+        else np.log2(np.maximum(residual, 1)).sum()
+    )
+    if bits < _LEAST_BITS:
         return None
     for words, how, changes in candidates:
         if reproduces(output, changes):

@@ -7,7 +7,7 @@ import numpy as np
 from tensorprint.dtypes import Array
 from tensorprint.harness.kernels.probes.failing import FailingOutput
 from tensorprint.harness.kernels.probes.parts import located
-from tensorprint.harness.tensors import to_float64
+from tensorprint.harness.tensors import differing, to_float64
 from tensorprint.reports.kernels import Finding
 
 _FILLED = " Any NaN there is what the check filled it with."
@@ -61,6 +61,29 @@ def probe_buffers(output: FailingOutput) -> Finding | None:
             statement += f" It passes if {name} starts as zeros."
         return Finding("unwritten", statement + _FILLED, (name,), facts={"output": output.name})
     return None
+
+
+def probe_places(output: FailingOutput) -> Finding | None:
+    """For an argument that is written in part, whether the kernel writes other elements of it."""
+    before = output.under_test.tensors.get(output.name)
+    if before is None or before.shape != output.actual.shape:
+        return None
+    is_wrong = output.moved(output.truth, output.actual)
+    extra, missed = (is_wrong & ~differing(side, before) for side in (output.wide, output.actual))
+    if not is_wrong.any() or (is_wrong & ~extra & ~missed).any():
+        return None
+    clauses = []
+    if extra.any():
+        clauses.append(
+            f"changes {located(output.name, extra)}, which the reference leaves as it is"
+        )
+    if missed.any():
+        clauses.append(
+            f"leaves {located(output.name, missed)} as it was, which the reference changes"
+        )
+    return Finding(
+        "writes", f"it {'; and '.join(clauses)}.", (output.name,), facts={"where": "inside"}
+    )
 
 
 def probe_guard_bands(output: FailingOutput) -> Finding | None:
