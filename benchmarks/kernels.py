@@ -5,7 +5,13 @@ import collections
 import numpy as np
 import torch
 
-from benchmarks import hidden_kernel_bugs, more_kernel_bugs, torch_pairs, wild_kernels
+from benchmarks import (
+    hidden_kernel_bugs,
+    more_kernel_bugs,
+    torch_pairs,
+    value_kernel_bugs,
+    wild_kernels,
+)
 from tensorprint import compare
 from tensorprint.harness import check_kernel
 
@@ -62,6 +68,7 @@ def score_hidden(title, cases):
 def main() -> None:
     score_hidden("hidden_kernel_bugs", hidden_kernel_bugs.cases())
     score_hidden("more_kernel_bugs", more_kernel_bugs.cases())
+    score_hidden("value_kernel_bugs", value_kernel_bugs.cases())
     pairs = [check_kernel(*pair[1:], probe=False).ok for pair in torch_pairs.pairs()]
     print(f"torch's ops against torch._refs: passes {sum(pairs)} of {len(pairs)}")
     passed, totals = collections.defaultdict(collections.Counter), collections.Counter()

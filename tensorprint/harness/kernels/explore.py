@@ -11,6 +11,7 @@ import numpy as np
 
 from tensorprint.harness.kernels import patterns, variants
 from tensorprint.harness.kernels.gradients import GRAD_OF
+from tensorprint.harness.kernels.scores import errors
 from tensorprint.harness.kernels.sizes import SizeChoices, Sizes
 from tensorprint.harness.kernels.trial import Trial
 from tensorprint.harness.kernels.under_test import CannotRunError, KernelUnderTest, OutOfBudgetError
@@ -20,6 +21,7 @@ from tensorprint.reports.kernels import Explored
 
 # Times the allowance. Among a hundred variants, a correct kernel may well have a near miss.
 _CLEARLY = 4
+_FAR_OFF = 0.005  # relative error
 Maker = Callable[[Sizes], KernelUnderTest]
 
 
@@ -64,12 +66,17 @@ def explore(
 
 def fails_clearly(trial: Trial, variant: Variant) -> bool:
     # At a tie any subgradient is right, so gradients are not held to the reference's there.
-    ratios = [
-        scores.ratio
-        for name, scores in trial.scores.items()
-        if not (variant.has_ties and name.startswith(GRAD_OF))
-    ]
-    return bool(trial.call.problems) or max(ratios, default=0) > _CLEARLY * trial.slack
+    names = [name for name in trial.scores if not (variant.has_ties and name.startswith(GRAD_OF))]
+    failing = [name for name in names if trial.scores[name].ratio > _CLEARLY * trial.slack]
+    if variant.is_small:  # Many a right formula, such as exp(x) - 1, loses digits near 0.
+        failing = [name for name in failing if name not in trial.noise or _is_far_off(trial, name)]
+    return bool(trial.call.problems or failing)
+
+
+def _is_far_off(trial: Trial, name: str) -> bool:
+    error = np.linalg.norm(errors(trial.actual[name], trial.truth[name]))
+    truth = to_float64(trial.truth[name])[trial.noise[name].computed]
+    return bool(error > _FAR_OFF * np.linalg.norm(truth))
 
 
 def is_sound(trial: Trial, variant: Variant) -> bool:

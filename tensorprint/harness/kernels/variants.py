@@ -21,9 +21,11 @@ Family: TypeAlias = Literal["sizes", "layouts", "values"]
 FAMILIES: tuple[Family, ...] = ("sizes", "layouts", "values")
 _SEVERAL_TILES = (264, 1056)  # more than two tiles of 128 and of 512, with a part of another
 _MOST_GROWTH, _FEW_ELEMENTS = 4, 2**18  # A size grows further only while the inputs stay small.
-# As root mean squares. At the first, exp overflows in float32. At the second, a square does in
-# float16, which still holds the values themselves, and they outweigh a mask of -1e4.
-_LARGE, _HUGE = 64, 8192
+# As root mean squares:
+_LARGE = 64  # exp overflows in float32
+_HUGE, _HUGE_IN_FLOAT16 = 2**17, 2**13  # past float16's range or its square's, and a mask of -1e4
+_SMALL = 2**-9  # an epsilon of 1e-5 or 1e-6 matters
+_UNDERFLOW = 128  # exp of its negative is 0 in float32
 _MEAN_IN_FLOAT32, _MEAN_IN_16_BITS = 1024, 16  # times the spread, which the type must still resolve
 _MASK_FILL = -1e4  # Additive masks hold this or less.
 _LAYOUTS = {
@@ -40,7 +42,15 @@ class Variant(NamedTuple):
     sizes: Sizes
     change: Callable[[KernelUnderTest], KernelUnderTest] = lambda under_test: under_test
     input: str | None = None  # that it changes
-    has_ties: bool = False
+    new_values: Callable[[Array], Array] | None = None
+
+    @property
+    def has_ties(self) -> bool:
+        return self.new_values in (_with_ties, _with_halves)
+
+    @property
+    def is_small(self) -> bool:
+        return self.new_values is _small
 
 
 def of_sizes(under_test: KernelUnderTest, choices: SizeChoices) -> Iterator[Variant]:
@@ -95,32 +105,31 @@ def of_layouts(under_test: KernelUnderTest, sizes: Sizes) -> Iterator[Variant]:
 
 
 def of_values(under_test: KernelUnderTest, sizes: Sizes) -> Iterator[Variant]:
+    activations = []
     for name, values in under_test.tensors.items():
-        if name in under_test.poisoned and name not in under_test.floats:
-            continue
         changes: dict[str, Callable[[Array], Array]] = {}
-        if values.dtype == np.bool_ and values.size:
-            changes["has rows that are all False"] = functools.partial(_with_rows, fill=False)
-            changes["has rows that are all True"] = functools.partial(_with_rows, fill=True)
+        if values.dtype == np.bool_ and values.size and name not in under_test.poisoned:
+            changes = {
+                "has rows that are all False": functools.partial(_with_rows, fill=False),
+                "has rows that are all True": functools.partial(_with_rows, fill=True),
+                "has rows that start with False": functools.partial(_with_starts, fill=False),
+            }
         elif name in under_test.floats and dtypes.info(values.dtype).kind == "float":
             lowest = np.nanmin(to_float64(values), initial=0)
             if lowest <= _MASK_FILL:
                 changes["has fully masked rows"] = functools.partial(_with_rows, fill=lowest)
+                changes["has rows that start masked"] = functools.partial(_with_starts, fill=lowest)
             elif values.itemsize > 1 and not name.startswith(UPSTREAM):
-                changes = {
-                    "is large": functools.partial(_large, size=_LARGE),
-                    "is huge": functools.partial(_large, size=_HUGE),
-                    "has a large mean": functools.partial(_with_mean, sign=1),
-                    "has a large negative mean": functools.partial(_with_mean, sign=-1),
-                    "has rows that are all negative": _with_negative_rows,
-                    "has ties": _with_ties,
-                }
+                changes = dict(_OF_ACTIVATIONS)
+                activations.append(name)
             changes["has rows of zeros"] = functools.partial(_with_rows, fill=0)
         for words, new_values in changes.items():
-            change = functools.partial(_with_values, name, new_values)
-            yield Variant(
-                "values", f"{name} {words}", sizes, change, name, new_values is _with_ties
-            )
+            change = functools.partial(_with_values, [name], new_values)
+            yield Variant("values", f"{name} {words}", sizes, change, name, new_values)
+    # A difference of two inputs cancels only if both have the mean.
+    if len(activations) > 1:
+        change = functools.partial(_with_values, activations, _with_large_mean)
+        yield Variant("values", f"{' and '.join(activations)} have a large mean", sizes, change)
 
 
 def _in_layout(name: str, layout: str, under_test: KernelUnderTest) -> KernelUnderTest:
@@ -137,9 +146,9 @@ def _expanded(name: str, axes: tuple[int, ...], under_test: KernelUnderTest) -> 
 
 
 def _with_values(
-    name: str, new_values: Callable[[Array], Array], under_test: KernelUnderTest
+    names: list[str], new_values: Callable[[Array], Array], under_test: KernelUnderTest
 ) -> KernelUnderTest:
-    return under_test.with_inputs({name: new_values(under_test.tensors[name])})
+    return under_test.with_inputs({name: new_values(under_test.tensors[name]) for name in names})
 
 
 def _size(values: Array) -> float:
@@ -148,13 +157,30 @@ def _size(values: Array) -> float:
     return float(np.sqrt(np.mean(finite**2))) if finite.any() else 1
 
 
-def _large(values: Array, size: float) -> Array:
-    return np.asarray(to_float64(values) * 2.0 ** max(round(math.log2(size / _size(values))), 2))
+def _scaled(values: Array, size: float) -> Array:
+    return np.asarray(to_float64(values) * 2.0 ** round(math.log2(size / _size(values))))
 
 
-def _with_mean(values: Array, sign: int) -> Array:
+def _large(values: Array) -> Array:
+    return _scaled(values, max(_LARGE, 4 * _size(values)))
+
+
+def _huge(values: Array) -> Array:
+    return _scaled(values, _HUGE_IN_FLOAT16 if values.dtype == np.float16 else _HUGE)
+
+
+def _small(values: Array) -> Array:
+    return _scaled(values, _SMALL)
+
+
+def _with_large_mean(values: Array) -> Array:
+    spread = 2.0 ** math.ceil(math.log2(_size(values)) - 0.5)
     mean = _MEAN_IN_FLOAT32 if values.itemsize > 2 else _MEAN_IN_16_BITS
-    return np.asarray(to_float64(values) + sign * mean * _size(values))
+    return np.asarray(to_float64(values) + mean * spread)
+
+
+def _far_below_zero(values: Array) -> Array:
+    return np.asarray(to_float64(values) - max(_UNDERFLOW, _MEAN_IN_16_BITS * _size(values)))
 
 
 def _some_rows(values: Array) -> Array:
@@ -176,3 +202,29 @@ def _with_ties(values: Array) -> Array:
     """A few distinct values, none of them 0, so that even the largest repeats."""
     size = 2.0 ** round(math.log2(_size(values)))
     return np.asarray((np.clip(np.floor(to_float64(values) / size * 2), -2, 1) + 0.5) * size)
+
+
+def _with_halves(values: Array) -> Array:
+    """Rows that reach 127, so that a quantiser's scale is 1, and otherwise end in .5."""
+    halves = np.atleast_1d(np.floor(_scaled(values, 16).clip(-100, 100)) + 0.5)
+    halves[..., 0] = 127
+    return halves.reshape(values.shape)
+
+
+def _with_starts(values: Array, fill: float) -> Array:
+    """As left padding leaves a mask: whole tiles of it, before any that counts."""
+    length = values.shape[-1] if values.ndim else 1
+    starts = _some_rows(values) & (np.arange(length) < length * 3 // 4).reshape(values.shape[-1:])
+    return np.where(starts, np.asarray(fill).astype(values.dtype), values)
+
+
+_OF_ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+    "is large": _large,
+    "has a large mean": _with_large_mean,
+    "has rows that are all negative": _with_negative_rows,
+    "has ties": _with_ties,
+    "is far below zero": _far_below_zero,
+    "is huge": _huge,
+    "is small": _small,
+    "holds exact halves": _with_halves,
+}
