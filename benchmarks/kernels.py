@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from benchmarks import (
+    edge_kernel_bugs,
     hidden_kernel_bugs,
     more_kernel_bugs,
     torch_pairs,
@@ -69,6 +70,7 @@ def main() -> None:
     score_hidden("hidden_kernel_bugs", hidden_kernel_bugs.cases())
     score_hidden("more_kernel_bugs", more_kernel_bugs.cases())
     score_hidden("value_kernel_bugs", value_kernel_bugs.cases())
+    score_hidden("edge_kernel_bugs", edge_kernel_bugs.cases())
     pairs = [check_kernel(*pair[1:], probe=False).ok for pair in torch_pairs.pairs()]
     print(f"torch's ops against torch._refs: passes {sum(pairs)} of {len(pairs)}")
     passed, totals = collections.defaultdict(collections.Counter), collections.Counter()

@@ -115,14 +115,14 @@ def _run_trace(
     criteria: Criteria,
     config: TensorPrintConfig,
 ) -> int:
-    from tensorprint.harness.traces.compare import TraceComparison, judged
+    from tensorprint.harness.traces.compare import compare_traces
     from tensorprint.reports import traces
 
     if args.list or (criteria != Criteria() and criteria != Criteria(RelativeL2(args.rel_l2 or 0))):
         args.parser.error(
             "--trace finds its own allowance, and of the rules takes only --rel-l2; nor does it --list"
         )
-    result = TraceComparison._of(judged(sides[0], sides[1], args.rel_l2 or 0))
+    result = compare_traces(sides[0], sides[1], noise=args.rel_l2 or 0)
     _write(args, result, traces.report(result._run, config, FLAGS), config)
     return 0 if result.ok else 1
 

@@ -7,6 +7,9 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 
+import numpy as np
+
+from tensorprint import trees
 from tensorprint.cli import output, rule_flags
 from tensorprint.config import TensorPrintConfig
 from tensorprint.errors import BadValueError
@@ -15,11 +18,12 @@ from tensorprint.formatting.styles import Span
 from tensorprint.harness.model import Model
 from tensorprint.harness.onnx_model import OnnxModel
 from tensorprint.harness.run import Feeds, feeds_for, model_sides, open_model, run_both, side_names
-from tensorprint.harness.traces.compare import judged
+from tensorprint.harness.traces.compare import compare_traces
 from tensorprint.reports import runs, traces
 from tensorprint.reports.records import FLAGS
 from tensorprint.reports.runs import Run, Trial
 from tensorprint.sources.readers.opening import RawOptions, open_path
+from tensorprint.sources.resolve import is_tensor
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -72,8 +76,8 @@ def run(args: argparse.Namespace) -> int:
     inputs = None if args.inputs is None else open_path(args.inputs, RawOptions())
     feeds = feeds_for(model, inputs, dict(args.dim), args.seed)
     has_rule = criteria.rule is not None or bool(criteria.outliers)
-    if nodes and not has_rule:
-        return _judge_layers(model, feeds, nodes, args)
+    if nodes and not has_rule and (status := _judge_layers(model, feeds, nodes, args)) is not None:
+        return status
     result = run_both(model, model, feeds, criteria, not args.no_optimize, args.seed)
     report = runs.report(result._run, TensorPrintConfig(), FLAGS)
     if result.comparison is None:
@@ -88,8 +92,8 @@ def run(args: argparse.Namespace) -> int:
 
 def _judge_layers(
     model: Model, feeds: Feeds, nodes: Mapping[str, str], args: argparse.Namespace
-) -> int:
-    """With no rule given, as two traces are judged."""
+) -> int | None:
+    """As two traces are judged. None if the outputs differ in structure, which a plain run reports."""
     sides, config = model_sides(model, model, not args.no_optimize), TensorPrintConfig()
     outputs, problems = zip(*(side.call(feeds.values) for side in sides), strict=True)
     names = side_names(model, model, not args.no_optimize)
@@ -105,12 +109,17 @@ def _judge_layers(
     if not run.ok:
         print(styles.to_text(runs.report(run, config, FLAGS), color=False), file=sys.stderr)
         return 2
-    layers = judged(*outputs)
+    shapes = [
+        {n: np.shape(x) for n, x in trees.leaves(side, is_tensor).items()} for side in outputs
+    ]
+    if shapes[0] != shapes[1]:
+        return None
+    layers = compare_traces(*outputs)._run
     sections = [
         runs.heading(run, layers.ok),
         [[Span(f"{text.counted(len(outputs[0]), 'tensor')} compared.")]],
         traces.report(layers, config, FLAGS),
     ]
-    sections += [runs.divergence_lines(layers.culprit.path, nodes)] if layers.culprit else []
+    sections += [runs.divergence_lines(layers.culprit.step.name, nodes)] if layers.culprit else []
     output.emit([styles.to_text(styles.paragraphs(sections), color=False)])
     return 0 if layers.ok else 1

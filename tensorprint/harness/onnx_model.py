@@ -8,7 +8,7 @@ import math
 import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -31,6 +31,15 @@ def load(path: Path) -> OnnxModel:
     return OnnxModel(proto)
 
 
+class Node(NamedTuple):
+    name: str
+    op_type: str
+    inputs: list[str]
+    outputs: list[str]
+    weights: int  # elements of its initializers: of the matrices, if it has any
+    weight_noise: float  # the relative error of their quantisation
+
+
 class OnnxModel:
     backend, interpreter = "ONNX Runtime", "onnx's reference evaluator"
 
@@ -44,6 +53,7 @@ class OnnxModel:
             self._onnx.helper.printable_value_info(v) for v in (*graph.input, *graph.output)
         ]
         self._outputs = [value.name for value in graph.output]
+        self.output_names = tuple(self._outputs)
 
     def _input(self, value: Any, is_optional: bool) -> Input:
         tensor = value.type.tensor_type
@@ -84,7 +94,38 @@ class OnnxModel:
         )
         layered = OnnxModel(draft)
         layered._outputs = list(dict.fromkeys([*nodes, *self._outputs]))
+        layered.output_names = self.output_names
         return layered, nodes
+
+    def list_nodes(self) -> list[Node]:
+        graph = self._proto.graph
+        shapes = {tensor.name: tuple(tensor.dims) for tensor in graph.initializer}
+        noises = {tensor.name: self._quantisation_noise(tensor) for tensor in graph.initializer}
+        nodes = []
+        for node in graph.node:
+            own = [shapes[name] for name in node.input if name in shapes]
+            weights = sum(map(math.prod, [shape for shape in own if len(shape) > 1] or own))
+            noise = max((noises.get(name, 0) for name in node.input), default=0)
+            outputs = list(filter(None, node.output))
+            nodes.append(
+                Node(
+                    node.name or outputs[0], node.op_type, list(node.input), outputs, weights, noise
+                )
+            )
+        return nodes
+
+    def _quantisation_noise(self, tensor: Any) -> float:
+        described = dtypes.info(
+            np.dtype(self._onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type))
+        )
+        is_code = (
+            len(tensor.dims) > 1 and described.kind in ("int", "float") and described.bits <= 8
+        )
+        return (
+            (described.format.epsilon / 2 if described.format else 2.0 ** (1 - described.bits))
+            if is_code
+            else 0
+        )
 
     def run_backend(self, feeds: Mapping[str, Array], optimize: bool) -> dict[str, Any]:
         runtime = self._runtime

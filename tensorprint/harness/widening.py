@@ -1,14 +1,15 @@
-"""Running torch code in float64 while every tensor still shows its own dtype.
+"""Running torch code in a wider type while every tensor still shows its own dtype.
 
-Each float tensor has a float64 twin, from which the ops compute. Code that looks at a dtype
+Each narrower float tensor has a wide twin, from which the ops compute. Code that looks at a dtype
 (`finfo(x.dtype)`, `eps=None`, autocast, a seeded draw) therefore does just what it always does.
 """
 
 from __future__ import annotations
 
+import re
 import sys
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -18,10 +19,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
 _MANTISSA_BITS = {torch.bfloat16: 7, torch.float16: 10, torch.float32: 23, torch.float64: 52}
-# 8-bit floats are left out: a cast to one is a part of the formula.
-_WIDER = dict.fromkeys(_MANTISSA_BITS, torch.float64) | dict.fromkeys(
-    (torch.complex64, torch.complex128), torch.complex128
-)
 _aten = torch.ops.aten
 # These go by the dtype that they are given, so in float64 they would be other functions.
 _BOUND_TO_DTYPE = (_aten.nextafter, _aten.nextafter_)
@@ -39,13 +36,18 @@ class Widened(TorchDispatchMode):  # type: ignore[misc]
     comes from. So a reference that calls `.float()` first rounds as a 16-bit kernel may.
     """
 
-    def __init__(self, rounding_seed: int | None = None) -> None:
+    def __init__(self, dtype: Any = torch.float64, rounding_seed: int | None = None) -> None:
         super().__init__()
-        self.narrow_ops: set[str] = set()  # that could not run in float64
+        # 8-bit floats are left out: a cast to one is a part of the formula.
+        kinds = (*_MANTISSA_BITS, torch.complex64, torch.complex128)
+        self._wider = {own: torch.promote_types(own, dtype) for own in kinds}
         self._rounding_seed = rounding_seed
-        # Both by storage, which views share.
+        self.narrow_ops: set[str] = set()  # that could not be widened
+        # All by storage, which views share.
         self._twins: Any = weakref.WeakKeyDictionary()
         self._input_bits: Any = weakref.WeakKeyDictionary()
+        self._edits: Any = weakref.WeakKeyDictionary()
+        self._unwritten: Any = weakref.WeakSet()
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -61,30 +63,52 @@ class Widened(TorchDispatchMode):  # type: ignore[misc]
 
     def add_input(self, tensor: Any, wide_values: Any = None) -> None:
         """`wide_values` must round to the tensor's own."""
-        if not _has_twin(tensor):
+        if not self._is_dense_float(tensor):
             return
         self._input_bits[tensor.untyped_storage()] = _MANTISSA_BITS.get(tensor.dtype)
-        if wide_values is not None and tensor.dtype != _WIDER[tensor.dtype]:
+        if wide_values is not None and self._is_narrow(tensor.dtype):
             once = tuple(slice(None) if step else slice(1) for step in tensor.stride())
             self._writable_twin(tensor)[once].copy_(wide_values[once])
 
+    def add_edit(self, tensor: Any, edit: Callable[[Any], Any]) -> None:
+        """Ops then see `edit(values)`, made anew for each, so that no copy of a weight is kept."""
+        self._edits[tensor.untyped_storage()] = edit
+
     def wide(self, tensor: Any) -> Any:
-        """The float64 values of a tensor. Other kinds of tensor are returned as they are."""
-        if not isinstance(tensor, torch.Tensor) or _WIDER.get(tensor.dtype) in (None, tensor.dtype):
+        """The wide values of a tensor. Other kinds of tensor are returned as they are."""
+        if not isinstance(tensor, torch.Tensor) or not self._is_affected(tensor):
             return tensor
-        own = tensor.detach().to(_WIDER[tensor.dtype])
-        twin = self._twin_view(tensor) if _has_twin(tensor) else None
-        # A twin is stale where the tensor was written behind torch's back, as through NumPy.
-        return own if twin is None else torch.where(twin.to(tensor.dtype) == tensor, twin, own)
+        with torch._C._DisableTorchDispatch():
+            own = tensor.detach().to(self._wider[tensor.dtype])
+            if not self._is_dense_float(tensor):
+                return own
+            if (twin := self._twin_view(tensor)) is not None:
+                # A twin is stale where the tensor was written behind torch's back, as through NumPy.
+                return torch.where(twin.to(tensor.dtype) == tensor, twin, own)
+            edit = self._edits.get(tensor.untyped_storage())
+            return edit(own) if edit else own
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if op.is_view or torch.Tag.inplace_view in op.tags:
+            return op(*args, **kwargs)
         leaves = tree_leaves((args, kwargs))
-        has_floats = any(
-            isinstance(leaf, torch.Tensor | torch.dtype) and getattr(leaf, "dtype", leaf) in _WIDER
-            for leaf in leaves
-        )
-        if not has_floats or _runs_as_it_is(op, args, kwargs):
+        operands = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
+        written = written_by(op, args, kwargs)
+        self._note_unseen_writes(op, operands, written)
+        if "empty" in op.name():
+            result = op(*args, **kwargs)
+            if self._is_dense_float(result) and self._is_narrow(result.dtype) and result.numel():
+                self._unwritten.add(result.untyped_storage())
+            return result
+        dtypes = [leaf for leaf in leaves if isinstance(leaf, torch.dtype)]
+        is_affected = any(map(self._is_affected, operands)) or any(map(self._is_narrow, dtypes))
+        is_rounded = self._rounding_seed is not None and any(map(self._is_dense_float, operands))
+        if (
+            not (is_affected or is_rounded)
+            or op.overloadpacket in _BOUND_TO_DTYPE
+            or is_random(op, args, kwargs)
+        ):
             return op(*args, **kwargs)
         args, kwargs = _with_dtype_defaults(op, args, kwargs)
         try:
@@ -96,9 +120,8 @@ class Widened(TorchDispatchMode):  # type: ignore[misc]
             results = op(*args, **kwargs)  # If this raises too, the error is the caller's.
             self.narrow_ops.add(op.name())
             return results
-        operands = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
-        if written := _written(op, args, kwargs):
-            wide_written = _written(op, wide_args, wide_kwargs)
+        if written:
+            wide_written = written_by(op, wide_args, wide_kwargs)
             for target, values in zip(written, wide_written, strict=True):
                 self._store(target, values, operands)
             targets = dict(zip(map(id, wide_written), written, strict=True))
@@ -115,15 +138,45 @@ class Widened(TorchDispatchMode):  # type: ignore[misc]
         ]
         return tree_unflatten(results, structure)
 
+    def _note_unseen_writes(self, op: Any, operands: Sequence[Any], written: Sequence[Any]) -> None:
+        """If an op reads a new tensor that no op has written, then Triton or C code has."""
+        if not self._unwritten or re.search("_like|::new_", op.name()):
+            return
+        for tensor in filter(self._is_dense_float, operands):
+            if any(tensor is target for target in written):
+                self._unwritten.discard(tensor.untyped_storage())
+            elif tensor.untyped_storage() in self._unwritten:
+                self.narrow_ops.add("a kernel outside torch")
+
+    def _is_narrow(self, dtype: Any) -> bool:
+        return bool(self._wider.get(dtype, dtype) != dtype)
+
+    def _is_affected(self, tensor: Any) -> bool:
+        if self._is_narrow(tensor.dtype):
+            return True
+        return bool(
+            self._edits and self._is_dense_float(tensor) and tensor.untyped_storage() in self._edits
+        )
+
+    def _is_dense_float(self, tensor: Any) -> bool:
+        return bool(
+            tensor.dtype in self._wider
+            and type(tensor) in (torch.Tensor, torch.nn.Parameter)
+            and tensor.layout == torch.strided
+            and not (tensor.is_nested or tensor.is_conj() or tensor.is_neg())
+        )
+
     def _widened(self, value: Any) -> Any:
-        return _WIDER.get(value, value) if isinstance(value, torch.dtype) else self.wide(value)
+        return self._wider.get(value, value) if isinstance(value, torch.dtype) else self.wide(value)
 
     def _narrowed(self, values: Any, dtype: Any, operands: Sequence[Any]) -> Any:
         """A new tensor of `dtype`, whose twin holds `values`."""
         if not isinstance(values, torch.Tensor) or dtype is None:
             return values
-        if dtype not in _WIDER or not _has_twin(values):
+        if dtype not in self._wider or not self._is_dense_float(values):
             return values.to(dtype)
+        if dtype == values.dtype and self._rounding_seed is None:
+            return values
         result = torch.empty_like(values, dtype=dtype)
         self._store(result, values, operands)
         return result
@@ -131,18 +184,20 @@ class Widened(TorchDispatchMode):  # type: ignore[misc]
     def _store(self, target: Any, values: Any, operands: Sequence[Any]) -> None:
         if target.shape != values.shape:  # It was passed as `out=`.
             target.resize_(values.shape)
-        if _has_twin(target):
+        if self._is_dense_float(target):
             if self._rounding_seed is not None and target.dtype in _MANTISSA_BITS:
                 bits = self._rounding_bits(target, operands)
                 if bits < _MANTISSA_BITS[torch.float64]:
                     values = _with_rounding_error(values.double(), bits, self._rounding_seed)
-            if target.dtype != _WIDER[target.dtype]:
+            if self._is_narrow(target.dtype):
                 self._writable_twin(target).copy_(values)
         if target is not values:
             target.copy_(values)
 
     def _rounding_bits(self, target: Any, operands: Sequence[Any]) -> int:
-        known = (self._input_bits.get(x.untyped_storage()) for x in operands if _has_twin(x))
+        known = (
+            self._input_bits.get(x.untyped_storage()) for x in operands if self._is_dense_float(x)
+        )
         own = _MANTISSA_BITS[target.dtype]
         inherited: int | None = max(filter(None, known), default=None)
         bits = own if inherited is None else min(own, inherited)
@@ -152,30 +207,23 @@ class Widened(TorchDispatchMode):  # type: ignore[misc]
 
     def _twin_view(self, tensor: Any) -> Any:
         twin = self._twins.get(tensor.untyped_storage())
-        if twin is None or twin.nbytes() != _twin_bytes(tensor):
+        if twin is None or twin.nbytes() != self._twin_bytes(tensor):
             return None
-        view = torch.empty(0, dtype=_WIDER[tensor.dtype], device=tensor.device)
+        view = torch.empty(0, dtype=self._wider[tensor.dtype], device=tensor.device)
         return view.set_(twin, tensor.storage_offset(), tensor.shape, tensor.stride())
 
     def _writable_twin(self, tensor: Any) -> Any:
         if self._twin_view(tensor) is None:
             # All ones is NaN, which equals no value and so stands for "no twin yet".
-            blank = torch.full((_twin_bytes(tensor),), 255, dtype=torch.uint8, device=tensor.device)
+            blank = torch.full(
+                (self._twin_bytes(tensor),), 255, dtype=torch.uint8, device=tensor.device
+            )
             self._twins[tensor.untyped_storage()] = blank.untyped_storage()
         return self._twin_view(tensor)
 
-
-def _has_twin(tensor: Any) -> bool:
-    return bool(
-        tensor.dtype in _WIDER
-        and type(tensor) in (torch.Tensor, torch.nn.Parameter)
-        and tensor.layout == torch.strided
-        and not (tensor.is_nested or tensor.is_conj() or tensor.is_neg())
-    )
-
-
-def _twin_bytes(tensor: Any) -> int:
-    return int(tensor.untyped_storage().nbytes() * _WIDER[tensor.dtype].itemsize // tensor.itemsize)
+    def _twin_bytes(self, tensor: Any) -> int:
+        elements = tensor.untyped_storage().nbytes() // tensor.itemsize
+        return int(elements * self._wider[tensor.dtype].itemsize)
 
 
 def _type_of(argument: Any) -> Any:
@@ -191,7 +239,7 @@ def _by_name(op: Any, args: Any, kwargs: Any) -> dict[str, Any]:
     return {**defaults, **dict(zip(defaults, args, strict=False)), **kwargs}
 
 
-def _written(op: Any, args: Any, kwargs: Any) -> list[Any]:
+def written_by(op: Any, args: Any, kwargs: Any) -> list[Any]:
     if not op._schema.is_mutable:
         return []
     values = _by_name(op, args, kwargs)
@@ -201,12 +249,10 @@ def _written(op: Any, args: Any, kwargs: Any) -> list[Any]:
     return [leaf for leaf in tree_leaves(written) if isinstance(leaf, torch.Tensor)]
 
 
-def _runs_as_it_is(op: Any, args: Any, kwargs: Any) -> bool:
-    if op.is_view or torch.Tag.inplace_view in op.tags or op.overloadpacket in _BOUND_TO_DTYPE:
-        return True
+def is_random(op: Any, args: Any, kwargs: Any) -> bool:
+    """A generator draws other numbers for a wider type. Attention and RNNs draw only for dropout."""
     if torch.Tag.nondeterministic_seeded not in op.tags:
         return False
-    # A generator draws other numbers for float64. Attention and RNNs draw none without dropout.
     values = _by_name(op, args, kwargs)
     return bool(values.get("dropout_p", values.get("dropout", True)))
 

@@ -124,7 +124,7 @@ def test_show_names_the_step_where_nan_arises():
         nn.Linear(9, 9), nn.Sequential(nn.Threshold(0, torch.nan)), nn.Linear(9, 9)
     )
     tp.show(traced(model, torch.randn(9, 9)), file=(file := io.StringIO()))
-    assert "first arises in 1.0, from finite inputs" in file.getvalue()
+    assert "first arises in 1.0 (Threshold), from finite inputs" in file.getvalue()
 
 
 def test_a_trace_spills_and_is_saved(reference, expected, cli, monkeypatch):

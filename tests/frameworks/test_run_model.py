@@ -219,3 +219,12 @@ def test_an_input_of_any_rank():
     assert run_model(model, [FEEDS["x"]]).comparison.size == 20
     with pytest.raises(tp.TensorPrintError, match="no shape for 'x'"):
         run_model(model)
+
+
+def test_layers_fails_where_the_outputs_differ_in_structure(cli):
+    model = onnx_model("""optional (float[4] x) => (float[4] y) {
+        s = Optional(x)
+        y = OptionalGetElement(s)
+    }""")
+    onnx.save(model, "optional.onnx")
+    assert cli("run", "optional.onnx", "--layers")[0] == cli("run", "optional.onnx")[0]

@@ -200,7 +200,7 @@ class KernelUnderTest:
                 return self.read_outputs(call_quietly(self.reference, arguments), arguments), ()
             from tensorprint.harness.widening import Widened
 
-            mode = Widened(rounding_seed)
+            mode = Widened(rounding_seed=rounding_seed)
             for name, tensor in tensors.items():
                 if framework_of(tensor) == "torch":
                     is_changed = name in changes and name in self.floats

@@ -1,4 +1,4 @@
-"""`compare_traces`, and what it returns."""
+"""`compare_traces`: from two traces to the record of their comparison."""
 
 from __future__ import annotations
 
@@ -14,245 +14,209 @@ import numpy as np
 from tensorprint import dtypes
 from tensorprint.api.calls import untraced
 from tensorprint.api.examining import Prepared
-from tensorprint.api.results import Comparison, Finding, raise_unless, report_html
 from tensorprint.comparison.criteria import Criteria
 from tensorprint.comparison.rules import Tolerance
-from tensorprint.config import TensorPrintConfig, resolve
 from tensorprint.errors import BadValueError
-from tensorprint.formatting import styles
 from tensorprint.formatting.numbers import rounded_up
-from tensorprint.harness.traces import doubts
-from tensorprint.harness.traces.agreement import Agreement, Measured
-from tensorprint.harness.traces.blame import Blame, Fault
-from tensorprint.harness.traces.counterparts import Counterparts
-from tensorprint.harness.traces.links import Link
+from tensorprint.harness.result import TraceComparison
+from tensorprint.harness.traces import backward, inconclusive
+from tensorprint.harness.traces.difference import USUAL
+from tensorprint.harness.traces.graph import Activation, Graph, find_padding, read_cached, to_real
+from tensorprint.harness.traces.localize import Fault, Localizer
+from tensorprint.harness.traces.matching import Matching
+from tensorprint.harness.traces.outputs import Outputs, count_nans, measure_sensitivity
+from tensorprint.harness.traces.search import Link
+from tensorprint.harness.traces.tolerance import Noise
 from tensorprint.harness.traces.trace import Trace
-from tensorprint.harness.traces.values import Flow, Value, forget_loaded
-from tensorprint.reports import json, traces
-from tensorprint.reports.records import KEYWORDS, Leaf
-from tensorprint.reports.traces import Culprit, Pairing, TraceRun
-from tensorprint.summary.overview import drawable
-
-
-@dataclasses.dataclass(frozen=True, repr=False)
-class TraceComparison:
-    """`str()` is the report. `culprit` is a path in actual: "" for the root, None if no step is to blame."""
-
-    ok: bool
-    culprit: str | None
-    pairs: tuple[Pairing, ...]
-    findings: tuple[Finding, ...]
-    _run: TraceRun
-
-    @classmethod
-    def _of(cls, run: TraceRun) -> TraceComparison:
-        findings = () if run.leaf is None else Comparison._of(run.leaf).findings
-        if (culprit := run.culprit) is not None:
-            facts = {
-                "path": culprit.path,
-                "step": culprit.number,
-                "after": culprit.after,
-                "before": culprit.before,
-                "unchecked": list(culprit.unchecked),
-            }
-            message = f"The port goes wrong {' '.join(traces.fault_sentences(run, culprit))}"
-            findings = (*findings, Finding("step", message, facts))
-        return cls(run.ok, culprit and culprit.path, run.pairs, findings, run)
-
-    def assert_ok(self) -> None:
-        """Raise AssertionError with the report unless `ok`: a `MismatchError` if values differ."""
-        __tracebackhide__ = True
-        raise_unless(self.ok, str(self), self._run.leaf and Comparison._of(self._run.leaf))
-
-    def to_dict(self) -> dict[str, Any]:
-        """The result as strict JSON data, in the format that `docs/formats.md` describes."""
-        return {
-            "version": json.FORMAT_VERSION,
-            "ok": self.ok,
-            "culprit": self.culprit,
-            "pairs": json.strict([pair._asdict() for pair in self.pairs]),
-            "findings": [dict(vars(each)) for each in self.findings],
-        }
-
-    def to_html(self) -> str:
-        """The report with heatmaps of the culprit's tensor, as self-contained HTML."""
-        return self._html(resolve(None, {}))
-
-    def _html(self, config: TensorPrintConfig) -> str:
-        return report_html(traces.report(self._run, config, KEYWORDS), self._run.leaf, config)
-
-    _repr_html_ = to_html
-
-    def __bool__(self) -> bool:
-        return self.ok
-
-    def __str__(self) -> str:
-        return styles.to_text(traces.report(self._run, resolve(None, {}), KEYWORDS), color=False)
-
-    def __repr__(self) -> str:
-        return f"<TraceComparison {str(self).splitlines()[0]}>"
+from tensorprint.reports.records import Leaf
+from tensorprint.reports.traces import Culprit, Doubt, Named, Pairing, TraceRun
 
 
 def compare_traces(actual: Any, expected: Any, *, noise: float = 0) -> TraceComparison:
-    """Pair two runs' tensors by value, and name the first step that errs by more than rounding explains.
+    """Compare two runs' outputs, and name the first step that errs by more than rounding explains.
 
     Each is a `Trace`, a saved one, or any ordered collection of tensors. `noise` is the relative error
-    that one sound step may add, where the tensors do not show it, as with dumps of a quantised model.
+    that one correct step may add, where the tensors do not show it, as with dumps of a quantised model.
 
     >>> x = np.linspace(1, 2, 64)
     >>> compare_traces({"a": x, "b": x**2, "c": x**3}, [x, x**2, x**4]).culprit
     'c'
     """
-    return TraceComparison._of(judged(actual, expected, noise))
+    if not isinstance(noise, numbers.Real) or not 0 <= noise < 1:
+        raise BadValueError(f"noise={noise!r} is not allowed; use a share from 0 to below 1")
+    return TraceComparison._of(judge(Trace._of(actual), Trace._of(expected), Noise(float(noise))))
 
 
 @untraced
-def judged(actual: Any, expected: Any, noise: float = 0) -> TraceRun:
-    if not isinstance(noise, numbers.Real) or not 0 <= noise < 1:
-        raise BadValueError(f"noise={noise!r} is not allowed; use a share from 0 to below 1")
+def judge(actual: Trace, expected: Trace, noise: Noise, *, with_gradients: bool = True) -> TraceRun:
     try:
-        return _judged(Agreement(Flow(Trace._of(actual)), Flow(Trace._of(expected)), float(noise)))
+        padding = find_padding(actual, expected)
+        forward = Matching(Graph(actual, padding), Graph(expected, padding), noise)
+        run = _judge_forward(forward)
+        has_gradients = [any(step.grads for step in trace._steps) for trace in (actual, expected)]
+        if not (run.ok and with_gradients and all(has_gradients)):
+            return run._replace(gradients="one side" if any(has_gradients) else None)
+        # A gradient is computed from the forward pass's activations, and so has their errors too.
+        errors = [link.difference.overall for links in forward.matches.values() for link in links]
+        noise = noise._replace(stated=max(noise.stated, float(np.quantile(errors, 0.9))))
+        graphs = (Graph(trace, padding, backward=True) for trace in (actual, expected))
+        return _judge_backward(run, forward, Matching(next(graphs), next(graphs), noise))
     finally:
-        forget_loaded()
+        read_cached.cache_clear()
 
 
-def _judged(agreement: Agreement) -> TraceRun:
-    actual, known = agreement.actual, Counterparts(agreement)
-    blame, doubt = Blame(known), doubts.before_blame(known)
-    fault = None if doubt else blame.fault()
-    if fault is None and not doubt:
-        doubt = doubts.before_a_pass(known)
-    pairs = {value: _pairing(value, parts, True) for value, parts in agreement.sound.items()}
-    if fault is not None:
-        later = (
-            value for value in actual.values[fault.value.number :] if agreement.near.get(value)
+def _judge_forward(matching: Matching) -> TraceRun:
+    run = _record(matching)
+    if doubt := inconclusive.doubt_the_runs(matching):
+        return run._replace(doubt=doubt)
+    outputs = Outputs(matching)
+    run = run._replace(output_faults=tuple(outputs.faults))
+    if fault := Localizer(matching, outputs.failed).find_fault():
+        return _with_fault(run, matching, fault)
+    if outputs.faults:  # One is missing or surplus.
+        root = matching.actual.roots[-1]
+        return run._replace(culprit=Culprit(_named_step(matching.actual, root), root + 1))
+    # Where a run stops early, its last match stands for its output.
+    ends = outputs.passed or [(links[0], x) for x, links in matching.matches.items()][-1:]
+    sensitivity = max((measure_sensitivity(matching, *end) for end in ends), default=math.inf)
+    return run._replace(
+        doubt=inconclusive.doubt_the_pass(matching, outputs, sensitivity),
+        sensitivity=sensitivity,
+        remarks=tuple(outputs.remarks),
+        nans=sum(count_nans(link) for link, _ in outputs.passed),
+    )
+
+
+def _judge_backward(run: TraceRun, forward: Matching, matching: Matching) -> TraceRun:
+    failed = _record(matching)._replace(gradients="wrong")
+    if fault := Localizer(matching, backward.find_wrong_gradients(forward, matching)).find_fault():
+        errors = [link.difference.overall for link in fault.links]
+        if matching.is_coarse(fault.activation) and max(errors, default=1) < inconclusive.GROSS:
+            return failed._replace(doubt=Doubt("near tie", fault.activation.name))
+        return _with_fault(failed, matching, fault)
+    if (cut := backward.find_cut(forward, matching)) is not None:
+        return failed._replace(
+            culprit=Culprit(_named_step(matching.actual, cut), cut + 1), gradients="cut"
         )
-        pairs |= {value: _pairing(value, agreement.near[value][:1], False) for value in later}
-    links = (each.link for parts in agreement.sound.values() for each in parts)
-    formats = (value.format for link in links for value in (link.actual, link.expected))
-    epsilon = max([agreement.epsilon, *(fmt.epsilon for fmt in formats if fmt)])
-    names = (name for name, fmt in dtypes.FLOAT_FORMATS.items() if fmt.epsilon >= epsilon)
-    precision = "quantised" if agreement.noise > epsilon else next(names, "8-bit")
-    run = TraceRun(
-        len(actual.steps),
-        len(actual.values),
-        (),
+    return run._replace(
+        pairs=run.pairs + failed.pairs, tensors=run.tensors + failed.tensors, gradients="agree"
+    )
+
+
+def _record(matching: Matching) -> TraceRun:
+    graph, tolerance = matching.actual, matching.tolerance
+    formats = (
+        name for name, fmt in dtypes.FLOAT_FORMATS.items() if fmt.epsilon >= tolerance.coarsest
+    )
+    precision = "quantised" if tolerance.is_quantised else next(formats, "8-bit")
+    pairs = tuple(_pairing(links, is_ok=True) for links in matching.matches.values())
+    return TraceRun(
+        len(graph.steps),
+        len(graph.activations),
+        pairs,
         precision,
-        doubt=doubt,
-        uncompared=doubts.uncompared(known),
-        rerouted=len(agreement.rerouted),
-        unseen=float(
-            np.median([agreement.allowances[v].levels[0] for v in agreement.sound] or [0])
-        ),
+        is_padded=graph.padding is not None,
     )
-    if fault is not None:
-        parts = _in_order(fault.parts) if fault.swapped and fault.parts[1:] else fault.parts
-        pairing = _pairing(fault.value, parts, False) if parts else None
-        pairs |= {fault.value: pairing} if pairing else {}
-        unchecked = tuple(dict.fromkeys(actual.steps[step].path for step in blame.unchecked(fault)))
-        run = run._replace(
-            culprit=_culprit(agreement, fault, pairing, parts)._replace(unchecked=unchecked),
-            leaf=_compared(agreement, fault.value, parts),
-        )
-    return run._replace(pairs=tuple(pairs[value] for value in actual.values if value in pairs))
 
 
-def _pairing(value: Value, parts: Sequence[Measured], is_ok: bool) -> Pairing:
-    names = [link.expected.name + link.expected_view.subscript() for link, _ in parts]
-    owner = os.path.commonprefix(names).rpartition(".")[0] if len(names) > 1 else ""  # noqa: RUF071
-    names[1:] = [name.removeprefix(f"{owner}.") for name in names[1:]]
-    covered = sum(link.size for link, _ in parts)
-    error = math.sqrt(
-        sum(min(error.overall, 1e150) ** 2 * link.size for link, error in parts) / covered
-    )
-    own = value.name + parts[0].link.actual_view.subscript() * (
-        covered < value.size and len(parts) == 1
-    )
-    return Pairing(own, " | ".join(names), error if error < 1e100 else math.inf, is_ok)
-
-
-def _in_order(parts: Sequence[Measured]) -> list[Measured]:
-    """The parts of a fused value, each against what the reference makes at that place."""
-    links, start = list[Link](), 0
-    for link, _ in sorted(parts, key=lambda each: each.link.expected.number):
-        view = link.actual_view
-        assert view.run is not None
-        run = range(start, start + len(view.run))
-        links.append(link._replace(actual_view=view._replace(run=run)))
-        start = run.stop
-    return [Measured(link, link.error()) for link in links]
-
-
-def _culprit(
-    agreement: Agreement,
-    fault: Fault,
-    pairing: Pairing | None,
-    parts: Sequence[Measured],
-) -> Culprit:
-    steps, value = agreement.actual.steps, fault.value
-    number = value.first_step if fault.step is None else fault.step
-    inputs = agreement.actual.named(steps[number].inputs)
-    given = min(
-        (each for each in inputs if each in agreement.sound),
-        key=lambda each: each.is_plain,
-        default=None,
-    )
-    tensor = (
-        "Its output"
-        if value.name in steps[number].outputs or fault.before is None
-        else f"The tensor {value.name}"
-    )
-    moved = [
-        link.actual_view
-        for (link, _), (wanted, _) in zip(fault.parts, parts, strict=True)
-        if link.expected is not wanted.expected
+def _with_fault(run: TraceRun, matching: Matching, fault: Fault) -> TraceRun:
+    if doubt := inconclusive.doubt_the_fault(matching, fault):
+        return run._replace(doubt=doubt, output_faults=())
+    graph, wrong = matching.actual, fault.activation
+    links = _in_reference_order(fault.links) if fault.is_misordered else fault.links
+    by_activation = {
+        x: (near[:1], False)
+        for x, near in matching.near.items()
+        if near and x.number > wrong.number
+    }
+    by_activation |= {x: (parts, True) for x, parts in matching.matches.items()}
+    by_activation |= {wrong: (links, False)} if links else {}
+    pairs = {
+        x: _pairing(by_activation[x][0], is_ok=by_activation[x][1])
+        for x in graph.activations
+        if x in by_activation
+    }
+    number = wrong.first_step if fault.step is None else fault.step
+    given = [
+        x
+        for x in graph.named(graph.steps[number].inputs)
+        if x in matching.matches and x is not wrong
     ]
-    runs = " and ".join(view._replace(axis=0).subscript().strip("[]") for view in moved)
-    noun = "columns" if moved and moved[0].axis == len(value.shape) - 1 else "parts"
-    swapped = f"{noun} {runs} are {'swapped' if len(moved) == 2 else 'out of order'}" * bool(moved)
-    return Culprit(
-        steps[number].path,
+    first_given = min(given, key=lambda x: x.is_trivial, default=None)
+    moved = [
+        old.actual_view
+        for old, new in zip(fault.links, links, strict=True)
+        if old.expected is not new.expected
+    ]
+    culprit = Culprit(
+        _named_step(graph, number),
         number + 1,
-        pairing,
-        tensor,
-        max((error.usual for _, error in parts), default=0),
-        None if given is None else _pairing(given, agreement.sound[given], True),
-        None if fault.after is None else steps[fault.after].path,
-        None if fault.before is None else steps[fault.before].path,
-        swapped=swapped
-        or "its parts are laid out otherwise than in earlier layers" * fault.swapped,
-        wanted=fault.wanted.name if fault.wanted else "",
-        call=sum(step.path == steps[number].path for step in steps[: number + 1]),
+        call=sum(step.path == graph.steps[number].path for step in graph.steps[: number + 1]),
+        pairing=pairs.get(wrong) if links else None,
+        counterpart=_named(matching.expected, links) if links else None,
+        is_output=wrong in graph.outputs(number) or fault.before is None,
+        tensor=wrong.name,
+        usual_error=max((link.difference.levels[USUAL] for link in links), default=0),
+        given=(pairs[first_given].error, _named(matching.expected, matching.matches[first_given]))
+        if first_given
+        else None,
+        after=None if fault.after is None else _named_step(graph, fault.after),
+        before=None if fault.before is None else _named_step(graph, fault.before),
+        misordered=tuple(view.run or range(0) for view in moved) if fault.is_misordered else None,
+        wanted=_named(matching.expected, [Link(wrong, fault.wanted)]) if fault.wanted else None,
+        unchecked=tuple(dict.fromkeys(_named_step(graph, step) for step in fault.unchecked)),
+    )
+    return run._replace(
+        pairs=tuple(pairs.values()), culprit=culprit, leaf=_compare_elements(matching, wrong, links)
     )
 
 
-def _compared(agreement: Agreement, value: Value, parts: Sequence[Measured]) -> Leaf | None:
-    """By the rule that each element is within what a sound row may be off by."""
-    if not parts:
+def _named_step(graph: Graph, number: int) -> Named:
+    return Named(graph.steps[number].path, graph.steps[number].kind)
+
+
+def _named(expected: Graph, links: Sequence[Link]) -> Named:
+    """With its step's class, if it is all of that step's one output."""
+    name, step = _expected_name(links), expected.steps[links[0].expected.first_step]
+    return Named(name, step.kind if name == step.path else "")
+
+
+def _expected_name(links: Sequence[Link]) -> str:
+    names = [link.expected.name + link.expected_view.subscript() for link in links]
+    owner = os.path.commonprefix(names).rpartition(".")[0]  # noqa: RUF071
+    return " | ".join([names[0], *(name.removeprefix(f"{owner}.") for name in names[1:])])
+
+
+def _pairing(links: Sequence[Link], *, is_ok: bool) -> Pairing:
+    squares = sum(min(link.difference.overall, 1e150) ** 2 * link.size for link in links)
+    error = math.sqrt(squares / sum(link.size for link in links))
+    own = links[0].actual.name + (links[0].actual_view.subscript() if len(links) == 1 else "")
+    return Pairing(own, _expected_name(links), error if error < 1e100 else math.inf, is_ok)
+
+
+def _in_reference_order(parts: Sequence[Link]) -> list[Link]:
+    """The parts of a fused activation, each against what the reference makes at that place."""
+    links, start = list[Link](), 0
+    for link in sorted(parts, key=lambda link: link.expected.number):
+        run = link.actual_view.run and range(start, start + len(link.actual_view.run))
+        links.append(dataclasses.replace(link, actual_view=link.actual_view._replace(run=run)))
+        start += len(run or ())
+    return links
+
+
+def _compare_elements(matching: Matching, wrong: Activation, links: Sequence[Link]) -> Leaf | None:
+    """By the rule that each element is within what a usual row may be off by, or half of the error."""
+    if not links:
         return None
-    axis = parts[0].link.actual_view.axis
-    actual, expected = (
-        np.concatenate(side, axis)
-        for side in zip(*(link.arrays() for link, _ in parts), strict=True)
-    )
-    sizes = np.abs(drawable(expected))
-    finite, allowed = (
-        sizes[np.isfinite(sizes)],
-        agreement.allowances[value].levels[0] * (value.format is not None),
-    )
-    rtol = float(rounded_up(allowed)) if allowed else 0
-    atol = (
-        float(rounded_up(allowed * np.median(finite)))
-        if allowed and finite.size and np.median(finite)
-        else 0
-    )
-    record = Prepared.of(actual, expected, Criteria(Tolerance(rtol, atol), True, False)).examined(
-        diagnose=True
-    )
+    sides = zip(*(link.arrays() for link in links), strict=True)
+    actual, expected = (np.concatenate(side, links[0].actual_view.axis) for side in sides)
+    sizes = np.abs(to_real(expected))
+    error = max(link.difference.overall for link in links)
+    allowed = min(matching.allowed(wrong), error / 2) if wrong.format else 0
+    typical = float(np.median(sizes[np.isfinite(sizes)])) if np.isfinite(sizes).any() else 0
+    rule = Tolerance(*(float(rounded_up(x)) if x else 0 for x in (allowed, allowed * typical)))
+    record = Prepared.of(actual, expected, Criteria(rule, True, False)).examined(diagnose=True)
     assert isinstance(record, Leaf)
     # No tolerance was chosen, so none is to be suggested.
-    return (
-        None
-        if record.ok
-        else record._replace(outcome=dataclasses.replace(record.outcome, suggests_tolerance=False))
-    )
+    outcome = dataclasses.replace(record.outcome, suggests_tolerance=False)
+    return None if record.ok else record._replace(outcome=outcome)

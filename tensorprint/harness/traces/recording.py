@@ -3,74 +3,102 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import sys
+import threading
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
 
 import numpy as np
 
-from tensorprint import dtypes, nditer, trees
+from tensorprint import nditer, trees
 from tensorprint.api.calls import untraced
 from tensorprint.comparison.names import fits
 from tensorprint.errors import BadTypeError
 from tensorprint.harness.traces.trace import Step, Trace
-from tensorprint.sources.base import Absent, Source
+from tensorprint.sources.base import Absent
 from tensorprint.sources.resolve import as_source, is_tensor
-from tensorprint.sources.views import Reshaped, Transposed
-from tensorprint.summary.overview import drawable
 
 _Value = TypeVar("_Value")
-_BLOCK, _BLOCKS_TRIED = 32, 16  # weights that share a scale, as in GGUF; and how many are looked at
-_LARGEST_CODES = (7, 8, 15, 16, 127, 128)  # of 4, 5 and 8 bits, with and without the lowest code
-_ON_GRID = 0.02  # of a step. All of a block's weights are that near by chance once in 10^44.
 
 
-class _Recording:
-    def __init__(self, only: Sequence[str]) -> None:
-        self.trace, self._only = Trace(), only
+class Recording:
+    """`read` gives the values to keep of a tensor."""
+
+    def __init__(self, only: Sequence[str] = (), read: Callable[[Any], Any] = lambda x: x) -> None:
+        self.trace, self._only, self._read = Trace(), only, read
         self._calls: Counter[str] = Counter()
-        self._open: list[tuple[int, str]] = []  # the running modules' steps and names
+        self._running: dict[int, list[tuple[int, str]]] = {}  # steps and their names, by thread
+        self._lock = threading.RLock()
+        self.blank_steps: dict[
+            tuple[str, int], Step
+        ] = {}  # what is known of a module before it runs
 
     def wants(self, path: str) -> bool:
         return not self._only or any(fits(path, glob) for glob in self._only)
 
-    def enter(self, step: Step, inputs: Mapping[Any, object]) -> None:
-        self._calls[step.path] += 1
-        name = (step.path or "(root)") + f"#{self._calls[step.path]}" * (self._calls[step.path] > 1)
-        step.parent = self._open[-1][0] if self._open else None
-        self._open.append((len(self.trace._steps), name))
-        self.trace._steps.append(step)
+    def enter(self, step: Step, inputs: Mapping[Any, object]) -> dict[str, Any]:
+        """Start a step, and return its input tensors by their names in the trace."""
+        with self._lock:
+            self._calls[step.path] += 1
+            call = self._calls[step.path]
+            name = (step.path or "(root)") + (f"#{call}" if call > 1 else "")
+            running = self._running.setdefault(threading.get_ident(), [])
+            step.parent = running[-1][0] if running else self._caller_on_another_thread(step)
+            running.append((len(self.trace._steps), name))
+            self.trace._steps.append(step)
+        kept: dict[str, Any] = {}
         for key, value in inputs.items():
-            step.inputs += self._kept(
-                f"{name}:{key if isinstance(key, str) else f'in{key}'}", value
+            kept |= self.keep(f"{name}:{key if isinstance(key, str) else f'in{key}'}", value)
+        step.inputs = list(kept)
+        return kept
+
+    def leave(self, output: object) -> tuple[Step, dict[str, Any]] | None:
+        """End this thread's innermost step, and return it with its output tensors."""
+        if not (running := self._running.get(threading.get_ident())):
+            return None
+        number, name = running.pop()
+        step = self.trace._steps[number]
+        if step.is_root or not step.kind:  # Here a plain number is a result too.
+            output = trees.mapped(
+                output, lambda x: np.asarray(x) if trees.is_literal(x) else x, is_tensor
             )
+        # A cache beside the tensors is no output, but an object in place of them is.
+        kept = self.keep(name, output) or self.keep(name, output, objects=step.is_root)
+        step.outputs = list(kept)
+        return step, kept
 
-    def leave(self, output: object) -> None:
-        if self._open:
-            number, name = self._open.pop()
-            self.trace._steps[number].outputs = self._kept(name, output)
-
-    def tap(self, name: str, value: object) -> None:
-        if self.wants(name):
-            self.enter(Step(name), {})
-            self.leave(np.asarray(value) if trees.is_literal(value) else value)
-
-    def _kept(self, name: str, tree: object) -> list[str]:
-        names = []
-        for path, leaf in trees.leaves(tree, is_tensor).items():
-            if is_tensor(leaf) and not isinstance(source := as_source(leaf), Absent):
-                ending = "" if leaf is tree else "." * (path[0] != "[") + path
-                names.append(
-                    self.trace._add(name + ending, source.read(nditer.whole(source.shape)))
+    def keep(self, name: str, tree: object, *, objects: bool = False) -> dict[str, Any]:
+        kept = {}
+        for path, leaf in trees.leaves(tree, is_tensor, objects=objects).items():
+            if is_tensor(leaf):
+                own = (
+                    name
+                    if leaf is tree
+                    else name + path
+                    if path.startswith("[")
+                    else f"{name}.{path}"
                 )
-        return names
+                source = as_source(self._read(leaf))
+                if isinstance(source, Absent):
+                    source.with_values(f"record cannot keep {own}, which")
+                values = source.read(nditer.whole(source.shape))
+                with self._lock:
+                    kept[self.trace._add(own, values)] = leaf
+        return kept
+
+    def _caller_on_another_thread(self, step: Step) -> int | None:
+        steps = self.trace._steps
+        running = (number for stack in self._running.values() for number, _ in stack)
+        owners = (
+            n for n in running if not steps[n].path or step.path.startswith(f"{steps[n].path}.")
+        )
+        return None if step.is_root else max(owners, key=lambda n: len(steps[n].path), default=None)
 
 
 # Not a ContextVar: JAX runs a callback on a thread of its own.
-_recordings: list[_Recording] = []
+_recordings: list[Recording] = []
 _compiled_blind: set[str] = set()  # taps that jit has traced while no recording was open
 
 
@@ -78,14 +106,20 @@ _compiled_blind: set[str] = set()  # taps that jit has traced while no recording
 def record(*modules: Any, only: str | Iterable[str] = ()) -> Iterator[Trace]:
     """Keep copies of what goes into and comes out of each torch submodule, and of what `tap` is given.
 
-    `only` takes globs of the paths to keep. With several modules, each path starts with its number.
+    A backward pass inside adds the gradients. `only` takes globs of the paths to keep. With several
+    modules, each path starts with its number.
 
     >>> with record() as trace:
     ...     _ = tap("doubled", 2 * tap("x", np.ones(2)))
     >>> list(trace), trace["doubled"]
     (['x', 'doubled'], array([2., 2.]))
     """
-    recording = _Recording([only] if isinstance(only, str) else list(only))
+    with record_into(Recording([only] if isinstance(only, str) else list(only)), modules) as trace:
+        yield trace
+
+
+@contextmanager
+def record_into(recording: Recording, modules: Sequence[Any]) -> Iterator[Trace]:
     with ExitStack() as undo:
         for nth, root in enumerate(modules):
             if not hasattr(root, "register_forward_pre_hook") or hasattr(root, "_c"):
@@ -93,9 +127,9 @@ def record(*modules: Any, only: str | Iterable[str] = ()) -> Iterator[Trace]:
                     f"record takes torch modules that are not scripted, not {type(root).__name__};"
                     " for anything else, call tap inside record()"
                 )
-            for path, module in root.named_modules(prefix=str(nth) * (len(modules) > 1)):
-                if recording.wants(path) and not hasattr(module, "_c"):
-                    _hook(recording, path, module, undo)
+            from tensorprint.harness.traces.hooks import add_hooks
+
+            add_hooks(recording, root, str(nth) if modules[1:] else "", undo)
         if _compiled_blind:
             sys.modules["jax"].clear_caches()
             _compiled_blind.clear()
@@ -111,78 +145,36 @@ def tap(name: str, x: _Value) -> _Value:
     """Add a value of any framework to the open recording, and return it. It works under `jax.jit`."""
     if not isinstance(name, str):
         raise BadTypeError(f"tap takes a name and then a value, not {type(name).__name__} first")
-    jax = sys.modules.get("jax")
-    if jax is None or not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(x)):
-        _tapped(name, x)
+    torch, jax = sys.modules.get("torch"), sys.modules.get("jax")
+    if not _recordings and (jax is None or (torch is not None and torch.compiler.is_compiling())):
+        return x
+    leaves = trees.leaves(x, is_tensor, objects=True).values()
+    if jax is None or not any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
+        if _recordings:
+            _keep_tap(name, x)
+    elif _recordings and jax.device_count() == 1:
+        jax.debug.callback(functools.partial(_keep_tap, name), x, ordered=True)
     elif _recordings:
-        jax.debug.callback(functools.partial(_tapped, name), x, ordered=True)
+        # JAX cannot order callbacks across devices, so what follows is made to wait for this one.
+        flag = jax.ShapeDtypeStruct((), bool)
+        done = jax.experimental.io_callback(
+            functools.partial(_keep_tap, name), flag, jax.lax.stop_gradient(x)
+        )
+        x = jax.tree.map(lambda leaf: jax.numpy.where(done, leaf, jax.numpy.zeros_like(leaf)), x)
     else:
         _compiled_blind.add(name)
     return x
 
 
 @untraced
-def _tapped(name: str, value: object) -> None:
+def _keep_tap(name: str, value: object) -> bool:
     for recording in _recordings:
-        recording.tap(name, value)
+        if recording.wants(name):
+            recording.enter(Step(name), {})
+            recording.leave(value)
+    return True
 
 
 def _wait_for_jax() -> None:
     if "jax" in sys.modules:
         sys.modules["jax"].effects_barrier()
-
-
-def _hook(recording: _Recording, path: str, module: Any, undo: ExitStack) -> None:
-    tensors = list(module.parameters()) or list(module.buffers())
-    tensors = [each for each in tensors if not isinstance(as_source(each), Absent)]
-    # Matrices where it has any, since a port may fold a bias or a norm into them.
-    weights = sum(each.numel() for each in [each for each in tensors if each.ndim > 1] or tensors)
-    own = itertools.chain(module.parameters(recurse=False), module.buffers(recurse=False))
-    with np.errstate(all="ignore"):
-        noise = max((_quantisation_noise(as_source(each)) for each in own), default=0)
-
-    @untraced
-    def before(module: Any, args: Sequence[object], kwargs: Mapping[str, object]) -> None:
-        step = Step(path, type(module).__name__, weights=weights, weight_noise=noise)
-        recording.enter(step, {**dict(enumerate(args)), **kwargs})
-
-    @untraced
-    def after(module: Any, args: object, output: object) -> None:
-        recording.leave(output)
-
-    undo.callback(module.register_forward_pre_hook(before, with_kwargs=True).remove)
-    undo.callback(module.register_forward_hook(after, always_call=True).remove)
-
-
-def _quantisation_noise(weight: Source) -> float:
-    """If a matrix holds 8-bit codes, or values on the even grid that quantising leaves; else 0."""
-    if (
-        isinstance(weight, Absent)
-        or len(weight.shape) < 2
-        or min(weight.shape[:2]) < 2
-        or weight.size < _BLOCK * _BLOCKS_TRIED
-    ):
-        return 0
-    described = dtypes.info(weight.dtype)
-    if described.bits <= 8:
-        return (
-            0
-            if described.kind == "bool"
-            else described.format.epsilon / 2
-            if described.format
-            else 2**-7
-        )
-    matrix = Reshaped(weight, (weight.shape[0], weight.size // weight.shape[0]))
-    for lines in (matrix, Transposed(matrix, (1, 0))):
-        rows = drawable(
-            lines.read((slice(0, min(_BLOCKS_TRIED, lines.shape[0])), slice(0, lines.shape[1])))
-        )
-        for blocks in (rows[:, :_BLOCK], rows) if lines.shape[1] >= _BLOCK else ():
-            for code in _LARGEST_CODES:
-                steps = blocks * code / np.abs(blocks).max(1, keepdims=True)
-                if (
-                    np.abs(steps - np.rint(steps)).max() < _ON_GRID
-                    and np.unique(np.rint(steps)).size > code
-                ):
-                    return float(np.sqrt(1 / 12 / np.mean(steps**2)))
-    return 0

@@ -22,6 +22,7 @@ from tensorprint.dtypes import Array
 from tensorprint.errors import BadFileError, UnknownNameError, did_you_mean
 from tensorprint.formatting import text
 from tensorprint.reports.things import Remarked
+from tensorprint.reports.traces import nonfinite_origin
 from tensorprint.sources.base import ArraySource, Source
 from tensorprint.sources.readers.files import Members, reading
 from tensorprint.sources.readers.stored import FileStore, StoredSource
@@ -44,6 +45,22 @@ class Step:
     outputs: list[str] = dataclasses.field(default_factory=list)
     weights: int = 0  # elements, by which two modules are known to do the same job
     weight_noise: float = 0  # the relative error of its weights' quantisation
+    is_root: bool = False  # whether the module is one that `record` was given
+    checksums: list[int] = dataclasses.field(
+        default_factory=list
+    )  # of its own weights, in any order
+    mask: str = ""  # the input that is its `attention_mask`
+    broken_weight: str = ""  # one that holds NaN or inf, if its output does too
+    grads: dict[str, str] = dataclasses.field(default_factory=dict)  # of its inputs and outputs
+    weight_grads: list[str] = dataclasses.field(default_factory=list)
+
+    def reversed(self) -> Step:
+        """Its backward pass, which takes the outputs' gradients and gives the others."""
+        taken, given = (
+            [self.grads[n] for n in names if n in self.grads]
+            for names in (self.outputs, self.inputs)
+        )
+        return dataclasses.replace(self, inputs=taken, outputs=given + self.weight_grads)
 
 
 class Trace(Mapping[str, Any], Remarked):
@@ -84,6 +101,7 @@ class Trace(Mapping[str, Any], Remarked):
                 step.inputs, step.outputs = (
                     [n for n in names if n in members] for names in (step.inputs, step.outputs)
                 )
+                step.is_root |= bool(step.kind and not step.path)  # 0.2.0 did not store it.
         return trace
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -95,15 +113,10 @@ class Trace(Mapping[str, Any], Remarked):
         """Keep a copy, once however often the same values come, and give the name that it got."""
         values = np.array(values, order="C", subok=True)
         is_plain = type(values) is np.ndarray and not values.dtype.hasobject
-        key = (
-            (
-                values.dtype,
-                values.shape,
-                hashlib.sha1(values.reshape(-1).view(np.uint8).data).digest(),
-            )
-            if is_plain
-            else object()
-        )
+        key: Hashable = object()
+        if is_plain:
+            digest = hashlib.sha1(values.reshape(-1).view(np.uint8).data).digest()
+            key = (values.dtype, values.shape, digest)
         values.flags.writeable = False
         if key not in self._by_content:
             self._held += values.nbytes
@@ -129,21 +142,12 @@ class Trace(Mapping[str, Any], Remarked):
     def _remarks(self) -> list[str]:
         """Where NaN or inf first arises from finite inputs."""
         is_broken = functools.cache(_is_broken)
-        given = {name for step in self._steps if step.parent is None for name in step.inputs}
-        for name, source in self._members.items():
-            if is_broken(source):
-                step = next(
-                    each for each in self._steps if name in each.inputs or name in each.outputs
-                )
-                if name in given:
-                    return [f"NaN or inf is already in {name}."]
-                if name in step.outputs:
-                    return [
-                        "NaN or inf first arises in"
-                        f" {step.path or 'the root module'}{', from finite inputs' * bool(step.inputs)}."
-                    ]
-                owner = self._steps[step.parent or 0].path or "the root module"
-                return [f"NaN or inf first arises in the own code of {owner}, before {step.path}."]
+        name = next((name for name, source in self._members.items() if is_broken(source)), None)
+        for is_backward in (False, True):
+            steps = [step.reversed() for step in self._steps] if is_backward else self._steps
+            for step in steps:
+                if name in step.inputs or name in step.outputs:
+                    return [nonfinite_origin(steps, step, str(name), is_backward)]
         return []
 
     def __getitem__(self, name: str) -> Any:
@@ -152,11 +156,8 @@ class Trace(Mapping[str, Any], Remarked):
                 f"the trace has no tensor named {name!r}{did_you_mean(str(name), self._members, 3)}"
             )
         source = self._members[name]
-        return (
-            source.read(nditer.whole(source.shape))
-            if isinstance(source, ArraySource)
-            else LoadedTensor(source)
-        )
+        is_in_memory = isinstance(source, ArraySource)
+        return source.read(nditer.whole(source.shape)) if is_in_memory else LoadedTensor(source)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._members)
