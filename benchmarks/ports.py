@@ -1,5 +1,7 @@
-"""`compare_traces` on a port of SmolLM2-135M with planted bugs, and `--by-value` on its Q8_0 GGUF."""
+"""`check_port` and `compare_traces` on ports with planted bugs, and `--by-value` on a Q8_0 GGUF."""
 
+import collections
+import itertools
 import subprocess
 import tempfile
 from pathlib import Path
@@ -11,9 +13,9 @@ import transformers
 from huggingface_hub import snapshot_download
 
 import tensorprint as tp
-from benchmarks import llama_port
+from benchmarks import llama_port, more_ports, other_ports, small_ports
 from benchmarks.timing import COMMAND, report, seconds
-from tensorprint.harness import compare_traces, record
+from tensorprint.harness import check_port, compare_traces, record
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXT = "Whoever ports a model writes the same script: hooks, a map of names, and a tuned tolerance."
@@ -51,16 +53,49 @@ def write_gguf(path, weights, config):
     return names
 
 
+def score(title, ports):
+    """Each bug and each correct port, against its reference in float32."""
+
+    def recorded(port, reference, inputs):
+        traces = []
+        for model in (port, reference):
+            dtype = next(model.parameters()).dtype
+            with torch.no_grad(), record(model) as trace:
+                model(*(x.to(dtype) if x.is_floating_point() else x for x in inputs))
+            traces.append(trace)
+        return compare_traces(*traces)
+
+    for judge, dtype in itertools.product((check_port, recorded), (torch.float32, torch.bfloat16)):
+        counts = collections.Counter()
+        for port in ports:
+            reference, inputs = port.make_reference(), port.make_inputs()
+            counts["correct ports pass"] += judge(
+                port.make_port(reference, None).to(dtype), reference, inputs
+            ).ok
+            for name, bug in port.bugs.items():
+                result = judge(port.make_port(reference, name).to(dtype), reference, inputs)
+                counts.update(
+                    bugs=1, caught=int(not result.ok), located=int(result.culprit == bug.culprit)
+                )
+        print(f"{title}, {judge.__name__}, {dtype}: {len(ports)} ports, {dict(counts)}")
+
+
 def main() -> None:
+    for package in (small_ports, more_ports, other_ports):
+        score(package.__name__, package.PORTS)
     folder = snapshot_download(MODEL, allow_patterns=["*.json", "*.safetensors"])
     reference = transformers.AutoModelForCausalLM.from_pretrained(
         folder, dtype=torch.float32
     ).eval()
     ids = transformers.AutoTokenizer.from_pretrained(folder)(TEXT, return_tensors="pt").input_ids
     expected = traced(reference, ids)
-    for dtype in (torch.float32, torch.bfloat16, torch.float16):
+    judges = {
+        "check_port": lambda port: check_port(port, reference, [ids]),
+        "recordings": lambda port: compare_traces(traced(port, ids), expected),
+    }
+    for name, dtype in itertools.product(judges, (torch.float32, torch.bfloat16)):
         results = {
-            bug: compare_traces(traced(llama_port.build(reference, bug, dtype), ids), expected)
+            bug: judges[name](llama_port.build(reference, bug, dtype))
             for bug in (None, *llama_port.BUGS)
         }
         missed = [
@@ -69,10 +104,16 @@ def main() -> None:
             if results[bug].culprit != llama_port.culprit(bug, reference)
         ]
         print(
-            f"{dtype}: the correct port is ok: {results[None].ok}; of {len(llama_port.BUGS)}"
-            f" bugs, missed {missed}"
+            f"SmolLM2, {name}, {dtype}: the correct port is ok: {results[None].ok}; missed {missed}"
         )
-    port = llama_port.build(reference)
+    port = llama_port.build(reference, None, torch.bfloat16)
+    report(
+        "check_port",
+        seconds(lambda: check_port(port, reference, [ids])),
+        recording_and_comparing=seconds(
+            lambda: compare_traces(traced(port, ids), traced(reference, ids))
+        ),
+    )
     short, long = ([traced(model, ids, calls) for model in (port, reference)] for calls in (1, 10))
     report(
         "compare_traces, one call of each",

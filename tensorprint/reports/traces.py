@@ -266,7 +266,8 @@ def _difference_text(culprit: Culprit, pair: Pairing, counterpart: Named) -> str
     other = f"the reference's {_title(counterpart)}"
     if culprit.misordered:
         runs = " and ".join(f"{run.start}:{run.stop}" for run in culprit.misordered)
-        return f"holds {other}, but columns {runs} are {'out of order' if culprit.misordered[2:] else 'swapped'}"
+        how = "out of order" if culprit.misordered[2:] else "swapped"
+        return f"holds {other}, but columns {runs} are {how}"
     if culprit.misordered is not None:
         return f"holds {other}, where the earlier layers' holds other values, or lays them out otherwise"
     if pair.error == math.inf:
@@ -336,7 +337,8 @@ def nonfinite_origin(steps: Sequence[Any], step: Any, name: str, is_backward: bo
     if owner is not step:
         return f"{start}, in its own code, before {step.path}."
     if step.broken_weight:
-        return f"{start}, whose weight {step.path}{'.' if step.path else ''}{step.broken_weight} already holds it."
+        weight = ".".join(filter(None, [step.path, step.broken_weight]))
+        return f"{start}, whose weight {weight} already holds it."
     return f"{start}{', from finite inputs' if step.inputs else ''}."
 
 

@@ -19,8 +19,7 @@ from tensorprint.harness.traces.tolerance import Noise
 from tensorprint.harness.traces.trace import Trace
 from tensorprint.reports.traces import Culprit, Doubt, Experiment, Named, Pairing, TraceRun
 
-_DRAWS = 2  # of the jitter
-_DRAWN_SCALE = 8
+_DRAWS = 3  # of the jitter
 _MAGNIFIED = (
     3  # times the port's other rounding: a buffer's should move a step no more than that does
 )
@@ -116,10 +115,8 @@ def _measure_jitter(side: TorchSide, trace: Trace, draws: Sequence[Edits]) -> di
     levels: dict[str, Array] = {}
     for edits in filter(None, draws):
         for name, difference in _differences(side.run(edits), trace).items():
-            # The common factor of a few draws may be near 0 by chance.
-            difference.levels[SCALE] = max(
-                difference.levels[SCALE], difference.overall / _DRAWN_SCALE
-            )
+            # The common factor is one number, so a few draws may all leave it near 0.
+            difference.levels[SCALE] = max(2 * difference.levels[SCALE], difference.overall / 8)
             levels[name] = np.maximum(
                 levels.get(name, 0), np.nan_to_num(difference.levels, posinf=0)
             )

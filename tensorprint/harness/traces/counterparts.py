@@ -55,7 +55,9 @@ class Counterparts:
                 len(ours) == len(theirs)
                 and len({self._expected.steps[n].path for n in theirs}) <= 2
             ):
-                return theirs[ours.index(step)]
+                twin = theirs[ours.index(step)]
+                # A weight that a block holds itself tells nothing of what the block returns.
+                return None if self._expected.children.get(twin) else twin
         return None
 
     def has_altered_weights(self, ours: Activation) -> bool:

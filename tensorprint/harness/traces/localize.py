@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensorprint.dtypes import Array
 from tensorprint.harness.traces.counterparts import Counterparts
-from tensorprint.harness.traces.difference import UPPER, USUAL, measure
-from tensorprint.harness.traces.graph import SAMPLE, Activation, to_real
+from tensorprint.harness.traces.difference import UPPER, USUAL
+from tensorprint.harness.traces.forms import is_another_form, is_off_by_channel
+from tensorprint.harness.traces.graph import Activation
 from tensorprint.harness.traces.matching import Matching
 from tensorprint.harness.traces.search import Link, align
 
@@ -22,7 +22,6 @@ _FOLDED = 0.1  # of a block's weights may be gone, as when norms are folded in
 _POOLED = 8  # times smaller: such a tensor may be an average, in which errors cancel
 _UNEVEN = 8  # times the usual row's error, in a tenth of the rows
 _MOST_SUSPECTS = 64
-_LEAST_ROWS = 6  # by which one column is told from the others
 
 
 class Fault(NamedTuple):
@@ -94,13 +93,10 @@ class Localizer:
             x for x in self._graph.same_role[ours] if x is not ours and self._has_matching_input(x)
         ]
         is_usual = 4 * sum(x in matching.matches for x in others) >= 3 * len(others) > 0
-        # The job of a step says enough if the run fails anyway, or only pooled tensors match later.
+        # Its weights say enough if the run fails anyway, or if only pooled tensors match later.
         is_lost = self._failed or ours.size > _POOLED * self._largest_later_match[ours.number]
-        if not (
-            is_usual
-            or self._counterparts.by_name(ours)
-            or (is_lost and self._counterparts.by_job(ours))
-        ):
+        has_twin = ours.is_output and self._counterparts.twin_of(ours.first_step) is not None
+        if not (is_usual or self._counterparts.by_name(ours) or (is_lost and has_twin)):
             return False
         # Rounding is about the same in every row. What a wrong mask does is not.
         levels = [link.difference.levels for link in self._counterparts.of(ours)]
@@ -180,34 +176,7 @@ class Localizer:
         )
 
     def _is_another_form(self, link: Link) -> bool:
-        """Whether it is right up to what the weights of a later step can undo, or the order of its rows.
-
-        A projection may order its columns otherwise, as for another layout of rotary pairs. A step
-        with no weights may leave a gain and a bias for each column to the next.
-        """
-        actual, expected = (to_real(x).reshape(-1, x.shape[-1]) for x in link.arrays())
-        step, other = (
-            self._steps[link.actual.first_step],
-            self._matching.expected.steps[link.expected.first_step],
-        )
-        forms = (
-            [(actual, expected[_nearest_rows(actual, expected)])]
-            if len(link.actual.shape) == 2 and step.kind and len(actual) <= SAMPLE
-            else []
-        )
-        if len(actual) >= _LEAST_ROWS and step.weights and len(link.actual.shape) <= 3:
-            ours, theirs = actual[:SAMPLE, :: max(actual.shape[1] // SAMPLE, 1)], expected[:SAMPLE]
-            forms.append((ours, theirs[:, _nearest_rows(ours.T, theirs.T)]))
-        if (
-            len(actual) >= _LEAST_ROWS
-            and step.kind
-            and not (step.weights and link.actual.is_output)
-            and other.weights == actual.shape[1] * (1 + (other.weights > actual.shape[1]))
-        ):
-            centred = actual - actual.mean(0)
-            gains = (centred * expected).sum(0) / (centred**2).sum(0)
-            forms.append((centred * gains + expected.mean(0), expected))
-        return any(self._matching.passes(measure(*form), link.actual) for form in forms)
+        return is_another_form(self._matching, link)
 
     def _locate(self, ours: Activation, links: list[Link]) -> Fault:
         graph, step = self._graph, ours.maker
@@ -216,14 +185,24 @@ class Localizer:
                 graph.roots[-1], ours, links, max(graph.children[graph.roots[-1]], default=None)
             )
         before = None if ours.is_output else ours.first_step
-        is_altered = self._counterparts.has_altered_weights(ours)
+        # Its own weights are then at fault, whatever it was given.
+        is_altered = self._counterparts.has_altered_weights(ours) or bool(
+            ours.is_output
+            and self._steps[ours.first_step].checksums
+            and links
+            and self._counterparts.twin_of(ours.first_step) is None
+            and not any(self._counterparts.of(x) for x in graph.inputs(ours.first_step))
+            and is_off_by_channel(self._matching, links[0])
+        )
         while step is not None and not is_altered and self._is_fed_wrongly_by_its_parent(step):
             step, before = self._steps[step].parent, step
         if step is None:
             return Fault(None, ours, links)
         if before is None and not is_altered and (wanted := self._input_wanted(step, links)):
             given = graph.inputs(step)[0]
-            while (parent := self._steps[step].parent) and parent in given.users:
+            while (
+                (parent := self._steps[step].parent) and parent in given.users and wanted.users[1:]
+            ):
                 step = parent  # It only passes that input on.
             if early := self._find_early_return(self._previous(step)):
                 return early
@@ -327,21 +306,17 @@ class Localizer:
             *fed,
         ):
             if ours in self._matching.matches and ours.is_output and not ours.is_trivial:
-                proven = [
-                    self._layout(x) for x in self._graph.same_role[ours] if x.number < ours.number
-                ]
+                before = [x for x in self._graph.same_role[ours] if x.number < ours.number]
                 order = [partner.number for partner in self._matching.partners(ours)]
-                is_projection = self._steps[ours.first_step].weights or len(order) > 1
-                if is_projection and (
-                    self._layout(ours) not in proven if proven else order != sorted(order)
-                ):
+                own = self._steps[ours.first_step]
+                is_projection = own.checksums or (not own.kind and len(order) > 1)
+                if before and is_projection:
+                    if self._layout(ours) not in map(self._layout, before):
+                        return ours
+                elif order != sorted(order):
                     return ours
         return None
 
     def _layout(self, ours: Activation) -> list[Hashable]:
         links, role = self._matching.matches.get(ours, ()), self._matching.expected.role
         return [(role(link.expected), link.actual_view, link.expected_view) for link in links]
-
-
-def _nearest_rows(ours: Array, theirs: Array) -> Array:
-    return np.asarray(((theirs**2).sum(1) - 2 * ours @ theirs.T).argmin(1))
