@@ -23,6 +23,7 @@ from tensorprint.sources.readers.files import (
     Refused,
     checked_shape,
     library,
+    reading,
     sibling,
 )
 from tensorprint.sources.readers.stored import (
@@ -52,11 +53,25 @@ def read_message(path: Path) -> Contents:
     return _tensor(onnx, onnx.load_tensor(path, format="protobuf"), path, str(path))
 
 
+def external_files(path: Path) -> set[Path]:
+    """The data files that a model names, whether or not they are there."""
+    onnx = library("onnx", "onnx", f"reading {path}")
+    with reading(path, "read as .onnx"):
+        model = onnx.load(path, format="protobuf", load_external_data=False)
+        return {
+            path.parent / entry.value
+            for _, tensor in _model_tensors(onnx, model)
+            for part in ((tensor.values, tensor.indices) if hasattr(tensor, "values") else [tensor])
+            if part.data_location == onnx.TensorProto.EXTERNAL
+            for entry in part.external_data
+            if entry.key == "location"
+        }
+
+
 def _members(onnx: Any, model: Any, path: Path) -> Members:
     has_code = model.graph.node or model.functions
     members = Members(unread={"the graph": "not tensors"} if has_code else {})
-    bodies = [("", model.graph), *((f"{each.name}/", each) for each in model.functions)]
-    for name, tensor in (each for prefix, body in bodies for each in _tensors(onnx, body, prefix)):
+    for name, tensor in _model_tensors(onnx, model):
         label = f"{path}, initializer {name!r}"
         members[trees.unused_path((name,), members)] = (
             Refused(tuple(tensor.dims), "sparse", path, "sparse ONNX initializers are not read")
@@ -64,6 +79,12 @@ def _members(onnx: Any, model: Any, path: Path) -> Members:
             else _tensor(onnx, tensor, path, label)
         )
     return members
+
+
+def _model_tensors(onnx: Any, model: Any) -> Iterator[tuple[str, Any]]:
+    yield from _tensors(onnx, model.graph, "")
+    for function in model.functions:
+        yield from _tensors(onnx, function, f"{function.name}/")
 
 
 def _tensors(onnx: Any, body: Any, prefix: str) -> Iterator[tuple[str, Any]]:
