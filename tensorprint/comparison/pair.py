@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from contextlib import suppress
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -15,13 +16,16 @@ from tensorprint.dtypes import Array
 from tensorprint.scratch import scratch
 
 _NOWHERE = np.zeros(0, np.intp)
+_LONG = np.finfo(np.longdouble)
+_EXACT_BELOW = 2 ** (_LONG.nmant + 1)  # A longdouble holds every integer up to here.
 
 
 class Pair:
     """Flat `actual` and `expected` of one length, as stored, with any `operands` of the rule.
 
-    `a` and `e` are their values in one type that holds both exactly. `error` is `|a - e|` and
-    `magnitude` is `|e|`; at the `nonfinite` positions they are 0 and 1. Use it under
+    `a` and `e` are their values in one type that holds both exactly, or for Python's huge integers,
+    that keeps them apart. `error` is `|a - e|` and `magnitude` is `|e|`;
+    at the `nonfinite` positions they are 0 and 1. Use it under
     `np.errstate(all="ignore")`. A `transient` pair borrows buffers that the next one overwrites.
     """
 
@@ -101,6 +105,31 @@ class Pair:
             finite = np.isfinite(self.a[odd]) & np.isfinite(self.e[odd])
             self.nonfinite, self.overflowed = odd[~finite], odd[finite]
             self.error[self.nonfinite], self.magnitude[self.nonfinite] = 0, 1
+        if self.actual.dtype == object or self.expected.dtype == object:
+            self._subtract_huge_integers()
+
+    def _subtract_huge_integers(self) -> None:
+        """Where the common type has rounded one of Python's integers, go by the integer itself."""
+        sides = ((self.actual, self.a), (self.expected, self.e))
+        huge = {
+            nth: side
+            for side, (given, _) in enumerate(sides)
+            if given.dtype == object
+            for nth, value in enumerate(given)
+            if _is_huge(value)
+        }
+        for nth in huge.keys() - set(self.nonfinite.tolist()):
+            actual, expected = (
+                Fraction(
+                    *(given[nth] if _is_huge(given[nth]) else cast[nth].real).as_integer_ratio()
+                )
+                for given, cast in sides
+            )
+            gap = _long(math.ceil(abs(actual - expected)))
+            self.error[nth] = np.hypot(gap, self.a[nth].imag - self.e[nth].imag)
+            if gap and self.a[nth] == self.e[nth]:
+                rounded = sides[huge[nth]][1].real
+                rounded[nth] = np.nextafter(rounded[nth], 0)
 
     def _cast(self, name: str, values: Array, dtype: dtypes.DType) -> Array:
         if values.dtype == dtype:
@@ -144,13 +173,28 @@ def _kind(values: Array) -> str:
         types = set(map(type, values))
         if types <= {int, bool}:
             return "int"
-        if types <= {int, bool, float} and all(abs(n) < 2**63 for n in values if type(n) is int):
+        if types <= {int, bool, float}:
             return "float"
     return dtypes.info(values.dtype).kind
 
 
 def _numeric(values: Array) -> Array:
-    return values.astype(np.longdouble) if values.dtype == object else dtypes.widen(values)
+    if values.dtype != object:
+        return dtypes.widen(values)
+    return np.array([_long(value) for value in values], np.longdouble)
+
+
+def _is_huge(value: object) -> bool:
+    return type(value) is int and abs(value) > _EXACT_BELOW
+
+
+def _long(number: Any) -> Any:
+    """As a longdouble. An integer stays finite, however large it is."""
+    if not _is_huge(number):
+        return np.longdouble(number if type(number) is float else int(number))
+    excess = max(number.bit_length() - _LONG.nmant - 1, 0)
+    size = min(np.ldexp(np.longdouble(abs(number) >> excess), excess), _LONG.max)
+    return size if number > 0 else -size
 
 
 def _same_times(left: Array, right: Array) -> Array:
