@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     )
     from tensorprint.api.loading import dequantize, load
     from tensorprint.api.notebook import view
+    from tensorprint.api.parsing import parse
     from tensorprint.api.printing import (
         TensorDescriptor,
         format_descriptor,
@@ -37,7 +38,7 @@ __all__ = [
     "TensorDescriptor", "TensorPrintConfig",
     "TensorPrintError", "Tolerance", "Ulp", "assert_close", "assert_equal",
     "compare", "dequantize", "format_descriptor", "format_mismatches", "format_summary", "format_tensor",
-    "load",    "print_descriptor", "print_mismatches", "print_options", "print_summary", "print_tensor",
+    "load", "parse", "print_descriptor", "print_mismatches", "print_options", "print_summary", "print_tensor",
     "register_adapter", "set_print_options", "show", "summarize", "view",
 ]  # fmt: skip
 
@@ -45,6 +46,7 @@ _NAMES_BY_MODULE = {
     "api.compare": "assert_close assert_equal compare format_mismatches print_mismatches",
     "api.loading": "dequantize load",
     "api.notebook": "view",
+    "api.parsing": "parse",
     "api.results": "Comparison MismatchError",
     "api.printing": "TensorDescriptor format_descriptor format_tensor print_descriptor print_tensor",
     "api.show": "show",

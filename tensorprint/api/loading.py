@@ -138,6 +138,7 @@ def load(
 ) -> Any:
     """Open a file or folder lazily: one tensor, or for an archive or a model a mapping by name.
 
+    Text is read at once, as by `parse`, and the path "-" is standard input.
     `dtype` names the type where the file does not. `shape`, `strides` (in elements) and `offset`
     (in bytes) describe a raw dump. `dequantize` joins quantised weights to their scales.
 

@@ -12,7 +12,7 @@ from tensorprint.sources.bits import Bits
 from tensorprint.sources.readers.opening import RawOptions
 from tensorprint.sources.suffixes import READERS
 
-FILE_KINDS = f"{', '.join(READERS)} or a raw dump"
+FILE_KINDS = f"{', '.join(READERS)}, a raw dump, or text ('-' for standard input)"
 _DEFAULTS = TensorPrintConfig()
 _TEXT_OPTIONS = {
     "row_prefix": "the start of each row",
@@ -62,13 +62,16 @@ def _limit(text: str) -> int | None:
 def add_raw_flags(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
     group = parser.add_argument_group("files that do not describe themselves")
     group.add_argument(
-        "--dtype", help="the type of a raw dump or of a bf16 or fp8 .npy: bfloat16, FP8, ..."
+        "--dtype",
+        help="the type of a raw dump, of text, or of a bf16 or fp8 .npy: bfloat16, FP8, ...",
     )
     group.add_argument(
-        "--shape", type=integer_list, help="a raw dump's shape, such as 64,128; one may be -1"
+        "--shape",
+        type=integer_list,
+        help="the shape of a raw dump or of rows of text: 64,128; one may be -1",
     )
     group.add_argument(
-        "--strides", type=integer_list, help="its strides in elements (default: row-major)"
+        "--strides", type=integer_list, help="a raw dump's strides in elements (default: row-major)"
     )
     group.add_argument(
         "--offset", type=int, default=0, metavar="BYTES", help="the bytes before its data"

@@ -24,7 +24,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
   tensorprint show out.npy --at '2, 60:70'
   tensorprint show bf16_weights.npy --dtype bfloat16 --heatmap
   tensorprint show model.safetensors encoder.layer.0.output.dense.weight
-  tensorprint show dump.bin --dtype FP16 --shape 64,128 --strides 136,1"""
+  tensorprint show dump.bin --dtype FP16 --shape 64,128 --strides 136,1
+  ./sim | tensorprint show - --brief"""
     parser.add_argument("file", type=Path, metavar="FILE", help=flags.FILE_KINDS)
     parser.add_argument("name", nargs="?", metavar="NAME", help="which tensor of an archive")
     window = parser.add_mutually_exclusive_group()

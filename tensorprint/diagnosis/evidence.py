@@ -45,6 +45,7 @@ class Evidence:
         assert located is not None and probed is not None
         self.shape, self.size, self.outcome = matchup.actual.shape, matchup.actual.size, outcome
         self.types = (dtypes.info(matchup.actual.dtype), dtypes.info(matchup.expected.dtype))
+        self.printings = (matchup.actual.printing, matchup.expected.printing)
         self.reader, self.judge = Reader(matchup), matchup.judge.for_predictions()
         self._memo: dict[Any, Any] = {}
         self.is_exhaustive = self.size <= EXHAUSTIVE_SIZE

@@ -27,6 +27,7 @@ from tensorprint.diagnosis.detectors import (
     nonfinite,
     offset,
     permuted,
+    printed,
     reordered,
     repeated,
     reshaped,
@@ -139,6 +140,9 @@ class _Inquiry:
         if isinstance(claim := nonfinite.detect(evidence), Claim):
             evidence = self._explain_nonfinite(evidence, claim)
         self._judged = evidence
+        if evidence.wrong.size and isinstance(claim := printed.detect(evidence), Claim):
+            self._explain_beside_digits(evidence, claim)
+            return Diagnosis(tuple(self._causes))
         if evidence.wrong.size >= FEWEST_MISMATCHES:
             self._explain_with_noise(evidence)
         elif evidence.wrong.size and (few := self._cause_of_few(evidence)):
@@ -182,6 +186,14 @@ class _Inquiry:
                 return evidence.without(other.explained | (share(other.explained) > _MAIN_CAUSE))
         self._record(claim, evidence)
         return evidence.without(claim.explained) if claim.explained.any() else evidence
+
+    def _explain_beside_digits(self, evidence: Evidence, claim: Claim) -> None:
+        """What a text's few digits do not explain is the more telling, and so comes first."""
+        rest = evidence.without(claim.explained, now_right=True)
+        if rest.wrong.size >= FEWEST_MISMATCHES:
+            self._explain(rest)
+        del self._causes[_MOST_FINDINGS - 1 :]
+        self._record(claim, evidence)
 
     def _explain_with_noise(self, evidence: Evidence) -> None:
         """A tolerance that the noise itself fails can bury a real bug among slight mismatches."""

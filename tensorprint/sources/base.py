@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -23,6 +23,38 @@ Reduction = Callable[[Any, Region, Sequence[Any]], Sequence[Any]]  # (namespace,
 _TAKE_BLOCK = 2**16
 
 
+class Digits(NamedTuple):
+    """The most that a text gives a number. Each is None where the text cannot have been cut to it."""
+
+    decimals: int | None
+    significant: int | None
+
+
+class Printing(NamedTuple):
+    """What is known of values that were read from text."""
+
+    is_typed: bool  # False if nobody named the dtype, which then says nothing of the tensor
+    digits: Digits | None
+
+
+class PrintedArray(np.ndarray[Any, np.dtype[Any]]):
+    """An array that was read from text. Its parts remember that; what is computed from it is plain."""
+
+    printing: Printing | None = None
+
+    def __array_finalize__(self, parent: Any) -> None:
+        if isinstance(parent, PrintedArray) and parent.dtype == self.dtype:
+            self.printing = parent.printing
+
+    def __array_wrap__(
+        self, array: Any, context: Any = None, return_scalar: bool = False, /
+    ) -> Any:
+        return array[()] if return_scalar else np.asarray(array)
+
+    def __repr__(self) -> str:
+        return repr(np.asarray(self))
+
+
 class Source:
     """A tensor behind a narrow interface. A subclass sets the attributes and defines `read`."""
 
@@ -36,6 +68,7 @@ class Source:
     ticks: Mapping[int | str, Any] = {}  # coordinates: by axis, or by name where they have none
     rounding: Source | None = None  # if it is quantised: how far that may have moved each element
     unread: Mapping[str, str] = {}  # what else its file holds, and why that is not read
+    printing: Printing | None = None  # if it was read from text
     thread_safe = False  # whether reads from several threads are safe and useful
     random_access = False  # whether `take` costs only the elements taken
     requires_grad = False
@@ -151,17 +184,19 @@ class ArraySource(Source):
         item = dtype.itemsize or 1
         self.strides = tuple(s / item if s % item else s // item for s in self.array.strides)
         self.storage = storage
+        if isinstance(array, PrintedArray):
+            self.printing = array.printing
 
     def read(self, region: Region) -> Array:
         values = native(nditer.part_of(self.array, region))
         return values if self.mask is None else masked(values, nditer.part_of(self.mask, region))
 
     def part(self, region: Region) -> Source:
-        return (
-            super().part(region)
-            if self.mask is not None
-            else ArraySource(nditer.part_of(self.array, region))
-        )
+        if self.mask is not None:
+            return super().part(region)
+        part = ArraySource(nditer.part_of(self.array, region))
+        part.printing = self.printing
+        return part
 
     def take(self, flat: Array) -> Array:
         if self.array.flags.c_contiguous:

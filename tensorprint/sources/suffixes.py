@@ -8,5 +8,6 @@ READERS = {
     ".pb": "onnx.read_message", ".h5": "hdf5.read", ".hdf5": "hdf5.read", ".zarr": "zarr.read",
 }  # fmt: skip
 RAW = (".bin", ".raw", ".dat", ".dump")
-TENSOR_FILES = (*READERS, *RAW)
-TEXT = (".txt", ".md", ".log", ".json", ".yaml", ".yml", ".toml", ".csv", ".html", ".py", ".sh")
+TEXT = (".txt", ".log", ".csv", ".tsv")  # Text under any other name is told by what it holds.
+TENSOR_FILES = (*READERS, *RAW, *TEXT)
+STANDARD_INPUT = "-"

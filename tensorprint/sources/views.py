@@ -38,7 +38,7 @@ class Part(_View):
     def __init__(self, inner: Source, region: Region) -> None:
         super().__init__(inner)
         self.shape, self.strides, self._region = nditer.region_shape(region), inner.strides, region
-        self.storage = inner.storage
+        self.storage, self.printing = inner.storage, inner.printing
 
     def read(self, region: Region) -> Array:
         pairs = zip(self._region, region, strict=True)
@@ -106,7 +106,7 @@ class Field(_View):
 class Transposed(_View):
     def __init__(self, inner: Source, axes: Sequence[int]) -> None:
         super().__init__(inner)
-        self._axes, self.storage = tuple(axes), inner.storage
+        self._axes, self.storage, self.printing = tuple(axes), inner.storage, inner.printing
         self.shape = self._permuted(inner.shape)
         self.strides = self._permuted(inner.strides or nditer.row_major_strides(inner.shape))
         self.chunks = inner.chunks and self._permuted(inner.chunks)
@@ -129,7 +129,7 @@ class Reshaped(_View):
 
     def __init__(self, inner: Source, shape: Shape) -> None:
         super().__init__(inner)
-        self.shape, self.storage = shape, inner.storage
+        self.shape, self.storage, self.printing = shape, inner.storage, inner.printing
         self._runs = nditer.matching_runs(inner.shape, shape)
 
     def read(self, region: Region) -> Array:
@@ -250,7 +250,9 @@ def can_broadcast(shape: Shape, target: Shape) -> bool:
 
 def broadcast(source: Source, shape: Shape) -> Source:
     if isinstance(source, ArraySource) and source.mask is None:
-        return ArraySource(np.broadcast_to(source.array, shape))
+        spread = ArraySource(np.broadcast_to(source.array, shape))
+        spread.printing = source.printing
+        return spread
     padded = Reshaped(source, (1,) * (len(shape) - len(source.shape)) + source.shape)
     block = tuple(wanted if n == 1 else 1 for n, wanted in zip(padded.shape, shape, strict=True))
     return Stretched(padded, shape, block)

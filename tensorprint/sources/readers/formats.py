@@ -1,12 +1,13 @@
 """Telling a file's format, and handing it to the reader of that."""
 
 import importlib
+import re
 from pathlib import Path
 
 from tensorprint.errors import BadFileError
 from tensorprint.sources.readers import zarr
 from tensorprint.sources.readers.files import Contents, reading
-from tensorprint.sources.suffixes import READERS
+from tensorprint.sources.suffixes import READERS, STANDARD_INPUT, TEXT
 
 SHARDED = (".safetensors", ".pt", ".pth", ".ckpt", ".gguf")
 _HDF5 = b"\x89HDF\r\n\x1a\n"
@@ -15,6 +16,12 @@ _SIGNATURES = {
     b"\x80\x02\x8a\x0a\x6c\xfc\x9c\x46": ".pt",
 }  # fmt: skip
 _LFS_POINTER = b"version https://git-lfs"
+_GLANCE = 4096  # bytes that tell text from binary data
+_CONTROL = re.compile(rb"[\0-\x08\x0e-\x1a\x1c-\x1f\x7f]")
+_PARTED_NUMBER = re.compile(rb"(?i)(?:\d\.?|inf|nan|true|false)[\s,;\]})>]")
+_HIGH_BYTES = bytes(range(128, 256))
+# Of its bytes, text has a few above ASCII in a title, and floats have a quarter or more.
+_MOST_HIGH = 0.2
 
 
 def format_of(path: Path) -> str | None:
@@ -26,6 +33,8 @@ def format_of(path: Path) -> str | None:
 
 def signed_format(path: Path) -> str | None:
     """The format that a file itself says that it has."""
+    if str(path) == STANDARD_INPUT:
+        return None
     with reading(path):
         if path.is_dir():
             return ".zarr" if zarr.is_store(path) else None
@@ -48,6 +57,27 @@ def signed_format(path: Path) -> str | None:
                 if file.read(len(_HDF5)) == _HDF5:
                     return ".h5"
     return None
+
+
+def is_named_as_text(path: Path) -> bool:
+    """A JSON object is not: it may be an index of shards."""
+    if path.suffix.lower() == ".json":
+        return not _start(path).lstrip().startswith(b"{")
+    return str(path) == STANDARD_INPUT or path.suffix.lower() in TEXT
+
+
+def looks_like_text(path: Path) -> bool:
+    """Whether it starts as lines of text with numbers would, and as binary floats hardly can."""
+    start = _start(path).removeprefix(b"\xef\xbb\xbf")
+    high = len(start) - len(start.translate(None, _HIGH_BYTES))
+    if _CONTROL.search(start) or high > _MOST_HIGH * len(start):
+        return False
+    return b"\n" in start or _PARTED_NUMBER.search(start) is not None
+
+
+def _start(path: Path) -> bytes:
+    with reading(path), path.open("rb") as file:
+        return file.read(_GLANCE)
 
 
 def _zipped_format(path: Path) -> str:

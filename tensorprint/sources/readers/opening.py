@@ -13,6 +13,8 @@ from tensorprint.sources.bits import Bits, is_untyped
 from tensorprint.sources.readers import formats, raw, shards
 from tensorprint.sources.readers.files import Contents, Members, Refused, reading
 
+_NUMPY_TYPES_ONLY = (".npy", ".npz", ".h5", ".hdf5", ".zarr")
+
 
 class RawOptions(NamedTuple):
     """What a user says about a file that does not say it itself."""
@@ -31,9 +33,14 @@ class RawOptions(NamedTuple):
 def open_path(
     path: Path, options: RawOptions, *, strict: bool = True, whole_model: bool = True
 ) -> Contents:
-    """The tensor or tensors in a file. Unless `strict`, options apply only where they are needed."""
+    """The tensor or tensors in a file. Unless `strict`, options apply only where they are needed.
+
+    Without `whole_model`, it is one file of a folder: no other is opened, and text takes no options.
+    """
     signed = formats.signed_format(path)
     suffix = signed or formats.format_of(path)
+    if not signed and _is_text(path, suffix, options):
+        return _text(path, options if whole_model else RawOptions(), strict)
     # An offset steps over the header, and so asks for the bytes whatever they are.
     if suffix is None or (strict and options.has_layout and (options.offset or not signed)):
         if options.bits is None:
@@ -59,6 +66,26 @@ def open_path(
             f"{path} says that it is {suffix}, with {held}; a shape and strides are for raw dumps"
         )
     return contents
+
+
+def _is_text(path: Path, suffix: str | None, options: RawOptions) -> bool:
+    if formats.is_named_as_text(path):
+        return True
+    # Any bytes are sound 8-bit integers, and whoever gives strides or an offset means the bytes.
+    bits = options.bits
+    are_bytes = bits is not None and bits.dtype.kind in "iu" and bits.dtype.itemsize == 1
+    wants_bytes = are_bytes or options.strides is not None or options.offset != 0
+    return suffix is None and not wants_bytes and formats.looks_like_text(path)
+
+
+def _text(path: Path, options: RawOptions, strict: bool) -> Source:
+    from tensorprint.sources.readers import text
+
+    if strict and (options.strides is not None or options.offset):
+        raise BadValueError(f"{path} is text; strides and an offset are for raw dumps")
+    dtype = None if options.bits is None else dtypes.native_dtype(options.bits.dtype)
+    shape = None if options.shape is None else raw.lengths_of(options.shape)
+    return text.read(path, dtype, shape, strict=strict)
 
 
 def _has_shape(contents: Contents, options: RawOptions) -> bool:
@@ -92,17 +119,23 @@ def typed(
 
 
 def _carrier_kinds(contents: Contents, suffix: str, bits: Bits | None) -> str:
-    """The kinds of integer that are taken for the bits of a type. torch hands NumPy its narrow
-    floats as signed ones, but beside untyped members, or in a richer format, those are real."""
+    """The kinds of integer that are taken for the bits of a type: none, if the format could have
+    stated that type. torch hands NumPy its narrow floats as signed ones, but beside untyped
+    members, or in another format, those are real."""
+    if bits is None or not _cannot_state(suffix, bits):
+        return ""
     members = contents.values() if isinstance(contents, dict) else [contents]
-    is_narrow = (
-        bits is not None and dtypes.info(bits.dtype).extension and suffix in (".npy", ".npz")
-    )
-    return "iu" if is_narrow and not any(is_untyped(each.dtype) for each in members) else "u"
+    is_numpy = suffix in (".npy", ".npz")
+    return "iu" if is_numpy and not any(is_untyped(each.dtype) for each in members) else "u"
+
+
+def _cannot_state(suffix: str, bits: Bits) -> bool:
+    """Values narrower than a byte are kept packed in integers, in every format."""
+    return dtypes.info(bits.dtype).extension and (suffix in _NUMPY_TYPES_ONLY or bool(bits.width))
 
 
 def _typed(source: Source, bits: Bits | None, label: str, carriers: str, *, insist: bool) -> Source:
-    """`source` as that type, if it holds bare bits of its width or the user insists."""
+    """`source` as that type, if it holds bare bits of its width. To `insist` on another is refused."""
     if isinstance(source, Absent):
         return source
     width = source.dtype.itemsize
@@ -110,7 +143,13 @@ def _typed(source: Source, bits: Bits | None, label: str, carriers: str, *, insi
         is_carrier = source.dtype.kind in carriers and (
             dtypes.info(bits.dtype).kind != "int" or bits.width
         )
-        if insist or (bits.fits(source.dtype) and (is_untyped(source.dtype) or is_carrier)):
+        is_bare = is_untyped(source.dtype) or is_carrier
+        if insist and not is_bare and bits.fits(source.dtype):
+            raise BadValueError(
+                f"{label} says that it holds {source.dtype_name}, not {dtypes.info(bits.dtype).name};"
+                " the dtype is for files that cannot tell theirs, so leave it out"
+            )
+        if insist or (bits.fits(source.dtype) and is_bare):
             try:
                 return bits.of(source, label)
             except BadValueError as error:

@@ -1,0 +1,31 @@
+"""`parse`."""
+
+from __future__ import annotations
+
+import os
+
+from tensorprint import dtypes
+from tensorprint.dtypes import Array
+from tensorprint.errors import BadTypeError
+from tensorprint.sources.text import parsing
+
+
+def parse(text: str | bytes, *, dtype: object = None) -> Array:
+    """The one tensor in a text: a printed array, an MLIR or XLA literal, or rows of numbers.
+
+    Its dtype is the one that the text names, or `dtype`. With neither, it is the widest of its
+    kind, and comparisons go by its values alone.
+
+    >>> parse("tensor([[1.5000, -inf]], device='cuda:0', dtype=torch.float16)")
+    array([[ 1.5, -inf]], dtype=float16)
+    >>> tp.compare(parse("0.5, 2"), np.float32([0.5, 2])).ok
+    True
+    """
+    if not isinstance(text, str | bytes):
+        advice = "; open a file with tp.load" * isinstance(text, os.PathLike)
+        raise BadTypeError(f"parse takes text, not {type(text).__name__}{advice}")
+    named = None if dtype is None else dtypes.native_dtype(dtypes.parse_dtype(dtype))
+    if isinstance(text, bytes):
+        parsing.check_size(len(text))
+        text = parsing.decoded(text)
+    return parsing.parsed(text, named).array

@@ -1,0 +1,47 @@
+"""A file of text, or standard input."""
+
+from __future__ import annotations
+
+import math
+import sys
+from pathlib import Path
+
+from tensorprint.dtypes import DType
+from tensorprint.errors import BadFileError, BadValueError
+from tensorprint.sources.base import ArraySource, Source
+from tensorprint.sources.readers.files import reading
+from tensorprint.sources.suffixes import STANDARD_INPUT
+from tensorprint.sources.text import parsing, words
+
+
+def read(
+    path: Path, dtype: DType | None = None, shape: list[int] | None = None, *, strict: bool = True
+) -> Source:
+    """`shape` folds rows of numbers. Unless `strict`, it and `dtype` apply only where they can."""
+    is_piped = str(path) == STANDARD_INPUT
+    label = "standard input" if is_piped else path
+    try:
+        with reading(label):
+            if is_piped:
+                data = sys.stdin.buffer.read(words.MOST_CHARACTERS + 1)
+                parsing.check_size(len(data))
+            else:
+                parsing.check_size(path.stat().st_size)
+                data = path.read_bytes()
+        array, states_shape = parsing.parsed(parsing.decoded(data), dtype, insist=strict)
+    except BadValueError as error:
+        raise BadFileError(
+            f"{label}{',' if str(error).startswith('line') else ':'} {error}"
+        ) from None
+    if shape is None:
+        return ArraySource(array)
+    known = -math.prod(shape)
+    lengths = tuple(array.size // known if n == -1 and known > 0 else n for n in shape)
+    fits = math.prod(lengths) == array.size and min(lengths, default=0) >= 0
+    if fits and not states_shape:
+        return ArraySource(array.reshape(lengths))
+    if strict and lengths != array.shape:
+        raise BadValueError(
+            f"{label} holds text of shape {list(array.shape)}, which is not {shape}"
+        )
+    return ArraySource(array)
