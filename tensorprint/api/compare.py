@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Callable, Iterator
-from typing import IO, Literal
+from collections.abc import Callable, Iterable, Iterator
+from typing import IO, Any, Literal
 
 from tensorprint.api.calls import destination, untraced, write
 from tensorprint.api.examining import Prepared
@@ -14,7 +14,7 @@ from tensorprint.comparison.fast.screen import arrays_surely_pass
 from tensorprint.comparison.listing import mismatching_values
 from tensorprint.comparison.rules import Rule, Tolerance
 from tensorprint.config import TensorPrintConfig, resolve
-from tensorprint.errors import BadValueError
+from tensorprint.errors import BadTypeError, BadValueError
 from tensorprint.formatting.pairs import PairFormat, with_bits
 
 Message = str | Callable[[str], str] | None
@@ -34,13 +34,14 @@ def compare(
     outliers: float = 0,
     diagnose: bool = True,
     broadcast: bool = False,
+    ignore: str | Iterable[str] = (),
     pair_by: Literal["name", "value"] = "name",
 ) -> Comparison:
     """Compare two tensors or trees by a rule, by rtol and atol, or by the dtype's defaults.
 
     `outliers` is the count, or share below 1, of finite mismatches that is let pass. With
     `broadcast`, expected is broadcast to actual's shape. `pair_by="value"` pairs by their values the
-    leaves that names leave over.
+    leaves that names leave over. `ignore` leaves out the names that fit these globs.
 
     >>> result = compare(np.uint8([2, 7]), np.uint8([250, 7]))
     >>> result.ok, result.mismatches, result.max_abs_error
@@ -50,7 +51,7 @@ def compare(
     if pair_by not in ("name", "value"):
         raise BadValueError(f"pair_by={pair_by!r} is not allowed; use 'name' or 'value'")
     prepared = (Prepared.by_value if pair_by == "value" else Prepared.of)(
-        actual, expected, criteria
+        actual, expected, criteria, _globs(ignore)
     )
     return Comparison._of(prepared.examined(diagnose=diagnose))
 
@@ -68,6 +69,7 @@ def assert_close(
     outliers: float = 0,
     diagnose: bool = True,
     broadcast: bool = False,
+    ignore: str | Iterable[str] = (),
     msg: Message = None,
     config: TensorPrintConfig | None = None,
 ) -> None:
@@ -82,7 +84,7 @@ def assert_close(
     config = resolve(config, {})
     if arrays_surely_pass(actual, expected, criteria):
         return
-    prepared = Prepared.of(actual, expected, criteria)
+    prepared = Prepared.of(actual, expected, criteria, _globs(ignore))
     if not prepared.surely_passes():
         raise_unless_ok(Comparison._of(prepared.examined(diagnose=diagnose)), msg, config)
 
@@ -93,6 +95,7 @@ def assert_equal(
     *,
     check_dtype: bool = True,
     broadcast: bool = False,
+    ignore: str | Iterable[str] = (),
     msg: Message = None,
     config: TensorPrintConfig | None = None,
 ) -> None:
@@ -108,6 +111,7 @@ def assert_equal(
         equal_nan=True,
         check_dtype=check_dtype,
         broadcast=broadcast,
+        ignore=ignore,
         msg=msg,
         config=config,
     )
@@ -150,6 +154,14 @@ def format_mismatches(
     """What `print_mismatches` writes, without the last newline."""
     matchup = prepare(actual, expected, Criteria.checked(rule, rtol, atol, equal_nan))
     return "".join(mismatch_rows(matchup, limit))
+
+
+def _globs(ignore: object) -> list[str]:
+    is_several = isinstance(ignore, Iterable) and not isinstance(ignore, str)
+    globs: list[Any] = list(ignore) if is_several else [ignore]  # type: ignore[call-overload]
+    if not all(isinstance(glob, str) for glob in globs):
+        raise BadTypeError(f"ignore={ignore!r} is not allowed; use a glob or a list of them")
+    return globs
 
 
 def mismatch_rows(matchup: Matchup, limit: int | None) -> Iterator[str]:

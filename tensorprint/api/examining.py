@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from tensorprint.comparison.criteria import Criteria, Matchup, prepare
@@ -13,6 +13,7 @@ from tensorprint.comparison.outcome import Outcome, examine
 from tensorprint.comparison.pairing import Paired, pair
 from tensorprint.diagnosis.findings import Diagnosis
 from tensorprint.reports.records import Leaf, Record, Tree
+from tensorprint.sources.readers.unread import obstacles
 
 if TYPE_CHECKING:
     from tensorprint.comparison.by_value.patterns import Pattern
@@ -36,8 +37,10 @@ class Prepared(NamedTuple):
     strays: Mapping[str, str] = {}
 
     @classmethod
-    def of(cls, actual: object, expected: object, criteria: Criteria) -> Prepared:
-        return cls.of_paired(pair(actual, expected), criteria)
+    def of(
+        cls, actual: object, expected: object, criteria: Criteria, ignore: Sequence[str] = ()
+    ) -> Prepared:
+        return cls.of_paired(pair(actual, expected, ignore), criteria)
 
     @classmethod
     def of_paired(cls, paired: Paired, criteria: Criteria) -> Prepared:
@@ -47,11 +50,14 @@ class Prepared(NamedTuple):
         )
 
     @classmethod
-    def by_value(cls, actual: object, expected: object, criteria: Criteria) -> Prepared:
+    def by_value(
+        cls, actual: object, expected: object, criteria: Criteria, ignore: Sequence[str] = ()
+    ) -> Prepared:
         """Converters change types, so a tensor that was paired by value or quantised may have any."""
         from tensorprint.comparison.by_value.checkpoints import paired_by_value
 
-        paired, rules, patterns, strays = paired_by_value(actual, expected, pair(actual, expected))
+        by_name = pair(actual, expected, ignore)
+        paired, rules, patterns, strays = paired_by_value(actual, expected, by_name)
         matchups = {
             path: prepare(
                 *sides,
@@ -72,8 +78,9 @@ class Prepared(NamedTuple):
         )
 
     def surely_passes(self) -> bool:
-        is_paired = self.matchups and not (self.only_in_actual or self.only_in_expected)
-        return bool(is_paired) and all(map(surely_passes, self.matchups.values()))
+        if self.only_in_actual or self.only_in_expected or obstacles(self.unread):
+            return False
+        return bool(self.matchups) and all(map(surely_passes, self.matchups.values()))
 
     def examined(self, *, diagnose: bool) -> Record:
         budget, leaves, failures = _Budget(), {}, 0

@@ -94,7 +94,7 @@ class Comparison:
             names=outcome.dims or (),
         )
         return cls(
-            outcome.ok,
+            leaf.ok,
             size,
             outcome.mismatches,
             outcome.max_abs_error,

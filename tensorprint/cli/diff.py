@@ -17,7 +17,7 @@ from tensorprint.comparison.criteria import Criteria
 from tensorprint.comparison.names import chosen_members, pair_files
 from tensorprint.comparison.rules import RelativeL2
 from tensorprint.config import TensorPrintConfig
-from tensorprint.errors import BadValueError
+from tensorprint.errors import BadFileError, BadValueError
 from tensorprint.formatting import html, text
 from tensorprint.formatting.styles import Line
 from tensorprint.reports import trees
@@ -25,6 +25,7 @@ from tensorprint.reports.failure import WIDTH, unread_clauses
 from tensorprint.reports.records import FLAGS, Leaf, Record
 from tensorprint.sources.bits import Bits
 from tensorprint.sources.readers.files import Contents, Members
+from tensorprint.sources.readers.unread import obstacles
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -43,6 +44,13 @@ examples:
     names = parser.add_argument_group("pairing by name (each may be repeated)")
     names.add_argument(
         "--only", action="append", default=[], metavar="GLOB", help="compare only these names"
+    )
+    names.add_argument(
+        "--ignore",
+        action="append",
+        default=[],
+        metavar="GLOB",
+        help="leave out these names, be they tensors or things that cannot be read",
     )
     names.add_argument(
         "--rename",
@@ -89,7 +97,7 @@ def run(args: argparse.Namespace) -> int:
     config = TensorPrintConfig(
         **flags.given_options(args), line_width=min(output.terminal_width() or WIDTH, WIDTH)
     )
-    opened = (_opened(args), (args.actual, args.expected), args.rename, args.only)
+    opened = (_opened(args), (args.actual, args.expected), args.rename, args.only, args.ignore)
     if args.trace:
         return _run_trace(args, chosen_members(*opened), criteria, config)
     if args.by_value and all(isinstance(side, Members) for side in opened[0]):
@@ -106,6 +114,10 @@ def run(args: argparse.Namespace) -> int:
     if args.list:
         output.emit(_listing(prepared, record, config))
     _write(args, comparison, trees.report(record, config, FLAGS, list_passing=True), config)
+    if unread := obstacles(record.unread):
+        raise BadFileError(
+            f"not compared, and may hold data: {text.listed(unread, 4)}; --ignore GLOB accepts that"
+        )
     return 0 if comparison.ok else 1
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import fnmatch
 import re
 from collections.abc import Sequence
 
@@ -12,6 +11,8 @@ from tensorprint.formatting import text
 from tensorprint.sources.base import Source
 from tensorprint.sources.readers.files import Contents, Members, Unopened
 from tensorprint.sources.readers.folders import lone, unwrapped
+from tensorprint.sources.readers.unread import IGNORED
+from tensorprint.trees import fits
 
 
 def pair_files(
@@ -19,9 +20,10 @@ def pair_files(
     labels: Sequence[object],
     renames: Sequence[str],
     globs: Sequence[str],
+    ignore: Sequence[str] = (),
 ) -> Paired:
     """A lone tensor pairs with any name."""
-    actual, expected = chosen_members(sides, labels, renames, globs)
+    actual, expected = chosen_members(sides, labels, renames, globs, ignore)
     if isinstance(actual, Members) and isinstance(expected, Members):
         if not (actual or expected):
             raise BadValueError("neither side holds a tensor")
@@ -30,7 +32,7 @@ def pair_files(
             len(expected),
         } != {1}:
             return pair(actual, expected)
-    return pair(*map(_lone, labels, (actual, expected)))
+    return pair(_lone(labels[0], actual), _lone(labels[1], expected), ignore)
 
 
 def chosen_members(
@@ -38,6 +40,7 @@ def chosen_members(
     labels: Sequence[object],
     renames: Sequence[str],
     globs: Sequence[str],
+    ignore: Sequence[str] = (),
 ) -> list[Contents]:
     actual, expected = sides
     if isinstance(actual, Members) and isinstance(expected, Members):
@@ -60,7 +63,10 @@ def chosen_members(
         actual = actual.holding(_renamed(actual, renames))
     archives = [side for side in (actual, expected) if isinstance(side, Members)]
     known = [name for side in archives for name in side]
-    chosen = [_selected(s, globs) if isinstance(s, Members) else s for s in (actual, expected)]
+    chosen = [
+        _without(_selected(side, globs), ignore) if isinstance(side, Members) else side
+        for side in (actual, expected)
+    ]
     for member in (each for s in chosen if isinstance(s, Members) for each in s.values()):
         if isinstance(member, Unopened):
             member.with_values()  # It says why that file does not open.
@@ -108,11 +114,6 @@ def _renamed(named: dict[str, Source], rules: Sequence[str]) -> dict[str, Source
     return named
 
 
-def fits(name: str, glob: str) -> bool:
-    # Names hold brackets, as in state[0].step, so those may also stand for themselves.
-    return any(fnmatch.fnmatchcase(name, each) for each in (glob, glob.replace("[", "[[]")))
-
-
 def _selected(members: Members, globs: Sequence[str]) -> Members:
     """Those that fit any of the globs, or all if there are none."""
 
@@ -129,3 +130,11 @@ def _selected(members: Members, globs: Sequence[str]) -> Members:
         name: why for name, why in members.unread.items() if may_hide_one(name) or why == "missing"
     }
     return chosen.in_order()
+
+
+def _without(members: Members, globs: Sequence[str]) -> Members:
+    ignored = [n for n in (*members, *members.unread) if any(fits(n, glob) for glob in globs)]
+    account = dict.fromkeys(ignored, IGNORED)
+    kept = members.holding({name: members[name] for name in members if name not in account})
+    kept.unread = members.unread | account
+    return kept

@@ -14,6 +14,7 @@ from tensorprint import trees
 from tensorprint.objects import attributes
 from tensorprint.sources.base import Source
 from tensorprint.sources.readers.files import Members
+from tensorprint.sources.readers.unread import IGNORED, NOT_TENSORS
 from tensorprint.sources.resolve import Backed, as_source, is_tensor, stacked
 
 _RENAMES_TRIED = 16  # The right one shares the longest ending with a name, or nearly.
@@ -29,15 +30,20 @@ class Paired(NamedTuple):
     unread: dict[str, str]  # what either side's files hold besides, and why it is not read
 
 
-def pair(actual: object, expected: object) -> Paired:
+def pair(actual: object, expected: object, ignore: Sequence[str] = ()) -> Paired:
     """Match the leaves of two trees. A branch that one side lacks is named once, at its top."""
     if type(actual) is type(expected) is np.ndarray and not actual.dtype.names:
         return Paired({None: (actual, expected)}, [], [], {})
     paired = Paired({}, [], [], {})
     entered: dict[tuple[int, int], object] = {}
+    limits = trees.Walk()
+
+    def is_ignored(*keys: Any) -> bool:
+        if found := any(trees.fits(trees.path(keys), glob) for glob in ignore):
+            paired.unread[trees.path(keys)] = IGNORED
+        return found
 
     def visit(left: Any, right: Any, keys: trees.Keys) -> None:
-        trees.check_depth(keys)
         if is_tensor(left) != is_tensor(right):  # A list of rows faces the whole.
             left, right = stacked(left) or left, stacked(right) or right
         lefts, rights = trees.children(left, is_tensor), trees.children(right, is_tensor)
@@ -59,7 +65,10 @@ def pair(actual: object, expected: object) -> Paired:
             )
         ):
             for name, why in side.unread.items() if isinstance(side, Source | Members) else ():
-                paired.unread[trees.path((*keys, name))] = why
+                path = trees.path((*keys, name))
+                # A harmless reason on one side must not hide a grave one on the other.
+                if not is_ignored(*keys, name) and paired.unread.get(path) in (None, NOT_TENSORS):
+                    paired.unread[path] = why
         if lefts is None and rights is None:
             paired.leaves[trees.unused_path(keys, paired.leaves) if keys else None] = (left, right)
             return
@@ -68,17 +77,28 @@ def pair(actual: object, expected: object) -> Paired:
         both_sequences = isinstance(left, list | tuple) and isinstance(right, list | tuple)
         if both_sequences and not (hasattr(left, "_fields") and hasattr(right, "_fields")):
             lefts, rights = dict(enumerate(left)), dict(enumerate(right))
+        if both_sequences:
+            lefts = {**(lefts or {}), **trees.attached_tensors(left, is_tensor)}
+            rights = {**(rights or {}), **trees.attached_tensors(right, is_tensor)}
         if lefts is None:
             paired.only_in_actual.append(trees.path(keys))
         if rights is None:
             paired.only_in_expected.append(trees.path(keys))
         lefts, rights = lefts or {}, rights or {}
+        if lefts:
+            limits.enter(left, keys)
         for key in lefts:
+            if is_ignored(*keys, key):
+                continue
             if key in rights:
                 visit(lefts[key], rights[key], (*keys, key))
             else:
                 paired.only_in_actual.append(trees.path((*keys, key)))
-        paired.only_in_expected.extend(trees.path((*keys, k)) for k in rights if k not in lefts)
+        paired.only_in_expected.extend(
+            trees.path((*keys, key))
+            for key in rights
+            if key not in lefts and not is_ignored(*keys, key)
+        )
 
     visit(actual, expected, ())
     return paired

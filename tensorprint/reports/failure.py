@@ -18,6 +18,7 @@ from tensorprint.formatting.styles import Line, Span, aligned, folded, line_widt
 from tensorprint.reports import causes, places
 from tensorprint.reports.records import Leaf, Vocabulary
 from tensorprint.reports.summaries import summary_fields, type_text
+from tensorprint.sources.readers.unread import IGNORED, NOT_TENSORS, obstacles
 from tensorprint.sources.views import can_broadcast
 
 WIDTH, HEIGHT = 100, 60
@@ -37,15 +38,17 @@ def report(
     """Sections are left out, from the last, until it is no more than `height` lines."""
     outcome, width = leaf.outcome, report_width(config)
     opening = f"Tensors {'match' if outcome.ok else 'differ'}:"
+    if outcome.ok and not leaf.ok:
+        opening = "Incomplete:"
     axes, rank = Axes.of(outcome.actual.shape, config, outcome.dims), len(outcome.expected.shape)
     names = axes.names if rank == len(axes.shape) else ()
     wording = causes.Wording(max(len(axes.shape), rank), words, config.thousands_sep, names)
     sections = [
         folded(
             opening,
-            "; ".join([*verdict(outcome, config, words), *unread_clauses(leaf.unread)]),
+            "; ".join([*verdict(outcome, config, words), *unread_account(leaf.unread, words)]),
             width,
-            "good" if outcome.ok else "bad",
+            "good" if leaf.ok else "bad",
         )
         + _sides(outcome, axes, config, width),
         causes.diagnosis_lines(leaf.diagnosis or Diagnosis(), wording, outcome.actual.size, width),
@@ -116,13 +119,24 @@ def verdict(outcome: Outcome, config: TensorPrintConfig, words: Vocabulary) -> l
     return clauses
 
 
+def unread_account(unread: Mapping[str, str], words: Vocabulary) -> list[str]:
+    """What was not compared, and how to accept that where it may hold data."""
+    clauses = unread_clauses(unread)
+    if names := obstacles(unread):
+        option = words.ignore.format(text.escaped(repr(names[0])))
+        clauses.append(f"what may hold data must be compared, or accepted as with {option}")
+    return clauses
+
+
 def unread_clauses(unread: Mapping[str, str], label: str = "not compared") -> list[str]:
     """The names by their reason, in a few lines at most."""
     groups: dict[str, list[str]] = {}
     for name, reason in unread.items():
         groups.setdefault(reason, []).append(text.shortened(text.escaped(name), _LONGEST_UNREAD))
-    # The rare reasons first: a missing shard matters more than a dozen texts.
-    kinds = sorted(groups.items(), key=lambda group: (group[0] != "missing", len(group[1])))
+    # What may hold data first: a missing shard matters more than a dozen texts.
+    kinds = sorted(
+        groups.items(), key=lambda group: (group[0] in (NOT_TENSORS, IGNORED), len(group[1]))
+    )
     parts = [
         f"{text.listed(names, _MOST_UNREAD)} ({text.escaped(why)})"
         for why, names in kinds[:_MOST_UNREAD]

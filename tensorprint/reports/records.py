@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 from tensorprint.comparison.norms import Norms
 from tensorprint.comparison.outcome import Outcome
 from tensorprint.diagnosis.findings import Diagnosis
+from tensorprint.sources.readers.unread import obstacles
 
 if TYPE_CHECKING:
     from tensorprint.comparison.by_value.patterns import Pattern
@@ -20,7 +21,7 @@ class Leaf(NamedTuple):
 
     @property
     def ok(self) -> bool:
-        return self.outcome.ok
+        return self.outcome.ok and not obstacles(self.unread)
 
 
 class Tree(NamedTuple):
@@ -33,6 +34,11 @@ class Tree(NamedTuple):
 
     @property
     def ok(self) -> bool:
+        return self.agrees and not obstacles(self.unread)
+
+    @property
+    def agrees(self) -> bool:
+        """Whether all that was read passes."""
         is_all_unread = self.unread and not self.leaves
         return self.featured is None and not (
             self.only_in_actual or self.only_in_expected or is_all_unread
@@ -61,7 +67,10 @@ class Vocabulary(NamedTuple):
     relative_l2: str = "RelativeL2({})"
     rename: str = ""
     check_kernel: str = "tensorprint.harness.check_kernel"
+    ignore: str = "ignore={}"
 
 
 KEYWORDS = Vocabulary()
-FLAGS = Vocabulary("--ignore-dtype", "--equal-nan", "", "--rel-l2 {}", "--rename {}", "")
+FLAGS = Vocabulary(
+    "--ignore-dtype", "--equal-nan", "", "--rel-l2 {}", "--rename {}", "", "--ignore {}"
+)

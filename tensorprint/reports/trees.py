@@ -58,7 +58,7 @@ def report(
     if lists_all:
         rows = _rows(record, config, words, with_passing=True)
     table = _table(rows if lists_all or len(rows) <= _MOST_ROWS else _grouped(rows), width)
-    headline = _headline(record, config, width)
+    headline = _headline(record, config, words, width)
     # After a long list, the verdict belongs where the eye lands: at the end.
     sections = [table, headline] if lists_all else [headline + table]
     sections[-1] += _budget_note(record, width)
@@ -87,7 +87,7 @@ def report(
 def faults(tree: Tree, config: TensorPrintConfig, words: Vocabulary) -> list[Line]:
     """The verdict, and a row for every leaf that fails, however many."""
     width = failure.report_width(config)
-    return _headline(tree, config, width) + _table(
+    return _headline(tree, config, words, width) + _table(
         _rows(tree, config, words, with_passing=False), width
     )
 
@@ -107,7 +107,7 @@ def _rows(
     return rows
 
 
-def _headline(tree: Tree, config: TensorPrintConfig, width: int) -> list[Line]:
+def _headline(tree: Tree, config: TensorPrintConfig, words: Vocabulary, width: int) -> list[Line]:
     outcomes = [leaf.outcome for leaf in tree.leaves.values()]
     failing = [outcome for outcome in outcomes if not outcome.ok]
     total = text.counted(len(outcomes), "tensor", config.thousands_sep)
@@ -123,8 +123,10 @@ def _headline(tree: Tree, config: TensorPrintConfig, width: int) -> list[Line]:
         facts += [f"{count} {filling}" for filling, count in fillings.items() if filling]
         if loose := sum(bool(outcome.atol_over_most) for outcome in outcomes):
             facts.append(f"in {loose}, atol is larger than most of the values")
-    label = Span("Match:", "good") if tree.ok else Span("Mismatch:", "bad")
-    facts += failure.unread_clauses(tree.unread)
+    label = Span("Match:", "good")
+    if not tree.ok:
+        label = Span("Incomplete:" if tree.agrees else "Mismatch:", "bad")
+    facts += failure.unread_account(tree.unread, words)
     return folded(label.text, "; ".join(facts), width, label.role)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorprint import dtypes
+from tensorprint import dtypes, trees
 from tensorprint.descriptor import MAX_RANK
 from tensorprint.dtypes import Array
 from tensorprint.errors import BadValueError
@@ -18,6 +18,7 @@ _PLAIN = (bool, int, float, complex, str, bytes, type(None), np.generic)
 
 def from_literal(value: Any, to_array: Callable[[Any], Any]) -> Array:
     """`value` as an array. `to_array` converts the tensors that it may hold."""
+    trees.check_nested_size(value)
     first, depth = value, 0
     while isinstance(first, list | tuple) and first and depth <= MAX_RANK:
         first, depth = first[0], depth + 1

@@ -37,19 +37,19 @@ def test_what_is_not_read_is_named_in_the_verdict(cli, tmp_path):
     np.save("run/b.npy", np.ones(2))
     with open("run/b.npy", "ab") as file:
         file.write(b"junk")
-    np.save("run/.c.npy", np.ones(2))
-    (tmp_path / "run/d.csv").write_text("1,2")
+    np.save("run/._c.npy", np.ones(2))
+    (tmp_path / "run/d.mat").write_text("1,2")
     (tmp_path / "run/e").symlink_to("nowhere")
-    unread = {"a/notes.txt", "b/the last 4 bytes", ".c.npy", "d.csv", "e"}
+    unread = {"a/notes.txt", "b/the last 4 bytes", "._c.npy", "d.mat", "e"}
     assert set(json.loads(cli("diff", "run", "run", "--json")[1])["not_compared"]) == unread
     assert set(tp.compare(tp.load("run"), tp.load("run")).not_compared) == unread
-    for words in (("diff", "run", "run"), ("ls", "run")):
+    for words, wanted in ((("diff", "run", "run"), 2), (("ls", "run"), 0)):
         status, out, _ = cli(*words)
-        assert status == 0 and all(name in " ".join(out.split()) for name in unread)
+        assert status == wanted and all(name in " ".join(out.split()) for name in unread)
     assert "not compared: the last 4 bytes" in " ".join(
         cli("diff", "run/b.npy", "run/b.npy")[1].split()
     )
-    assert "d.csv" not in cli("diff", "run", "run", "--only", "a/*")[1]
+    assert "d.mat" not in cli("diff", "run", "run", "--only", "a/*")[1]
 
 
 def test_a_damaged_file_stops_only_a_diff_that_could_need_it(cli, tmp_path):

@@ -14,11 +14,11 @@ import numpy as np
 
 from tensorprint import nditer, trees
 from tensorprint.api.calls import untraced
-from tensorprint.comparison.names import fits
 from tensorprint.errors import BadTypeError
 from tensorprint.harness.traces.trace import Step, Trace
 from tensorprint.sources.base import Absent
 from tensorprint.sources.resolve import as_source, is_tensor
+from tensorprint.trees import fits
 
 _Value = TypeVar("_Value")
 

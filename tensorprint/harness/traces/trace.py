@@ -26,6 +26,7 @@ from tensorprint.reports.traces import nonfinite_origin
 from tensorprint.sources.base import ArraySource, Source
 from tensorprint.sources.readers.files import Members, reading
 from tensorprint.sources.readers.stored import FileStore, StoredSource
+from tensorprint.sources.readers.unread import obstacles
 from tensorprint.sources.resolve import as_source, is_tensor
 from tensorprint.summary.glance import glance
 from tensorprint.summary.notes import notes
@@ -81,6 +82,11 @@ class Trace(Mapping[str, Any], Remarked):
             return tensors
         trace, members = cls(), getattr(tensors, "_members", tensors)
         members = members.in_order() if isinstance(members, Members) else members
+        if isinstance(members, Members) and (unread := obstacles(members.unread)):
+            raise BadFileError(
+                f"{unread[0]!r} may hold a step, and cannot be read ({members.unread[unread[0]]}); to do"
+                " without it, pass --ignore, or in Python a dict of the other tensors"
+            )
         leaves = trees.leaves(members, is_tensor, objects=True).items()
         trace._members = {
             name: as_source(leaf).with_values(name) for name, leaf in leaves if is_tensor(leaf)

@@ -26,8 +26,9 @@ from tensorprint.errors import (
 )
 from tensorprint.nditer import Region, Shape
 from tensorprint.sources.base import Absent, Source
+from tensorprint.sources.readers.unread import NOT_TENSORS
 
-METADATA, ATTRIBUTES = {"metadata": "not tensors"}, {"attributes": "not tensors"}
+METADATA, ATTRIBUTES = {"metadata": NOT_TENSORS}, {"attributes": NOT_TENSORS}
 _CLOCK_TICK = 0.012  # seconds: two writes within one can get the same time
 
 

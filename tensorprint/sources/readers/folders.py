@@ -3,6 +3,7 @@
 import copy
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from tensorprint import trees
@@ -12,8 +13,10 @@ from tensorprint.sources.base import Source
 from tensorprint.sources.readers import formats, shards
 from tensorprint.sources.readers.files import Contents, Members, Unopened, reading
 from tensorprint.sources.readers.opening import RawOptions, open_path, typed
+from tensorprint.sources.readers.unread import NOT_TENSORS, is_document, reason_for_file
 
 _UNNAMED = (["tensor"], ["arr_0"])  # what torch.save and np.savez make of a lone tensor
+_TEXT_SUFFIXES = (".txt", ".log", ".json", ".csv", ".tsv")
 NO_FORMAT = "in no tensor format"
 
 
@@ -22,7 +25,7 @@ def contents_of(path: Path, options: RawOptions, *, strict: bool = False) -> Con
     if formats.signed_format(path) is not None or not path.is_dir():
         return open_path(path, options, strict=strict)
     named = Members(ordered=True)
-    found = list(_opened(path, path, options, named.unread))
+    found = list(_opened(path, path, options, named.unread, set()))
     uses = Counter(stem for stem, _, _ in found)
     for stem, file, contents in found:
         prefix = stem if uses[stem] == 1 else file
@@ -57,37 +60,51 @@ def lone(members: Members) -> Source:
 
 
 def _opened(
-    root: Path, folder: Path, options: RawOptions, unread: dict[str, str]
+    root: Path, folder: Path, options: RawOptions, unread: dict[str, str], taken: set[Path]
 ) -> Iterator[tuple[str, str, Contents]]:
-    """Each file or sharded model: its name without and with the suffix, and what it holds."""
+    """Each file or sharded model: its name without and with the suffix, and what it holds.
+
+    `taken` gathers the files that are read as parts of another.
+    """
     with reading(folder):
         entries = sorted(folder.iterdir(), key=lambda entry: trees.natural_key(entry.name))
     indices = [entry for entry in entries if shards.is_index(entry)]
-    taken: set[Path] = set()
+    taken |= _external_data(entries)
     for entry in (*indices, *(each for each in entries if each not in indices)):
         name = entry.relative_to(root).as_posix()
         stem = name.removesuffix(entry.suffix)
         try:
             if entry in taken:
                 continue
-            if why := _why_not_read(entry, folder, options, indices):
+            if entry not in indices and (why := _why_not_read(root, entry, options)):
                 unread[name] = why
             elif (suffix := formats.format_of(entry)) is None and entry.is_dir():
-                yield from _opened(root, entry, options, unread)
+                yield from _opened(root, entry, options, unread, taken)
             elif model := _model(entry, suffix, indices):
                 taken.update(model.files)
                 stem = name.removesuffix(entry.name) + model.name
                 yield stem, name, typed(model.members, entry, ".json", options, False)
             else:
-                yield (
-                    stem,
-                    name,
-                    unwrapped(open_path(entry, options, strict=False, whole_model=False)),
-                )
+                contents = open_path(entry, options, strict=False, whole_model=False)
+                yield stem, name, unwrapped(contents)
         except NeedsPickleError:
             unread[name] = "needs pickle"
         except TensorPrintError as error:
-            yield stem, name, Unopened(error)
+            if entry.suffix.lower() in _TEXT_SUFFIXES and entry not in indices:
+                with reading(entry):
+                    unread[name] = reason_for_file(entry, "text that is not one tensor")
+            else:
+                yield stem, name, Unopened(error)
+
+
+def _external_data(entries: list[Path]) -> set[Path]:
+    files: set[Path] = set()
+    for model in (entry for entry in entries if entry.suffix.lower() == ".onnx"):
+        from tensorprint.sources.readers.onnx import external_files
+
+        with suppress(TensorPrintError):  # It is reported when the model itself is opened.
+            files |= external_files(model) - {model}
+    return files
 
 
 def _model(entry: Path, suffix: str | None, indices: list[Path]) -> shards.Model | None:
@@ -96,17 +113,18 @@ def _model(entry: Path, suffix: str | None, indices: list[Path]) -> shards.Model
     return shards.model_around(entry, ()) if suffix in formats.SHARDED else None
 
 
-def _why_not_read(
-    entry: Path, folder: Path, options: RawOptions, indices: list[Path]
-) -> str | None:
-    if entry.name.startswith("."):
-        return "hidden"
+def _why_not_read(root: Path, entry: Path, options: RawOptions) -> str | None:
     if entry.is_dir():
-        return "a link back up" if folder.resolve().is_relative_to(entry.resolve()) else None
+        target = entry.resolve()
+        if entry.parent.resolve().is_relative_to(target):
+            # What lies inside the root is read under its own name.
+            return NOT_TENSORS if target.is_relative_to(root.resolve()) else "a link back up"
+        return NOT_TENSORS if entry.name.startswith(".") or entry.name == "__MACOSX" else None
+    if is_document(entry.name):
+        return NOT_TENSORS
     suffix = entry.suffix.lower()
-    is_raw = suffix in suffixes.RAW or (options.shape is not None and suffix not in suffixes.TEXT)
-    if entry in indices or is_raw or (suffix in suffixes.READERS and suffix != ".json"):
+    if suffix in (*suffixes.TENSOR_FILES, *_TEXT_SUFFIXES):
         return None
     if not entry.is_file():
         return "not a regular file"
-    return None if formats.signed_format(entry) else NO_FORMAT
+    return None if options.shape is not None or formats.signed_format(entry) else NO_FORMAT

@@ -1,5 +1,6 @@
 """The datasets of an HDF5 file. Links to other files are not followed."""
 
+import math
 import posixpath
 import sys
 from collections.abc import Iterator
@@ -32,18 +33,28 @@ def read(path: Path) -> Members:
                 members[name] = _member(stamp, node, label)
             elif (first := groups.setdefault(node.id, name)) != name:  # It is entered only once.
                 aliases[name] = first
-            if isinstance(link, h5py.HardLink) and len(file[name].attrs):
-                members.unread |= ATTRIBUTES
+            if isinstance(link, h5py.HardLink):
+                _add_attributes(members, name, file[name].attrs)
 
         groups: dict[Any, str] = {}
         file.visititems_links(visit)
-        members.unread |= ATTRIBUTES if len(file.attrs) else {}
+        _add_attributes(members, "", file.attrs)
     for name, target in aliases.items():
         if target in members:
             members[name] = members[target]
         else:
             members.unread[name] = "a link, and not to a dataset"
     return members
+
+
+def _add_attributes(members: Members, owner: str, attributes: Any) -> None:
+    """An array of floats is data, named `owner@key`. The rest describe the data."""
+    for key in attributes:
+        header = attributes.get_id(key)
+        if header.dtype.kind in "fc" and math.prod(header.shape or ()) > 1:
+            members[f"{owner}@{key}"] = as_source(attributes[key])
+        else:
+            members.unread |= ATTRIBUTES
 
 
 @contextmanager

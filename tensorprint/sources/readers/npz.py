@@ -8,7 +8,8 @@ import threading
 import zipfile
 import zlib
 from collections import OrderedDict
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import IO, Any
 
@@ -17,7 +18,7 @@ import numpy as np
 from tensorprint.dtypes import Array, parse_dtype
 from tensorprint.errors import BadFileError
 from tensorprint.sources.base import Source
-from tensorprint.sources.readers import npy
+from tensorprint.sources.readers import npy, unread
 from tensorprint.sources.readers.files import Members, reading, trailing
 from tensorprint.sources.readers.stored import FileStore, ReadBytes, Store, check_fits
 from tensorprint.sources.views import Masked, Retyped
@@ -38,7 +39,9 @@ def read(path: Path) -> Members:
             if entry.is_dir() or name.startswith("__MACOSX/") or name == DUMP_MANIFEST:
                 continue
             if name == entry.filename:
-                members.unread[name] = "not .npy"
+                with archive.open(entry) as other:
+                    start = other.read(unread.LONGEST_PROSE + 1)
+                members.unread[name] = unread.reason_for(name, start, "not .npy")
                 continue
             if name in members:
                 raise BadFileError(f"{path} has two members named {name!r}; write it again")
@@ -92,9 +95,47 @@ def _store(path: Path, file: IO[bytes], entry: zipfile.ZipInfo, label: str) -> S
     stored = FileStore(path, start)
     if entry.compress_type == zipfile.ZIP_STORED:
         check_fits(label, entry.file_size, entry.compress_size)
-        return stored
+        return _Checksummed(stored, entry, label)
     check_fits(label, entry.file_size, entry.compress_size * _MAX_DEFLATE_RATIO)
     return _Deflated(stored, entry, label)
+
+
+class _Checksummed:
+    """A member that is not compressed. Its checksum is verified once as much as all of it has been read."""
+
+    is_plain_file, grain = True, 0
+    _lock = threading.Lock()  # On the class, so that a member can be sent to a worker.
+
+    def __init__(self, stored: FileStore, entry: zipfile.ZipInfo, label: str) -> None:
+        self._stored, self._size, self._wanted = stored, entry.file_size, entry.CRC
+        self._label = label
+        self._bytes_read = self._summed_up_to = self._checksum = 0
+
+    @contextmanager
+    def opened(self) -> Iterator[ReadBytes]:
+        with self._stored.opened() as read_unchecked:
+
+            def read(offset: int, size: int) -> Array:
+                data = read_unchecked(offset, size)
+                with self._lock:
+                    self._bytes_read += size
+                    if offset <= self._summed_up_to < offset + size:
+                        self._add(data[self._summed_up_to - offset :])
+                    if self._bytes_read >= self._size:
+                        self._verify(read_unchecked)
+                return data
+
+            yield read
+
+    def _add(self, data: Array) -> None:
+        self._checksum = zlib.crc32(data.data, self._checksum)
+        self._summed_up_to += data.size
+
+    def _verify(self, read: ReadBytes) -> None:
+        while (left := self._size - self._summed_up_to) > 0:  # what was read out of order
+            self._add(read(self._summed_up_to, min(left, _PAGE)))
+        if self._checksum != self._wanted:
+            raise BadFileError(f"{self._label} fails its checksum; it is damaged")
 
 
 class _Deflated:

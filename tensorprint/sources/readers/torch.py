@@ -15,28 +15,12 @@ from tensorprint.errors import BadFileError, BadValueError, NeedsPickleError
 from tensorprint.sources.base import ArraySource, Source
 from tensorprint.sources.readers.files import Members, Refused, library, trailing
 from tensorprint.sources.readers.npz import data_start
+from tensorprint.sources.readers.pickled import Inert, data_in
 from tensorprint.sources.readers.stored import FileStore, StoredSource
+from tensorprint.sources.readers.unread import NOT_TENSORS
 from tensorprint.sources.resolve import as_leaf_source, is_tensor
 
 _LARGE = 2**25  # bytes of file from which it is read in parts
-
-
-class _Inert:
-    """Stands in for a class or function that a file names. Nothing is imported, and nothing runs."""
-
-    arguments: object = None
-    state: object = None
-
-    def __new__(cls, *arguments: object) -> _Inert:
-        made = super().__new__(cls)
-        made.arguments = arguments
-        return made
-
-    def __setstate__(self, state: object) -> None:
-        self.state = state
-
-    def __repr__(self) -> str:
-        return f"<{type(self).__name__}>"
 
 
 def read(path: Path) -> Members:
@@ -64,7 +48,7 @@ def _load(path: Path, device: str, *, mapped: bool) -> tuple[dict[str, Any], dic
             warnings.simplefilter("ignore")
             is_zip = file.peek(2).startswith(b"PK")
             foreign = torch.serialization.get_unsafe_globals_in_checkpoint(path) if is_zip else []
-            with torch.serialization.safe_globals([(type(n, (_Inert,), {}), n) for n in foreign]):
+            with torch.serialization.safe_globals([(type(n, (Inert,), {}), n) for n in foreign]):
                 loaded = torch.load(
                     path if is_zip else file, weights_only=True, mmap=mapped, map_location=device
                 )
@@ -75,33 +59,21 @@ def _load(path: Path, device: str, *, mapped: bool) -> tuple[dict[str, Any], dic
     is_tree = trees.children(loaded, is_tensor) is not None
     leaves: dict[str, Any] = {}
     for name, leaf in (trees.leaves(loaded, is_tensor) if is_tree else {"tensor": loaded}).items():
-        if issubclass(kind := leaf if isinstance(leaf, type) else type(leaf), _Inert):
-            unread[name] = f"needs pickle for {kind.__name__}"
-            leaves |= _tensors_in(leaf, name, set())
+        if isinstance(leaf, Inert):
+            found, is_rest_plain = data_in(leaf, name, set())
+            leaves |= found
+            if name not in found:
+                reason = f"needs pickle for {type(leaf).__name__}"
+                unread[name] = NOT_TENSORS if is_rest_plain else reason
+        elif isinstance(leaf, type) and issubclass(leaf, Inert):
+            unread[name] = NOT_TENSORS
         else:
             leaves[name] = leaf
-    if isinstance(loaded, _Inert):  # Such as a whole model.
+    if isinstance(loaded, Inert) and "tensor" not in leaves:  # Such as a whole model.
         raise _needs_pickle(path, type(loaded).__name__)
     if foreign and not any(map(is_tensor, leaves.values())):
         raise _needs_pickle(path, min(foreign))
     return leaves, unread
-
-
-def _tensors_in(foreign: Any, name: str, seen: set[int]) -> dict[str, Any]:
-    seen.add(id(foreign))
-    state: dict[Any, Any] = (
-        foreign.state if isinstance(foreign.state, dict) else {"state": foreign.state}
-    )
-    found = {}
-    for key, leaf in trees.leaves(
-        {**dict(enumerate(foreign.arguments or ())), **state}, is_tensor
-    ).items():
-        path = name + "." * (not key.startswith("[")) + key
-        if is_tensor(leaf):
-            found[path] = leaf
-        elif isinstance(leaf, _Inert) and id(leaf) not in seen:
-            found |= _tensors_in(leaf, path, seen)
-    return found
 
 
 def _needs_pickle(path: Path, wanted: str | None) -> BadFileError:
@@ -130,7 +102,7 @@ def _placed_tensors(path: Path) -> dict[str, Any]:
     ghosts = {
         name: ghost
         for name, ghost in leaves.items()
-        if is_tensor(ghost) and str(ghost.layout) == "torch.strided"
+        if str(getattr(ghost, "layout", None)) == "torch.strided"
     }
     storages = (ghost.untyped_storage() for ghost in ghosts.values())
     places = {

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from tensorprint.sources.base import Source
+from tensorprint.sources.readers import unread
 from tensorprint.sources.readers.files import (
     ATTRIBUTES,
     Contents,
@@ -50,7 +51,8 @@ def read(path: Path) -> Contents:
         members.unread |= ATTRIBUTES if any(node.attrs for node in (group, *nodes.values())) else {}
         for entry in (path / group.path).glob("*"):
             if entry.name not in (*nodes, *_OWN_FILES):
-                members.unread[entry.relative_to(path).as_posix()] = "not zarr's"
+                name = entry.relative_to(path).as_posix()
+                members.unread[name] = unread.reason_for_file(entry, "not zarr's")
     return members
 
 
