@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from typing import NamedTuple
 
@@ -9,9 +10,9 @@ from tensorprint.sources.text import prefixes, words
 
 _GLANCE = prefixes.LONGEST + 100  # characters that tell a row; reading it checks the rest
 _GAP = r'[\s,;"]'
-_ROW = re.compile(
-    rf"(|.*?[\s:=\]|>])({_GAP}*{words.NUMBER}(?:{_GAP}+{words.NUMBER})*{_GAP}*)", re.ASCII
-)
+_FIELD = re.compile(rf'(?:{prefixes.TIME}|[^\s,;"])+', re.ASCII)
+_NUMBER = re.compile(words.NUMBER, re.ASCII)
+_JOINED = re.compile(rf"(.*(?:[=\]|>]|(?<!\d):)){words.NUMBER}", re.ASCII)  # as in "out=1.5"
 # What sheets and simulators write where a value is missing.
 _MISSING = r"(?i:#[a-z/0]+[!?]|#?n/?a|null|none|[-?*#]{2,}|x{2,}|\?|\.\.\.|…)"
 _LIKE_A_VALUE = re.compile(
@@ -21,7 +22,7 @@ _LIKE_A_VALUE = re.compile(
 _COMMENT = re.compile(rf"\s*(?!{_MISSING}(?:{_GAP}|$))#")
 _EMPTY = re.compile(rf"{_GAP}*")
 _TIME = re.compile(rf"\[?\s*(?:{prefixes.TIME})", re.ASCII)
-INDEX = re.compile(r"(?<![\w.:])(\d+)(\]?[ \t]*[:=]|\])$")  # as in "row 3:" and "out[3] ="
+INDEX = re.compile(r"(?<![\w.:@])(?<!@ )(\d+)(\]?[ \t]*[:=]|\])$")  # as in "row 3:" and "out[3] ="
 DESCRIBES = re.compile(r"(?i)(?:shape|size|dims|strides?)\W{0,4}$")
 _A_NAME = re.compile(r"[-xXzZ](?:[\s:=]|$)")
 
@@ -38,19 +39,23 @@ def is_idle(line: str) -> bool:
 
 def row_of(line: str) -> Row | None:
     start = line if len(line) <= _GLANCE else re.sub(r"(?<![^\s,;])[^\s,;]*$", "", line[:_GLANCE])
-    match = _ROW.fullmatch(start)
-    if match is None or is_idle(line) or DESCRIBES.search(label := match[1].rstrip()):
+    fields = list(_FIELD.finditer(start))
+    count = len(list(itertools.takewhile(lambda field: _NUMBER.fullmatch(field[0]), fields[::-1])))
+    label = ""
+    if count < len(fields):
+        last = fields[-count - 1]
+        label = start[: last.end()]
+        if joined := _JOINED.fullmatch(last[0]):
+            label, count = start[: last.start()] + joined[1], count + 1
+        elif not start[last.end() : last.end() + 1].isspace():
+            return None  # It is a cell of a sheet.
+    if not count or is_idle(line) or DESCRIBES.search(label):
         return None
-    if clock := re.search(r"\d:\d\d?:$", label):  # Its seconds are no value.
-        after = re.match(r"\d+(?:[.,]\d+)?", line[clock.end() :])
-        label = line[: clock.end() + (after.end() if after else 0)]
-        if _EMPTY.fullmatch(start[len(label) :]):
-            return None
     name = label.lstrip()
     is_exempt = _TIME.match(name) or INDEX.match(name.lstrip("[")) or _A_NAME.match(name)
     if (_LIKE_A_VALUE.match(name) and not is_exempt) or words.ELLIPSIS.match(name):
         return None  # It is a damaged row, whose first values must not be taken for a label.
-    return Row(label, len(re.findall(r'[^\s,;"]+', start[len(label) :])) == 1)
+    return Row(label, count == 1)
 
 
 def is_damaged_row(line: str, delimiter: str | None, width: int | None) -> bool:

@@ -13,7 +13,8 @@ _MARKS = "[{(<"
 _MARK = re.compile(f"[{re.escape(_MARKS)}]")
 _ITEM = rf"(?:\(?{words.NUMBER}(?:[\s,)\]}}]|$)|\.\.\.|null|None|--[\s,\]])"
 _LIST = re.compile(rf"[\[{{](?:[\s\[{{]|/\*[^*\n]*\*/)*(?:{_ITEM}|\]|(?<=\{{\{{)\}})", re.ASCII)
-_TAG = re.compile(rf"\[ *(?:(?:{prefixes.TIME})|[\d,]+\] ?[:<=]| \])", re.ASCII)
+_TAG = re.compile(rf"\[ *(?:(?:{prefixes.TIME})|[\d,]+\] ?[:<=]|\d+\] +[\w+-]| \])", re.ASCII)
+_OF_STRINGS = re.compile(r'\[[\s\[]*"')
 _HEADING = re.compile(own.HEADING)
 _CALLED = re.compile(r"(?<![\w.])(?:[\w.]*(?:[aA]rray|[tT]ensor|matrix)|np\.[a-z]+\d*)$")
 _ARGUMENT = re.compile(rf"\(\s*(?:\[|{words.NUMBER}\s*[,)]|{words.NUMBER} *[+-])", re.ASCII)
@@ -22,7 +23,7 @@ _XLA_VALUE = re.compile(
     rf"\[\](?:\{{\}})? +(?:constant\(|\(?{words.NUMBER})|\[[\d,]+\](?:\{{[^}}\n]*\}})?\s+(?:constant\()?\{{"
 )
 _LONGEST_NAME = 64  # characters before a bracket that tell what it opens
-_LEFT_OPEN = re.compile(r"(?:\(|[\[{]+)[ \t]*\n")
+_LEFT_OPEN = re.compile(rf"(?:\(|[\[{{]+)[ \t]*(?:\n.{{0,{prefixes.LONGEST}}}){{1,{MAX_RANK}}}")
 _RUN = re.compile(r"[\[{][\s\[{]*")
 
 
@@ -44,9 +45,9 @@ def first_opening(text: str) -> Opening | None:
 def _opening(text: str, at: int) -> Opening | None:
     before = text[max(0, at - _LONGEST_NAME) : at].rpartition("\n")[2]
     start = at
-    if _LEFT_OPEN.match(text, at):  # What it opens is behind the next lines' prefixes.
+    if ahead := _LEFT_OPEN.match(text, at):  # What it opens is behind the next lines' prefixes.
         head = text[max(0, at - prefixes.LONGEST) : at].rpartition("\n")[2]
-        text, at = prefixes.stripped(text[at : at + MAX_RANK * prefixes.LONGEST], head), 0
+        text, at = prefixes.stripped(ahead[0], head), 0
     if text[at] == "<":
         return Opening("dense", start - len("dense")) if before.endswith("dense") else None
     if text[at] == "(":
@@ -58,6 +59,8 @@ def _opening(text: str, at: int) -> Opening | None:
             return Opening("own", heading.start())
     if _XLA_VALUE.match(text, at) and (name := _XLA_TYPE.search(before)):
         return Opening("xla", start - len(name[0]))
+    if start == 0 and _OF_STRINGS.match(text):  # It is JSON, and is refused for what it holds.
+        return Opening("bare", 0)
     if not _LIST.match(text, at) or _TAG.match(text, at):
         return None
     is_subscript = re.search(r"[\w\])]$", before)

@@ -95,7 +95,8 @@ def _plain(text: str) -> str:
 
 def _opened(text: str, opening: Opening) -> tuple[Found, Array | None, tuple[int, ...] | None]:
     """The tensor; its values, if they were bytes; and its axes, if it is drawn in another order."""
-    above, _, head = text[: opening.start].rpartition("\n")
+    above = text[: opening.start]
+    head = above.rpartition("\n")[2]
     line = text.count("\n", 0, opening.start) + 1
     if re.match(r'\s*\{\s*"', text):
         raise refusal(line, "this list is one part of a JSON object; keep the list alone")
@@ -112,5 +113,6 @@ def _opened(text: str, opening: Opening) -> tuple[Found, Array | None, tuple[int
     if other := first_opening(found.rest):
         raise words.several(line, last + found.rest.count("\n", 0, other.start))
     rows.check_none(above, 1, line)
-    rows.check_none(found.rest.partition("\n")[2], last + 1, line)
+    rows.check_none(found.rest, last, line)
+    rows.check_outnumbered(f"{above}\n{found.rest}", found)
     return found, values, axes

@@ -12,7 +12,7 @@ _MOST_WORDS = 24
 # another rank's or another tensor's lines must not pass for this one's.
 TIME = (
     r"(?:\d{2,4}[-/.]\d\d[-/.]\d{2,4}[T ,_]{1,2}|(?<=[IWEF])\d{4} )?\d\d?:\d\d:\d\d(?:[.,]\d+)?"
-    r"|(?<![\w.])\d+(?:\.\d+)? ?[fpnum]?s\b"
+    r"|(?<![\w.])\d+(?:\.\d+)? ?[fpnum]?s\b|(?<=@)\d+|(?<=@ )\d+"
 )
 _PARTS = re.compile(rf"({TIME})|([ \t]+)|(\w+?(?=\d{{4}} )|\w+|.)", re.ASCII)
 _WORD = re.compile(rf"[ \t]*(?:{TIME}|\S)+", re.ASCII)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -10,6 +11,9 @@ from tensorprint.dtypes import Array
 from tensorprint.errors import BadValueError
 from tensorprint.sources.text import fields, lines, nesting, prefixes, words
 from tensorprint.sources.text.words import Found, quoted, refusal
+
+_FRACTION = re.compile(r"(?<![\w.])\d+\.\d+(?![\d.])")
+_FEW_REMARKS = 16  # Any log may give so many timings and settings.
 
 
 class _End(NamedTuple):
@@ -46,7 +50,10 @@ def table(text: str) -> tuple[Found, Array | None]:
         _check_others(every, side, first.label, delimiter, shape[1])
     if delimiter is not None:
         _check_header(every[first.place - 1] if first.place else "", rows, delimiter, first.place)
-    return Found(cells, tuple(length for length in shape if length != 1), ""), floats
+        _check_footer(every[last.place + 1 : last.place + 2], delimiter, shape[1], last.place + 2)
+    found = Found(cells, tuple(length for length in shape if length != 1), "")
+    check_outnumbered("\n".join(every[: first.place] + every[last.place + 1 :]), found)
+    return found, floats
 
 
 def check_none(text: str, line: int, tensor_line: int) -> None:
@@ -56,11 +63,22 @@ def check_none(text: str, line: int, tensor_line: int) -> None:
         raise words.several(tensor_line, line + stray.place)
 
 
+def check_outnumbered(others: str, found: Found) -> None:
+    """If most of a text's values lie in its other lines, the tensor is not what it is about."""
+    count = len(_FRACTION.findall(re.sub(prefixes.TIME, "", others)))
+    if count > max(math.prod(found.shape), _FEW_REMARKS):
+        raise refusal(
+            found.cells.line,
+            f"a tensor starts here, but {count} fractions in other lines would be left out;"
+            " keep only the lines that are meant",
+        )
+
+
 def _end(every: list[str], places: range) -> _End | None:
     """The first row. One number after words of its own, as in "seed: 42", is a remark."""
     for place in places:
         if row := lines.row_of(every[place]):
-            is_remark = row.is_single and row.label
+            is_remark = row.is_single and bool(row.label)
             neighbour = place + places.step
             if is_remark and neighbour in places and (other := lines.row_of(every[neighbour])):
                 is_remark = not re.fullmatch(_label_pattern(row.label), other.label)
@@ -86,6 +104,10 @@ def _unlabelled(rows: list[str], first: _End) -> list[str]:
             indices += [(int(index[-18:]), line + nth) for index in match.groups()]
         elif lines.is_idle(prefixes.stripped(f"\n{row}", first.label)):
             kept.append("")
+        elif (plain := lines.row_of(row)) and not plain.label:
+            raise refusal(
+                line, f"{quoted(first.label)} is not a number, nor a prefix of line {line + nth}"
+            )
         else:
             raise refusal(
                 line + nth,
@@ -125,6 +147,14 @@ def _check_others(
         width = None  # Only the nearest line could continue the rows.
 
 
+def _check_footer(following: list[str], delimiter: str, width: int, line: int) -> None:
+    for cells in (each.split(delimiter) for each in following if not lines.is_idle(each)):
+        if len(cells) == width > 1 and all(cells):
+            raise refusal(
+                line, f"{quoted(cells[0])} is not a number, and its line continues the rows"
+            )
+
+
 def _check_header(header: str, rows: list[str], delimiter: str, line: int) -> None:
     """pandas writes an index and column numbers, which look like values."""
     names, first = header.split(delimiter), rows[0].split(delimiter)
@@ -132,6 +162,10 @@ def _check_header(header: str, rows: list[str], delimiter: str, line: int) -> No
         raise refusal(
             line, "the first column has no heading, so it may be an index; drop it, or give it one"
         )
+    if len(names) == len(first):
+        for name, cell in zip(names, first, strict=True):
+            if all(names) and not cell.strip():
+                raise refusal(line, f"the column {quoted(name)} is empty; write nan for no value")
     are_numbered = len(first) > 1 and all(each == str(n) for n, each in enumerate(first))
     if are_numbered and len(rows) > 1 and not header and rows[1].count(".") == len(first):
         raise refusal(

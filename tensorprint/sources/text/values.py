@@ -17,6 +17,7 @@ from tensorprint.sources.text import words
 from tensorprint.sources.text.words import Cells, quoted, refusal
 
 _EXACT_BELOW = 2**53  # float64 holds every integer up to here
+_PIECE = 2**15  # characters
 _LONGEST_WORD = 2500  # characters: the exact decimals of both parts of any complex128
 _ZEROS_TO_UNDERFLOW = "0" * 200  # With fewer, it takes an exponent of three digits.
 _NUMBER, _HEX, _HEX_FLOAT, _INTEGER, _COMPLEX = (
@@ -41,6 +42,19 @@ def plain_table(lines: list[str], delimiter: str | None = None) -> Array | None:
     return table
 
 
+def _plain_run(line: str) -> Array | None:
+    """In pieces, since NumPy copies a line at four bytes a character."""
+    runs, start = [], 0
+    while start < len(line):
+        end = line.find(" ", start + _PIECE) + 1 or len(line)
+        piece, start = line[start:end], end
+        if not piece.isspace():
+            if (run := plain_table([piece])) is None:
+                return None
+            runs.append(run[0])
+    return np.concatenate(runs)
+
+
 def values_of(cells: Cells, dtype: DType | None, floats: Array | None = None) -> Array:
     """Flat, as `dtype` or else the widest type of their kind. `floats` is their `plain_table`."""
     text = cells.text
@@ -51,7 +65,7 @@ def values_of(cells: Cells, dtype: DType | None, floats: Array | None = None) ->
         raise BadValueError(f"text is read as numbers, not as {described.name}; name a number type")
     is_long = described and described.format and described.format.bits > 64
     if floats is None and not is_long:
-        floats = plain_table([text.replace("\n", " ")])
+        floats = _plain_run(text.replace("\n", " "))
     with np.errstate(all="ignore"):
         quick = None if floats is None or is_long else _quickly(cells, floats.ravel(), dtype)
         return _word_by_word(cells, dtype) if quick is None else quick
