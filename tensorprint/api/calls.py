@@ -12,19 +12,23 @@ import numpy as np
 
 from tensorprint.config import TensorPrintConfig, resolve
 from tensorprint.errors import BadTypeError
+from tensorprint.sources.float_mode import in_standard_mode
 
 _WRITE_SIZE = 2**16
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def untraced(function: _Function) -> _Function:
-    """Keep np.seterr out of a public function, and torch.compile, which would rewrite its NumPy calls."""
+    """Keep the caller's settings out of a public function.
+
+    They are np.seterr, flush-to-zero, and torch.compile, which would rewrite its NumPy calls.
+    """
     disabled: list[Callable[..., Any]] = []
 
     def quiet(*args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
         with np.errstate(all="ignore"):
-            return function(*args, **kwargs)
+            return in_standard_mode(function, *args, **kwargs)
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import ctypes
 import math
 import os
 import re
+import struct
 import subprocess
+import sys
 import tempfile
 from typing import Any, NamedTuple
 
@@ -14,14 +17,25 @@ import gdb
 COMMAND = ["tensorprint"]
 MOST_BYTES = 2**32  # A larger size comes from a variable that was never set.
 READ_SIZE = 2**24
-# Kernels keep narrow floats in classes of their own, which are known by name.
+# Kernels keep narrow floats in classes and typedefs of their own, which are known by their whole
+# name, less its namespace. A bare float8_e4m3 is not among them: libraries differ on what it is.
+VENDOR = r"(__)?(nv_|hip_|rocblas_|ggml_|npy_|cl_|mkl_|ml)?"
 WRAPPERS = {
     r"bfloat16|bf16|bhalf": "bfloat16",
-    r"e4m3.*fnuz": "float8_e4m3fnuz",
-    r"e5m2.*fnuz": "float8_e5m2fnuz",
-    r"e4m3": "float8_e4m3fn",
-    r"e5m2": "float8_e5m2",
-    r"(\b|_)half(_t)?$|float16|fp16": "float16",
+    r"half|float16|fp16": "float16",
+    r"(fp8_|float8_?|float_)?e4m3_?fnuz": "float8_e4m3fnuz",
+    r"(fp8_|float8_?|float_)?e5m2_?fnuz": "float8_e5m2fnuz",
+    r"(fp8_|float8_?|float_)?e4m3fn|(fp8_|float_)e4m3": "float8_e4m3fn",
+    r"(fp8_|float8_?|float_)?e5m2": "float8_e5m2",
+}
+# Neither a name nor a size fixes a format: 16 bytes may be x87's, IEEE's or a pair of doubles.
+# So gdb decodes this number from the bytes that each of our types has for it.
+PROBE = -1.2509765625
+PROBE_BYTES = {
+    "float16": struct.pack("=e", PROBE),
+    "float32": struct.pack("=f", PROBE),
+    "float64": struct.pack("=d", PROBE),
+    f"float{8 * ctypes.sizeof(ctypes.c_longdouble)}": bytes(ctypes.c_longdouble(PROBE)),
 }
 OPERATORS = "+-*/%&|^<>=?:.,("
 
@@ -40,7 +54,7 @@ def buffer_of(expression: str) -> Buffer:
         value = value.referenced_value()
     kind, length = value.type.strip_typedefs(), None
     tag = kind.unqualified().tag or ""
-    if re.match(r"std::(__\w+::)?vector<(?!bool,)", tag):
+    if re.fullmatch(r"std::(__\w+::)?vector<(?!bool,).*>", tag):
         is_libcxx = re.match(r"std::__(1|ndk1)::", tag)
         ends = (
             [value[end] for end in ("__begin_", "__end_")]
@@ -52,6 +66,8 @@ def buffer_of(expression: str) -> Buffer:
         address, target = int(value), kind.target()
     elif (array := as_array(kind)) and value.address is not None:
         address, (target, length) = int(value.address), array
+        if kind.code == gdb.TYPE_CODE_ARRAY and not length:
+            length = None  # As in `float data[]`: the type does not say.
     else:
         raise gdb.GdbError(
             f"{expression} is {value.type}; give a pointer, or an array, std::array or"
@@ -67,29 +83,57 @@ def buffer_of(expression: str) -> Buffer:
 def as_array(kind: Any) -> tuple[Any, int] | None:
     kind = kind.strip_typedefs().unqualified()
     if kind.code == gdb.TYPE_CODE_ARRAY:
-        return kind.target(), kind.range()[1] + 1
-    if re.match(r"std::(__\w+::)?array<", kind.tag or ""):
-        return kind.template_argument(0), kind.sizeof // kind.template_argument(0).sizeof
+        # Not from its range, which gives an array of no stated length one element.
+        return kind.target(), kind.sizeof // max(kind.target().sizeof, 1)
+    if re.fullmatch(r"std::(__\w+::)?array<.*>", kind.tag or ""):
+        return kind.template_argument(0), int(kind.template_argument(1))
     return None
 
 
 def dtype_of(element: Any) -> str:
-    plain = element.strip_typedefs().unqualified()
-    bits, names = 8 * plain.sizeof, f"{element.unqualified()}\n{plain}".lower()
-    if plain.code == gdb.TYPE_CODE_COMPLEX or re.match(
-        r"std::(__\w+::)?complex<(float|double)>", str(plain)
-    ):
-        return f"complex{bits}"
-    for pattern, dtype in WRAPPERS.items():
-        if re.search(pattern, names, re.MULTILINE) and bits == bits_of(dtype):
-            return dtype
-    if plain.code == gdb.TYPE_CODE_BOOL:
-        return "bool"
-    if plain.code == gdb.TYPE_CODE_FLT:
-        return f"float{bits}"
-    if plain.code in (gdb.TYPE_CODE_INT, gdb.TYPE_CODE_CHAR, gdb.TYPE_CODE_ENUM):
-        return f"{'' if gdb.Value(-1).cast(plain) < 0 else 'u'}int{bits}"
+    if dtype := known_dtype(element):
+        return dtype
     raise gdb.GdbError(f"{element} is no number type that tensorprint knows; pass --dtype")
+
+
+def known_dtype(element: Any) -> str | None:
+    plain = element.strip_typedefs().unqualified()
+    bits = 8 * plain.sizeof
+    if plain.code == gdb.TYPE_CODE_FLT:
+        if plain.name == "__bf16":  # An older gdb decodes it as float16.
+            return "bfloat16"
+        probe = PROBE_BYTES.get(f"float{bits}")
+        return f"float{bits}" if probe and float(gdb.Value(probe, plain)) == PROBE else None
+    is_class = re.fullmatch(r"std::(__\w+::)?complex<.*>", plain.tag or "")
+    if plain.code == gdb.TYPE_CODE_COMPLEX or is_class:
+        part = plain.template_argument(0) if is_class else plain.target()
+        return f"complex{bits}" if known_dtype(part) == f"float{bits // 2}" else None
+    for name in names_of(element):
+        for pattern, dtype in WRAPPERS.items():
+            if re.fullmatch(rf"(\w+::)*{VENDOR}({pattern})(_t|_raw)?", name.lower()):
+                return dtype if bits == bits_of(dtype) else integer_dtype(plain)
+    return integer_dtype(plain)
+
+
+def names_of(kind: Any) -> list[str]:
+    """Through its typedefs, innermost first: `typedef bfloat16 half` is a bfloat16."""
+    inner = names_of(kind.target()) if kind.code == gdb.TYPE_CODE_TYPEDEF else []
+    return [*inner, (kind.name or "").replace("(anonymous namespace)::", "")]
+
+
+def integer_dtype(plain: Any) -> str | None:
+    if plain.code == gdb.TYPE_CODE_BOOL:
+        return "bool" if plain.sizeof == 1 else None
+    is_integer = plain.code in (gdb.TYPE_CODE_INT, gdb.TYPE_CODE_CHAR, gdb.TYPE_CODE_ENUM)
+    if not is_integer or plain.sizeof not in (1, 2, 4, 8) or "_BitInt" in str(plain):
+        return None
+    return f"{'' if gdb.Value(-1).cast(plain) < 0 else 'u'}int{8 * plain.sizeof}"
+
+
+def check_byte_order() -> None:
+    whole = gdb.Value(1).type
+    if int(gdb.Value((1).to_bytes(whole.sizeof, sys.byteorder), whole)) != 1:
+        raise gdb.GdbError("the target's byte order is not this machine's, which is not supported")
 
 
 def bits_of(dtype: str) -> int:
@@ -174,6 +218,7 @@ def fetch(buffer: Buffer, size: int, path: str) -> None:
 
 
 def run(line: str, subcommand: str, count: int) -> None:
+    check_byte_order()
     buffers, shape, flags = parsed(line, count)
     given = taken(flags, "--dtype")
     wanted = [given, taken(flags, "--expected-dtype") or given][:count]

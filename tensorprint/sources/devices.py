@@ -52,16 +52,20 @@ class Device:
         xp, bits = self.xp, 64 if self.has_float64 else 32
         whole, real = (getattr(xp, f"{kind}{bits}") for kind in ("int", "float"))
         are_real = [xp.isdtype(each.dtype, "real floating") for each in arrays]
-        flat = [
-            xp.reshape(xp.astype(each, real if is_real else whole), (-1,)).view(whole)
-            for each, is_real in zip(arrays, are_real, strict=True)
+        flat = [xp.reshape(each, (-1,)) for each in arrays]
+        # All travel as int64, also where floats are short: an integer must keep all of its bits.
+        carried = [
+            xp.astype(xp.astype(each, real).view(whole) if is_real else each, xp.int64, copy=False)
+            for each, is_real in zip(flat, are_real, strict=True)
         ]
         parts = np.split(
-            self.get(xp.concat(flat)), np.cumsum([each.shape[0] for each in flat])[:-1]
+            self.get(xp.concat(carried)), np.cumsum([each.shape[0] for each in flat])[:-1]
         )
         return [
             (
-                part.view(f"f{bits // 8}").astype(np.float64) if is_real else part.astype(np.int64)
+                part.astype(f"i{bits // 8}").view(f"f{bits // 8}").astype(np.float64)
+                if is_real
+                else part.astype(np.int64)
             ).reshape(each.shape)
             for part, each, is_real in zip(parts, arrays, are_real, strict=True)
         ]

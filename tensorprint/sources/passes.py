@@ -19,6 +19,7 @@ from tensorprint.nditer import Region, Shape
 from tensorprint.scratch import scratch
 from tensorprint.sources import devices
 from tensorprint.sources.base import ArraySource, Job, Merge, Partial, Reduction, Source, split_mask
+from tensorprint.sources.float_mode import in_standard_mode
 
 TASK_SIZE = 2**20  # 4-byte elements read at a time
 BLOCK_SIZE = 2**18  # elements worked on at a time: smaller ones leave threads fighting for the GIL
@@ -94,7 +95,9 @@ def _run_here(
         return partials[0] if len(partials) == 1 else merge(partials)
 
     count = _thread_count(sources)
-    return work() if count == 1 else merge(_on_threads(work, count))
+    # On each thread, since each has a mode of its own.
+    guarded = functools.partial(in_standard_mode, work)
+    return guarded() if count == 1 else in_standard_mode(merge, _on_threads(guarded, count))
 
 
 def _on_threads(work: Callable[[], Partial], count: int) -> list[Partial]:

@@ -15,6 +15,7 @@ from support import as_floats
 import tensorprint as tp
 from tensorprint.comparison.criteria import Criteria, prepare
 from tensorprint.comparison.fast.screen import surely_passes
+from tensorprint.sources.resolve import as_source
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 TYPES = """bool uint8 int8 uint16 int16 uint32 int32 uint64 int64 float16 bfloat16 float32 float64
@@ -45,6 +46,11 @@ def on_jax(array):
         return jax.numpy.asarray(array)
 
 
+@pytest.fixture(autouse=True)
+def listed_device(monkeypatch):
+    monkeypatch.setattr("tensorprint.sources.adapters.torch._IEEE_DEVICES", {"cuda", "pretend"})
+
+
 @pytest.fixture
 def tiny_blocks(monkeypatch):
     monkeypatch.setattr("tensorprint.sources.devices.BLOCK_SIZE", 32)
@@ -54,7 +60,7 @@ def tiny_blocks(monkeypatch):
 @pytest.fixture(params=["pretend", "no float64", pytest.param("cuda", marks=needs_gpu)])
 def put(request, monkeypatch, tiny_blocks):
     if request.param == "no float64":
-        monkeypatch.setattr("tensorprint.sources.adapters.torch._has_float64", lambda device: False)
+        monkeypatch.setattr("tensorprint.sources.adapters.torch._IEEE_DEVICES", set())
     return on_torch("cuda" if request.param == "cuda" else pretend_gpu.DEVICE)
 
 
@@ -213,3 +219,44 @@ def test_the_cause_is_the_same_and_within_the_budget(bug):
     assert [each.kind for each in there.findings] == [each.kind for each in here.findings]
     assert size < 4e6
     assert waits <= 60
+
+
+def test_a_device_that_is_not_listed_is_not_trusted(monkeypatch):
+    monkeypatch.undo()
+    device = as_source(torch.ones(3).to(pretend_gpu.DEVICE)).on_device()
+    assert not device.has_float64
+    assert not device.keeps_subnormals
+
+
+def test_a_shuffle_across_blocks_is_named_without_float64(monkeypatch):
+    monkeypatch.setattr("tensorprint.sources.adapters.torch._IEEE_DEVICES", set())
+    monkeypatch.setattr("tensorprint.sources.devices.BLOCK_SIZE", 2**17)
+    for seed in range(2):
+        torch.manual_seed(seed)
+        expected = torch.randn(1024, 1024)
+        sides = (x.to(pretend_gpu.DEVICE) for x in (BUGS["shuffle"](expected), expected))
+        assert [each.kind for each in tp.compare(*sides).findings] == ["reordered"]
+
+
+def test_nothing_is_launched_or_copied_during_a_capture(monkeypatch):
+    tensor = torch.ones(128, 128).to(pretend_gpu.DEVICE)
+    kept = tp.dequantize(tensor, np.float32(2))
+    monkeypatch.setattr(torch.pretend, "is_current_stream_capturing", lambda: True, raising=False)
+    with pretend_gpu.traffic() as seen:
+        tp.show(tensor, file=(shown := io.StringIO()))
+        for text in (shown.getvalue(), tp.format_tensor(tensor), tp.format_summary(tensor)):
+            assert "graph is being captured" in text
+        for each in (tensor, kept):
+            with pytest.raises(tp.TensorPrintError, match="graph is being captured"):
+                tp.assert_close(each, np.ones((128, 128), np.float32))
+    assert seen["launches"] == seen["host_waits"] == 0
+
+
+@needs_gpu
+def test_a_cuda_graph_survives_a_print():
+    tensor, graph = torch.ones(4, device="cuda"), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        doubled = tensor * 2
+        assert "CUDA graph is being captured" in tp.format_tensor(doubled)
+    graph.replay()
+    tp.assert_equal(doubled, np.full(4, 2, np.float32))

@@ -108,3 +108,44 @@ def test_chunks_are_compared_on_the_workers(cluster):
     tp.assert_close(stays_on_workers(expected + 0), stays_on_workers(expected))
     comparison = tp.compare(stays_on_workers(actual), stays_on_workers(expected))
     assert (comparison.mismatches, comparison.findings[0].kind) == (12000, "unwritten")
+
+
+def by_hand(value, name):
+    graph = {("load", 0): (np.full, 6, value), (name, 0): (np.copy, ("load", 0))}
+    return da.Array(graph, name, ((6,),), float)
+
+
+@pytest.mark.parametrize("scheduler", ["threads", "cluster"])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda v: da.from_array(np.full(6, v), chunks=2, name="logits"),
+        lambda v: da.from_array(np.full(6, v), chunks=int(2 * v), name="logits"),
+        lambda v: da.from_array(np.full(6, v), chunks=2, name="logits")[::-1] + 0,
+        lambda v: da.ones(6, chunks=2).map_blocks(lambda x: x * v, name="logits"),
+        lambda v: da.from_delayed(dask.delayed(np.full(6, v), name="logits"), (6,), float),
+        lambda v: by_hand(v, f"array {v}"),
+    ],
+)
+def test_arrays_whose_keys_clash_keep_their_own_values(cluster, scheduler, make):
+    with dask.config.set(scheduler=cluster if scheduler == "cluster" else scheduler):
+        result = tp.compare(make(1.0), make(2.0))
+        assert (result.mismatches, result.max_abs_error) == (6, 1)
+        assert (result.worst.actual, result.worst.expected) == (1, 2)
+        tp.assert_equal(make(3.0), make(3.0))
+
+
+def test_a_persisted_array_against_its_own_recipe(cluster):
+    recipe = da.arange(12, chunks=4) + 1
+    tp.assert_equal(recipe, recipe.persist())
+    tp.assert_equal(recipe.persist(), recipe)
+    tp.assert_equal(recipe.persist(), recipe.persist())
+
+
+def test_a_common_ancestor_is_computed_once():
+    calls = []
+    whole = dask.delayed(lambda: calls.append(1) or np.ones(6))()
+    base = da.from_delayed(whole, (6,), float).rechunk(2)
+    with dask.config.set(scheduler="threads"):
+        tp.assert_equal(base + 1, base * 2)
+    assert len(calls) == 1

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import copy
+import functools
 import itertools
 import math
+import uuid
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,6 +19,7 @@ from tensorprint.errors import BadValueError
 from tensorprint.nditer import Region
 from tensorprint.sources import passes
 from tensorprint.sources.base import Absent, Job, Merge, Partial, Source
+from tensorprint.sources.float_mode import in_standard_mode
 
 _MERGE_FAN_IN = 16
 # Their type strings, "<f1" and "<c4", cannot be read back, so they do not survive a trip.
@@ -49,10 +52,19 @@ class _Dask(Source):
 
     def with_values(self, role: str = "the tensor") -> Source:
         """Not for printing: the check would keep Dask from reading only a corner of a chunk."""
-        checked, array = copy.copy(self), self._declared
-        meta = np.empty((0,) * array.ndim, self._array.dtype)
-        checked._array = array.map_blocks(_AsDeclared(array.chunks), meta=meta)
+        checked = copy.copy(self)
+        checked._array = self._checked()
         return checked
+
+    def take_own_keys(self) -> None:
+        """For good, since a cluster may answer a later read with what it holds under an old key."""
+        self._declared = _renamed(self._declared)
+        self._array = self._checked()
+
+    def _checked(self) -> Any:
+        array = self._declared
+        meta = np.empty((0,) * array.ndim, self._array.dtype)
+        return array.map_blocks(_AsDeclared(array.chunks), meta=meta)
 
     @property
     def grain(self) -> None:
@@ -75,16 +87,18 @@ class _Dask(Source):
         can_travel = (isinstance(s, _Dask) or s.portable or s.random_access for s in sources)
         if not self.size or not all(can_travel):
             return None
+        _keep_apart([source for source in sources if isinstance(source, _Dask)])
         edges = [list(itertools.accumulate(sizes, initial=0)) for sizes in self._array.chunks]
         regions = list(
             itertools.product(*([slice(*ends) for ends in itertools.pairwise(e)] for e in edges))
         )
         task = _delayed(_ChunkJob(job, merge, [source.dtype for source in sources]), pure=False)
+        merged = _delayed(functools.partial(in_standard_mode, merge), pure=False)
         columns = [self._pieces(source, regions) for source in sources]
         level = [task(region, *pieces) for region, *pieces in zip(regions, *columns, strict=True)]
         while len(level) > 1:
             groups = range(0, len(level), _MERGE_FAN_IN)
-            level = [_delayed(merge)(level[start : start + _MERGE_FAN_IN]) for start in groups]
+            level = [merged(level[start : start + _MERGE_FAN_IN]) for start in groups]
         result: Partial = level[0].compute()
         return result
 
@@ -94,6 +108,39 @@ class _Dask(Source):
         if source.portable:
             return [_delayed(_read_sendable)(source, region) for region in regions]
         return [_delayed(_read_sendable(source, region), traverse=False) for region in regions]
+
+
+def _keep_apart(sources: Sequence[_Dask]) -> None:
+    """One graph has one task for each key, so two arrays of one `name=` would become one array."""
+    if any(_keys_clash(a._declared, b._declared) for a, b in itertools.combinations(sources, 2)):
+        for source in sources:
+            source.take_own_keys()
+
+
+def _keys_clash(*arrays: Any) -> bool:
+    """Layers that are one object are a common ancestor, which is still computed only once."""
+    left, right = ({id(layer): layer for layer in each.dask.layers.values()} for each in arrays)
+    keys = {key for n in left.keys() - right.keys() for key in left[n].get_output_keys()}
+    return any(not keys.isdisjoint(right[n].get_output_keys()) for n in right.keys() - left.keys())
+
+
+def _renamed(array: Any) -> Any:
+    """The same tasks under new keys. Dask's own `clone` leaves some references to the old ones."""
+    from dask import _task_spec
+
+    specs: Any = _task_spec
+    token = uuid.uuid4().hex
+    # What a cluster already holds is no task here, and keeps its key.
+    tasks = specs.convert_legacy_graph(dict(array.dask))
+    keys = {old: (f"input-{token}", nth) for nth, old in enumerate(tasks)}
+    graph: dict[Any, Any] = {
+        keys[old]: task.substitute(keys, key=keys[old]) for old, task in tasks.items()
+    }
+    name = f"apart-{token}"
+    for index in np.ndindex(array.numblocks):
+        old = (array.name, *index)
+        graph[(name, *index)] = specs.Alias((name, *index), keys.get(old, old))
+    return type(array)(graph, name, array.chunks, meta=array._meta)
 
 
 class _AsDeclared:
@@ -121,6 +168,9 @@ class _ChunkJob:
         self._declared = [dtypes.info(dtype) for dtype in declared]
 
     def __call__(self, chunk: Region, *pieces: Any) -> Any:
+        return in_standard_mode(self._run, chunk, pieces)  # A worker has a mode of its own.
+
+    def _run(self, chunk: Region, pieces: Sequence[Any]) -> Any:
         arrays = list(map(_restored, pieces, self._disguises))
         for array, declared in zip(arrays, self._declared, strict=True):
             found = dtypes.info(array.dtype)

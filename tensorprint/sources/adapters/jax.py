@@ -8,6 +8,8 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax._src import config as jax_config
+from jax._src.mesh import empty_concrete_mesh
 
 from tensorprint import dtypes, nditer
 from tensorprint.dtypes import Array
@@ -22,12 +24,45 @@ def adapt(array: Any) -> Source:
         return Absent(array.shape, str(array.dtype) if is_key else np.dtype(array.dtype), reason)
     storage = str(array.dtype) if is_key else None
     if is_key:
-        with jax.ensure_compile_time_eval():
+        with _default_jax():
             array = jax.random.key_data(array)
     devices = array.devices()
     if len(devices) == 1 and _on_host(array):
         return ArraySource(np.asarray(array), storage)
+    if len(devices) == 1 and _is_offloaded(array):
+        with _default_jax():
+            return ArraySource(np.asarray(array), storage)
     return (_OnOneDevice if len(devices) == 1 else _Sharded)(array, storage)
+
+
+@contextmanager
+def _default_jax() -> Iterator[None]:
+    """Without the caller's settings, which are meant for their operations and would stop ours."""
+    with (
+        jax.ensure_compile_time_eval(),  # Inside jit, a slice would be a tracer.
+        jax.enable_x64(True),
+        jax.debug_nans(False),
+        jax.debug_infs(False),
+        jax.transfer_guard("allow"),
+        jax.numpy_dtype_promotion("standard"),
+        jax.numpy_rank_promotion("allow"),
+        jax.no_tracing(False),
+        _no_mesh(),
+    ):
+        yield
+
+
+@contextmanager
+def _no_mesh() -> Iterator[None]:
+    """What `jax.set_mesh(None)` does, which is refused inside jit."""
+    settings = jax_config.device_context, jax_config.abstract_mesh_context_manager
+    nothing = empty_concrete_mesh, jax.sharding.AbstractMesh((), ())
+    before = [each.swap_local(value) for each, value in zip(settings, nothing, strict=True)]
+    try:
+        yield
+    finally:
+        for each, value in zip(settings, before, strict=True):
+            each.set_local(value)
 
 
 def _why_absent(array: Any) -> str | None:
@@ -46,6 +81,11 @@ def _why_absent(array: Any) -> str | None:
 
 def _on_host(array: Any) -> bool:
     return all(device.platform == "cpu" for device in array.devices())
+
+
+def _is_offloaded(array: Any) -> bool:
+    """An accelerator does not compute on an array that it keeps in the host's memory."""
+    return array.sharding.memory_kind in ("pinned_host", "unpinned_host")
 
 
 class _Sharded(Source):
@@ -75,10 +115,9 @@ class _Sharded(Source):
             ]
             if all(target.start < target.stop for target, _ in overlaps):
                 local = tuple(part for _, part in overlaps)
-                with jax.ensure_compile_time_eval():  # Inside jit, a slice would be a tracer.
-                    piece = (
-                        np.asarray(shard)[local] if _on_host(shard) else np.asarray(shard[local])
-                    )
+                with _default_jax():
+                    is_here = _on_host(shard) or _is_offloaded(shard)
+                    piece = np.asarray(shard)[local] if is_here else np.asarray(shard[local])
                 values[tuple(target for target, _ in overlaps)] = piece
         return values
 
@@ -86,12 +125,12 @@ class _Sharded(Source):
 class _OnOneDevice(_Sharded):
     def __init__(self, array: Any, storage: str | None) -> None:
         super().__init__(array, storage)
-        self._array = array
+        (self._array,) = self._shards.values()  # Free of any mesh, whose axes would limit indexing.
 
     def take(self, flat: Array) -> Array:
         # Padded to a power of two, since each new length is compiled anew.
         padded = np.resize(flat, 1 << flat.size.bit_length())
-        with jax.ensure_compile_time_eval(), jax.enable_x64(True):
+        with _default_jax():
             return np.asarray(self._array[tuple(nditer.unravel_all(padded, self.shape))])[
                 : flat.size
             ]
@@ -119,5 +158,5 @@ class _JaxDevice(Device):
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        with jax.ensure_compile_time_eval(), jax.enable_x64(True), jax.default_device(self.place):
+        with _default_jax(), jax.default_device(self.place):
             yield

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
 import numpy as np
@@ -11,9 +12,14 @@ from tensorprint.errors import first_line
 from tensorprint.nditer import Region
 from tensorprint.sources.base import Absent, ArraySource, SlicedSource, Source
 
+_DLPACK_HOST = (1, 0)  # kDLCPU, and its only index
+
 
 def adapt(tensor: Any) -> Source:
     try:
+        if _on_gpu(tensor) and _is_capturing():
+            reason = "a CUDA graph is being captured; look at it after its launch"
+            return Absent(tensor.shape, str(tensor.dtype), reason, device="cuda")
         return _sliced(tensor) or ArraySource(_to_host(tensor))
     except Exception as error:  # Unknown code, which may raise anything.
         dtype = str(getattr(tensor, "dtype", type(tensor).__name__))
@@ -48,14 +54,32 @@ def _on_gpu(tensor: Any) -> bool:
     return hasattr(tensor, "__cuda_array_interface__")
 
 
+def _is_capturing() -> bool:
+    """A copy to the host would end the capture with an error."""
+    cupy, torch = sys.modules.get("cupy"), sys.modules.get("torch")
+    if torch and torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+        return True
+    return cupy is not None and bool(cupy.cuda.get_current_stream().is_capturing())
+
+
+class _HostExport:
+    """Has the producer copy to the host. `from_dlpack(device=)` does, but only from NumPy 2.1."""
+
+    def __init__(self, tensor: Any) -> None:
+        self._tensor = tensor
+
+    def __dlpack__(self, **asked: Any) -> Any:
+        return self._tensor.__dlpack__(**{**asked, "dl_device": _DLPACK_HOST})
+
+
 def _to_host(tensor: Any) -> Array:
     if _on_gpu(tensor):
         for method in ("get", "copy_to_host"):  # CuPy, Numba
             if hasattr(tensor, method):
                 return np.asarray(getattr(tensor, method)())
     if hasattr(tensor, "__dlpack__") and not hasattr(tensor, "__array__"):
-        on_host = not hasattr(tensor, "__dlpack_device__") or tensor.__dlpack_device__()[0] == 1
-        return np.from_dlpack(tensor) if on_host else np.from_dlpack(tensor, device="cpu")
+        place = tensor.__dlpack_device__() if hasattr(tensor, "__dlpack_device__") else _DLPACK_HOST
+        return np.from_dlpack(tensor if place[0] == _DLPACK_HOST[0] else _HostExport(tensor))
     array: Array = np.asanyarray(tensor)  # It may be masked.
     if array.dtype == object and array.shape == () and array[()] is tensor:
         raise TypeError("it offers no way to copy its values to the host")

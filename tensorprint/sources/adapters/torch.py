@@ -15,49 +15,58 @@ import torch
 from tensorprint import dtypes, nditer
 from tensorprint.descriptor import MAX_RANK
 from tensorprint.dtypes import Array, DType
-from tensorprint.errors import TensorPrintError, first_line
+from tensorprint.errors import NoDataError, TensorPrintError, first_line
 from tensorprint.nditer import Region
+from tensorprint.sources.adapters import torch_memory
+from tensorprint.sources.adapters.torch_memory import plain_torch
 from tensorprint.sources.base import Absent, ArraySource, Source, masked
 from tensorprint.sources.devices import Device
-from tensorprint.sources.views import Masked, unpacked
+from tensorprint.sources.views import Masked, Transposed, unpacked
 
 _CARRIERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
 _SIGNED = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _PACKED_FP4 = "torch.float4_e2m1fn_x2"
+# Devices that are known to compute as IEEE 754 says. Others may say nothing and not do so:
+# Ascend's turns float64 into float32. ROCm goes by "cuda".
+_IEEE_DEVICES = {"cuda"}
 
 
 def adapt(tensor: Any, *, viewed: bool = True) -> Source:
     try:
-        if tensor.is_nested:  # The jagged kind is a subclass, which needs its dispatch.
-            return _Nested(tensor)
-        with _plain_torch():
-            source = _adapt(tensor, viewed)
-            source.requires_grad = tensor.requires_grad
-            return source
+        return _adapt(tensor, viewed)
     except Exception as error:  # Subclasses and transforms can make any call raise.
         return Absent(None, _dtype_name(tensor), f"torch refuses to read it: {first_line(error)}")
-
-
-@contextlib.contextmanager
-def _plain_torch() -> Iterator[None]:
-    """Outside vmap, grad and fake modes, which would wrap the result of our every call."""
-    with torch._C._DisableFuncTorch(), torch._C._DisableTorchDispatch():
-        yield
 
 
 def _adapt(tensor: Any, viewed: bool) -> Source:
     if torch.nn.parameter.is_lazy(tensor):
         return Absent(None, _dtype_name(tensor), "a lazy parameter gets them at the first forward")
-    tensor = torch.func.debug_unwrap(tensor)
-    if isinstance(tensor, torch.masked.MaskedTensor):
-        return Masked(adapt(tensor._masked_data), adapt(~tensor._masked_mask))
+    if tensor.is_nested:  # The jagged kind is a subclass, which needs its dispatch.
+        if reason := torch_memory.why_not_now(tensor):
+            return Absent(None, _dtype_name(tensor), reason, device=_device(tensor))
+        parts = [adapt(part, viewed=viewed) for part in tensor.unbind()]
+        return _first_absent(parts, None) or _Nested(tensor, parts)
+    tensor = torch_memory.unwrapped(tensor)
     if reason := _why_absent(tensor):
-        known = _numpy_dtype(tensor.dtype) or _dtype_name(tensor)
-        absent = Absent(tensor.shape, known, reason, device=_device(tensor))
-        if tensor.layout == torch.strided and absent.described_shape == absent.shape:
-            absent.strides = tensor.stride()
-        return absent
-    tensor = tensor.detach()
+        return _absent(tensor, reason)
+    if isinstance(tensor, torch.masked.MaskedTensor):
+        with plain_torch():
+            hidden = ~tensor._masked_mask
+        parts = [adapt(tensor._masked_data, viewed=viewed), adapt(hidden)]
+        source: Source = _first_absent(parts, tensor.shape) or Masked(*parts)
+        source.requires_grad = tensor.requires_grad
+        return source
+    try:
+        plain = torch_memory.in_plain_memory(tensor)
+        with plain_torch():
+            source = _of_plain(plain.detach(), viewed)
+    except NoDataError as error:
+        return _absent(tensor, str(error))
+    source.requires_grad = tensor.requires_grad
+    return source
+
+
+def _of_plain(tensor: Any, viewed: bool) -> Source:
     if tensor.is_mkldnn:
         tensor = tensor.to_dense()
     if tensor.layout != torch.strided:
@@ -65,10 +74,7 @@ def _adapt(tensor: Any, viewed: bool) -> Source:
     if tensor.is_quantized:
         return _Quantized(tensor)
     if str(tensor.dtype) == _PACKED_FP4:
-        pairs = DeviceTensor(torch.atleast_1d(tensor.view(torch.uint8)))
-        values = unpacked(pairs, dtypes.parse_dtype("float4_e2m1fn"))
-        values.storage = _dtype_name(tensor)
-        return values
+        return _unpacked_fp4(tensor)
     source = DeviceTensor(tensor)
     if source.device or tensor.is_conj() or tensor.is_neg() or not viewed:
         return source
@@ -77,20 +83,45 @@ def _adapt(tensor: Any, viewed: bool) -> Source:
     return view
 
 
+def _unpacked_fp4(tensor: Any) -> Source:
+    """torch does not record which axis is packed. It is the one that lies innermost in memory."""
+    pairs = torch.atleast_1d(tensor.view(torch.uint8))
+    axes = range(pairs.ndim)
+    adjacent = [k for k in axes if pairs.stride(k) == 1] if pairs.numel() > 1 else [axes[-1]]
+    if not adjacent:
+        return _absent(tensor, "no axis has stride 1, so the one that holds the pairs is unknown")
+    # An axis has the stride of the one inside it only if that has length 1.
+    packed = min(reversed(adjacent), key=lambda k: pairs.shape[k])
+    values = unpacked(
+        DeviceTensor(pairs.transpose(packed, -1)), dtypes.parse_dtype("float4_e2m1fn")
+    )
+    if packed != axes[-1]:
+        values = Transposed(values, [{packed: axes[-1], axes[-1]: packed}.get(k, k) for k in axes])
+    values.storage = _dtype_name(tensor)
+    return values
+
+
 def _why_absent(tensor: Any) -> str | None:
-    if tensor.is_meta:
-        return "a meta tensor has no data"
-    if isinstance(tensor, torch._subclasses.FakeTensor):
-        return "a fake tensor has no data"
     if hasattr(tensor, "full_tensor"):
         return "a DTensor is spread over processes; pass .to_local() or .full_tensor()"
-    if hasattr(tensor, "__tensor_flatten__"):
-        return f"{type(tensor).__name__} wraps other tensors; teach it with register_adapter"
     if tensor.ndim > MAX_RANK:
         return f"its rank is over the limit of {MAX_RANK}"
-    is_dense = tensor.layout == torch.strided
-    if is_dense and tensor.numel() and not tensor.untyped_storage().nbytes():
-        return "its storage was freed"  # As FSDP does. Reading it would crash the process.
+    return torch_memory.why_unreadable(tensor)
+
+
+def _absent(tensor: Any, reason: str) -> Absent:
+    known = _numpy_dtype(tensor.dtype) or _dtype_name(tensor)
+    absent = Absent(tensor.shape, known, reason, device=_device(tensor))
+    absent.requires_grad = tensor.requires_grad
+    if tensor.layout == torch.strided and absent.described_shape == absent.shape:
+        absent.strides = tensor.stride()
+    return absent
+
+
+def _first_absent(parts: Sequence[Source], shape: Sequence[int] | None) -> Absent | None:
+    for part in parts:
+        if isinstance(part, Absent):
+            return Absent(shape, parts[0].dtype_name, part.reason, device=part.device)
     return None
 
 
@@ -137,12 +168,20 @@ class DeviceTensor(Source):
     def cut(self, region: Region) -> Any:
         return self.tensor[(*region, ...)]
 
+    @contextlib.contextmanager
+    def reading(self) -> Iterator[None]:
+        """Checked each time: a source that is kept may see its storage shrink, or a capture begin."""
+        if reason := torch_memory.why_unreadable(self.tensor):
+            raise NoDataError(f"the tensor has no values: {reason}")
+        with plain_torch():
+            yield
+
     def read(self, region: Region) -> Array:
-        with _plain_torch():
+        with self.reading():
             return _as_numpy(self.cut(region), self.dtype)
 
     def read_many(self, regions: Sequence[Region]) -> list[Array]:
-        with _plain_torch():
+        with self.reading():
             pieces = [_carried(self.cut(region)) for region in regions]
             joined = _as_numpy(torch.cat([piece.reshape(-1) for piece in pieces]), self.dtype)
         parts = np.split(joined, np.cumsum([piece.numel() for piece in pieces])[:-1])
@@ -151,12 +190,12 @@ class DeviceTensor(Source):
     def take(self, flat: Array) -> Array:
         if type(self) is not DeviceTensor or self.tensor.is_conj() or self.tensor.is_neg():
             return super().take(flat)
-        with _plain_torch():
+        with self.reading():
             index = torch.from_numpy(np.stack(nditer.unravel_all(flat, self.shape)))
             return _as_numpy(_carried(self.tensor)[tuple(index.to(self.tensor.device))], self.dtype)
 
     def part(self, region: Region) -> Source:
-        with _plain_torch():
+        with self.reading():
             return (
                 DeviceTensor(self.cut(region))
                 if type(self) is DeviceTensor
@@ -174,7 +213,7 @@ class _TorchDevice(Device):
 
         self._source, self.xp, self.place = source, array_api_compat.torch, source.tensor.device
         self.has_float64 = _has_float64(self.place)
-        self.keeps_subnormals = self.place.type not in ("mps", "xla")
+        self.keeps_subnormals = self.place.type in _IEEE_DEVICES
 
     def codes(self, region: Region) -> Any:
         return _carried(self._source.cut(region)).view(_SIGNED[self._source.dtype.itemsize])
@@ -186,15 +225,13 @@ class _TorchDevice(Device):
         return np.from_dlpack(values.cpu())
 
     def active(self) -> AbstractContextManager[object]:
-        return _plain_torch()
+        return self._source.reading()
 
 
-@functools.cache
 def _has_float64(device: Any) -> bool:
-    """MPS has none, nor have some Intel GPUs, and a TPU's is not IEEE's."""
-    if device.type == "xpu":
+    if device.type == "xpu":  # Some have, and they say which.
         return bool(torch.xpu.get_device_properties(device).has_fp64)
-    return device.type not in ("mps", "xla")
+    return device.type in _IEEE_DEVICES
 
 
 class _Quantized(DeviceTensor):
@@ -230,6 +267,11 @@ class _Sparse(DeviceTensor):
         super().__init__(tensor if tensor.is_sparse else tensor.to_sparse_coo())
         self.storage = str(tensor.layout).removeprefix("torch.")
         self._stored_as = tensor.dtype
+        # torch takes indices on trust, and would follow a bad one out of the tensor.
+        indices = self.tensor._indices()
+        ends = torch.tensor(self.shape[: len(indices)], dtype=indices.dtype, device=indices.device)
+        if ((indices < 0) | (indices >= ends[:, None])).any():
+            raise NoDataError("some of its indices lie outside its shape")
         if tensor.dtype == torch.complex32:  # It has no sparse kernels.
             self.tensor = self.tensor.to(torch.complex64)
 
@@ -259,8 +301,8 @@ class _Nested(Source):
 
     storage = "nested"
 
-    def __init__(self, tensor: Any) -> None:
-        self._parts = [adapt(part) for part in tensor.unbind()]
+    def __init__(self, tensor: Any, parts: Sequence[Source]) -> None:
+        self._parts = parts
         shapes = [part.shape for part in self._parts]
         self.shape = (len(shapes), *map(max, zip(*shapes, strict=True)))
         self.dtype, self.device = dtypes.parse_dtype(tensor.dtype), _device(tensor)
