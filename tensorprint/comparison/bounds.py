@@ -7,12 +7,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from tensorprint import dtypes
 from tensorprint.comparison.judges import Judge
 from tensorprint.comparison.pair import Pair
 from tensorprint.comparison.rules import Rule
 from tensorprint.dtypes import Array
 from tensorprint.formatting import numbers
 from tensorprint.sources.base import Source
+from tensorprint.sources.rounding import Rounding, magnitudes
 from tensorprint.sources.views import Computed
 
 
@@ -45,8 +47,24 @@ class _Bounded(Judge):
         return f"{numbers.significant(float(pair.operands[0][0]), 2)} is allowed"
 
 
+def allowance(quantised: Source, original: Source) -> Source | None:
+    """For the rounding of a tensor, if it has any, by the range of what it is compared with."""
+    if not isinstance(rounding := quantised.rounding, Rounding):
+        return None
+    is_alike = original.shape == quantised.shape and dtypes.info(original.dtype).kind != "text"
+    return rounding.given(original) if is_alike else None
+
+
+def reach(source: Source) -> Source:
+    """Stands for the original in `allowance`. If it is quantised too, that may have been larger."""
+    own = allowance(source, source)
+    return (
+        source if own is None else Computed(lambda x, y: magnitudes(x) + y, own.dtype, source, own)
+    )
+
+
 def own_rounding(sides: Sequence[Source], bounds: Sequence[Source | None]) -> Rule | None:
-    """For two sides and their `rounding`, if either has any."""
+    """For two sides and the `allowance` of each, if either has one."""
     known = [each for each in bounds if each is not None]
     if not known or sides[0].shape != sides[1].shape:
         return None

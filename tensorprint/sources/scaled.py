@@ -10,16 +10,19 @@ from collections.abc import Sequence
 import numpy as np
 
 from tensorprint import dtypes, nditer
-from tensorprint.dtypes import Array, TypeInfo
+from tensorprint.dtypes import Array, FloatFormat, TypeInfo
 from tensorprint.errors import BadTypeError, BadValueError
 from tensorprint.nditer import Shape
 from tensorprint.sources.base import Source, masked, split_mask
 from tensorprint.sources.bits import Bits, is_untyped
+from tensorprint.sources.rounding import Precision, Rounding
 from tensorprint.sources.views import Computed, Reshaped, Retyped, Stretched
 
 # The block that goes with a type of scale: OCP's MX formats, and NVFP4.
-_STANDARD_BLOCKS = {"float8_e8m0fnu": 32, "float8_e4m3fn": 16}
-_HALF_STEP = 0.55
+STANDARD_BLOCKS = {"float8_e8m0fnu": 32, "float8_e4m3fn": 16}
+_HALF_STEP = 0.55  # A little more, for the rounding of the scale.
+_SCALE_SLACK = 2  # over the least scale that holds a block: some round it up to a power of two
+_MOST_OF_RANGE = 0.75  # so that zeros never pass for a weight
 _FP8_BLOCK = 128  # DeepSeek's, along one axis or two
 
 
@@ -31,9 +34,9 @@ def dequantized(
     *,
     divide: bool = False,
 ) -> Source:
-    if scales.dtype == np.uint8:  # Checkpoints keep e8m0 as bytes.
+    if are_bytes := scales.dtype == np.uint8:  # Checkpoints keep e8m0 as bytes.
         scales = Retyped(scales, dtypes.parse_dtype("float8_e8m0fnu"))
-    standard = _STANDARD_BLOCKS.get(scales.dtype_name)
+    standard = STANDARD_BLOCKS.get(scales.dtype_name)
     if bits is not None:
         values = _with_packing(bits, values, scales, standard).of(values, "values")
     elif is_untyped(values.dtype) or (values.dtype == np.uint8 and standard):
@@ -46,6 +49,16 @@ def dequantized(
     # Each block has an axis.
     if len(values.shape) > 2 and values.shape == (*scales.shape, standard):
         values = Reshaped(values, (*values.shape[:-2], math.prod(values.shape[-2:])))
+    # Model Optimizer leaves an axis of length 1 where each block's was.
+    if values.shape and scales.shape[1::2] == (1,) * len(values.shape) == (1,) * len(
+        scales.shape[::2]
+    ):
+        scales = Reshaped(scales, scales.shape[::2])
+    if are_bytes and scales.size * STANDARD_BLOCKS["float8_e4m3fn"] == values.size:
+        raise BadValueError(
+            "bytes that each scale 16 values are e4m3 in NVFP4, and e8m0 elsewhere;"
+            " view the scales as float8_e4m3fn or float8_e8m0fnu"
+        )
     extent = (
         _inferred(values, scales.shape, standard)
         if block is None
@@ -75,21 +88,39 @@ def dequantized(
     result = Computed(scaled, dtype, values, factors)
     result.storage = values.storage if values.dtype == dtype else f"scaled {values.dtype_name}"
     described = dtypes.info(values.dtype)
-    if values.rounding is not None or described.bits <= 8:
-        steps = values.rounding or Computed(
-            functools.partial(_half_steps, described), dtype, values
-        )
-        result.rounding = Computed(lambda *parts: np.abs(scaled(*parts)), dtype, steps, factors)
+    if isinstance(values.rounding, Rounding):  # These are a second level of scales.
+        steps: Source = values.rounding
+        precision = values.rounding.precision._replace(least=0)
+    elif described.bits <= 8:
+        steps = Computed(functools.partial(_half_steps, described), dtype, values)
+        precision = _precision(described, extent)
+    else:
+        return result
+    claimed = Computed(lambda *parts: np.abs(scaled(*parts)), dtype, steps, factors)
+    result.rounding = Rounding(claimed, precision)
     return result
 
 
+def _precision(described: TypeInfo, block: Shape) -> Precision:
+    """A float's scale may lie anywhere, as long as it does no worse than an integer as wide."""
+    fmt = described.format
+    levels = described.integer_range[1] if fmt is None else 2 ** (described.bits - 1) - 1
+    of_range = min(_SCALE_SLACK * _HALF_STEP / max(levels, 1), _MOST_OF_RANGE)
+    return Precision(block, of_range, 0 if fmt is None else _clipped(fmt) / fmt.largest)
+
+
+def _clipped(fmt: FloatFormat) -> float:
+    """What the largest code may have lost: MX scales let a block reach the next power of two."""
+    return 2.0 ** math.frexp(fmt.largest)[1] - fmt.largest
+
+
 def _half_steps(described: TypeInfo, codes: Array) -> Array:
-    """A little more, for the rounding of the scale; at the largest code, what it may have been clipped from."""
     if described.format is None:
         return np.full(codes.shape, _HALF_STEP, np.float32)
     sizes = np.abs(dtypes.widen(np.asarray(codes))).astype(np.float64)
     steps = _HALF_STEP * described.format.spacing(np.atleast_1d(sizes)).reshape(sizes.shape)
-    return np.where(sizes == described.format.largest, sizes / 3, steps).astype(np.float32)
+    is_largest = sizes == described.format.largest
+    return np.where(is_largest, _clipped(described.format), steps).astype(np.float32)
 
 
 def _with_packing(bits: Bits, values: Source, scales: Source, standard: int | None) -> Bits:
@@ -132,6 +163,12 @@ def _inferred(values: Source, grid: Shape, standard: int | None) -> Shape:
                 -(-n // step) == count for n, step, count in zip(shape, block, grid, strict=True)
             ):
                 return block
+        # Such a type of scale in another block is more likely to be in tiles, for a kernel.
+        if standard and any(count not in (1, n) for n, count in zip(shape, grid, strict=True)):
+            raise BadValueError(
+                f"scales of shape {list(grid)} do not cover {standard} each of values of shape"
+                f" {list(shape)}; if they are swizzled or padded, undo that, or else give block="
+            )
         options = list(itertools.product(*map(_lengths, whole, grid)))
     if len(options) != 1:
         found = " or ".join(str(list(each)) for each in options[:3])

@@ -187,8 +187,6 @@ def test_onnx_raw_listed_and_external(tmp_path, dtype):
 def test_onnx_files_that_are_not_what_they_seem(tmp_path):
     (tmp_path / "empty.pb").touch()
     refused("not an ONNX tensor", tmp_path / "empty.pb")
-    (tmp_path / "list.pb").write_bytes(numpy_helper.from_list([NUMBERS], "s").SerializeToString())
-    refused("ONNX tensor|damaged", tmp_path / "list.pb")
     tensor = numpy_helper.from_array(NUMBERS, "w")
     onnx.external_data_helper.set_external_data(tensor, "../secret")
     (tmp_path / "m.onnx").write_bytes(model_of(tensor).SerializeToString())

@@ -8,7 +8,8 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from tensorprint import trees
-from tensorprint.comparison.bounds import own_rounding
+from tensorprint.comparison.bounds import allowance, own_rounding, reach
+from tensorprint.comparison.by_value.allowances import allowances
 from tensorprint.comparison.by_value.patterns import Pattern, is_covered, mapped
 from tensorprint.comparison.by_value.weights import Part
 from tensorprint.comparison.pairing import Paired
@@ -46,22 +47,20 @@ def paired_by_value(actual: object, expected: object, named: Paired) -> ByValue:
     leaves, rules = dict(named.leaves), dict[str, Rule | None]()
     for path, both in named.leaves.items():
         sources = [as_source(each) for each in both if is_tensor(each)]
-        if len(sources) == 2 and (
-            rule := own_rounding(sources, [each.rounding for each in sources])
-        ):
-            rules[path] = rule
+        if len(sources) == 2:
+            bounds = [allowance(own, reach(other)) for own, other in (sources, sources[::-1])]
+            if rule := own_rounding(sources, bounds):
+                rules[path] = rule
+    allowed = allowances(found, ours, theirs)
     place = {name: nth for nth, name in enumerate(ours)}
     for match in sorted(
         found, key=lambda match: (place[match.actual.name], (match.actual.cut.run or [0])[0])
     ):
         left = match.actual.of(ours)
         right = match.reading.of(match.expected.of(theirs), left.shape)
-        bounds = [_bounds(match.actual, ours), _bounds(match.expected, theirs)]
         path = match.actual.name + match.actual.cut.subscript()
         leaves[path] = left, right
-        rules[path] = own_rounding(
-            [left, right], [bounds[0], bounds[1] and match.reading.of(bounds[1], left.shape)]
-        )
+        rules[path] = own_rounding([left, right], allowed[match])
     left_over = (
         _uncovered(names, side, parts)
         for names, side, parts in zip(
@@ -82,20 +81,16 @@ def paired_by_value(actual: object, expected: object, named: Paired) -> ByValue:
 def _under(tree: object, paths: Sequence[str]) -> list[str]:
     """Each leaf at or below those paths; or the path itself, where it has none."""
     wanted, found, used = set(paths), [], set()
+    is_nested = not _is_flat(tree)
     for leaf in trees.leaves(tree, is_tensor, objects=True):
         starts = {leaf, "(root)", *(leaf[: end.start()] for end in re.finditer(r"[.[]", leaf))}
-        found += [leaf] if leaf in wanted or (starts & wanted and not _is_flat(tree)) else []
+        found += [leaf] if leaf in wanted or (starts & wanted and is_nested) else []
         used |= starts
     return found + [path for path in paths if path not in used]
 
 
 def _is_flat(tree: object) -> bool:
     return all(map(is_tensor, (trees.children(tree, is_tensor) or {}).values()))
-
-
-def _bounds(part: Part, tensors: Mapping[str, Source]) -> Source | None:
-    rounding = tensors[part.name].rounding
-    return rounding and part.of({part.name: rounding})
 
 
 def _uncovered(

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
 
 from tensorprint.comparison.by_value.aspects import WHOLE, Aspect
-from tensorprint.comparison.by_value.weights import Match, Part, Reading, layer_of, matches
+from tensorprint.comparison.by_value.meaning import NamedMap
+from tensorprint.comparison.by_value.spelling import layer_of
+from tensorprint.comparison.by_value.weights import Match, Part, Reading, matches
 from tensorprint.sources.base import Source
 
 
@@ -27,35 +29,23 @@ def mapped(
     actual: Mapping[str, Source], expected: Mapping[str, Source]
 ) -> tuple[list[Match], list[Pattern], dict[str, str]]:
     """The pairs, their patterns, and for each tensor that breaks its pattern, whose values it has."""
-    found = matches(actual, expected)
-    families: dict[Part, list[Match]] = defaultdict(list)
-    for match in found:
-        families[match.actual._replace(name=layer_of(match.actual.name)[0])].append(match)
-    layers: dict[str, list[str]] = defaultdict(list)
-    for name in actual:
-        layers[layer_of(name)[0]].append(name)
-    votes = {part: Counter(map(_pattern, family)) for part, family in families.items()}
+    found, tied = matches(actual, expected)
+    named = NamedMap(found, tied, actual, expected)
+    held = [
+        match
+        for match in _by_layer(named.telling(), actual)
+        if match.expected.name in expected and match.actual not in named.settled
+    ]
+    for match in held:
+        if named.has(match.actual):
+            named.pair(*match)
     pairs: dict[Part, Match] = {}
     cuts: dict[str, list[Aspect]] = defaultdict(list)
-    for part in sorted(families, key=lambda part: -len(families[part])):
-        pattern, count = max(votes[part].items(), key=lambda vote: (vote[1], not vote[0].shift))
-        # Layers that are numbered otherwise, as in stages, have no pattern to be held to.
-        is_rule = 2 * count > len(families[part]) or (
-            2 * count == len(families[part]) and not pattern.shift
-        )
-        if (shift := _shift_of_all(families[part])) is not None:
-            pattern, is_rule = pattern._replace(shift=shift), True
-        held = (
-            [_applied(pattern, name) for name in layers[part.name]]
-            if is_rule and "*" in pattern.expected.name
-            else []
-        )
-        held = [match for match in held if match.expected.name in expected]
-        for match in (*held, *families[part]):
-            name, cut = match.actual
-            if not any(cut.overlaps(other, actual[name].shape) for other in cuts[name]):
-                pairs[match.actual] = match
-                cuts[name].append(cut)
+    for match in (*held, *named.matches):
+        name, cut = match.actual
+        if not any(cut.overlaps(other, actual[name].shape) for other in cuts[name]):
+            pairs[match.actual] = match
+            cuts[name].append(cut)
     holders = Counter(match.expected for match in pairs.values())
     rules = Counter(map(_pattern, pairs.values()))
     # Of two that claim one tensor, the one that keeps to a pattern has it; the other is left over.
@@ -66,7 +56,8 @@ def mapped(
     strays = {
         m.actual.name: m.expected.name
         for m in found
-        if m.actual not in pairs or pairs[m.actual].expected != m.expected
+        if m.actual not in tied
+        and (m.actual not in pairs or pairs[m.actual].expected != m.expected)
     }
     rules = Counter(map(_pattern, pairs.values()))
     singles = {_pattern(m): Pattern(m.actual, m.expected, m.reading, 0) for m in pairs.values()}
@@ -75,6 +66,25 @@ def mapped(
         [(rule if n > 1 else singles[rule])._replace(members=n) for rule, n in rules.items()],
         strays,
     )
+
+
+def _by_layer(found: Iterable[Match], actual: Iterable[str]) -> Iterator[Match]:
+    """What the pattern of most layers asks of each, the best attested first."""
+    families: dict[Part, list[Match]] = defaultdict(list)
+    for match in found:
+        families[match.actual._replace(name=layer_of(match.actual.name)[0])].append(match)
+    layers: dict[str, list[str]] = defaultdict(list)
+    for name in actual:
+        layers[layer_of(name)[0]].append(name)
+    for part, family in sorted(families.items(), key=lambda each: -len(each[1])):
+        votes = Counter(map(_pattern, family))
+        pattern, count = max(votes.items(), key=lambda vote: (vote[1], not vote[0].shift))
+        # Layers that are numbered otherwise, as in stages, have no pattern to be held to.
+        is_rule = 2 * count > len(family) or (2 * count == len(family) and not pattern.shift)
+        if (shift := _shift_of_all(family)) is not None:
+            pattern, is_rule = pattern._replace(shift=shift), True
+        if is_rule and "*" in pattern.expected.name:
+            yield from (_applied(pattern, name) for name in layers[part.name])
 
 
 def _shift_of_all(family: list[Match]) -> int | None:

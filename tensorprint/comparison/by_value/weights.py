@@ -2,27 +2,23 @@
 
 from __future__ import annotations
 
-import difflib
-import functools
 import itertools
 import math
-import re
-from collections.abc import Callable, Mapping
+from collections.abc import Container, Mapping
 from typing import NamedTuple
 
 import numpy as np
 
-from tensorprint import dtypes, nditer
+from tensorprint import nditer, trees
 from tensorprint.comparison.by_value.aspects import WHOLE, Aspect, reorderings
+from tensorprint.comparison.by_value.heads import LIKENESSES, NEAR, Heads, Twins, distances, head_of
+from tensorprint.comparison.by_value.spelling import spelling
 from tensorprint.dtypes import Array
 from tensorprint.nditer import Shape
-from tensorprint.sources.base import Absent, Source
+from tensorprint.sources.base import Source
 from tensorprint.sources.views import Reshaped, Transposed
 from tensorprint.summary.overview import drawable
 
-_HEAD = 32  # values: one block of most quantised formats
-# The relative gap between two heads: 4-bit rounding gives half of this, and unrelated ones 1.4.
-_NEAR = 0.25
 _MOST_ROWS, _ROW_HEAD = 1024, 16  # that an order of rows is told by
 _MOST_PERMUTED = 4  # axes
 
@@ -48,6 +44,14 @@ class Reading(NamedTuple):
             else source
         )
 
+    def undone(self) -> Reading:
+        """How to read the tensor of actual so that it lies as that of expected does."""
+        return Reading(
+            self.order and tuple(np.argsort(self.order).tolist()),
+            self.rows and (self.rows[0], self.rows[2], self.rows[1]),
+            self.is_reshaped,
+        )
+
 
 class Part(NamedTuple):
     """A tensor by its name, or a run along one of its axes."""
@@ -69,151 +73,102 @@ class Match(NamedTuple):
     reading: Reading = Reading()
 
 
-def _head(source: Source) -> Array:
-    boxes = nditer.boxes(source.shape, range(min(source.size, _HEAD)))
-    values = np.concatenate(
-        [drawable(np.asarray(each)).ravel() for each in source.read_many(list(boxes))]
+def matches(
+    actual: Mapping[str, Source], expected: Mapping[str, Source]
+) -> tuple[list[Match], set[Part]]:
+    """What the values suggest, and the parts of actual for which they suggest several as well.
+    Two tensors of actual may claim one of expected."""
+    words = set.intersection(
+        *({word for name in side for word in spelling(name).words} for side in (actual, expected))
     )
-    return np.asarray(np.nan_to_num(np.pad(values, (0, _HEAD - values.size)), posinf=0, neginf=0))
+    ours, theirs = Heads(actual, words), Heads(expected, words)
+    found = _wholes(ours, theirs)
+    matched, taken = {m.actual.name for m in found}, {m.expected.name for m in found}
+    for name in [name for name in ours.tensors if name not in matched]:
+        parts = _fused(name, ours.tensors[name], theirs, taken)
+        found += [Match(part, Part(other), reading) for part, other, reading in parts]
+    for name in [name for name in theirs.tensors if name not in taken]:
+        parts = _fused(name, theirs.tensors[name], ours, matched)
+        found += [Match(Part(other), part, reading) for part, other, reading in parts]
+    tied = {match.actual for match in found if match.expected.name in theirs.with_twins}
+    tied |= {
+        m.actual for m in found if m.expected.cut != WHOLE and m.actual.name in ours.with_twins
+    }
+    return [_with_rows(match, actual, expected) for match in found], tied
 
 
-def _distances(head: Array, others: Array) -> Array:
-    sizes = np.maximum(np.linalg.norm(others, axis=-1), np.linalg.norm(head))
-    return np.asarray(np.linalg.norm(others - head, axis=-1) / np.where(sizes, sizes, 1))
-
-
-class _Heads:
-    """Of one side's tensors."""
-
-    def __init__(self, tensors: Mapping[str, Source]) -> None:
-        readable = {name: each for name, each in tensors.items() if not isinstance(each, Absent)}
-        self.tensors = {
-            n: each
-            for n, each in readable.items()
-            if each.size and dtypes.info(each.dtype).kind != "text"
-        }
-        self.heads = {name: _head(each) for name, each in self.tensors.items()}
-        self._names, self._table = (
-            list(self.heads),
-            np.array(list(self.heads.values())).reshape(-1, _HEAD),
-        )
-
-    def like(self, head: Array, suits: Callable[[str], bool], name: str) -> list[str]:
-        """The nearest first; of those as near, such as all ones, the one whose name is most like `name`."""
-        distances = _distances(head, self._table)
-        near = [n for n in np.flatnonzero(distances < _NEAR).tolist() if suits(self._names[n])]
-        least = min((distances[n] for n in near), default=0)
-        tied = [self._names[n] for n in near if distances[n] <= least * 1.001]
-        numbered = [each for each in tied if layer_of(each)[1] == layer_of(name)[1]] or tied
-        return sorted(
-            numbered,
-            key=lambda each: (
-                -difflib.SequenceMatcher(None, name, each).ratio() if numbered[1:] else 0
-            ),
-        )
-
-
-def layer_of(name: str) -> tuple[str, int | None]:
-    """The name with a star for its first number, and that number."""
-    number = re.search(r"(?<![^._/\[])[0-9]+(?![^._/\]])", name) or re.search(r"[0-9]+", name)
-    return (
-        (name, None)
-        if number is None
-        else (f"{name[: number.start()]}*{name[number.end() :]}", int(number[0]))
-    )
-
-
-def matches(actual: Mapping[str, Source], expected: Mapping[str, Source]) -> list[Match]:
-    """What the values suggest. Two tensors of actual may claim one of expected."""
-    ours, theirs = _Heads(actual), _Heads(expected)
-    found: list[Match] = []
+def _wholes(ours: Heads, theirs: Heads) -> list[Match]:
+    """Among twins, the names that are most alike are paired first."""
+    wanted = {
+        name: like
+        for name in sorted(ours.tensors, key=trees.natural_key)
+        if (like := _like(ours.tensors[name], ours.heads[name], theirs))
+    }
+    given: dict[str, str] = {}
     taken: set[str] = set()
-    for name, source in ours.tensors.items():
-        if match := _whole(name, source, ours.heads[name], theirs, taken):
-            found.append(match)
-            taken.add(match.expected.name)
-    matched = {match.actual.name for match in found}
-    for name in (name for name in ours.tensors if name not in matched):
-        found += [
-            Match(part, Part(other), reading)
-            for part, other, reading in _fused(name, ours.tensors[name], theirs, taken)
-        ]
-    used = {match.expected.name for match in found}
-    for name in (name for name in theirs.tensors if name not in used):
-        found += [
-            Match(Part(other), part, reading)
-            for part, other, reading in _fused(name, theirs.tensors[name], ours, matched)
-        ]
-    return [_with_rows(match, actual, expected) for match in found]
+    for likeness in range(LIKENESSES):
+        for name, (twins, _) in wanted.items():
+            if name not in given and (other := twins.free(name, likeness, taken)) is not None:
+                given[name] = other
+                taken.add(other)
+    return [
+        Match(Part(name), Part(given.get(name, twins.names[0])), reading)
+        for name, (twins, reading) in wanted.items()
+    ]
 
 
-def _whole(name: str, source: Source, head: Array, theirs: _Heads, taken: set[str]) -> Match | None:
-    def candidates(seen: Array, shape: Shape | None) -> list[str]:
-        def suits(other: str) -> bool:
-            return theirs.tensors[other].size == source.size and shape in (
-                None,
-                theirs.tensors[other].shape,
-            )
+def _like(source: Source, head: Array, theirs: Heads) -> tuple[Twins, Reading] | None:
+    def nearest(seen: Array, shape: Shape) -> list[Twins]:
+        return theirs.nearest(seen, shape, None, lambda twins: twins.shape == shape)
 
-        # A twin that is still free, as of tied weights, is better than one that is taken.
-        free = theirs.like(seen, lambda other: suits(other) and other not in taken, name)
-        best = theirs.like(seen, suits, name)
-        are_twins = free and best and np.array_equal(theirs.heads[free[0]], theirs.heads[best[0]])
-        return free if are_twins else best
-
-    for other in candidates(head, source.shape)[:1]:
-        return Match(Part(name), Part(other))
+    if found := nearest(head, source.shape):
+        return found[0], Reading()
     for aspect in reorderings(source.shape) if len(source.shape) <= _MOST_PERMUTED else ():
         assert aspect.order is not None
         turned = Transposed(source, aspect.order)
-        if any(each.shape == turned.shape for each in theirs.tensors.values()):
-            for other in candidates(_head(turned), turned.shape)[:1]:
-                return Match(
-                    Part(name), Part(other), Reading(tuple(np.argsort(aspect.order).tolist()))
-                )
-    return next(
-        (
-            Match(Part(name), Part(other), Reading(is_reshaped=True))
-            for other in candidates(head, None)
-        ),
-        None,
-    )
+        if turned.shape in theirs.shapes and (found := nearest(head_of(turned), turned.shape)):
+            return found[0], Reading(aspect.order).undone()
+    found = theirs.nearest(head, source.shape, None, lambda _: True)
+    return (found[0], Reading(is_reshaped=True)) if found else None
 
 
 def _fused(
-    name: str, source: Source, others: _Heads, taken: set[str]
+    name: str, source: Source, others: Heads, taken: set[str]
 ) -> list[tuple[Part, str, Reading]]:
-    """The tensors that lie side by side in this one, if they fill it."""
+    """The tensors that lie side by side in this one, if they fill it. They are then `taken`."""
     rank = len(source.shape)
     for axis, is_turned in (
         itertools.product(dict.fromkeys((0, rank - 1)), (False, True)[: 1 + (rank == 2)])
         if rank
         else ()
     ):
-        parts, start, length = list[tuple[Part, str, Reading]](), 0, source.shape[axis]
+        parts, start, length = dict[str, Part](), 0, source.shape[axis]
         while start < length:
             rest = Part(name, Aspect(axis, range(start, length))).of({name: source})
             rest, along = (Transposed(rest, (1, 0)), 1 - axis) if is_turned else (rest, axis)
-            suits = functools.partial(
-                _fits_in, rest.shape, along, others, taken | {other for _, other, _ in parts}
-            )
-            if not (found := others.like(_head(rest), suits, name)):
+            if (other := _first_in(name, rest, along, others, taken, parts)) is None:
                 break
-            run = range(start, start := start + others.tensors[found[0]].shape[along])
-            parts.append(
-                (Part(name, Aspect(axis, run)), found[0], Reading((1, 0) if is_turned else None))
-            )
+            run = range(start, start := start + others.tensors[other].shape[along])
+            parts[other] = Part(name, Aspect(axis, run))
         else:
-            return parts
+            taken.update(parts)
+            reading = Reading((1, 0) if is_turned else None)
+            return [(part, other, reading) for other, part in parts.items()]
     return []
 
 
-def _fits_in(shape: Shape, axis: int, others: _Heads, taken: set[str], name: str) -> bool:
-    own = others.tensors[name].shape
-    is_alike = len(own) == len(shape) and all(
-        a == b or k == axis for k, (a, b) in enumerate(zip(own, shape, strict=True))
-    )
-    return is_alike and own[axis] <= shape[axis] and name not in taken
+def _first_in(
+    name: str, rest: Source, axis: int, others: Heads, taken: Container[str], tried: Container[str]
+) -> str | None:
+    """The tensor that the rest of a fused one starts with."""
+
+    def suits(twins: Twins) -> bool:
+        is_free = twins.free(name, LIKENESSES - 1, taken, tried) is not None
+        return is_free and twins.shape[axis] <= rest.shape[axis]
+
+    found = others.nearest(head_of(rest), rest.shape, axis, suits)
+    free = (each.free(name, n, taken, tried) for n in range(LIKENESSES) for each in found)
+    return next((other for other in free if other is not None), None)
 
 
 def _with_rows(match: Match, actual: Mapping[str, Source], expected: Mapping[str, Source]) -> Match:
@@ -228,14 +183,14 @@ def _with_rows(match: Match, actual: Mapping[str, Source], expected: Mapping[str
         return drawable(np.asarray(source.read(region))).reshape(count, -1)
 
     def distance(left: Array, right: Array) -> float:
-        return float(_distances(left.ravel(), right.ravel()))
+        return float(distances(left.ravel(), right.ravel()))
 
     first = min(length, _ROW_HEAD)
-    if distance(rows(ours, first), rows(theirs, first)) < _NEAR:
+    if distance(rows(ours, first), rows(theirs, first)) < NEAR:
         return match
     left, right = (rows(side, min(length, _MOST_ROWS)) for side in (ours, theirs))
     for width in (n for n in range(4, len(left) + 1, 2) if length % n == 0):
         for split in ((2, width // 2), (width // 2, 2)):
-            if distance(left[:width], right[:width].reshape(*split, -1).swapaxes(0, 1)) < _NEAR:
+            if distance(left[:width], right[:width].reshape(*split, -1).swapaxes(0, 1)) < NEAR:
                 return match._replace(reading=Reading(rows=(length // width, *split)))
     return match

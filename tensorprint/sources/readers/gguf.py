@@ -26,6 +26,7 @@ from tensorprint.sources.readers.files import (
     trailing,
 )
 from tensorprint.sources.readers.stored import FileStore, StoredSource, check_fits
+from tensorprint.sources.rounding import Precision, Rounding
 from tensorprint.sources.views import Decoded
 
 MAGIC = b"GGUF"
@@ -33,7 +34,7 @@ _PLAIN_TYPES = ("F16", "BF16", "F32", "F64", "I8", "I16", "I32", "I64")
 _VALUE_SIZES = {0: 1, 1: 1, 2: 2, 3: 2, 4: 4, 5: 4, 6: 4, 7: 1, 10: 8, 11: 8, 12: 8}
 _UINT32, _STRING, _ARRAY = 4, 8, 9
 _MAX_COUNT = 2**22  # of tensors, of keys, or of the strings in one list
-_SMALLEST_SCALE = 2.0**-25  # what a float16 scale may lose below its normal range
+_SUBNORMAL_LOSS = 128 * 2.0**-25  # the largest code, times what a tiny float16 scale may lose
 _MAX_NAME = 2**16
 
 
@@ -122,10 +123,14 @@ def _member(gguf: Any, store: FileStore, shape: Shape, type_code: int, label: st
     decode = functools.partial(gguf.dequantize, qtype=kind)
     values = Decoded(StoredSource(store, stored), np.dtype("f4"), decode, block_values, block_bytes)
     values.storage = kind.name
-    bound = functools.partial(_rounding, decode, block_values, _rounding_share(kind.name))
-    values.rounding = Decoded(
-        StoredSource(store, stored), np.dtype("f4"), bound, block_values, block_bytes
+    precision = Precision(
+        (*[1] * (len(shape) - 1), block_values),
+        _rounding_share(kind.name),
+        least=0 if "FP4" in kind.name else _SUBNORMAL_LOSS,
     )
+    bound = functools.partial(_rounding, decode, precision)
+    claimed = Decoded(StoredSource(store, stored), np.dtype("f4"), bound, block_values, block_bytes)
+    values.rounding = Rounding(claimed, precision)
     return values
 
 
@@ -140,6 +145,7 @@ def _rounding_share(name: str) -> float:
     return min((1.05 if re.fullmatch(r"Q\d_\d", name) else 1.5) / 2 ** (bits - 1), 1)
 
 
-def _rounding(decode: Callable[[Array], Array], block: int, share: float, stored: Array) -> Array:
+def _rounding(decode: Callable[[Array], Array], precision: Precision, stored: Array) -> Array:
+    block = precision.block[-1]
     largest = np.abs(decode(stored).reshape(-1, block)).max(axis=1)
-    return np.repeat((largest * share + _SMALLEST_SCALE * 128).astype(np.float32), block)
+    return np.repeat((largest * precision.of_range + precision.least).astype(np.float32), block)

@@ -1,11 +1,11 @@
-"""The initializers and constants of an ONNX model, and single TensorProto files (.pb)."""
+"""The initializers and constants of an ONNX model, and the values in .pb files."""
 
 from __future__ import annotations
 
 import functools
 import importlib
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -26,6 +26,7 @@ from tensorprint.sources.readers.files import (
     reading,
     sibling,
 )
+from tensorprint.sources.readers.onnx_containers import contained
 from tensorprint.sources.readers.stored import (
     FileStore,
     MemoryStore,
@@ -33,6 +34,7 @@ from tensorprint.sources.readers.stored import (
     check_fits,
     stored_size,
 )
+from tensorprint.sources.readers.unread import NOT_TENSORS
 
 
 def read_model(path: Path) -> Members:
@@ -44,13 +46,16 @@ def read_model(path: Path) -> Members:
 
 
 def read_message(path: Path) -> Contents:
-    """A .pb file, which may hold a model or one tensor."""
+    """A .pb file, which may hold a model, one tensor or a container of them."""
     onnx = library("onnx", "onnx", f"reading {path}")
     with suppress(importlib.import_module("google.protobuf.message").DecodeError):
         model = onnx.load(path, format="protobuf", load_external_data=False)
         if model.HasField("graph") and any(each.version for each in model.opset_import):
             return _members(onnx, model, path)
-    return _tensor(onnx, onnx.load_tensor(path, format="protobuf"), path, str(path))
+    data = path.read_bytes()
+    if (tensors := contained(onnx, data)) is not None:
+        return Members(_sources(onnx, tensors, path, "element"), ordered=True)
+    return _tensor(onnx, onnx.load_tensor_from_string(data), path, str(path))
 
 
 def external_files(path: Path) -> set[Path]:
@@ -70,11 +75,18 @@ def external_files(path: Path) -> set[Path]:
 
 def _members(onnx: Any, model: Any, path: Path) -> Members:
     has_code = model.graph.node or model.functions
-    members = Members(unread={"the graph": "not tensors"} if has_code else {})
-    for name, tensor in _model_tensors(onnx, model):
-        label = f"{path}, initializer {name!r}"
+    sources = _sources(onnx, _model_tensors(onnx, model), path, "initializer")
+    return Members(sources, {"the graph": NOT_TENSORS} if has_code else {})
+
+
+def _sources(
+    onnx: Any, tensors: Iterable[tuple[str, Any]], path: Path, role: str
+) -> dict[str, Source]:
+    members: dict[str, Source] = {}
+    for name, tensor in tensors:
+        label = f"{path}, {role} {name!r}"
         members[trees.unused_path((name,), members)] = (
-            Refused(tuple(tensor.dims), "sparse", path, "sparse ONNX initializers are not read")
+            Refused(tuple(tensor.dims), "sparse", path, "sparse ONNX tensors are not read")
             if isinstance(tensor, onnx.SparseTensorProto)
             else _tensor(onnx, tensor, path, label)
         )
@@ -85,6 +97,9 @@ def _model_tensors(onnx: Any, model: Any) -> Iterator[tuple[str, Any]]:
     yield from _tensors(onnx, model.graph, "")
     for function in model.functions:
         yield from _tensors(onnx, function, f"{function.name}/")
+    for number, step in enumerate(model.training_info):
+        for part in ("initialization", "algorithm"):
+            yield from _tensors(onnx, getattr(step, part), f"training_info/{number}/{part}/")
 
 
 def _tensors(onnx: Any, body: Any, prefix: str) -> Iterator[tuple[str, Any]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,9 @@ from tensorprint.errors import BadFileError
 from tensorprint.sources.base import Source
 from tensorprint.sources.readers.files import METADATA, Members, Refused, checked_shape, json_object
 from tensorprint.sources.readers.stored import FileStore, StoredSource, check_fits, stored_size
+from tensorprint.sources.readers.unread import NOT_TENSORS
 
+COMFY_METADATA = "_quantization_metadata"  # Its scales lie otherwise, under the usual names.
 _MAX_HEADER = 100_000_000  # The reference reader's limit.
 _DTYPES = {
     **{f"{sign}{bits}": f"{sign}{bits}" for sign in "IU" for bits in (8, 16, 32, 64)},
@@ -33,7 +36,8 @@ def read(path: Path) -> Members:
             )
         check_fits(path, header_size, file_size - 8)
         header = json_object(file.read(header_size), path)
-    notes = set(header.pop("__metadata__", None) or ()) - {"format"}  # That names the writer alone.
+    notes = dict(header.pop("__metadata__", None) or {})
+    notes.pop("format", None)  # That names the writer alone.
     store = FileStore(path, 8 + header_size)
     members = {
         name: _member(store, entry, f"{path}, tensor {name!r}") for name, entry in header.items()
@@ -48,7 +52,18 @@ def read(path: Path) -> Members:
     check_fits(path, end, file_size - 8 - header_size)
     if extra := file_size - 8 - header_size - end:
         raise BadFileError(f"{path} has {extra} bytes after its last tensor; it is damaged")
-    return Members(members, METADATA if notes else {})
+    twins = {name: members[kept] for name, kept in notes.items() if _is_tie(name, kept, members)}
+    unread = {COMFY_METADATA: NOT_TENSORS} if COMFY_METADATA in notes else {}
+    if notes.keys() - twins.keys() - unread.keys():
+        unread |= METADATA
+    return Members(members | twins, unread)
+
+
+def _is_tie(name: str, kept: object, stored: Container[str]) -> bool:
+    """`save_model` stores tied weights under the first of their names, and notes it for the others.
+    A key that is no parameter's path, and comes first, is some other note."""
+    is_named = isinstance(kept, str) and kept in stored and ("." in name or kept < name)
+    return is_named and name not in stored
 
 
 def _member(store: FileStore, entry: Any, label: str) -> Source:
