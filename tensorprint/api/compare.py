@@ -8,8 +8,9 @@ from typing import IO, Any, Literal
 
 from tensorprint.api.calls import destination, untraced, write
 from tensorprint.api.examining import Prepared
+from tensorprint.api.matchups import matchup_of
 from tensorprint.api.results import Comparison, MismatchError
-from tensorprint.comparison.criteria import Criteria, Matchup, prepare
+from tensorprint.comparison.criteria import Criteria, Matchup
 from tensorprint.comparison.fast.screen import arrays_surely_pass
 from tensorprint.comparison.listing import mismatching_values
 from tensorprint.comparison.rules import Rule, Tolerance
@@ -136,7 +137,7 @@ def print_mismatches(
     2.000000, 2.500000
     0.000000001, 0.000000000
     """
-    matchup = prepare(actual, expected, Criteria.checked(rule, rtol, atol, equal_nan))
+    matchup = matchup_of(actual, expected, Criteria.checked(rule, rtol, atol, equal_nan))
     write(destination(file), mismatch_rows(matchup, limit))
 
 
@@ -152,7 +153,7 @@ def format_mismatches(
     limit: int | None = None,
 ) -> str:
     """What `print_mismatches` writes, without the last newline."""
-    matchup = prepare(actual, expected, Criteria.checked(rule, rtol, atol, equal_nan))
+    matchup = matchup_of(actual, expected, Criteria.checked(rule, rtol, atol, equal_nan))
     return "".join(mismatch_rows(matchup, limit))
 
 

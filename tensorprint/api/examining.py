@@ -7,12 +7,15 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from tensorprint.comparison.criteria import Criteria, Matchup, prepare
+from tensorprint.api.calls import untraced
+from tensorprint.api.matchups import matchup_of
+from tensorprint.comparison.criteria import Criteria, Matchup
 from tensorprint.comparison.fast.screen import surely_passes
 from tensorprint.comparison.outcome import Outcome, examine
 from tensorprint.comparison.pairing import Paired, pair
 from tensorprint.diagnosis.findings import Diagnosis
 from tensorprint.reports.records import Leaf, Record, Tree
+from tensorprint.sources.float_mode import in_standard_mode
 from tensorprint.sources.readers.unread import obstacles
 
 if TYPE_CHECKING:
@@ -44,7 +47,9 @@ class Prepared(NamedTuple):
 
     @classmethod
     def of_paired(cls, paired: Paired, criteria: Criteria) -> Prepared:
-        matchups = {path: prepare(*sides, criteria, path) for path, sides in paired.leaves.items()}
+        matchups = {
+            path: matchup_of(*sides, criteria, path) for path, sides in paired.leaves.items()
+        }
         return cls(
             matchups, tuple(paired.only_in_actual), tuple(paired.only_in_expected), paired.unread
         )
@@ -59,7 +64,7 @@ class Prepared(NamedTuple):
         by_name = pair(actual, expected, ignore)
         paired, rules, patterns, strays = paired_by_value(actual, expected, by_name)
         matchups = {
-            path: prepare(
+            path: matchup_of(
                 *sides,
                 criteria._replace(rule=criteria.rule or rules[path], check_dtype=False)
                 if path in rules
@@ -80,8 +85,11 @@ class Prepared(NamedTuple):
     def surely_passes(self) -> bool:
         if self.only_in_actual or self.only_in_expected or obstacles(self.unread):
             return False
-        return bool(self.matchups) and all(map(surely_passes, self.matchups.values()))
+        return bool(self.matchups) and in_standard_mode(
+            all, map(surely_passes, self.matchups.values())
+        )
 
+    @untraced
     def examined(self, *, diagnose: bool) -> Record:
         budget, leaves, failures = _Budget(), {}, 0
         for path, matchup in self.matchups.items():

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from tensorprint import nditer
+from tensorprint.api.calls import untraced
 from tensorprint.descriptor import Layout, integers
 from tensorprint.dtypes import Array, DType
 from tensorprint.errors import (
@@ -127,6 +128,7 @@ class Archive(Mapping[str, LoadedTensor]):
         return f"<{text.counted(len(self), 'tensor')} in {str(self._path)!r}>"
 
 
+@untraced
 def load(
     path: str | os.PathLike[str],
     *,

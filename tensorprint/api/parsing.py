@@ -5,11 +5,13 @@ from __future__ import annotations
 import os
 
 from tensorprint import dtypes
+from tensorprint.api.calls import untraced
 from tensorprint.dtypes import Array
 from tensorprint.errors import BadTypeError
 from tensorprint.sources.text import parsing
 
 
+@untraced
 def parse(text: str | bytes, *, dtype: object = None) -> Array:
     """The one tensor in a text: a printed array, an MLIR or XLA literal, or rows of numbers.
 

@@ -26,6 +26,7 @@ from tensorprint.reports.records import FLAGS, Leaf, Record
 from tensorprint.sources.bits import Bits
 from tensorprint.sources.readers.files import Contents, Members
 from tensorprint.sources.readers.unread import obstacles
+from tensorprint.sources.suffixes import STANDARD_INPUT
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -33,6 +34,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 examples:
   tensorprint diff out.npy ref.npy --atol 1e-3
+  tensorprint diff sim.log golden.npy
   tensorprint diff out.bin ref.npy --dtype BF16 --shape 64,128 --ignore-dtype
   tensorprint diff port.safetensors model.pt --rename 'module.=' --only '*.attention.*'"""
     parser.add_argument(
@@ -166,6 +168,8 @@ def _check_not_an_input(target: Path, *inputs: Path) -> None:
 
 
 def _opened(args: argparse.Namespace) -> list[Contents]:
+    if str(args.actual) == str(args.expected) == STANDARD_INPUT:
+        raise BadValueError("only one side can be standard input; save the other to a file")
     options = flags.raw_options(args)
     actual = output.contents_of(args.actual, options)
     if args.expected_dtype is not None:

@@ -70,7 +70,7 @@ def open_path(
 
 def _is_text(path: Path, suffix: str | None, options: RawOptions) -> bool:
     if formats.is_named_as_text(path):
-        return True
+        return not shards.is_index(path)
     # Any bytes are sound 8-bit integers, and whoever gives strides or an offset means the bytes.
     bits = options.bits
     are_bytes = bits is not None and bits.dtype.kind in "iu" and bits.dtype.itemsize == 1
