@@ -154,6 +154,20 @@ def test_roles_that_are_swapped_between_sublayers_fail():
     assert not by_value(ours, theirs).ok
 
 
+@pytest.mark.parametrize("size", [0, 1])
+def test_the_bias_of_a_fused_weight_follows_it(size):
+    ours, theirs = {}, {}
+    for n, (last, shape) in itertools.product(range(3), (("weight", (32,)), ("bias", ()))):
+        for role, rows in {"q": 32, "k": 8, "v": 8, "o": 32}.items():
+            values = normal(rows, *shape, seed=ord(role) * 9 + n + 4 * len(shape))
+            theirs[f"h.{n}.{role}.{last}"] = values * (1 if shape else size)
+        ours[f"b.{n}.c_attn.{last}"] = np.concatenate([theirs[f"h.{n}.{p}.{last}"] for p in "qkv"])
+        ours[f"b.{n}.c_proj.{last}"] = theirs[f"h.{n}.o.{last}"]
+    assert by_value(ours, theirs).ok and by_value(theirs, ours).ok
+    ours["b.1.c_attn.bias"][40] += 1
+    assert not by_value(ours, theirs).ok and not by_value(theirs, ours).ok
+
+
 def test_one_block_that_is_transposed_fails_in_a_stage():
     actual = model("one stage")
     actual["stage.0.block.2.v_proj.weight"] = actual["stage.0.block.2.v_proj.weight"].T

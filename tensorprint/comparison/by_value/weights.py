@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Container, Mapping
+import string
+from collections import defaultdict
+from collections.abc import Container, Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -78,6 +80,56 @@ def matches(
 ) -> tuple[list[Match], set[Part]]:
     """What the values suggest, and the parts of actual for which they suggest several as well.
     Two tensors of actual may claim one of expected."""
+    found, tied = _searched(actual, expected)
+    biases = [
+        Match(part, Part(other))
+        for part, other in _biases([(m.actual, m.expected.name) for m in found], actual, expected)
+    ]
+    biases += [
+        Match(Part(other), part)
+        for part, other in _biases([(m.expected, m.actual.name) for m in found], expected, actual)
+    ]
+    if not set(biases) <= set(found):
+        ours, theirs = {m.actual.name for m in biases}, {m.expected.name for m in biases}
+        found, tied = _searched(
+            {name: each for name, each in actual.items() if name not in ours},
+            {name: each for name, each in expected.items() if name not in theirs},
+        )
+        found += biases
+    return [_with_rows(match, actual, expected) for match in found], tied
+
+
+def _biases(
+    found: list[tuple[Part, str]], own: Mapping[str, Source], others: Mapping[str, Source]
+) -> Iterator[tuple[Part, str]]:
+    """The bias of a fused weight is cut as that is. Its values, often zeros, may not tell how."""
+    our_biases, their_biases = (
+        {_module(name): name for name in side if spelling(name).words[-1:] == ("bias",)}
+        for side in (own, others)
+    )
+    fused = defaultdict(list)
+    for part, other in found:
+        if part.cut.run is not None and len(own[part.name].shape) > 1:
+            fused[part.name].append((part.cut.run, their_biases.get(_module(other), "")))
+    for name, parts in fused.items():
+        bias = our_biases.pop(_module(name), "")
+        lengths = {other: len(run) for run, other in parts}
+        if (
+            bias
+            and own[bias].shape == (sum(lengths.values()),)
+            and len(lengths) == len(parts)
+            and all(other and others[other].shape == (n,) for other, n in lengths.items())
+        ):
+            yield from ((Part(bias, Aspect(0, run)), other) for run, other in parts)
+
+
+def _module(name: str) -> str:
+    return name.rstrip(string.ascii_letters)
+
+
+def _searched(
+    actual: Mapping[str, Source], expected: Mapping[str, Source]
+) -> tuple[list[Match], set[Part]]:
     words = set.intersection(
         *({word for name in side for word in spelling(name).words} for side in (actual, expected))
     )
@@ -94,7 +146,7 @@ def matches(
     tied |= {
         m.actual for m in found if m.expected.cut != WHOLE and m.actual.name in ours.with_twins
     }
-    return [_with_rows(match, actual, expected) for match in found], tied
+    return found, tied
 
 
 def _wholes(ours: Heads, theirs: Heads) -> list[Match]:
