@@ -1,4 +1,4 @@
-"""Reading a million numbers from text, beside `np.loadtxt` on the same numbers in rows."""
+"""Reading a million numbers from text, beside `np.loadtxt` on the same numbers, spelt alike, in rows."""
 
 import json
 import sys
@@ -40,6 +40,6 @@ def main() -> None:
         logged = "".join(f"12:00:00.{nth} [sim] {line}\n" for nth, line in enumerate(lines))
         case("rows in a log", floats, "%.4f", " ", logged)
         case("JSON", floats, "%.17g", " ", json.dumps(floats.tolist()))
-        case("NumPy's repr", short, "%.4f", " ", as_repr)
+        case("NumPy's repr", short, "%.4e", " ", as_repr)
         own = tp.format_tensor(floats, tp.TensorPrintConfig.unlimited(float_precision=4))
         case("print_tensor", floats, "%.4f", " ", own)
