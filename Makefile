@@ -1,15 +1,26 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench programs
 
 demo: .venv/core.stamp
 	$(BIN)/python examples/tour.py
 
 # The pretend device would pass for the accelerator in every other test, so it gets its own run.
-test: .venv/dev.stamp .venv/oracle.stamp
+test: programs .venv/dev.stamp .venv/oracle.stamp
 	$(BIN)/python -m pytest -n auto --maxprocesses 4
 	$(BIN)/python -m pytest -n auto --maxprocesses 4 tests/devices/test_devices.py
+
+# The browser tests need Chromium, and those of torch.compile and gdb a C++ compiler.
+PACKAGES := chromium fonts-dejavu-core g++ gdb python3-venv python3-dev
+AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo)
+programs:
+	@for program in chromium g++ gdb; do command -v $$program >/dev/null || missing=yes; done; \
+	$(PYTHON) -c 'import ensurepip' 2>/dev/null || missing=yes; \
+	if [ -z "$$missing" ]; then exit 0; fi; \
+	command -v apt-get >/dev/null || { echo 'Install Chromium, g++ and gdb, then run this again.'; exit 1; }; \
+	$(AS_ROOT) apt-get update -qq && \
+	$(AS_ROOT) env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq $(PACKAGES)
 
 lint: .venv/dev.stamp
 	$(BIN)/ruff check .

@@ -7,12 +7,13 @@ from __future__ import annotations
 
 from collections.abc import Generator
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import pytest
 
 from tensorprint.pytest_plugin.calls import failed_call
 
-_FAILURES = pytest.StashKey[int]()
+_failures: WeakKeyDictionary[pytest.Item, int] = WeakKeyDictionary()  # pytest 6 has no stash.
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -43,7 +44,7 @@ def pytest_runtest_makereport(
 
         folder = item.config.getoption("tensorprint_dump")
         # Subtests share their test's id, and each needs a dump of its own.
-        nth = item.stash[_FAILURES] = item.stash.get(_FAILURES, 0) + 1
+        nth = _failures[item] = _failures.get(item, 0) + 1
         test_id = item.nodeid if nth == 1 else f"{item.nodeid} (failure {nth})"
         text = explain(failed, test_id, folder and item.config.invocation_params.dir / folder)
     except Exception as error:  # Our trouble must not change the test's outcome.
