@@ -109,6 +109,8 @@ def _record(matching: Matching) -> TraceRun:
         name for name, fmt in dtypes.FLOAT_FORMATS.items() if fmt.epsilon >= tolerance.coarsest
     )
     precision = "quantised" if tolerance.is_quantised else next(formats, "8-bit")
+    if precision in ("float32", "float64") and tolerance.has_jittered_weights:
+        precision = "its weights'"
     pairs = tuple(_pairing(links, is_ok=True) for links in matching.matches.values())
     return TraceRun(
         len(graph.steps),

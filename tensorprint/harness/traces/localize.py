@@ -17,6 +17,7 @@ from tensorprint.harness.traces.search import Link, align
 _CLEARLY = 2  # times its allowance must an activation be off to count, if the run goes on matching
 _RECOVERED = 3  # taps in a row that match, after which those before did no harm
 _GROSS = 0.2  # of its size: what parts in the wrong order do to the next step
+_SLIGHT = 0.05  # of its size: another form of a tensor, as with a gain folded in, is further off
 _MOST_SHRINKING = 5  # times. If the next step's error is smaller still, this one's is none.
 _FOLDED = 0.1  # of a block's weights may be gone, as when norms are folded in
 _POOLED = 8  # times smaller: such a tensor may be an average, in which errors cancel
@@ -96,13 +97,29 @@ class Localizer:
         # Its weights say enough if the run fails anyway, or if only pooled tensors match later.
         is_lost = self._failed or ours.size > _POOLED * self._largest_later_match[ours.number]
         has_twin = ours.is_output and self._counterparts.twin_of(ours.first_step) is not None
-        if not (is_usual or self._counterparts.by_name(ours) or (is_lost and has_twin)):
+        should_match = is_usual or self._counterparts.by_name(ours) or (is_lost and has_twin)
+        if not (should_match or self._spoils_its_block(ours)):
             return False
         # Rounding is about the same in every row. What a wrong mask does is not.
         levels = [link.difference.levels for link in self._counterparts.of(ours)]
         is_uneven = any(level[UPPER] > _UNEVEN * level[USUAL] for level in levels)
         return self._has_matching_input(ours) and self._is_shown_wrong(
             ours, 1 if is_uneven else _CLEARLY
+        )
+
+    def _spoils_its_block(self, ours: Activation) -> bool:
+        """Whether it is slightly off, and its block returns that error, diluted by a residual."""
+
+        def error(x: Activation) -> float:
+            return max((link.difference.overall for link in self._counterparts.of(x)), default=1)
+
+        block = self._steps[ours.first_step].parent
+        results = [] if block is None else self._graph.outputs(block)[:1]
+        return any(
+            x not in self._matching.matches
+            and error(x) < error(ours) < _SLIGHT
+            and self._is_shown_wrong(x)
+            for x in results
         )
 
     def _has_matching_input(self, ours: Activation) -> bool:

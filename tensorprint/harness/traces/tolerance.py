@@ -46,6 +46,7 @@ class Tolerance:
         }
         self.coarsest = 0.0  # the epsilon or the quantisation noise, among the matches
         self.is_quantised = False
+        self.has_jittered_weights = any(noise.measured)
 
     def inherited(self, activation: Activation) -> Array:
         """The error of what its step was given, as far as the run has come."""
