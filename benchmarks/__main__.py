@@ -11,6 +11,7 @@ for name in sys.argv[1:] or [
     "kernels",
     "ports",
     "files",
+    "text",
     "tosa",
 ]:
     print(f"\n== {name}")

@@ -80,9 +80,11 @@ class LoadedTensor(Backed):
         view.unread = self._source.unread
         return LoadedTensor(view, self._origin)
 
+    @untraced
     def __getitem__(self, index: Any) -> Array:
         return np.array(read_at(self._source, index))
 
+    @untraced
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         if copy is False:
             raise BadValueError("a tensor in a file has to be copied to become an array")

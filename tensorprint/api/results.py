@@ -152,6 +152,7 @@ class Comparison:
         """The report with heatmaps to explore, as self-contained HTML."""
         return self._html(resolve(None, {}))
 
+    @untraced
     def _html(self, config: TensorPrintConfig) -> str:
         record: Record | None = self._record
         if isinstance(record, Tree):

@@ -29,6 +29,7 @@ class Summary(Profile):
         """The fields as strict JSON data, plus `version`."""
         return {"version": json.FORMAT_VERSION, **json.strict(dataclasses.asdict(self))}
 
+    @untraced
     def __str__(self) -> str:
         return styles.to_text([summary_line(None, self, resolve(None, {}))], color=False)
 

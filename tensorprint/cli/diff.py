@@ -25,6 +25,7 @@ from tensorprint.reports.failure import WIDTH, unread_clauses
 from tensorprint.reports.records import FLAGS, Leaf, Record
 from tensorprint.sources.bits import Bits
 from tensorprint.sources.readers.files import Contents, Members
+from tensorprint.sources.readers.folders import contents_of
 from tensorprint.sources.readers.unread import obstacles
 from tensorprint.sources.suffixes import STANDARD_INPUT
 
@@ -171,10 +172,10 @@ def _opened(args: argparse.Namespace) -> list[Contents]:
     if str(args.actual) == str(args.expected) == STANDARD_INPUT:
         raise BadValueError("only one side can be standard input; save the other to a file")
     options = flags.raw_options(args)
-    actual = output.contents_of(args.actual, options)
+    actual = contents_of(args.actual, options)
     if args.expected_dtype is not None:
         options = options._replace(bits=Bits.named(args.expected_dtype))
-    return [actual, output.contents_of(args.expected, options)]
+    return [actual, contents_of(args.expected, options)]
 
 
 def _listing(prepared: Prepared, record: Record, config: TensorPrintConfig) -> Iterator[str]:

@@ -7,15 +7,11 @@ import shutil
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 from tensorprint.api.calls import write
 from tensorprint.config import TensorPrintConfig
 from tensorprint.formatting import styles, text
 from tensorprint.formatting.styles import Line
-from tensorprint.sources.readers import folders
-from tensorprint.sources.readers.files import Contents
-from tensorprint.sources.readers.opening import RawOptions
 
 
 def emit(chunks: Iterable[str]) -> None:
@@ -37,16 +33,6 @@ def terminal_width() -> int | None:
 
 def note(message: str) -> None:
     print(f"tensorprint: {text.escaped(message)}", file=sys.stderr)
-
-
-def contents_of(path: Path, options: RawOptions) -> Contents:
-    contents = folders.contents_of(path, options)
-    skipped = [path / name for name, why in contents.unread.items() if why == folders.NO_FORMAT]
-    if skipped:
-        note(
-            f"skipped {text.counted(len(skipped), 'file')} in no tensor format: {text.listed(skipped, 4)}"
-        )
-    return contents
 
 
 @contextmanager

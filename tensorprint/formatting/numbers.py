@@ -101,4 +101,4 @@ def rounded_up(value: Any) -> str:
         nearest = Context(prec=3, rounding=ROUND_CEILING).divide(
             *map(Decimal, value.as_integer_ratio())
         )
-    return significant(max(float(nearest), 5e-324), 3)
+    return significant(max(float(nearest), math.ulp(0.0)), 3)

@@ -12,6 +12,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from tensorprint import dtypes, trees
+from tensorprint.api.calls import untraced
 from tensorprint.api.compare import compare
 from tensorprint.api.examining import Prepared
 from tensorprint.api.results import Comparison
@@ -53,6 +54,7 @@ class CheckResult:
     comparison: Comparison | None = None
 
 
+@untraced
 def check_result(
     ref_path: PathLike,
     imp_path: PathLike,

@@ -91,10 +91,10 @@ def test_folders(cli):
         np.save(f"{folder}/step2", X)
         np.savez(f"{folder}/deep/step10", out=sign * X)
     Path("a/notes.txt").write_text("ran on the board")
-    status, out, err = cli("diff", "a", "e")
+    status, out, _ = cli("diff", "a", "e")
     assert (status, "First difference: deep/step10/out" in out) == (1, True)
     assert re.search(r"ok +step2 +equal", out)
-    assert "skipped 1 file" in err
+    assert "not compared: notes.txt" in out
     assert cli("diff", "a", "e", "--only", "step*")[0] == 0
 
 
@@ -188,7 +188,7 @@ def test_raw_dumps_of_two_dtypes_under_any_name_in_folders(cli):
         Path(folder, "notes.txt").write_text("")
     flags = ["--dtype", "BF16", "--expected-dtype", "FP32", "--shape", "20,30", "--ignore-dtype"]
     assert "opposite sign" in cli("diff", "a", "e", *flags)[1]
-    assert "skipped 1 file" in cli("diff", "a", "e", *flags, "--quiet")[2]
+    assert cli("diff", "a", "e", *flags, "--quiet")[0] == 1
 
 
 def test_a_tensor_that_was_given_no_name_pairs_with_any(cli):

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import dask
@@ -99,6 +100,7 @@ def everything_about(tiny):
     tp.show("x", tiny, file=(shown := io.StringIO()))
     result = tp.compare(tiny, zeros, rtol=0, atol=0)
     texts = failure.value, shown.getvalue(), result, tp.format_tensor(tiny), tp.format_summary(tiny)
+    texts += (tp.summarize(tiny), re.findall(r"1(?:\.0+)?e-\d+", result.to_html()))
     return [*map(str, texts), tp.format_mismatches(tiny, zeros, atol=0, limit=2)]
 
 

@@ -104,10 +104,10 @@ def test_foreign_entries_of_a_checkpoint_are_listed_and_never_run(cli):
         "trap": Trap(),
     }
     torch.save({"z": torch.ones(3), "stages": [[1, 2], [3]], **settings}, "a.pt")
-    assert list(tp.load("a.pt")) == ["z", "stages[0]", "stages[1]", "args.bias"]
+    assert list(tp.load("a.pt")) == ["z", "stages[0]", "stages[1]", "lr", "args.bias"]
     result = tp.compare(tp.load("a.pt"), tp.load("a.pt"))
-    assert result.ok and list(result.not_compared) == ["lr", "args", "trap"]
-    assert "Not read: lr (needs pickle" in cli("ls", "a.pt")[1]
+    assert result.ok and list(result.not_compared) == ["args", "trap"]
+    assert "Not read: args" in cli("ls", "a.pt")[1]
     assert not os.path.exists("sprung") and not set(
         map(str, torch.serialization.get_safe_globals())
     ) & {"Namespace"}

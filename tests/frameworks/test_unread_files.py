@@ -28,9 +28,9 @@ import tensorprint as tp
     ],
     ids=str,
 )
-def test_numpy_in_a_torch_file_is_read(array):
-    torch.save({"w": torch.ones(3), "more": array}, "a.pt")
-    loaded = tp.load("a.pt")["more"]
+def test_numpy_in_a_torch_file_is_read(tmp_path, array):
+    torch.save({"w": torch.ones(3), "more": array}, tmp_path / "a.pt")
+    loaded = tp.load(tmp_path / "a.pt")["more"]
     assert loaded.dtype.name == array.dtype.name
     tp.assert_equal(loaded, array)
 
@@ -40,11 +40,11 @@ def test_numpy_in_a_torch_file_is_read(array):
     [
         (lambda n: np.full(3, n), 1),
         (lambda n: types.SimpleNamespace(logits=np.full(3, n)), 1),
-        (lambda n: argparse.Namespace(logits=[n] * 100), 1),
+        (lambda n: argparse.Namespace(logits=[n, 0.5]), 1),
         (lambda n: np.array([n, None]), 2),
         (lambda n: np.array([n], "datetime64[s]"), 2),
         (lambda n: io.BytesIO(bytes([n])), 2),
-        (lambda n: argparse.Namespace(lr=n, betas=(0.9, n), folder=Path(str(n))), 0),
+        (lambda n: argparse.Namespace(lr=n, betas=(0.9, 0.99), folder=Path(str(n))), 0),
     ],
 )
 def test_an_object_in_a_torch_file_passes_only_if_it_is_settings(cli, make, status):

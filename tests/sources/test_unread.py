@@ -28,6 +28,7 @@ def folders(**files):
         ("out.pkl", "#"),
         ("out.png", "#"),
         ("out", "#"),
+        ("train.log", "loss is 0.#, rising\nrate is 0.5, flat\n" * 10),
         ("out.json", '{"logits": [0.5, 0.25, #], "loss": [1, 2]}'),
         ("run.log", "first\n1 2 #\nand then\n3 4\nthe end"),
     ],
@@ -163,3 +164,12 @@ def test_branches_that_multiply_are_refused(leaf, double):
     for call in (lambda: tp.print_summary(tree), lambda: tp.compare(tree, tree)):
         with pytest.raises(tp.TensorPrintError, match="shared branches"):
             call()
+
+
+def test_codes_and_scales_in_files_of_their_own_are_joined_or_refused(tmp_path):
+    np.save(tmp_path / "w.npy", np.ones((4, 8), np.int8))
+    np.save(tmp_path / "w_scale.npy", np.float32(0.5))
+    tp.assert_equal(tp.load(tmp_path, dequantize=True), {"w": np.full((4, 8), 0.5, np.float32)})
+    (tmp_path / "w_scale.npy").rename(tmp_path / "w.absmax.npy")
+    with pytest.raises(tp.TensorPrintError, match="tp.dequantize"):
+        tp.load(tmp_path, dequantize=True)["w"]

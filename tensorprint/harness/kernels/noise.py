@@ -197,7 +197,9 @@ class _Tally:
         small, large = np.quantile(sample, _QUANTILES, method="lower") if sample.size else (0, 0)
         cancelled = max(small, min(large, small * _MOST_SPREAD) / self._growth)
         summed = self._growth * spacing(np.maximum(sizes, cancelled), self._working)
-        self._unit: Any = np.maximum(_UNIFORM * np.maximum(spacing(sizes, fmt), summed), 5e-324)
+        self._unit: Any = np.maximum(
+            _UNIFORM * np.maximum(spacing(sizes, fmt), summed), math.ulp(0.0)
+        )
         self._large_ulp = float(spacing(np.array(cancelled * self._growth), fmt))
         self._squares: dict[Kind, Any] = defaultdict(lambda: np.zeros(truth.shape))
         self._counts: dict[Kind, int] = defaultdict(int)

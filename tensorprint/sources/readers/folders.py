@@ -16,8 +16,7 @@ from tensorprint.sources.readers.opening import RawOptions, open_path, typed
 from tensorprint.sources.readers.unread import NOT_TENSORS, is_document, reason_for_file
 
 _UNNAMED = (["tensor"], ["arr_0"])  # what torch.save and np.savez make of a lone tensor
-_TEXT_SUFFIXES = (".txt", ".log", ".json", ".csv", ".tsv")
-NO_FORMAT = "in no tensor format"
+_TEXT_SUFFIXES = (*suffixes.TEXT, ".json")
 
 
 def contents_of(path: Path, options: RawOptions, *, strict: bool = False) -> Contents:
@@ -40,6 +39,12 @@ def contents_of(path: Path, options: RawOptions, *, strict: bool = False) -> Con
             )
         named.update(members)
         named.unread |= {f"{prefix}/{name}": why for name, why in contents.unread.items()}
+    if options.dequantize:  # Codes and their scales may be files of their own.
+        from tensorprint.sources.readers.scaled import joined
+
+        singles = Members({stem: named[stem] for stem, _, _ in found if stem in named})
+        others = {name: each for name, each in named.items() if name not in singles}
+        named = named.holding(others | joined(singles, path))
     if len(found) == 1 and isinstance(only := found[0][2], Members):
         named.sole_model = named.holding(only.in_order())
     return named
@@ -123,8 +128,10 @@ def _why_not_read(root: Path, entry: Path, options: RawOptions) -> str | None:
     if is_document(entry.name):
         return NOT_TENSORS
     suffix = entry.suffix.lower()
-    if suffix in (*suffixes.TENSOR_FILES, *_TEXT_SUFFIXES):
+    if suffix in suffixes.TENSOR_FILES:
         return None
     if not entry.is_file():
         return "not a regular file"
-    return None if options.shape is not None or formats.signed_format(entry) else NO_FORMAT
+    return (
+        None if options.shape is not None or formats.signed_format(entry) else "in no tensor format"
+    )

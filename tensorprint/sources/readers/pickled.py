@@ -12,8 +12,6 @@ from tensorprint import dtypes, trees
 from tensorprint.dtypes import DType
 from tensorprint.sources.resolve import is_tensor
 
-_LONGEST_SETTING = 16  # numbers; a list such as Adam's betas is a setting, and a longer one is data
-
 
 class Inert:
     """Stands in for a class or function that a file names."""
@@ -34,7 +32,7 @@ class Inert:
 
 
 def data_in(foreign: Inert, name: str, inside: set[int]) -> tuple[dict[str, Any], bool]:
-    """Its tensors by path, and whether all the rest is plain settings. `inside` gathers the objects met."""
+    """Its tensors and lists of numbers by path, and whether all the rest is plain settings."""
     if type(foreign).__name__.startswith("numpy.") and (array := _as_array(foreign)) is not None:
         return {name: array}, True
     inside.add(id(foreign))
@@ -46,7 +44,7 @@ def data_in(foreign: Inert, name: str, inside: set[int]) -> tuple[dict[str, Any]
     is_plain = not type(foreign).__name__.endswith("._reconstruct")  # an array of objects
     for key, leaf in trees.leaves(parts, is_tensor).items():
         path = name + "." * (not key.startswith("[")) + key
-        if is_tensor(leaf) or (trees.is_literal(leaf) and np.size(leaf) > _LONGEST_SETTING):
+        if is_tensor(leaf) or (isinstance(leaf, list | tuple) and leaf):
             found[path] = leaf
         elif isinstance(leaf, Inert) and id(leaf) not in inside:
             more, is_rest_plain = data_in(leaf, path, inside)

@@ -42,13 +42,15 @@ _NUMBER = rb"(?:[-+]?(?:\d{1,40}(?:\.\d{0,40})?(?:e[-+]?\d{1,4})?|nan|inf))"
 _ROW_OF_NUMBERS = re.compile(
     rb"(?<![\w.:-])%s(?:[\s,;\[\](){}]{1,200}%s){2}" % (_NUMBER, _NUMBER), re.IGNORECASE
 )
+_MOST_FRACTIONS = 16  # More are a log of results, such as a loss for each step.
 LONGEST_PROSE = 2**20  # bytes; a longer text is not taken for a note
 
 
 def is_prose(content: bytes) -> bool:
-    """Whether this is a short text with no row of numbers in it."""
-    is_text = len(content) <= LONGEST_PROSE and b"\0" not in content
-    return is_text and not _ROW_OF_NUMBERS.search(content)
+    """Whether this is a short text with few fractions, and no row of numbers."""
+    if len(content) > LONGEST_PROSE or b"\0" in content or _ROW_OF_NUMBERS.search(content):
+        return False
+    return len(re.findall(rb"\d\.\d", content)) <= _MOST_FRACTIONS
 
 
 def reason_for(name: str, content: bytes, otherwise: str) -> str:
