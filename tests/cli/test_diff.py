@@ -172,7 +172,7 @@ def test_a_terminal_gets_a_progress_bar_for_long_work(tmp_path):
     ours, terminal = pty.openpty()
     subprocess.run(
         [sys.executable, "-c", program, "diff", "x.npy", "x.npy"],
-        cwd=tmp_path, stderr=terminal, stdout=subprocess.DEVNULL, check=True,
+        cwd=tmp_path, stderr=terminal, stdout=subprocess.DEVNULL, check=True, timeout=120,
         env={**os.environ, "TQDM_NCOLS": "80", "TQDM_NROWS": "24"},
     )  # fmt: skip
     os.write(terminal, b"end")
