@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import tensorprint as tp
-from benchmarks import llama_port, small_ports
+from benchmarks import llama_port, more_ports, other_ports, small_ports
 from tensorprint.harness import check_port
 
 PORTS = {port.name: port for port in small_ports.PORTS}
@@ -259,3 +259,21 @@ def test_an_onnx_model_on_either_side(gate, culprit, tmp_path):
 def test_a_function_is_no_model():
     with pytest.raises(tp.TensorPrintError, match="torch module or an ONNX model"):
         check_port(torch.sin, network(), [X])
+
+
+@pytest.mark.parametrize(
+    ("name", "bug", "culprit"),
+    [
+        ("regnet", "one_percent", "cells.0.skip"),
+        ("gemma", "wrong_score_scale", "stages.3.mix.inner"),
+        ("conformer", "one_percent", "blocks.2.attend.out"),
+        ("conformer", "full_step", "blocks.1.closing"),
+        ("beit", None, None),
+    ],
+)
+def test_folded_weights_in_bfloat16_neither_hide_a_bug_nor_draw_the_blame(name, bug, culprit):
+    (port,) = (each for each in (*more_ports.PORTS, *other_ports.PORTS) if each.name == name)
+    reference = port.make_reference()
+    result = check_port(port.make_port(reference, bug).bfloat16(), reference, port.make_inputs())
+    assert (result.ok, result.culprit) == (bug is None, culprit)
+    assert bug or "within its weights' rounding" in " ".join(str(result).split())

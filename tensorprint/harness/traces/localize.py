@@ -15,6 +15,7 @@ from tensorprint.harness.traces.matching import Matching
 from tensorprint.harness.traces.search import Link, align
 
 _CLEARLY = 2  # times its allowance must an activation be off to count, if the run goes on matching
+_CLEARLY_IF_MEASURED = 1.5  # A measured allowance is surer: correct steps use about a third of it.
 _RECOVERED = 3  # taps in a row that match, after which those before did no harm
 _GROSS = 0.2  # of its size: what parts in the wrong order do to the next step
 _SLIGHT = 0.05  # of its size: another form of a tensor, as with a gain folded in, is further off
@@ -90,6 +91,12 @@ class Localizer:
             return False
         if not is_tap and (not matching.is_coarse(ours) or self._has_matching_user(ours)):
             return False
+        if (
+            self._failed
+            and self._result_of_block(ours) in matching.matches
+            and self._error(ours) > _GROSS
+        ):
+            return False  # No residual dilutes so much, so this is not what spoils the output.
         others = [
             x for x in self._graph.same_role[ours] if x is not ours and self._has_matching_input(x)
         ]
@@ -103,33 +110,49 @@ class Localizer:
         # Rounding is about the same in every row. What a wrong mask does is not.
         levels = [link.difference.levels for link in self._counterparts.of(ours)]
         is_uneven = any(level[UPPER] > _UNEVEN * level[USUAL] for level in levels)
+        margin = _CLEARLY_IF_MEASURED if matching.tolerance.has_jittered_weights else _CLEARLY
         return self._has_matching_input(ours) and self._is_shown_wrong(
-            ours, 1 if is_uneven else _CLEARLY
+            ours, 1 if is_uneven else margin
         )
+
+    def _error(self, ours: Activation) -> float:
+        return max((link.difference.overall for link in self._counterparts.of(ours)), default=1)
+
+    def _result_of_block(self, ours: Activation) -> Activation | None:
+        """What the nearest step around it returns, other than itself."""
+        block = self._steps[ours.first_step].parent
+        while block is not None and block in ours.returners:
+            block = self._steps[block].parent
+        return None if block is None else next(iter(self._graph.outputs(block)), None)
 
     def _spoils_its_block(self, ours: Activation) -> bool:
         """Whether it is slightly off, and its block returns that error, diluted by a residual."""
-
-        def error(x: Activation) -> float:
-            return max((link.difference.overall for link in self._counterparts.of(x)), default=1)
-
-        block = self._steps[ours.first_step].parent
-        results = [] if block is None else self._graph.outputs(block)[:1]
-        return any(
-            x not in self._matching.matches
-            and error(x) < error(ours) < _SLIGHT
-            and self._is_shown_wrong(x)
-            for x in results
+        result = self._result_of_block(ours)
+        return (
+            result is not None
+            and result not in self._matching.matches
+            and self._error(result) < self._error(ours) < _SLIGHT
+            and self._is_shown_wrong(result)
         )
 
     def _has_matching_input(self, ours: Activation) -> bool:
+        """An input that the reference does not show, as inside its fused attention, is passed over."""
         if not self._steps[ours.first_step].kind:
             return (
                 not ours.number
                 or self._graph.activations[ours.number - 1] in self._matching.matches
             )
         given = self._graph.inputs(ours.maker)[:1] if ours.maker is not None else []
-        return all(x in self._matching.matches for x in given)
+        return all(
+            x in self._matching.matches
+            or (
+                x.number < ours.number
+                and x.maker not in (None, ours.maker)
+                and not self._counterparts.of(x)
+                and self._has_matching_input(x)
+            )
+            for x in given
+        )
 
     def _results_of_direct_users(self, ours: Activation) -> list[Activation]:
         leaves = (step for step in ours.users if not self._graph.children.get(step))
