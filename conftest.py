@@ -48,8 +48,8 @@ def rng():
 @pytest.fixture
 def small_blocks(monkeypatch):
     """Makes small tensors take the paths of large ones: many tasks, blocks and threads."""
-    monkeypatch.setattr("tensorprint.sources.passes.TASK_SIZE", 64)
-    monkeypatch.setattr("tensorprint.sources.passes.BLOCK_SIZE", 16)
+    monkeypatch.setattr("tensorprint.sources.map_reduce.TASK_SIZE", 64)
+    monkeypatch.setattr("tensorprint.sources.map_reduce.BLOCK_SIZE", 16)
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ import tensorprint as tp
 from tensorprint import trees
 
 X = np.ones(2)
-Pair = collections.namedtuple("Pair", "left right")
+BlockDiff = collections.namedtuple("Pair", "left right")
 
 
 @dataclasses.dataclass
@@ -18,7 +18,7 @@ class Output:
 
 
 def test_paths_read_as_users_write_them():
-    tree = {"out": Output(X, (Pair(X, X),)), 3: [[1, 2], [3, 4]]}
+    tree = {"out": Output(X, (BlockDiff(X, X),)), 3: [[1, 2], [3, 4]]}
     paths = ["out.logits", "out.cache[0].left", "out.cache[0].right", "[3]"]
     assert list(tp.compare(tree, tree).leaves) == paths
 

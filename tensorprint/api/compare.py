@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import IO, Any, Literal
 
 from tensorprint.api.calls import destination, untraced, write
-from tensorprint.api.examining import Prepared
-from tensorprint.api.matchups import matchup_of
+from tensorprint.api.paired_tree import PairedTree
 from tensorprint.api.results import Comparison, MismatchError
-from tensorprint.comparison.criteria import Criteria, Matchup
+from tensorprint.api.tensor_pairs import pair_tensors
 from tensorprint.comparison.fast.screen import arrays_surely_pass
 from tensorprint.comparison.listing import mismatching_values
+from tensorprint.comparison.options import CompareOptions, TensorPair
 from tensorprint.comparison.rules import Rule, Tolerance
 from tensorprint.config import TensorPrintConfig, resolve
 from tensorprint.errors import BadTypeError, BadValueError
@@ -48,11 +48,13 @@ def compare(
     >>> result.ok, result.mismatches, result.max_abs_error
     (False, 1, 248)
     """
-    criteria = Criteria.checked(rule, rtol, atol, equal_nan, check_dtype, outliers, broadcast)
+    compare_options = CompareOptions.checked(
+        rule, rtol, atol, equal_nan, check_dtype, outliers, broadcast
+    )
     if pair_by not in ("name", "value"):
         raise BadValueError(f"pair_by={pair_by!r} is not allowed; use 'name' or 'value'")
-    prepared = (Prepared.by_value if pair_by == "value" else Prepared.of)(
-        actual, expected, criteria, _globs(ignore)
+    prepared = (PairedTree.by_value if pair_by == "value" else PairedTree.of)(
+        actual, expected, compare_options, _globs(ignore)
     )
     return Comparison._of(prepared.examined(diagnose=diagnose))
 
@@ -81,11 +83,13 @@ def assert_close(
     >>> assert_close(np.float32([0.1 + 0.2]), [0.3])
     """
     __tracebackhide__ = True
-    criteria = Criteria.checked(rule, rtol, atol, equal_nan, check_dtype, outliers, broadcast)
+    compare_options = CompareOptions.checked(
+        rule, rtol, atol, equal_nan, check_dtype, outliers, broadcast
+    )
     config = resolve(config, {})
-    if arrays_surely_pass(actual, expected, criteria):
+    if arrays_surely_pass(actual, expected, compare_options):
         return
-    prepared = Prepared.of(actual, expected, criteria, _globs(ignore))
+    prepared = PairedTree.of(actual, expected, compare_options, _globs(ignore))
     if not prepared.surely_passes():
         raise_unless_ok(Comparison._of(prepared.examined(diagnose=diagnose)), msg, config)
 
@@ -137,8 +141,10 @@ def print_mismatches(
     2.000000, 2.500000
     0.000000001, 0.000000000
     """
-    matchup = matchup_of(actual, expected, Criteria.checked(rule, rtol, atol, equal_nan))
-    write(destination(file), mismatch_rows(matchup, limit))
+    tensor_pair = pair_tensors(
+        actual, expected, CompareOptions.checked(rule, rtol, atol, equal_nan)
+    )
+    write(destination(file), mismatch_rows(tensor_pair, limit))
 
 
 @untraced
@@ -153,8 +159,10 @@ def format_mismatches(
     limit: int | None = None,
 ) -> str:
     """What `print_mismatches` writes, without the last newline."""
-    matchup = matchup_of(actual, expected, Criteria.checked(rule, rtol, atol, equal_nan))
-    return "".join(mismatch_rows(matchup, limit))
+    tensor_pair = pair_tensors(
+        actual, expected, CompareOptions.checked(rule, rtol, atol, equal_nan)
+    )
+    return "".join(mismatch_rows(tensor_pair, limit))
 
 
 def _globs(ignore: object) -> list[str]:
@@ -165,16 +173,16 @@ def _globs(ignore: object) -> list[str]:
     return globs
 
 
-def mismatch_rows(matchup: Matchup, limit: int | None) -> Iterator[str]:
+def mismatch_rows(tensor_pair: TensorPair, limit: int | None) -> Iterator[str]:
     if limit is not None and (not isinstance(limit, numbers.Integral) or limit < 0):
         raise BadValueError(f"limit={limit!r} is not allowed; use a count, or None for all")
-    if matchup.shapes_differ:
+    if tensor_pair.shapes_differ:
         raise BadValueError(
-            f"shapes {list(matchup.actual.shape)} and {list(matchup.expected.shape)} differ, so no elements"
-            " pair up; compare() reports on that"
+            f"shapes {list(tensor_pair.actual.shape)} and {list(tensor_pair.expected.shape)} differ,"
+            " so no elements pair up; compare() reports on that"
         )
     yield "Actual, Reference"
-    for actual, expected in mismatching_values(matchup, limit):
+    for actual, expected in mismatching_values(tensor_pair, limit):
         texts = PairFormat(actual, expected, TensorPrintConfig()).c_style()
         yield "".join(
             f"\n{a}, {e}" for a, e in with_bits(texts, actual, expected, [True] * len(texts))

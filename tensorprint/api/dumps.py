@@ -13,7 +13,7 @@ import numpy as np
 from tensorprint import dtypes, nditer
 from tensorprint.api.files import written_whole
 from tensorprint.dtypes import Array, DType
-from tensorprint.sources import passes
+from tensorprint.sources import map_reduce
 from tensorprint.sources.base import ArraySource, Source, split_mask
 from tensorprint.sources.readers.npz import DUMP_MANIFEST, DUMP_VERSION
 from tensorprint.sources.resolve import as_leaf_source
@@ -68,7 +68,7 @@ def _write(
             "shape": source.shape,
         }
         np.lib.format.write_array_header_1_0(file, header)
-        for region in nditer.row_major_blocks(source.shape, passes.TASK_SIZE):
+        for region in nditer.row_major_blocks(source.shape, map_reduce.TASK_SIZE):
             values = source.read(region)
             is_masked |= type(values) is not np.ndarray
             file.write(convert(values).tobytes())

@@ -14,13 +14,13 @@ from tensorprint.formatting import html, styles, text
 from tensorprint.formatting.axes import Axes, fitting
 from tensorprint.formatting.table import Table, table_text
 from tensorprint.formatting.window import Window
-from tensorprint.reports import explorer
-from tensorprint.reports.brief import WIDTH, Choice
-from tensorprint.reports.glance import heading
-from tensorprint.reports.things import Thing, lines_of, resolved
+from tensorprint.reports.page import explorer
+from tensorprint.reports.show.header import heading
+from tensorprint.reports.show.objects import NamedValue, lines_of, resolved
+from tensorprint.reports.show.tensor import WIDTH, ShowOptions
 from tensorprint.sources.base import Absent, Source
 from tensorprint.sources.resolve import as_source
-from tensorprint.summary.glance import Glance, channel_axis, glance
+from tensorprint.summary.inspection import Inspection, channel_axis, inspect_tensor
 
 _MOST_CELLS = 2500  # A page with more is slow, and bloats the saved notebook.
 _MOST_SLICES = 32
@@ -58,15 +58,17 @@ def view(*args: Any, config: TensorPrintConfig | None = None, **options: Any) ->
     source = as_source(tensor)
     page = _page(
         name,
-        glance(source, config.float_precision, read_all=True),
+        inspect_tensor(source, config.float_precision, read_all=True),
         config,
-        Choice(given=options.keys()),
+        ShowOptions(given=options.keys()),
     )
     plain = dataclasses.replace(_bounded(source, config), show_indices=config.show_indices)
     return View(page, "".join(table_text(Table(name, source, plain), color=False)))
 
 
-def _page(name: str | None, seen: Glance, config: TensorPrintConfig, choice: Choice) -> str:
+def _page(
+    name: str | None, seen: Inspection, config: TensorPrintConfig, choice: ShowOptions
+) -> str:
     source = seen.source
     if isinstance(source, Absent):
         return html.fragment(html.preformatted(heading(name, seen, None, config), wrap=True))
@@ -87,12 +89,12 @@ def _page(name: str | None, seen: Glance, config: TensorPrintConfig, choice: Cho
     )
 
 
-def _shown(thing: Thing, config: TensorPrintConfig, choice: Choice) -> View:
+def _shown(thing: NamedValue, config: TensorPrintConfig, choice: ShowOptions) -> View:
     config = dataclasses.replace(config, line_width=config.line_width or WIDTH)
     lines, source = lines_of([thing], config, choice, color=False), resolved(thing.value)
     page = html.fragment(html.preformatted(lines))
     if isinstance(source, Source) and source.size > 1 and not (choice.top or source.dtype.names):
-        page = _page(thing.name, glance(source, config.float_precision), config, choice)
+        page = _page(thing.name, inspect_tensor(source, config.float_precision), config, choice)
     return View(page, styles.to_text(lines, color=False))
 
 
@@ -102,7 +104,7 @@ def is_open() -> bool:
     return shell is not None and "text/html" in shell.display_formatter.active_types
 
 
-def display(things: Sequence[Thing], config: TensorPrintConfig, choice: Choice) -> None:
+def display(things: Sequence[NamedValue], config: TensorPrintConfig, choice: ShowOptions) -> None:
     from IPython.display import display
 
     for thing in things:
@@ -129,7 +131,7 @@ def unload_extension(shell: Any) -> None:
 def _bundle(tensor: object) -> dict[str, str]:
     config, source = resolve(None, {}), resolved(tensor)
     own = fitting(config, source.shape, source.dims) if isinstance(source, Source) else config
-    shown = _shown(Thing(None, tensor), own, Choice())
+    shown = _shown(NamedValue(None, tensor), own, ShowOptions())
     return {"text/plain": repr(shown), "text/html": shown._repr_html_()}
 
 

@@ -7,14 +7,15 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from tensorprint.api.calls import untraced
-from tensorprint.comparison.outcome import Element
+from tensorprint.comparison.result import Element
 from tensorprint.config import TensorPrintConfig, resolve
 from tensorprint.diagnosis.findings import Cause
 from tensorprint.formatting import html, styles, text
 from tensorprint.formatting.styles import Line
-from tensorprint.reports import json, trees
-from tensorprint.reports.causes import Wording
-from tensorprint.reports.records import KEYWORDS, Leaf, Record, Tree
+from tensorprint.reports import json
+from tensorprint.reports.comparison import trees
+from tensorprint.reports.comparison.causes import Wording
+from tensorprint.reports.comparison.records import KEYWORDS, Leaf, Record, Tree
 
 
 @dataclasses.dataclass(frozen=True)
@@ -238,7 +239,7 @@ def raise_unless(is_ok: bool, report: str, comparison: Comparison | None) -> Non
 
 @untraced
 def report_html(lines: Iterable[Line], pictured: Leaf | None, config: TensorPrintConfig) -> str:
-    from tensorprint.reports import explorer
+    from tensorprint.reports.page import explorer
 
     return html.fragment(
         html.preformatted(lines), explorer.of_comparison(pictured and pictured.outcome, config)

@@ -12,8 +12,8 @@ from tensorprint.config import TensorPrintConfig, resolve
 from tensorprint.descriptor import integers
 from tensorprint.errors import BadValueError
 from tensorprint.formatting import styles
-from tensorprint.reports.brief import WIDTH, Choice
-from tensorprint.reports.things import Thing, lines_of
+from tensorprint.reports.show.objects import NamedValue, lines_of
+from tensorprint.reports.show.tensor import WIDTH, ShowOptions
 
 
 def show(
@@ -39,12 +39,12 @@ def show(
       1 0 5 6
       2 0 0 9
     """
-    _show(things, file, Choice(at, around, top, options.keys()), resolve(config, options))
+    _show(things, file, ShowOptions(at, around, top, options.keys()), resolve(config, options))
 
 
 @untraced
 def _show(
-    values: Sequence[object], file: IO[str] | None, choice: Choice, config: TensorPrintConfig
+    values: Sequence[object], file: IO[str] | None, choice: ShowOptions, config: TensorPrintConfig
 ) -> None:
     if choice.top is not None and (
         isinstance(choice.top, bool) or integers("top", [choice.top])[0] < 1
@@ -59,7 +59,7 @@ def _show(
         ):
             given = value
         else:
-            things.append(Thing(name if given is None else given, value))
+            things.append(NamedValue(name if given is None else given, value))
             given = None
     if file is None and notebook.is_open():
         notebook.display(things, config, choice)
@@ -69,7 +69,7 @@ def _show(
 
 
 def text_of(
-    things: Sequence[Thing], config: TensorPrintConfig, choice: Choice, out: IO[str]
+    things: Sequence[NamedValue], config: TensorPrintConfig, choice: ShowOptions, out: IO[str]
 ) -> str:
     if config.line_width is None:
         is_terminal = hasattr(out, "isatty") and out.isatty()

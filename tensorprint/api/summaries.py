@@ -13,16 +13,16 @@ from tensorprint.errors import NoDataError, TensorPrintError, first_line
 from tensorprint.formatting import styles, text
 from tensorprint.formatting.styles import Line, Span
 from tensorprint.reports import json
-from tensorprint.reports.summaries import summary_line, tensor_table
+from tensorprint.reports.show.summaries import summary_line, tensor_table
 from tensorprint.sources.base import Absent, Source
 from tensorprint.sources.readers.files import Refused
 from tensorprint.sources.resolve import as_leaf_source, as_source, is_tensor
 from tensorprint.summary.moments import effort_to_show
-from tensorprint.summary.profile import Profile
 from tensorprint.summary.statistics import statistics
+from tensorprint.summary.tensor_stats import TensorStats
 
 
-class Summary(Profile):
+class Summary(TensorStats):
     """A tensor's statistics; `str()` is one line. `docs/summaries.md` describes each field."""
 
     def to_dict(self) -> dict[str, Any]:

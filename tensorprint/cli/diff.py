@@ -9,20 +9,20 @@ from pathlib import Path
 from typing import Any
 
 from tensorprint.api.compare import mismatch_rows
-from tensorprint.api.examining import Prepared
 from tensorprint.api.files import written_whole
+from tensorprint.api.paired_tree import PairedTree
 from tensorprint.api.results import Comparison
 from tensorprint.cli import flags, output, rule_flags
-from tensorprint.comparison.criteria import Criteria
 from tensorprint.comparison.names import chosen_members, pair_files
+from tensorprint.comparison.options import CompareOptions
 from tensorprint.comparison.rules import RelativeL2
 from tensorprint.config import TensorPrintConfig
 from tensorprint.errors import BadFileError, BadValueError
 from tensorprint.formatting import html, text
 from tensorprint.formatting.styles import Line
-from tensorprint.reports import trees
-from tensorprint.reports.failure import WIDTH, unread_clauses
-from tensorprint.reports.records import FLAGS, Leaf, Record
+from tensorprint.reports.comparison import trees
+from tensorprint.reports.comparison.failure import WIDTH, unread_clauses
+from tensorprint.reports.comparison.records import FLAGS, Leaf, Record
 from tensorprint.sources.bits import Bits
 from tensorprint.sources.readers.files import Contents, Members
 from tensorprint.sources.readers.folders import contents_of
@@ -94,7 +94,7 @@ examples:
 
 
 def run(args: argparse.Namespace) -> int:
-    criteria = rule_flags.criteria(args)
+    compare_options = rule_flags.compare_options(args)
     if args.html is not None:
         _check_not_an_input(args.html, args.actual, args.expected)
     config = TensorPrintConfig(
@@ -102,13 +102,13 @@ def run(args: argparse.Namespace) -> int:
     )
     opened = (_opened(args), (args.actual, args.expected), args.rename, args.only, args.ignore)
     if args.trace:
-        return _run_trace(args, chosen_members(*opened), criteria, config)
+        return _run_trace(args, chosen_members(*opened), compare_options, config)
     if args.by_value and all(isinstance(side, Members) for side in opened[0]):
         actual, expected = chosen_members(*opened)
-        prepared = Prepared.by_value(actual, expected, criteria)
+        prepared = PairedTree.by_value(actual, expected, compare_options)
     else:
-        prepared = Prepared.of_paired(pair_files(*opened), criteria)
-    size = sum(matchup.actual.size for matchup in prepared.matchups.values())
+        prepared = PairedTree.of_paired(pair_files(*opened), compare_options)
+    size = sum(tensor_pair.actual.size for tensor_pair in prepared.tensor_pairs.values())
     with output.progress_bar(size, enabled=not args.quiet):
         if args.quiet and args.html is None and prepared.surely_passes():
             return 0
@@ -127,13 +127,16 @@ def run(args: argparse.Namespace) -> int:
 def _run_trace(
     args: argparse.Namespace,
     sides: Sequence[Contents],
-    criteria: Criteria,
+    compare_options: CompareOptions,
     config: TensorPrintConfig,
 ) -> int:
     from tensorprint.harness.traces.compare import compare_traces
-    from tensorprint.reports import traces
+    from tensorprint.reports.harness import traces
 
-    if args.list or (criteria != Criteria() and criteria != Criteria(RelativeL2(args.rel_l2 or 0))):
+    if args.list or (
+        compare_options != CompareOptions()
+        and compare_options != CompareOptions(RelativeL2(args.rel_l2 or 0))
+    ):
         args.parser.error(
             "--trace finds its own allowance, and of the rules takes only --rel-l2; nor does it --list"
         )
@@ -178,22 +181,22 @@ def _opened(args: argparse.Namespace) -> list[Contents]:
     return [actual, contents_of(args.expected, options)]
 
 
-def _listing(prepared: Prepared, record: Record, config: TensorPrintConfig) -> Iterator[str]:
+def _listing(prepared: PairedTree, record: Record, config: TensorPrintConfig) -> Iterator[str]:
     if isinstance(record, Leaf):
-        matchup = prepared.matchups[None]
-        if matchup.dtypes_differ:
+        tensor_pair = prepared.tensor_pairs[None]
+        if tensor_pair.dtypes_differ:
             output.note(
-                f"dtype {matchup.actual.dtype_name} is not the expected {matchup.expected.dtype_name}"
+                f"dtype {tensor_pair.actual.dtype_name} is not the expected {tensor_pair.expected.dtype_name}"
             )
-        for remark in (*matchup.label_faults, *unread_clauses(record.unread)):
+        for remark in (*tensor_pair.label_faults, *unread_clauses(record.unread)):
             output.note(remark)
-        if matchup.shapes_differ:
+        if tensor_pair.shapes_differ:
             yield output.rendered(trees.report(record, config, FLAGS), config)
         else:
-            yield from mismatch_rows(matchup, None)
+            yield from mismatch_rows(tensor_pair, None)
         return
     yield output.rendered(trees.faults(record, config, FLAGS), config)
     for name, leaf in record.leaves.items():
         if leaf.outcome.listed:
             yield f"\n\n{text.escaped(name)}\n"
-            yield from mismatch_rows(prepared.matchups[name], None)
+            yield from mismatch_rows(prepared.tensor_pairs[name], None)

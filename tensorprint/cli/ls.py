@@ -9,8 +9,8 @@ from tensorprint.api.summaries import summary_table
 from tensorprint.cli import flags, output
 from tensorprint.config import TensorPrintConfig
 from tensorprint.formatting.styles import folded
-from tensorprint.reports.failure import WIDTH, unread_clauses
-from tensorprint.reports.summaries import tensor_table
+from tensorprint.reports.comparison.failure import WIDTH, unread_clauses
+from tensorprint.reports.show.summaries import tensor_table
 from tensorprint.sources.readers.files import Members
 from tensorprint.sources.readers.folders import contents_of
 

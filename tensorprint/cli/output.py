@@ -43,7 +43,7 @@ def progress_bar(elements: int, *, enabled: bool = True) -> Iterator[None]:
         return
     from tqdm import tqdm
 
-    from tensorprint.sources.passes import progress
+    from tensorprint.sources.map_reduce import progress
 
     with tqdm(total=elements, delay=1, leave=False, unit=" elements", unit_scale=True) as bar:
         token = progress.set(bar.update)

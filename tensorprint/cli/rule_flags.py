@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 from decimal import Decimal
 
-from tensorprint.comparison.criteria import Criteria
+from tensorprint.comparison.options import CompareOptions
 from tensorprint.comparison.rules import Bitwise, RelativeL2, Rule, Ulp
 
 
@@ -59,7 +59,7 @@ def _number(text: str) -> float:
         raise argparse.ArgumentTypeError(f"{text!r} is not a number") from None
 
 
-def criteria(args: argparse.Namespace) -> Criteria:
+def compare_options(args: argparse.Namespace) -> CompareOptions:
     rules: list[Rule] = [Bitwise()] * args.bitwise
     rules += [] if args.ulp is None else [Ulp(args.ulp)]
     rules += [] if args.rel_l2 is None else [RelativeL2(args.rel_l2)]
@@ -67,7 +67,7 @@ def criteria(args: argparse.Namespace) -> Criteria:
         args.parser.error(
             "--rtol and --atol, --ulp, --rel-l2 and --bitwise are four rules; choose one"
         )
-    return Criteria.checked(
+    return CompareOptions.checked(
         next(iter(rules), None),
         args.rtol,
         args.atol,

@@ -19,9 +19,9 @@ from tensorprint.harness.model import Model
 from tensorprint.harness.onnx_model import OnnxModel
 from tensorprint.harness.run import Feeds, feeds_for, model_sides, open_model, run_both, side_names
 from tensorprint.harness.traces.compare import compare_traces
-from tensorprint.reports import runs, traces
-from tensorprint.reports.records import FLAGS
-from tensorprint.reports.runs import Run, Trial
+from tensorprint.reports.comparison.records import FLAGS
+from tensorprint.reports.harness import runs, traces
+from tensorprint.reports.harness.runs import Run, Trial
 from tensorprint.sources.readers.opening import RawOptions, open_path
 from tensorprint.sources.resolve import is_tensor
 
@@ -66,7 +66,7 @@ def _dim(word: str) -> tuple[str, int]:
 
 
 def run(args: argparse.Namespace) -> int:
-    criteria = rule_flags.criteria(args)._replace(equal_nan=True)
+    compare_options = rule_flags.compare_options(args)._replace(equal_nan=True)
     model = open_model(args.model)
     nodes: dict[str, str] = {}
     if args.layers:
@@ -75,10 +75,10 @@ def run(args: argparse.Namespace) -> int:
         model, nodes = model.with_every_layer()
     inputs = None if args.inputs is None else open_path(args.inputs, RawOptions())
     feeds = feeds_for(model, inputs, dict(args.dim), args.seed)
-    has_rule = criteria.rule is not None or bool(criteria.outliers)
+    has_rule = compare_options.rule is not None or bool(compare_options.outliers)
     if nodes and not has_rule and (status := _judge_layers(model, feeds, nodes, args)) is not None:
         return status
-    result = run_both(model, model, feeds, criteria, not args.no_optimize, args.seed)
+    result = run_both(model, model, feeds, compare_options, not args.no_optimize, args.seed)
     report = runs.report(result._run, TensorPrintConfig(), FLAGS)
     if result.comparison is None:
         print(styles.to_text(report, color=False), file=sys.stderr)

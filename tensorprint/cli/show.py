@@ -60,15 +60,15 @@ def run(args: argparse.Namespace) -> int:
     name = args.title or name
     if args.brief and not args.descriptor:
         from tensorprint.api.show import text_of
-        from tensorprint.reports.brief import Choice
-        from tensorprint.reports.things import Thing
+        from tensorprint.reports.show.objects import NamedValue
+        from tensorprint.reports.show.tensor import ShowOptions
 
         output.emit(
             [
                 text_of(
-                    [Thing(name, source)],
+                    [NamedValue(name, source)],
                     config,
-                    Choice(args.at, args.around, None, named),
+                    ShowOptions(args.at, args.around, None, named),
                     sys.stdout,
                 )
             ]

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from tensorprint import dtypes
-from tensorprint.comparison.judges import Judge
-from tensorprint.comparison.pair import Pair
+from tensorprint.comparison.block_diff import BlockDiff
+from tensorprint.comparison.comparators import Comparator
 from tensorprint.comparison.rules import Rule
 from tensorprint.dtypes import Array
 from tensorprint.formatting import numbers
@@ -19,31 +19,31 @@ from tensorprint.sources.views import Computed
 
 
 @dataclasses.dataclass(frozen=True)
-class WithinBounds(Rule):
+class PerElementTolerance(Rule):
     """Each element has an allowance of its own. A `breach` fails the tensor as a whole."""
 
     name: str
     bounds: Source
     breach: str = ""
 
-    def _bind(self, actual: Source, expected: Source, equal_nan: bool) -> Judge:
+    def _bind(self, actual: Source, expected: Source, equal_nan: bool) -> Comparator:
         return _Bounded(self, equal_nan)
 
 
-class _Bounded(Judge):
+class _Bounded(Comparator):
     checks_dtype = is_adjustable = False
 
-    def __init__(self, rule: WithinBounds, equal_nan: bool) -> None:
+    def __init__(self, rule: PerElementTolerance, equal_nan: bool) -> None:
         super().__init__(rule.name, equal_nan)
         self.operands, self._breach = [rule.bounds], rule.breach
 
-    def excess(self, pair: Pair) -> Array:
+    def excess(self, pair: BlockDiff) -> Array:
         return np.asarray(pair.error - np.nan_to_num(pair.operands[0], posinf=0))
 
     def breaches(self, tally: Sequence[float], size: int) -> list[str]:
         return [self._breach] if self._breach else []
 
-    def bound(self, pair: Pair) -> str:
+    def bound(self, pair: BlockDiff) -> str:
         return f"{numbers.significant(float(pair.operands[0][0]), 2)} is allowed"
 
 
@@ -73,7 +73,7 @@ def own_rounding(sides: Sequence[Source], bounds: Sequence[Source | None]) -> Ru
         for side, each in zip(sides, bounds, strict=True)
         if each is not None
     )
-    return WithinBounds(
+    return PerElementTolerance(
         f"the rounding of {formats}",
         known[0] if len(known) == 1 else Computed(np.add, known[0].dtype, *known),
     )

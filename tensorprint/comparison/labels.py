@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from tensorprint import nditer
-from tensorprint.comparison.allowance import Allowance
-from tensorprint.comparison.judges import WithinAllowance
+from tensorprint.comparison.comparators import WithinTolerance
+from tensorprint.comparison.tolerance import ToleranceFormula
 from tensorprint.dtypes import Array
 from tensorprint.formatting import text
 from tensorprint.sources.base import Source
@@ -25,7 +25,7 @@ def label_faults(actual: Source, expected: Source) -> tuple[str, ...]:
         name = key if isinstance(key, str) else (actual.dims and actual.dims[key]) or f"axis {key}"
         if ours.shape != theirs.shape:
             return (text.escaped(f"the labels of {name} have another shape than expected"),)
-        same = WithinAllowance("", True, Allowance(0, 0))
+        same = WithinTolerance("", True, ToleranceFormula(0, 0))
         for at in np.flatnonzero(same.mismatches([ours, theirs]))[:1]:
             found, wanted = (text.shortened(str(side.ravel()[at]), 30) for side in (ours, theirs))
             return (text.escaped(f"the labels of {name} differ, first {found} against {wanted}"),)

@@ -10,7 +10,7 @@ import numpy as np
 from tensorprint import nditer
 from tensorprint.dtypes import Array
 from tensorprint.nditer import Region, Shape
-from tensorprint.summary.folding import box_ends, counted
+from tensorprint.summary.block_reduce import box_ends, counted
 from tensorprint.summary.grid import Grid
 
 SAMPLE_SIZE = 4096

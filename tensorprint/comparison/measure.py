@@ -10,20 +10,20 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensorprint.comparison import locations
-from tensorprint.comparison.criteria import Matchup
+from tensorprint.comparison.block_diff import BlockDiff
+from tensorprint.comparison.comparators import Comparator
 from tensorprint.comparison.fast.triage import triage, triage_masked
-from tensorprint.comparison.judges import Judge
 from tensorprint.comparison.locations import Locations, Points
 from tensorprint.comparison.norms import Norms
-from tensorprint.comparison.pair import Pair
+from tensorprint.comparison.options import TensorPair
 from tensorprint.dtypes import Array
 from tensorprint.nditer import Region, Shape
 from tensorprint.scratch import scratch
-from tensorprint.sources import passes
+from tensorprint.sources import map_reduce
 from tensorprint.sources.base import split_mask
 from tensorprint.summary import statistics
 from tensorprint.summary.grid import Grid
-from tensorprint.summary.statistics import Statistics
+from tensorprint.summary.statistics import PartialStats
 
 
 class Worst(NamedTuple):
@@ -34,9 +34,9 @@ class Worst(NamedTuple):
     negated_position: int
 
 
-class Measurement(NamedTuple):
-    actual: Statistics = Statistics()
-    expected: Statistics = Statistics()
+class DiffStats(NamedTuple):
+    actual: PartialStats = PartialStats()
+    expected: PartialStats = PartialStats()
     mismatches: int = 0
     hard: int = 0  # mismatches with a NaN, an inf or a mask: never outliers
     first_hard: int | None = None
@@ -50,30 +50,30 @@ class Measurement(NamedTuple):
     probes: Points | None = None  # the values at the positions that were asked for
 
 
-def measure(matchup: Matchup, grid: Grid, probes: Array) -> Measurement:
-    sources, judge = matchup.sources, matchup.judge
-    task, found = _Task(judge, matchup.actual.shape, grid, probes), None
+def measure(tensor_pair: TensorPair, grid: Grid, probes: Array) -> DiffStats:
+    sources, judge = tensor_pair.sources, tensor_pair.judge
+    task, found = _Task(judge, tensor_pair.actual.shape, grid, probes), None
     if any(source.on_device() for source in sources):
         from tensorprint.comparison.on_device import DeviceMeasure, device_to_measure_on
 
         if device := device_to_measure_on(sources, judge):
             there = DeviceMeasure(device, sources, judge)
             found = there.located(there.figures(task), grid)._replace(probes=there.points(probes))
-    found = found or passes.run(sources, task, merge)
+    found = found or map_reduce.run(sources, task, merge)
     return found._replace(
-        actual=statistics.settled(matchup.actual, found.actual),
-        expected=statistics.settled(matchup.expected, found.expected),
+        actual=statistics.settled(tensor_pair.actual, found.actual),
+        expected=statistics.settled(tensor_pair.expected, found.expected),
     )
 
 
-def merge(parts: Sequence[Measurement]) -> Measurement:
+def merge(parts: Sequence[DiffStats]) -> DiffStats:
     if len(parts) < 2:
-        return parts[0] if parts else Measurement()
+        return parts[0] if parts else DiffStats()
 
     def present(field: str) -> list[Any]:
         return [value for part in parts if (value := getattr(part, field)) is not None]
 
-    return Measurement(
+    return DiffStats(
         actual=statistics.merge(present("actual")),
         expected=statistics.merge(present("expected")),
         mismatches=sum(present("mismatches")),
@@ -92,12 +92,12 @@ def merge(parts: Sequence[Measurement]) -> Measurement:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Task:
-    judge: Judge
+    judge: Comparator
     shape: Shape
     grid: Grid
     probes: Array
 
-    def __call__(self, region: Region, arrays: Sequence[Array]) -> Measurement:
+    def __call__(self, region: Region, arrays: Sequence[Array]) -> DiffStats:
         data, masks = zip(*map(split_mask, arrays), strict=True)
         hidden = []
         if masks[0] is not None or masks[1] is not None:
@@ -107,7 +107,7 @@ class _Task:
             ]
         scale = 8 / max(4, *(each.itemsize for each in data))
         bad, hard, parts = scratch("task", data[0].size, bool).reshape(data[0].shape), None, []
-        for block, flat in passes.flat_blocks(region, [*data, *hidden], scale):
+        for block, flat in map_reduce.flat_blocks(region, [*data, *hidden], scale):
             part, block_bad, block_hard = self._block(block, flat[: len(data)], flat[len(data) :])
             parts.append(part)
             block.store(block_bad, bad)
@@ -128,8 +128,8 @@ class _Task:
         )
 
     def _block(
-        self, block: passes.Block, values: list[Array], hidden: list[Array]
-    ) -> tuple[Measurement, Array, Array]:
+        self, block: map_reduce.Block, values: list[Array], hidden: list[Array]
+    ) -> tuple[DiffStats, Array, Array]:
         """The block's figures, the mask of its mismatches, and the offsets of the hard ones."""
         size, hard = values[0].size, [np.zeros(0, np.intp)]
         bad = scratch("bad", size, bool)
@@ -139,8 +139,8 @@ class _Task:
         else:
             first_look = triage(self.judge, block, self.shape, values, bad)
         actual, expected, judged, errors, norms = first_look
-        parts = [Measurement(actual, expected, norms=norms or Norms(), **errors)]
-        step = max(passes.BLOCK_SIZE // 2, 1)  # The exact path takes several float64 buffers.
+        parts = [DiffStats(actual, expected, norms=norms or Norms(), **errors)]
+        step = max(map_reduce.BLOCK_SIZE // 2, 1)  # The exact path takes several float64 buffers.
         for start in range(0, size if judged is None else judged.size, step):
             chosen = slice(start, start + step) if judged is None else judged[start : start + step]
             part, bad[chosen], nonfinite = self._exactly(block, values, chosen, norms is None)
@@ -154,19 +154,19 @@ class _Task:
         return found._replace(mismatches=int(np.count_nonzero(bad))), bad, offsets
 
     def _exactly(
-        self, block: passes.Block, values: list[Array], chosen: slice | Array, with_norms: bool
-    ) -> tuple[Measurement, Array, Array]:
+        self, block: map_reduce.Block, values: list[Array], chosen: slice | Array, with_norms: bool
+    ) -> tuple[DiffStats, Array, Array]:
         """The same of some elements of a block, by the rule itself."""
 
         def in_block(offsets: Array) -> Array:
             return offsets + chosen.start if isinstance(chosen, slice) else chosen[offsets]
 
         actual, expected, *operands = (each[chosen] for each in values)
-        pair = Pair(actual, expected, operands, transient=True)
+        pair = BlockDiff(actual, expected, operands, transient=True)
         verdict = self.judge(pair)
         nonfinite = pair.nonfinite[verdict.bad[pair.nonfinite]]
         norms = Norms.of_pair(pair) if with_norms else Norms()
-        found = Measurement(norms=norms, tally=verdict.tally, **_largest_errors(pair))
+        found = DiffStats(norms=norms, tally=verdict.tally, **_largest_errors(pair))
         if np.count_nonzero(verdict.bad) > nonfinite.size:
             excess, error, ties = self._worst(pair, verdict.excess, verdict.bad)
             found = found._replace(
@@ -174,7 +174,7 @@ class _Task:
             )
         return found, verdict.bad, in_block(nonfinite)
 
-    def _worst(self, pair: Pair, excess: Array, bad: Array) -> tuple[Any, Any, Array]:
+    def _worst(self, pair: BlockDiff, excess: Array, bad: Array) -> tuple[Any, Any, Array]:
         """The greatest excess of a finite mismatch, its error, and all the offsets that have them."""
         top = excess.max()
         if pair.nonfinite.size or not top > 0 or not self.judge.passes_equal_values:
@@ -186,7 +186,7 @@ class _Task:
         return top, errors.max(), ties[errors == errors.max()]
 
 
-def _largest_errors(pair: Pair) -> dict[str, Any]:
+def _largest_errors(pair: BlockDiff) -> dict[str, Any]:
     if pair.is_text:
         return {}
     if not (largest := pair.largest_error()):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
-from tensorprint.comparison.pairing import Paired, pair
+from tensorprint.comparison.pairing import TreeMatch, pair
 from tensorprint.errors import BadValueError, did_you_mean
 from tensorprint.formatting import text
 from tensorprint.sources.base import Source
@@ -21,7 +21,7 @@ def pair_files(
     renames: Sequence[str],
     globs: Sequence[str],
     ignore: Sequence[str] = (),
-) -> Paired:
+) -> TreeMatch:
     """A lone tensor pairs with any name."""
     actual, expected = chosen_members(sides, labels, renames, globs, ignore)
     if isinstance(actual, Members) and isinstance(expected, Members):

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorprint.comparison.pair import Pair
+from tensorprint.comparison.block_diff import BlockDiff
 from tensorprint.dtypes import Array
 from tensorprint.nditer import Region
-from tensorprint.sources import devices, passes
+from tensorprint.sources import devices, map_reduce
 from tensorprint.sources.base import Source, split_mask
 from tensorprint.summary.moments import dot, exact, nearest_float
 
@@ -50,7 +50,7 @@ class Norms(NamedTuple):
         return cls(a.size, actual, expected, difference, product)
 
     @classmethod
-    def of_pair(cls, pair: Pair) -> Norms:
+    def of_pair(cls, pair: BlockDiff) -> Norms:
         if pair.is_text:
             return cls()
         a, e, error = pair.a, pair.e, pair.error  # The error is 0 where they are not finite.
@@ -116,7 +116,7 @@ def exact_norms(actual: Source, expected: Source) -> Norms:
     """In float64 or wider throughout, as a verdict needs."""
     device = devices.device_for(sources := [actual, expected])
     if device is None or not device.has_float64:
-        return passes.run(sources, _task_norms, Norms.merged)
+        return map_reduce.run(sources, _task_norms, Norms.merged)
     from tensorprint.comparison.on_device import norms_on_device
 
     return norms_on_device(device, sources, _task_norms)
@@ -125,7 +125,9 @@ def exact_norms(actual: Source, expected: Source) -> Norms:
 def _task_norms(region: Region, arrays: Sequence[Array]) -> Norms:
     data, masks = zip(*map(split_mask, arrays), strict=True)
     parts = []
-    for _, flat in passes.flat_blocks(region, [*data, *(m for m in masks if m is not None)], 0.5):
+    for _, flat in map_reduce.flat_blocks(
+        region, [*data, *(m for m in masks if m is not None)], 0.5
+    ):
         seen = ~np.logical_or.reduce(flat[2:]) if flat[2:] else slice(None)
-        parts.append(Norms.of_pair(Pair(flat[0][seen], flat[1][seen], transient=True)))
+        parts.append(Norms.of_pair(BlockDiff(flat[0][seen], flat[1][seen], transient=True)))
     return Norms.merged(parts)

@@ -11,17 +11,17 @@ import numpy as np
 
 from tensorprint import dtypes, nditer
 from tensorprint.comparison import locations, ulp
-from tensorprint.comparison.allowance import Allowance
-from tensorprint.comparison.judges import Judge, WithinAllowance
+from tensorprint.comparison.comparators import Comparator, WithinTolerance
 from tensorprint.comparison.locations import Locations, Points
-from tensorprint.comparison.measure import Measurement, Worst, merge
+from tensorprint.comparison.measure import DiffStats, Worst, merge
 from tensorprint.comparison.norms import Norms
+from tensorprint.comparison.tolerance import ToleranceFormula
 from tensorprint.dtypes import Array
 from tensorprint.nditer import Region
-from tensorprint.sources import devices, passes
+from tensorprint.sources import devices, map_reduce
 from tensorprint.sources.base import Job, Source
 from tensorprint.sources.devices import Device, DeviceBlock, first_true, position
-from tensorprint.summary.folding import box_ends, counted
+from tensorprint.summary.block_reduce import box_ends, counted
 from tensorprint.summary.grid import Grid
 from tensorprint.summary.moments import exact
 from tensorprint.summary.on_device import BlockFigures
@@ -31,9 +31,9 @@ _MOST_ULPS = 2**53  # Past this, a distance is not exact as a float, and may wra
 
 
 class DevicePair:
-    """`Pair` for two blocks on a device. Where either is not finite, both count as 0."""
+    """`BlockDiff` for two blocks on a device. Where either is not finite, both count as 0."""
 
-    def __init__(self, xp: Any, blocks: Sequence[DeviceBlock], judge: Judge) -> None:
+    def __init__(self, xp: Any, blocks: Sequence[DeviceBlock], judge: Comparator) -> None:
         self.xp, self._format = xp, blocks[0].type.format
         a, e = (block.real() for block in blocks)
         self.is_finite = xp.isfinite(a) & xp.isfinite(e)
@@ -63,7 +63,7 @@ class DevicePair:
         return self.xp.stack([self.xp.sum(left * right) for left, right in pairs])
 
 
-def device_to_measure_on(sources: Sequence[Source], judge: Judge) -> Device | None:
+def device_to_measure_on(sources: Sequence[Source], judge: Comparator) -> Device | None:
     device = devices.device_for(sources) if judge.runs_on_device else None
     types = [dtypes.info(source.dtype) for source in sources]
     # The host takes a longer float for a 64-bit integer against a float.
@@ -85,18 +85,18 @@ class _Found(NamedTuple):
 
 
 class DeviceMeasure:
-    def __init__(self, device: Device, sources: Sequence[Source], judge: Judge) -> None:
+    def __init__(self, device: Device, sources: Sequence[Source], judge: Comparator) -> None:
         self._device, self._xp, self._sources, self._judge = device, device.xp, sources, judge
         self._shape = sources[0].shape
         self._failing: list[tuple[Region, int]] = []  # the blocks with mismatches, and how many
 
-    def figures(self, job: Job[Measurement]) -> Measurement:
+    def figures(self, job: Job[DiffStats]) -> DiffStats:
         """All but the places of the mismatches on the device. `job` takes the blocks that it cannot."""
-        return passes.on_device(
+        return map_reduce.on_device(
             self._device, self._sources, self._reduction, self._gathered, job, merge
         )
 
-    def located(self, found: Measurement, grid: Grid) -> Measurement:
+    def located(self, found: DiffStats, grid: Grid) -> DiffStats:
         """A second pass, over the blocks with mismatches, now that their share of the sample is known."""
         if not self._failing:
             return found
@@ -173,7 +173,7 @@ class DeviceMeasure:
         )
         return [*sides, *found]
 
-    def _gathered(self, region: Region, arrays: Sequence[Array]) -> Measurement | None:
+    def _gathered(self, region: Region, arrays: Sequence[Array]) -> DiffStats | None:
         each = len(BlockFigures._fields)
         actual, expected = (
             BlockFigures(*arrays[nth * each : (nth + 1) * each]).statistics(
@@ -198,7 +198,7 @@ class DeviceMeasure:
         number = float if any(dtypes.info(source.dtype).format for source in self._sources) else int
         first_hard, worst = (position(offset, region, self._shape) for offset in found.offsets)
         self._failing += [(region, soft + hard)] * bool(soft + hard)
-        return Measurement(
+        return DiffStats(
             actual, expected, soft + hard, hard, first_hard if hard else None,
             Worst(excess, number(error), -worst) if soft else None,
             number(largest), relative, ulps, Norms(finite, *map(exact, found.norms.tolist())),
@@ -206,11 +206,11 @@ class DeviceMeasure:
 
 
 def norms_on_device(device: Device, sources: Sequence[Source], job: Job[Norms]) -> Norms:
-    def on_host(region: Region, arrays: Sequence[Array]) -> Measurement:
-        return Measurement(norms=job(region, arrays))
+    def on_host(region: Region, arrays: Sequence[Array]) -> DiffStats:
+        return DiffStats(norms=job(region, arrays))
 
     return (
-        DeviceMeasure(device, sources, WithinAllowance("", True, Allowance(0, 0)))
+        DeviceMeasure(device, sources, WithinTolerance("", True, ToleranceFormula(0, 0)))
         .figures(on_host)
         .norms
     )

@@ -21,7 +21,7 @@ _RENAMES_TRIED = 16  # The right one shares the longest ending with a name, or n
 Branches: TypeAlias = Mapping[Any, Any] | None
 
 
-class Paired(NamedTuple):
+class TreeMatch(NamedTuple):
     """Two trees side by side, by path, in the order of `actual`. Two tensors have the path None."""
 
     leaves: dict[Any, tuple[Any, Any]]
@@ -30,11 +30,11 @@ class Paired(NamedTuple):
     unread: dict[str, str]  # what either side's files hold besides, and why it is not read
 
 
-def pair(actual: object, expected: object, ignore: Sequence[str] = ()) -> Paired:
+def pair(actual: object, expected: object, ignore: Sequence[str] = ()) -> TreeMatch:
     """Match the leaves of two trees. A branch that one side lacks is named once, at its top."""
     if type(actual) is type(expected) is np.ndarray and not actual.dtype.names:
-        return Paired({None: (actual, expected)}, [], [], {})
-    paired = Paired({}, [], [], {})
+        return TreeMatch({None: (actual, expected)}, [], [], {})
+    paired = TreeMatch({}, [], [], {})
     entered: dict[tuple[int, int], object] = {}
     limits = trees.Walk()
 

@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 
 from tensorprint import dtypes
-from tensorprint.comparison.allowance import Allowance, as_float
-from tensorprint.comparison.judges import Judge, SameBits, WithinAllowance, WithinUlps
+from tensorprint.comparison.comparators import Comparator, SameBits, WithinTolerance, WithinUlps
 from tensorprint.comparison.norms import Norms, exact_norms
+from tensorprint.comparison.tolerance import ToleranceFormula, as_float
 from tensorprint.dtypes import DType
 from tensorprint.errors import BadTypeError, BadValueError
 from tensorprint.sources.base import Source
@@ -31,10 +31,10 @@ _DEFAULT_TOLERANCES = {
 
 
 class Rule:
-    def _bind(self, actual: Source, expected: Source, equal_nan: bool) -> Judge:
+    def _bind(self, actual: Source, expected: Source, equal_nan: bool) -> Comparator:
         raise NotImplementedError
 
-    def _for_any_tensors(self, equal_nan: bool) -> Judge | None:
+    def _for_any_tensors(self, equal_nan: bool) -> Comparator | None:
         """Its judge, if that is at hand and needs no look at the tensors."""
         return None
 
@@ -78,19 +78,19 @@ class Tolerance(Rule):
         _check_amount(self, "rtol", finite=True)
         _check_amount(self, "atol")
 
-    def _bind(self, actual: Source, expected: Source, equal_nan: bool) -> Judge:
+    def _bind(self, actual: Source, expected: Source, equal_nan: bool) -> Comparator:
         return _tolerance_judge(self.rtol, self.atol, equal_nan)
 
-    def _for_any_tensors(self, equal_nan: bool) -> Judge:
+    def _for_any_tensors(self, equal_nan: bool) -> Comparator:
         return _shared_judge(self.rtol, self.atol, equal_nan)
 
     def _flags(self) -> list[str]:
         return [f"--rtol={self.rtol}", f"--atol={self.atol}"]
 
 
-def _tolerance_judge(rtol: float, atol: float, equal_nan: bool) -> Judge:
+def _tolerance_judge(rtol: float, atol: float, equal_nan: bool) -> Comparator:
     name = f"rtol={_amount_text(rtol)}, atol={_amount_text(atol)}"
-    return WithinAllowance(name, equal_nan, Allowance(rtol, atol))
+    return WithinTolerance(name, equal_nan, ToleranceFormula(rtol, atol))
 
 
 # For the screen alone, which only reads it. What `_bind` returns is the caller's to change.
@@ -114,9 +114,11 @@ class ErrorSpec(Rule):
         _check_amount(self, "abs")
         _check_amount(self, "rel", finite=True)
 
-    def _bind(self, actual: Source, expected: Source, equal_nan: bool) -> Judge:
+    def _bind(self, actual: Source, expected: Source, equal_nan: bool) -> Comparator:
         name = f"both abs={_amount_text(self.abs)} and rel={_amount_text(self.rel)}"
-        return WithinAllowance(name, True, Allowance(self.rel, self.abs, True), self.relaxed_nans)
+        return WithinTolerance(
+            name, True, ToleranceFormula(self.rel, self.abs, True), self.relaxed_nans
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -132,7 +134,7 @@ class Ulp(Rule):
     def __post_init__(self) -> None:
         _check_amount(self, "n", whole=True)
 
-    def _bind(self, actual: Source, expected: Source, equal_nan: bool) -> Judge:
+    def _bind(self, actual: Source, expected: Source, equal_nan: bool) -> Comparator:
         return WithinUlps(self.n, equal_nan)
 
     def _flags(self) -> list[str]:
@@ -147,7 +149,7 @@ class Bitwise(Rule):
     False
     """
 
-    def _bind(self, actual: Source, expected: Source, equal_nan: bool) -> Judge:
+    def _bind(self, actual: Source, expected: Source, equal_nan: bool) -> Comparator:
         return SameBits("the same bits", equal_nan)
 
     def _flags(self) -> list[str]:
@@ -170,13 +172,13 @@ class RelativeL2(Rule):
     def __post_init__(self) -> None:
         _check_amount(self, "limit", finite=True)
 
-    def _bind(self, actual: Source, expected: Source, equal_nan: bool) -> Judge:
+    def _bind(self, actual: Source, expected: Source, equal_nan: bool) -> Comparator:
         name, share = f"a relative L2 error of {_amount_text(self.limit)}", math.inf
         norms = exact_norms(actual, expected) if actual.shape == expected.shape else Norms()
         allowed = Fraction(self.limit) ** 2 * norms.expected
         if is_over := norms.difference > allowed:
             share = nearest_float(allowed / norms.count, root=True)
-        judge = WithinAllowance(name, equal_nan, Allowance(0, share))
+        judge = WithinTolerance(name, equal_nan, ToleranceFormula(0, share))
         judge.norm_limit, judge.is_over_norm_limit, judge.strictness = self.limit, is_over, "close"
         return judge
 

@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
-from tensorprint.diagnosis.cloud import Cloud
+from tensorprint.diagnosis.sample import Sample
 from tensorprint.dtypes import Array
 
 
-class Claim(NamedTuple):
+class Hypothesis(NamedTuple):
     kind: str
     statement: str
-    holds: Callable[[Cloud], Array]  # which of any elements bear it out
+    holds: Callable[[Sample], Array]  # which of any elements bear it out
     explained: Array  # `holds`, for `Evidence.wrong`
     facts: Mapping[str, Any] = {}
     expression: str = ""  # in NumPy, to be pasted
@@ -33,7 +33,7 @@ class Untested(NamedTuple):
     reason: str
 
 
-Answer: TypeAlias = Claim | Refuted | Untested
+Answer: TypeAlias = Hypothesis | Refuted | Untested
 
 REFUTED = Refuted()
 TOO_FEW = Untested("too few elements")
@@ -49,5 +49,5 @@ def refuted_if(is_contradicted: object) -> Answer:
 def together(*answers: Answer) -> Answer:
     """For the variants of one cause: the first claim; a refutation only if all are refuted."""
     return min(
-        answers, key=lambda each: (Claim, Untested, Refuted).index(type(each)), default=REFUTED
+        answers, key=lambda each: (Hypothesis, Untested, Refuted).index(type(each)), default=REFUTED
     )

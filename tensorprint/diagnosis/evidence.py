@@ -11,14 +11,14 @@ from typing import Any, TypeVar
 import numpy as np
 
 from tensorprint import dtypes, nditer
-from tensorprint.comparison.allowance import Allowance
-from tensorprint.comparison.criteria import Matchup
-from tensorprint.comparison.judges import WithinAllowance
-from tensorprint.comparison.measure import Measurement
-from tensorprint.comparison.outcome import Outcome, spread_positions
-from tensorprint.comparison.pair import Pair
-from tensorprint.diagnosis.cloud import Cloud, commonest, numbers, share
+from tensorprint.comparison.block_diff import BlockDiff
+from tensorprint.comparison.comparators import WithinTolerance
+from tensorprint.comparison.measure import DiffStats
+from tensorprint.comparison.options import TensorPair
+from tensorprint.comparison.result import TensorResult, spread_positions
+from tensorprint.comparison.tolerance import ToleranceFormula
 from tensorprint.diagnosis.reader import EXHAUSTIVE_SIZE, Reader
+from tensorprint.diagnosis.sample import Sample, commonest, numbers, share
 from tensorprint.dtypes import Array
 
 NEARLY_ALL = 0.95  # The rest may be a second, rare fault, or the tail of the noise.
@@ -40,13 +40,22 @@ _Worked = TypeVar("_Worked")
 class Evidence:
     """The mismatches that are still to be explained, and the elements that are in order."""
 
-    def __init__(self, matchup: Matchup, outcome: Outcome, measurement: Measurement) -> None:
+    def __init__(
+        self, tensor_pair: TensorPair, outcome: TensorResult, measurement: DiffStats
+    ) -> None:
         located, probed = measurement.locations, measurement.probes
         assert located is not None and probed is not None
-        self.shape, self.size, self.outcome = matchup.actual.shape, matchup.actual.size, outcome
-        self.types = (dtypes.info(matchup.actual.dtype), dtypes.info(matchup.expected.dtype))
-        self.printings = (matchup.actual.printing, matchup.expected.printing)
-        self.reader, self.judge = Reader(matchup), matchup.judge.for_predictions()
+        self.shape, self.size, self.outcome = (
+            tensor_pair.actual.shape,
+            tensor_pair.actual.size,
+            outcome,
+        )
+        self.types = (
+            dtypes.info(tensor_pair.actual.dtype),
+            dtypes.info(tensor_pair.expected.dtype),
+        )
+        self.printings = (tensor_pair.actual.printing, tensor_pair.expected.printing)
+        self.reader, self.judge = Reader(tensor_pair), tensor_pair.judge.for_predictions()
         self._memo: dict[Any, Any] = {}
         self.is_exhaustive = self.size <= EXHAUSTIVE_SIZE
         self.noise_level = 0.0  # as a share of the values' size, once it has been set aside
@@ -57,10 +66,10 @@ class Evidence:
         else:
             known = probed.subset(np.argsort(probed.flat))
             known = known.subset(np.isin(known.flat, spread_positions(self.size)))
-        bad, sample = matchup.judge.mismatches(known.values), located.sample
+        bad, sample = tensor_pair.judge.mismatches(known.values), located.sample
         wrong = known.subset(bad) if self.is_exhaustive else sample.subset(np.argsort(sample.flat))
-        self.wrong, self.right = Cloud(wrong, self.shape), Cloud(known.subset(~bad), self.shape)
-        self.known = Cloud(known, self.shape)  # every element, or a fair sample of them
+        self.wrong, self.right = Sample(wrong, self.shape), Sample(known.subset(~bad), self.shape)
+        self.known = Sample(known, self.shape)  # every element, or a fair sample of them
         self.spread = self.known.thinned(FAIR_SAMPLE)
 
     def without(self, explained: Array, *, now_right: bool = False) -> Evidence:
@@ -74,10 +83,10 @@ class Evidence:
         differs = known.a != known.e
         total = self.size * np.count_nonzero(differs) / self.known.size
         strict = self._with(known.subset(differs), known.subset(~differs), total)
-        strict.judge = WithinAllowance("", True, Allowance(0, 0))
+        strict.judge = WithinTolerance("", True, ToleranceFormula(0, 0))
         return strict
 
-    def _with(self, wrong: Cloud, right: Cloud, total: float) -> Evidence:
+    def _with(self, wrong: Sample, right: Sample, total: float) -> Evidence:
         other = copy.copy(self)
         other.wrong, other.right, other.total = wrong, right, total
         other.bounds, other._memo = None, {}
@@ -100,7 +109,7 @@ class Evidence:
         return any(each.kind == "complex" for each in self.types)
 
     @cached_property
-    def probes(self) -> Cloud:
+    def probes(self) -> Sample:
         """A few wrong elements to try guesses on. A common value would match anywhere."""
         some = self.wrong.thinned(GLANCE)
         telling = some.subset((some.a != commonest(some.a)[0]) & np.isfinite(some.a))
@@ -119,21 +128,21 @@ class Evidence:
         """Whether each value names its own position, so that a few matches are no chance."""
         return self.size <= GLANCE and np.unique(self.known.e).size == self.size
 
-    def cloud(self, flat: Array) -> Cloud:
-        return Cloud(self.reader.points(flat), self.shape)
+    def cloud(self, flat: Array) -> Sample:
+        return Sample(self.reader.points(flat), self.shape)
 
     def expected_at(self, flat: Array) -> Array:
         return self.reader.take(1, flat)
 
-    def passes(self, cloud: Cloud, predicted: Array) -> Array:
+    def passes(self, cloud: Sample, predicted: Array) -> Array:
         """Where actual meets a prediction by the comparison's rule. It may have several rows."""
         stored: Sequence[Array] = cloud.points.values
         if predicted.ndim > 1:
             stored = [np.broadcast_to(each, predicted.shape).ravel() for each in stored]
-        pair = Pair(stored[0], predicted.ravel(), stored[2:], transient=True)
+        pair = BlockDiff(stored[0], predicted.ravel(), stored[2:], transient=True)
         return ~self.judge(pair).bad.reshape(predicted.shape)
 
-    def agrees(self, cloud: Cloud, predicted: Array, *, computed: bool = False) -> Array:
+    def agrees(self, cloud: Sample, predicted: Array, *, computed: bool = False) -> Array:
         """Where actual passes against a prediction, or is far nearer to it than to expected: the
         noise on top of a bug may fail the rule by itself. `computed` allows for the bug's rounding."""
         close, fmt = self.passes(cloud, predicted), self.types[0].format
@@ -152,7 +161,7 @@ class Evidence:
         agreeing: Array = close | (np.abs(cloud.a - numbers(predicted)) <= slack)
         return agreeing
 
-    def resembles(self, cloud: Cloud, predicted: Array) -> Array:
+    def resembles(self, cloud: Sample, predicted: Array) -> Array:
         """Where a prediction is not contradicted: it could be right, under heavy noise."""
         near: Array = np.abs(cloud.a - numbers(predicted)) * _NEARER <= np.abs(cloud.a - cloud.e)
         return near

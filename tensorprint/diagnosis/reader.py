@@ -7,8 +7,8 @@ import math
 import numpy as np
 
 from tensorprint import nditer
-from tensorprint.comparison.criteria import Matchup
 from tensorprint.comparison.locations import Points
+from tensorprint.comparison.options import TensorPair
 from tensorprint.dtypes import Array
 from tensorprint.sources.base import ArraySource, Source
 
@@ -29,11 +29,11 @@ class OverBudgetError(Exception):
 class Reader:
     """Scattered reads of both sides, charged by what they cost each kind of source."""
 
-    def __init__(self, matchup: Matchup) -> None:
-        self.sources = [_held(source) for source in matchup.sources]
+    def __init__(self, tensor_pair: TensorPair) -> None:
+        self.sources = [_held(source) for source in tensor_pair.sources]
         self.is_rationed = any(source.on_device() for source in self.sources)
         self._trips, self._bytes = _DEVICE_TRIPS, _DEVICE_BYTES
-        self._budget = max(_LEAST_BUDGET, _PASSES * matchup.actual.size)
+        self._budget = max(_LEAST_BUDGET, _PASSES * tensor_pair.actual.size)
 
     def take(self, side: int, flat: Array) -> Array:
         source = self.sources[side]

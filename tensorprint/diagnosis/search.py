@@ -8,19 +8,18 @@ from typing import NamedTuple
 import numpy as np
 
 from tensorprint import dtypes
-from tensorprint.comparison.criteria import Matchup
-from tensorprint.comparison.measure import Measurement
-from tensorprint.comparison.outcome import Outcome
+from tensorprint.comparison.measure import DiffStats
+from tensorprint.comparison.options import TensorPair
+from tensorprint.comparison.result import TensorResult
 from tensorprint.diagnosis.answers import (
     NOT_APPLICABLE,
     REFUTED,
     TOO_COSTLY,
     Answer,
-    Claim,
+    Hypothesis,
     Refuted,
     together,
 )
-from tensorprint.diagnosis.cloud import share
 from tensorprint.diagnosis.detectors import (
     located,
     noise,
@@ -50,6 +49,7 @@ from tensorprint.diagnosis.findings import PLACE_KINDS, Cause, Diagnosis
 from tensorprint.diagnosis.fitting import patterns, precision
 from tensorprint.diagnosis.fitting.places import find_place
 from tensorprint.diagnosis.reader import OverBudgetError
+from tensorprint.diagnosis.sample import share
 from tensorprint.errors import first_line
 from tensorprint.formatting import text
 
@@ -100,16 +100,18 @@ _MAIN_CAUSE = 0.3  # of the mismatches: beside a move that explains so many, the
 _NOISE_WORTH_TELLING = 0.05  # of the mismatches
 
 
-def find_causes(matchup: Matchup, outcome: Outcome, measurement: Measurement) -> Diagnosis:
+def find_causes(
+    tensor_pair: TensorPair, outcome: TensorResult, measurement: DiffStats
+) -> Diagnosis:
     """Never raises: a failure here must not hide the verdict."""
-    is_text = any(dtypes.info(side.dtype).kind == "text" for side in matchup.sources)
+    is_text = any(dtypes.info(side.dtype).kind == "text" for side in tensor_pair.sources)
     if outcome.actual.masked or outcome.expected.masked or is_text or not outcome.mismatches:
         return Diagnosis()
     try:
         with np.errstate(all="ignore"):
-            if matchup.shapes_differ:
-                return reshaped.diagnose(matchup)
-            return _Inquiry(Evidence(matchup, outcome, measurement)).diagnosis()
+            if tensor_pair.shapes_differ:
+                return reshaped.diagnose(tensor_pair)
+            return _Inquiry(Evidence(tensor_pair, outcome, measurement)).diagnosis()
     except OverBudgetError:
         return Diagnosis(
             remark="No cause was looked for: that would read the tensors many times over."
@@ -137,10 +139,10 @@ class _Inquiry:
         evidence, outcome = self._all, self._all.outcome
         if outcome.strictness == "bitwise" and not (outcome.hard or outcome.max_abs_error):
             return Diagnosis(remark="The values are equal: they differ in zeros of opposite sign.")
-        if isinstance(claim := nonfinite.detect(evidence), Claim):
+        if isinstance(claim := nonfinite.detect(evidence), Hypothesis):
             evidence = self._explain_nonfinite(evidence, claim)
         self._judged = evidence
-        if evidence.wrong.size and isinstance(claim := printed.detect(evidence), Claim):
+        if evidence.wrong.size and isinstance(claim := printed.detect(evidence), Hypothesis):
             self._explain_beside_digits(evidence, claim)
             return Diagnosis(tuple(self._causes))
         if evidence.wrong.size >= FEWEST_MISMATCHES:
@@ -166,7 +168,7 @@ class _Inquiry:
             "" if causes else patterns.hint(evidence),
         )
 
-    def _explain_nonfinite(self, evidence: Evidence, claim: Claim) -> Evidence:
+    def _explain_nonfinite(self, evidence: Evidence, claim: Hypothesis) -> Evidence:
         """NaN and inf come first, unless they are a fill, or were only moved with everything else."""
         profiles = evidence.outcome.actual, evidence.outcome.expected
         on_both_sides = all(each.nans or each.infs for each in profiles)
@@ -178,7 +180,7 @@ class _Inquiry:
                 self._best(evidence, self._rows) if on_both_sides else unwritten.detect(evidence)
             )
             if (
-                isinstance(other, Claim)
+                isinstance(other, Hypothesis)
                 and not other.is_local
                 and share(other.explained[claim.explained]) > solid
             ):
@@ -187,7 +189,7 @@ class _Inquiry:
         self._record(claim, evidence)
         return evidence.without(claim.explained) if claim.explained.any() else evidence
 
-    def _explain_beside_digits(self, evidence: Evidence, claim: Claim) -> None:
+    def _explain_beside_digits(self, evidence: Evidence, claim: Hypothesis) -> None:
         """What a text's few digits do not explain is the more telling, and so comes first."""
         rest = evidence.without(claim.explained, now_right=True)
         if rest.wrong.size >= FEWEST_MISMATCHES:
@@ -208,7 +210,7 @@ class _Inquiry:
             return
         if self._explain(gross) and slight.total > _NOISE_WORTH_TELLING * evidence.total:
             claim = noise.detect(slight, beside_bug=True)
-            if isinstance(claim, Claim):
+            if isinstance(claim, Hypothesis):
                 self._record(claim, slight)
 
     def _explain(self, evidence: Evidence) -> bool:
@@ -221,7 +223,7 @@ class _Inquiry:
         is_placed = (
             claim is None or claim.is_local or ("extent" in claim.facts and not claim.expression)
         )
-        if is_placed and isinstance(place := located.detect(evidence), Claim):
+        if is_placed and isinstance(place := located.detect(evidence), Hypothesis):
             self._record(place, evidence)
             return True
         if claim is not None and _is_partial(claim) and len(self._causes) < _MOST_FINDINGS:
@@ -230,11 +232,11 @@ class _Inquiry:
                 self._explain(rest)
         return claim is not None
 
-    def _cause_of_few(self, evidence: Evidence) -> Claim | None:
+    def _cause_of_few(self, evidence: Evidence) -> Hypothesis | None:
         rows = [row for row in self._rows if row.is_vague or row.detect is noise.detect]
         return self._cause_of_all(evidence) or self._best(evidence, rows)
 
-    def _cause_of_all(self, evidence: Evidence) -> Claim | None:
+    def _cause_of_all(self, evidence: Evidence) -> Hypothesis | None:
         """What the elements that pass show too, for a fault that only just reaches the rule."""
         strict = evidence.strict()
         if strict.total < _MANY_MORE * evidence.total or strict.wrong.size < patterns.FEWEST_TESTED:
@@ -245,15 +247,15 @@ class _Inquiry:
         explained = claim.holds(evidence.wrong)
         return claim._replace(explained=explained) if share(explained) >= NEARLY_ALL else None
 
-    def _best(self, evidence: Evidence, rows: Iterable[_Row]) -> Claim | None:
-        lesser: dict[str, Claim | None] = dict.fromkeys(("partial", "local", "vague"))
+    def _best(self, evidence: Evidence, rows: Iterable[_Row]) -> Hypothesis | None:
+        lesser: dict[str, Hypothesis | None] = dict.fromkeys(("partial", "local", "vague"))
         for row in rows:
             if lesser["local"] and (row.is_vague or lesser["local"].kind == row.after_local):
                 continue
             claim = _asked(row.detect, evidence)
             if evidence is self._judged:
                 self._answers[row] = claim
-            if not isinstance(claim, Claim):
+            if not isinstance(claim, Hypothesis):
                 continue
             standing = (
                 "vague"
@@ -266,13 +268,13 @@ class _Inquiry:
                 rival = (
                     row.yields_to and not claim.explained.all() and _asked(row.yields_to, evidence)
                 )
-                return rival if isinstance(rival, Claim) and rival.explained.all() else claim
+                return rival if isinstance(rival, Hypothesis) and rival.explained.all() else claim
             # A rule that holds only for scattered elements describes them, but is no cause.
             if standing != "local" or find_place(evidence) is not None:
                 lesser[standing] = lesser[standing] or claim
         return next(filter(None, lesser.values()), None)
 
-    def _record(self, claim: Claim, evidence: Evidence) -> None:
+    def _record(self, claim: Hypothesis, evidence: Evidence) -> None:
         """With its count over all the mismatches, whichever of them it was found on."""
         everything, total = self._all, self._all.outcome.mismatches
         is_whole = evidence is everything or claim.kind == "noise"
@@ -301,6 +303,6 @@ def _asked(detect: Detector, evidence: Evidence) -> Answer:
         return TOO_COSTLY
 
 
-def _is_partial(claim: Claim) -> bool:
+def _is_partial(claim: Hypothesis) -> bool:
     """Whether it is a fill of only some mismatches: a later cause may explain those and the rest."""
     return claim.kind == "unwritten" and share(claim.explained) < unwritten.SOLID

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal, TypeAlias
 
 from tensorprint import trees
-from tensorprint.comparison.criteria import Criteria
+from tensorprint.comparison.options import CompareOptions
 from tensorprint.comparison.rules import Rule
 from tensorprint.errors import BadTypeError, BadValueError, did_you_mean
 from tensorprint.harness import layouts, memory
@@ -14,7 +14,7 @@ from tensorprint.harness.inputs import fake_inputs
 from tensorprint.harness.result import RunResult
 from tensorprint.harness.runner import Placements, Side, run_sides
 from tensorprint.harness.specs import Specs, TensorSpec, by_name, check_specs
-from tensorprint.reports.runs import Problem, Run, UnfitOutputs, WrongLayout
+from tensorprint.reports.harness.runs import Problem, Run, UnfitOutputs, WrongLayout
 from tensorprint.sources.resolve import as_leaf_source, is_tensor
 
 Order: TypeAlias = Sequence[int]
@@ -46,13 +46,15 @@ def run_and_compare(
     for side, function in (("test", test), ("reference", reference)):
         if not callable(function):
             raise BadTypeError(f"{side} must be a function, not {type(function).__name__}")
-    criteria = Criteria.checked(rule, rtol, atol, equal_nan=True, check_dtype=check_dtype)
+    compare_options = CompareOptions.checked(
+        rule, rtol, atol, equal_nan=True, check_dtype=check_dtype
+    )
     given = realised(inputs, seed)
     trials, record = run_sides(
         Side("The test function", lambda arguments: test(*arguments.values())),
         Side("The reference function", lambda arguments: reference(*arguments.values())),
         given,
-        criteria,
+        compare_options,
         dict(_variants(given, layouts)),
         lambda actual: _unmet_requirements(actual, result_layout, output_specs),
     )

@@ -16,7 +16,7 @@ from tensorprint import dtypes
 from tensorprint.sources.base import Absent
 from tensorprint.sources.resolve import as_source
 from tensorprint.sources.views import Reshaped, Transposed
-from tensorprint.summary.overview import drawable
+from tensorprint.summary.downsample import drawable
 
 _BLOCK, _BLOCKS_TRIED = 32, 16  # weights that share a scale, as in GGUF; and how many are looked at
 _LARGEST_CODES = (7, 8, 15, 16, 127, 128)  # of 4, 5 and 8 bits, with and without the lowest code

@@ -8,9 +8,10 @@ from typing import Any
 from tensorprint.api.results import Comparison, Finding, raise_unless, report_html
 from tensorprint.config import TensorPrintConfig, resolve
 from tensorprint.formatting import styles
-from tensorprint.reports import json, runs, traces
-from tensorprint.reports.records import KEYWORDS
-from tensorprint.reports.traces import Pairing, TraceRun
+from tensorprint.reports import json
+from tensorprint.reports.comparison.records import KEYWORDS
+from tensorprint.reports.harness import runs, traces
+from tensorprint.reports.harness.traces import Pairing, TraceRun
 
 
 @dataclasses.dataclass(frozen=True, repr=False)

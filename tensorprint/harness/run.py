@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensorprint import nditer
-from tensorprint.comparison.criteria import Criteria
+from tensorprint.comparison.options import CompareOptions
 from tensorprint.comparison.rules import Rule
 from tensorprint.dtypes import Array, info
 from tensorprint.errors import BadTypeError, BadValueError, MissingFileError, did_you_mean
@@ -22,8 +22,8 @@ from tensorprint.harness.model import Input, Model
 from tensorprint.harness.result import RunResult
 from tensorprint.harness.runner import Side, run_sides
 from tensorprint.harness.specs import TensorSpec, check_specs
-from tensorprint.reports.runs import Run
-from tensorprint.reports.specs import faults
+from tensorprint.reports.harness.runs import Run
+from tensorprint.reports.harness.specs import faults
 from tensorprint.sources.base import ArraySource
 from tensorprint.sources.readers.files import reading
 from tensorprint.sources.resolve import as_source
@@ -60,9 +60,9 @@ def run_model(
                 "reference_preprocessor changed the model's signature,"
                 f" from {opened.signature} to {reference.signature}"
             )
-    criteria = Criteria.checked(rule, None, None, equal_nan=True)
+    compare_options = CompareOptions.checked(rule, None, None, equal_nan=True)
     return run_both(
-        opened, reference, feeds_for(opened, inputs, {}, seed), criteria, optimize, seed
+        opened, reference, feeds_for(opened, inputs, {}, seed), compare_options, optimize, seed
     )
 
 
@@ -171,10 +171,15 @@ def _specs(inputs: Sequence[Input], lengths: Mapping[str, int]) -> list[TensorSp
 
 
 def run_both(
-    model: Model, reference: Model, feeds: Feeds, criteria: Criteria, optimize: bool, seed: int
+    model: Model,
+    reference: Model,
+    feeds: Feeds,
+    compare_options: CompareOptions,
+    optimize: bool,
+    seed: int,
 ) -> RunResult:
     test, trusted = model_sides(model, reference, optimize)
-    trials, record = run_sides(test, trusted, feeds.values, criteria)
+    trials, record = run_sides(test, trusted, feeds.values, compare_options)
     names = side_names(model, reference, optimize)
     return RunResult._of(Run(names, seed, trials, record, False, feeds.assumed_sizes, feeds.unused))
 

@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from tensorprint import trees
-from tensorprint.api.examining import Prepared
-from tensorprint.comparison.criteria import Criteria
+from tensorprint.api.paired_tree import PairedTree
+from tensorprint.comparison.options import CompareOptions
 from tensorprint.comparison.rules import Bitwise
 from tensorprint.errors import NoDataError
 from tensorprint.harness import memory
-from tensorprint.reports.records import Record
-from tensorprint.reports.runs import (
+from tensorprint.reports.comparison.records import Record
+from tensorprint.reports.harness.runs import (
     ChangedInput,
     Differs,
     Problem,
@@ -26,7 +26,7 @@ from tensorprint.sources.resolve import is_tensor
 
 Inputs = dict[str, Any]
 Placements = Mapping[str, memory.Placement]  # of the tensors that are to lie otherwise than given
-_UNCHANGED = Criteria(Bitwise())
+_UNCHANGED = CompareOptions(Bitwise())
 _MOST_FRAMES, _MOST_LINES = 4, 40  # of a traceback
 
 
@@ -66,7 +66,7 @@ def run_sides(
     test: Side,
     reference: Side,
     given: Inputs,
-    criteria: Criteria,
+    compare_options: CompareOptions,
     layouts: Mapping[str, Placements] | None = None,
     requirements: Callable[[Any], Iterable[Problem]] = lambda actual: (),
 ) -> tuple[tuple[Trial, ...], Record | None]:
@@ -80,7 +80,7 @@ def run_sides(
         if actual is not None:
             problems += requirements(actual)
         if actual is not None and expected is not None:
-            records.append(Prepared.of(actual, expected, criteria).examined(diagnose=True))
+            records.append(PairedTree.of(actual, expected, compare_options).examined(diagnose=True))
             problems += [] if records[-1].ok else [Differs(records[-1])]
         trials.append(Trial(layout, tuple(problems)))
         if problems and layout == "given":
@@ -91,7 +91,7 @@ def run_sides(
 def find_change(after: Any, before: Any) -> Record | None:
     """The comparison of an argument with what it was before the call, if a bit has changed."""
     try:
-        prepared = Prepared.of(_watched(after), _watched(before), _UNCHANGED)
+        prepared = PairedTree.of(_watched(after), _watched(before), _UNCHANGED)
     except NoDataError:  # It was donated, as JAX allows: gone, but not changed.
         return None
     change = None if prepared.surely_passes() else prepared.examined(diagnose=False)

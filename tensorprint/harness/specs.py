@@ -20,7 +20,7 @@ from tensorprint.errors import (
     TensorPrintError,
 )
 from tensorprint.formatting import styles
-from tensorprint.reports.specs import SpecRow, Typed, report
+from tensorprint.reports.harness.specs import SpecRow, Typed, report
 from tensorprint.sources.readers.files import reading
 from tensorprint.sources.resolve import as_source
 

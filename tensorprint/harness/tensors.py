@@ -8,8 +8,8 @@ from typing import Any, Literal
 import numpy as np
 
 from tensorprint import dtypes, nditer
-from tensorprint.comparison.allowance import Allowance
-from tensorprint.comparison.judges import WithinAllowance
+from tensorprint.comparison.comparators import WithinTolerance
+from tensorprint.comparison.tolerance import ToleranceFormula
 from tensorprint.dtypes import Array
 from tensorprint.sources.resolve import as_leaf_source
 
@@ -62,4 +62,4 @@ def like(original: Any, values: Array) -> Any:
 
 def differing(left: Array, right: Array) -> Array:
     """Where two arrays hold other values. NaN equals NaN."""
-    return WithinAllowance("", True, Allowance(0, 0)).mismatches([left, right])
+    return WithinTolerance("", True, ToleranceFormula(0, 0)).mismatches([left, right])

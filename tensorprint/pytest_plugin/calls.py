@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 class FailedCall(NamedTuple):
     actual: Any
     expected: Any
-    criteria: dict[str, Any]  # keywords of `compare`
+    compare_options: dict[str, Any]  # keywords of `compare`
     broadcasts: str = "never"  # or "scalars", or "always": as the function that failed does
     has_report: bool = False
 
@@ -47,25 +47,27 @@ def _assertion_function(frame: FrameType) -> FailedCall | None:
         "assert_array_equal",
     ):
         names = frame.f_locals
-        criteria: dict[str, Any] = {"rtol": 0, "atol": 0, "equal_nan": True}
-        criteria |= {name: names[name] for name in criteria if name in names}
+        compare_options: dict[str, Any] = {"rtol": 0, "atol": 0, "equal_nan": True}
+        compare_options |= {name: names[name] for name in compare_options if name in names}
         strict = bool(names.get("strict"))
-        criteria["check_dtype"] = strict
+        compare_options["check_dtype"] = strict
         return FailedCall(
-            names["actual"], names["desired"], criteria, "never" if strict else "scalars"
+            names["actual"], names["desired"], compare_options, "never" if strict else "scalars"
         )
     if module.startswith("numpy.testing.") and function == "assert_array_almost_equal":
         names = frame.f_locals
-        criteria = {**_EXACT, "atol": 1.5 * 10.0 ** -names["decimal"], "equal_nan": True}
-        return FailedCall(names["actual"], names["desired"], criteria, "scalars")
+        compare_options = {**_EXACT, "atol": 1.5 * 10.0 ** -names["decimal"], "equal_nan": True}
+        return FailedCall(names["actual"], names["desired"], compare_options, "scalars")
     if function == "assert_close" and module in (
         "torch.testing._comparison",
         "tensorprint.api.compare",
     ):
         names = frame.f_locals
         wanted = ("rule", "rtol", "atol", "equal_nan", "check_dtype", "outliers", "broadcast")
-        criteria = {name: names[name] for name in wanted if name in names}
-        return FailedCall(names["actual"], names["expected"], criteria, has_report="rule" in names)
+        compare_options = {name: names[name] for name in wanted if name in names}
+        return FailedCall(
+            names["actual"], names["expected"], compare_options, has_report="rule" in names
+        )
     return None
 
 

@@ -11,9 +11,9 @@ import numpy as np
 
 from tensorprint import trees
 from tensorprint.api.compare import compare
-from tensorprint.api.examining import Prepared
-from tensorprint.comparison.criteria import Criteria
+from tensorprint.api.paired_tree import PairedTree
 from tensorprint.comparison.names import pair_files
+from tensorprint.comparison.options import CompareOptions
 from tensorprint.pytest_plugin.calls import FailedCall
 from tensorprint.pytest_plugin.dumps import save_failure
 from tensorprint.sources.readers.opening import RawOptions, open_path
@@ -26,13 +26,13 @@ def explain(call: FailedCall, test_id: str, dump_folder: Path | None) -> str:
         if not all(map(_is_inert, sides)):
             return ""
         sides = _as_compared(call)
-        comparison = compare(*sides, **call.criteria)
+        comparison = compare(*sides, **call.compare_options)
         if comparison.ok:  # It failed on something that we do not judge, such as the device.
             return ""
         parts.append(comparison.format(color=False))
     if dump_folder is not None:
         try:
-            parts.append(_saved(dump_folder, test_id, sides, call.criteria))
+            parts.append(_saved(dump_folder, test_id, sides, call.compare_options))
         except Exception as error:  # The report is worth having all the same.
             parts.append(f"Not saved: {error}")
     return "\n\n".join(parts)
@@ -40,25 +40,35 @@ def explain(call: FailedCall, test_id: str, dump_folder: Path | None) -> str:
 
 def _saved(folder: Path, test_id: str, sides: tuple[Any, Any], keywords: dict[str, Any]) -> str:
     """Save both sides, and give the command that judges them as the test did."""
-    criteria = Criteria.checked(
+    compare_options = CompareOptions.checked(
         **{"rule": None, "rtol": None, "atol": None, "equal_nan": False, **keywords}
     )
     # A Python list has no dtype of its own, but its dump will.
-    if (matchup := Prepared.of(*sides, criteria).matchups.get(None)) is not None:
-        sides = matchup.actual, matchup.expected
-        check_dtype = matchup.dtypes_differ or matchup.actual.dtype == matchup.expected.dtype
-        criteria = criteria._replace(rule=matchup.rule, check_dtype=check_dtype)
+    if (tensor_pair := PairedTree.of(*sides, compare_options).tensor_pairs.get(None)) is not None:
+        sides = tensor_pair.actual, tensor_pair.expected
+        check_dtype = (
+            tensor_pair.dtypes_differ or tensor_pair.actual.dtype == tensor_pair.expected.dtype
+        )
+        compare_options = compare_options._replace(rule=tensor_pair.rule, check_dtype=check_dtype)
     paths = save_failure(folder, test_id, *sides)
     dumped = [open_path(path, RawOptions()) for path in paths]
-    if Prepared.of_paired(pair_files(dumped, paths, (), ()), criteria).examined(diagnose=False).ok:
+    if (
+        PairedTree.of_paired(pair_files(dumped, paths, (), ()), compare_options)
+        .examined(diagnose=False)
+        .ok
+    ):
         return (
             f"Both sides are saved in {paths[0].parent}, but what differs is not in their tensors."
         )
-    rule_flags = [] if criteria.rule is None else criteria.rule._flags()
+    rule_flags = [] if compare_options.rule is None else compare_options.rule._flags()
     command = shlex.join(
-        ["tensorprint", "diff", *map(str, paths), *(rule_flags or ()), *_flags(criteria)]
+        ["tensorprint", "diff", *map(str, paths), *(rule_flags or ()), *_flags(compare_options)]
     )
-    caveat = f", by the default rule ({criteria.rule!r} has no flags)" if rule_flags is None else ""
+    caveat = (
+        f", by the default rule ({compare_options.rule!r} has no flags)"
+        if rule_flags is None
+        else ""
+    )
     return f"Both sides are saved. To look again{caveat}:\n  {command}"
 
 
@@ -97,10 +107,10 @@ def _as_compared(call: FailedCall) -> tuple[Any, Any]:
     return left, right
 
 
-def _flags(criteria: Criteria) -> list[str]:
+def _flags(compare_options: CompareOptions) -> list[str]:
     switches = {
-        "--equal-nan": criteria.equal_nan,
-        "--ignore-dtype": not criteria.check_dtype,
-        f"--outliers={criteria.outliers}": criteria.outliers,
+        "--equal-nan": compare_options.equal_nan,
+        "--ignore-dtype": not compare_options.check_dtype,
+        f"--outliers={compare_options.outliers}": compare_options.outliers,
     }
     return [flag for flag, is_on in switches.items() if is_on]

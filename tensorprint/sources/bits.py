@@ -12,7 +12,7 @@ from tensorprint import dtypes
 from tensorprint.dtypes import Array, DType
 from tensorprint.errors import BadValueError
 from tensorprint.nditer import Region
-from tensorprint.sources import passes
+from tensorprint.sources import map_reduce
 from tensorprint.sources.base import Source
 from tensorprint.sources.views import Reshaped, Retyped, unpacked
 
@@ -96,7 +96,7 @@ class Bits(NamedTuple):
         def is_full(ends: tuple[int, int]) -> bool:
             return bool(ends[0] < low or ends[1] >= (high // 2 if ends[0] < 0 else high))
 
-        ends = passes.run([source], evidence, merge, until=is_full)
+        ends = map_reduce.run([source], evidence, merge, until=is_full)
         # NumPy saves ml_dtypes' own arrays untyped, and those take a byte for each value.
         if ends != (0, 0) or is_untyped(source.dtype) or not source.size:
             return is_full(ends)

@@ -14,7 +14,7 @@ import numpy as np
 from tensorprint import nditer
 from tensorprint.dtypes import Array
 from tensorprint.nditer import Region, Shape
-from tensorprint.summary.folding import cells_under
+from tensorprint.summary.block_reduce import cells_under
 
 
 class Grid(NamedTuple):

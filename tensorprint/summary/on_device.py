@@ -14,7 +14,7 @@ from tensorprint.sources import devices
 from tensorprint.sources.base import Source
 from tensorprint.sources.devices import Device, DeviceBlock, first_true, position
 from tensorprint.summary.moments import exact, summed
-from tensorprint.summary.statistics import Statistics
+from tensorprint.summary.statistics import PartialStats
 
 # Each takes 30 bits off every value: enough for float32 values up to 10^28 apart.
 _EXACT_ROUNDS = 4
@@ -59,11 +59,11 @@ class BlockFigures(NamedTuple):
             xp.sum(spread * spread),
         )
 
-    def statistics(self, source: Source, region: Region, device: Device) -> Statistics | None:
+    def statistics(self, source: Source, region: Region, device: Device) -> PartialStats | None:
         """None if the squares have left the range of the device's floats."""
         finite, size = int(self.finite), math.prod(nditer.region_shape(region))
         first = None if finite == size else position(self.first_nonfinite, region, source.shape)
-        found = Statistics(
+        found = PartialStats(
             finite,
             int(self.zeros),
             int(self.nans),

@@ -12,7 +12,7 @@ from tensorprint import dtypes, nditer
 from tensorprint.dtypes import Array
 from tensorprint.nditer import Region, Shape
 from tensorprint.scratch import scratch
-from tensorprint.sources import devices, passes
+from tensorprint.sources import devices, map_reduce
 from tensorprint.sources.base import Job, Source, split_mask
 from tensorprint.summary.moments import Effort, Moments, moments, nearest_float
 
@@ -20,7 +20,7 @@ HISTOGRAM_BINS = 10
 _SAMPLE_SIZE = 2**16
 
 
-class Statistics(NamedTuple):
+class PartialStats(NamedTuple):
     """Of some elements. The range and the sums are over the finite ones."""
 
     finite: int = 0
@@ -67,12 +67,12 @@ class Statistics(NamedTuple):
         return tuple(scaled)
 
 
-def merge(parts: Sequence[Statistics]) -> Statistics:
+def merge(parts: Sequence[PartialStats]) -> PartialStats:
     parts = [part for part in parts if part.finite or part.nans or part.infs or part.masked]
     if len(parts) == 1:
         return parts[0]
     with_values = [part for part in parts if part.finite]
-    return Statistics(
+    return PartialStats(
         finite=sum(part.finite for part in parts),
         zeros=sum(part.zeros for part in parts),
         nans=sum(part.nans for part in parts),
@@ -91,19 +91,19 @@ def merge(parts: Sequence[Statistics]) -> Statistics:
 def block_statistics(
     wide: Array,
     mask: Array | None,
-    block: passes.Block,
+    block: map_reduce.Block,
     shape: Shape,
     *,
     effort: Effort = "full",
     sample_rate: float = 0,
-) -> Statistics:
+) -> PartialStats:
     """Of one flat block of widened values."""
     hidden = 0 if mask is None else int(np.count_nonzero(mask))
     if wide.dtype.kind not in "biufc":
-        return Statistics(masked=hidden)
+        return PartialStats(masked=hidden)
     if wide.dtype.kind == "b":
         wide = wide.astype(np.uint8)
-    found = Statistics(masked=hidden)
+    found = PartialStats(masked=hidden)
     low: Any
     high: Any
     low, high = (wide.min(), wide.max()) if wide.dtype.kind != "c" else (np.nan, np.nan)
@@ -139,7 +139,7 @@ def block_statistics(
     )
 
 
-def patched(found: Statistics, size: int, old: Array, new: Array) -> Statistics | None:
+def patched(found: PartialStats, size: int, old: Array, new: Array) -> PartialStats | None:
     """The rough statistics of a block once a few values are replaced; None if it takes a new look."""
     if found.finite != size:
         return None
@@ -173,7 +173,7 @@ _sample_positions = functools.lru_cache(8)(nditer.scattered)  # Most blocks are 
 
 def _task_statistics(
     shape: Shape, sample_rate: float, effort: Effort, region: Region, arrays: Sequence[Array]
-) -> Statistics:
+) -> PartialStats:
     data, mask = split_mask(arrays[0])
     parts = [
         block_statistics(
@@ -184,17 +184,19 @@ def _task_statistics(
             effort=effort,
             sample_rate=sample_rate,
         )
-        for block, flat in passes.flat_blocks(region, [data] if mask is None else [data, mask], 2)
+        for block, flat in map_reduce.flat_blocks(
+            region, [data] if mask is None else [data, mask], 2
+        )
     ]
     return merge(parts)
 
 
-def statistics(source: Source, effort: Effort = "full") -> Statistics:
+def statistics(source: Source, effort: Effort = "full") -> PartialStats:
     """Of all of a source, wherever it lives."""
     return settled(source, _statistics(source, effort))
 
 
-def settled(source: Source, found: Statistics) -> Statistics:
+def settled(source: Source, found: PartialStats) -> PartialStats:
     """`found`, unless its blocks' sums cancel down to their rounding: that takes another pass."""
     if all(each.is_settled for each in found.sums):
         return found
@@ -206,10 +208,10 @@ def settled(source: Source, found: Statistics) -> Statistics:
     return _statistics(source, "exact")
 
 
-def _on_device(device: devices.Device, source: Source, job: Job[Statistics]) -> Statistics:
+def _on_device(device: devices.Device, source: Source, job: Job[PartialStats]) -> PartialStats:
     from tensorprint.summary.on_device import BlockFigures
 
-    found = passes.on_device(
+    found = map_reduce.on_device(
         device,
         [source],
         lambda region, blocks: BlockFigures.of(device.xp, blocks[0].real()),
@@ -221,13 +223,15 @@ def _on_device(device: devices.Device, source: Source, job: Job[Statistics]) -> 
     return found._replace(sample=(sample[np.isfinite(sample)],))
 
 
-def _statistics(source: Source, effort: Effort) -> Statistics:
+def _statistics(source: Source, effort: Effort) -> PartialStats:
     sample_rate = _SAMPLE_SIZE / max(source.size, 1)
     if (entries := source.entries()) is None:
         job = functools.partial(_task_statistics, source.shape, sample_rate, effort)
         device = None if effort == "exact" else devices.device_for([source])
         return (
-            passes.run([source], job, merge) if device is None else _on_device(device, source, job)
+            map_reduce.run([source], job, merge)
+            if device is None
+            else _on_device(device, source, job)
         )
     positions, values = entries
     with np.errstate(all="ignore"):
@@ -241,5 +245,5 @@ def _statistics(source: Source, effort: Effort) -> Statistics:
     sums = (Moments(),) * (2 if described.kind == "complex" else 1)
     sample = (np.zeros(round(implied * min(sample_rate, 1))),)
     return merge(
-        [stored, Statistics(implied, implied, low=zero, high=zero, sums=sums, sample=sample)]
+        [stored, PartialStats(implied, implied, low=zero, high=zero, sums=sums, sample=sample)]
     )

@@ -14,9 +14,9 @@ import numpy as np
 from tensorprint import dtypes, trees
 from tensorprint.api.calls import untraced
 from tensorprint.api.compare import compare
-from tensorprint.api.examining import Prepared
+from tensorprint.api.paired_tree import PairedTree
 from tensorprint.api.results import Comparison
-from tensorprint.comparison.criteria import Criteria, Matchup, prepare
+from tensorprint.comparison.options import CompareOptions, TensorPair, prepare
 from tensorprint.dtypes import Array
 from tensorprint.errors import (
     BadValueError,
@@ -175,11 +175,11 @@ class _Test:
         block = (*[1] * len(own.shape[:-1]), own.block_size)
         stretched = (Stretched(each, own.shape, block) for each in scales)
         rescaled = Computed(_rescaled, np.dtype(np.float64), reference, *stretched)
-        matchups: dict[str | None, Matchup] = {
-            scale_name: prepare(*scales, Criteria(Compliance(self.entries[scale_name]))),
-            self._name: prepare(result, rescaled, Criteria(rule)),
+        tensor_pairs: dict[str | None, TensorPair] = {
+            scale_name: prepare(*scales, CompareOptions(Compliance(self.entries[scale_name]))),
+            self._name: prepare(result, rescaled, CompareOptions(rule)),
         }
-        return Comparison._of(Prepared(matchups).examined(diagnose=True))
+        return Comparison._of(PairedTree(tensor_pairs).examined(diagnose=True))
 
     def _settings(self, name: str) -> Settings:
         if name not in self.entries:

@@ -11,16 +11,16 @@ import numpy as np
 from tensorprint import dtypes
 from tensorprint.api.compare import compare
 from tensorprint.api.results import Comparison
-from tensorprint.comparison.allowance import Allowance
-from tensorprint.comparison.judges import Judge, Judgement, WithinAllowance
-from tensorprint.comparison.pair import Pair
+from tensorprint.comparison.block_diff import BlockDiff
+from tensorprint.comparison.comparators import BlockVerdict, Comparator, WithinTolerance
 from tensorprint.comparison.rules import Bitwise, Rule, Tolerance
+from tensorprint.comparison.tolerance import ToleranceFormula
 from tensorprint.dtypes import Array
 from tensorprint.errors import BadFileError, BadValueError
 from tensorprint.formatting import numbers
 from tensorprint.nditer import Region
-from tensorprint.reports.records import Leaf
-from tensorprint.sources import passes
+from tensorprint.reports.comparison.records import Leaf
+from tensorprint.sources import map_reduce
 from tensorprint.sources.base import Source
 from tensorprint.sources.bits import is_untyped
 from tensorprint.sources.views import Retyped, squeezed
@@ -31,19 +31,23 @@ from tensorprint.tosa.files import open_npy
 class _Within(Tolerance):
     """The checker's own rule, whose relative part is of the result and not of the reference."""
 
-    def _bind(self, actual: Source, expected: Source, equal_nan: bool) -> Judge:
+    def _bind(self, actual: Source, expected: Source, equal_nan: bool) -> Comparator:
         relative = f"{self.atol} + {self.rtol} * |result|"
         name = relative if self.rtol else f"a tolerance of {self.atol}"
-        judge = _Swapped(name, True, Allowance(self.rtol, self.atol))
-        judge.sure, judge.is_just_sure, judge.strictness = Allowance(0, self.atol), False, "close"
+        judge = _Swapped(name, True, ToleranceFormula(self.rtol, self.atol))
+        judge.sure, judge.is_just_sure, judge.strictness = (
+            ToleranceFormula(0, self.atol),
+            False,
+            "close",
+        )
         return judge
 
 
-class _Swapped(WithinAllowance):
+class _Swapped(WithinTolerance):
     is_adjustable = False  # The advice is in the checker's flags instead.
 
-    def __call__(self, pair: Pair) -> Judgement:
-        return super().__call__(Pair(pair.expected, pair.actual))
+    def __call__(self, pair: BlockDiff) -> BlockVerdict:
+        return super().__call__(BlockDiff(pair.expected, pair.actual))
 
 
 def check(
@@ -90,7 +94,7 @@ def _opened(path: Path, bf16: bool) -> Source:
     if bf16 and is_untyped(source.dtype) and source.dtype.itemsize == 2:
         return Retyped(source, dtypes.parse_dtype("bfloat16"))
     if bf16 and source.dtype == np.float32:
-        found = passes.run(
+        found = map_reduce.run(
             [source], _not_bfloat16, lambda parts: [x for part in parts for x in part], until=bool
         )
         if found:

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from tensorprint import dtypes
-from tensorprint.comparison.judges import Judge, Judgement
-from tensorprint.comparison.pair import Pair, as_floats
+from tensorprint.comparison.block_diff import BlockDiff, as_floats
+from tensorprint.comparison.comparators import BlockVerdict, Comparator
 from tensorprint.comparison.rules import Rule, default_tolerance
 from tensorprint.dtypes import Array
 from tensorprint.errors import BadTypeError, BadValueError
@@ -41,7 +41,7 @@ class Compliance(Rule):
     def __repr__(self) -> str:
         return f"<Compliance: {_name(self._settings)}>"
 
-    def _bind(self, actual: Source, expected: Source, equal_nan: bool) -> Judge:
+    def _bind(self, actual: Source, expected: Source, equal_nan: bool) -> Comparator:
         if actual.shape != expected.shape:  # It fails anyway, and the bounds fit only one side.
             judge = default_tolerance(actual.dtype, expected.dtype)._bind(actual, expected, True)
             judge.name = _name(self._settings)
@@ -70,7 +70,7 @@ def _name(own: settings.Settings) -> str:
     return f"TOSA's {own.mode} bound for {own.type_name}"
 
 
-class _Complies(Judge):
+class _Complies(Comparator):
     passes_equal_values = False  # A negative or NaN bound fails them too.
     checks_dtype = False  # The reference is float64.
     is_adjustable = False
@@ -79,14 +79,14 @@ class _Complies(Judge):
         super().__init__(_name(own), equal_nan=True)
         self._settings, self.operands = own, operands
 
-    def __call__(self, pair: Pair) -> Judgement:
+    def __call__(self, pair: BlockDiff) -> BlockVerdict:
         mode, data_type = self._settings.mode, self._settings.data_type
         if data_type.format is None:
-            return Judgement(self._integers_fail(pair), as_floats(pair.error))
+            return BlockVerdict(self._integers_fail(pair), as_floats(pair.error))
         x, r, b = _float64s(pair)
         if mode == "DOT_PRODUCT":
             bad, errors = DotProduct.of(self._settings).judge(x, r, b)
-            return Judgement(
+            return BlockVerdict(
                 bad, np.abs(errors), (float(errors.sum()), float(np.square(errors).sum()))
             )
         if mode == "FP_SPECIAL":
@@ -97,9 +97,9 @@ class _Complies(Judge):
                 & ~np.isnan(r)
             )
             excused = np.isnan(x) & (np.isnan(r) | np.isnan(b))
-            return Judgement(~(alike | excused | ((x == 0) & (r == 0))), pair.error)
+            return BlockVerdict(~(alike | excused | ((x == 0) & (r == 0))), pair.error)
         if mode == "EXACT" and not data_type.flushes:
-            return Judgement((x != r) & ~(np.isnan(x) & np.isnan(r)), pair.error)
+            return BlockVerdict((x != r) & ~(np.isnan(x) & np.isnan(r)), pair.error)
         towards, away = allowances.allowances(self._settings, r, b)
         # Most elements are well inside their allowance; only the others take the full check.
         excess = pair.error - (away if towards is away else np.minimum(towards, away)) * (
@@ -110,14 +110,14 @@ class _Complies(Judge):
         if (doubtful := np.flatnonzero(bad)).size:
             values = (np.broadcast_to(each, x.shape)[doubtful] for each in (x, r, towards, away))
             bad[doubtful] = ~allowances.in_range(data_type, *values)
-        return Judgement(bad, excess)
+        return BlockVerdict(bad, excess)
 
-    def _integers_fail(self, pair: Pair) -> Array:
+    def _integers_fail(self, pair: BlockDiff) -> Array:
         x, r, *b = self._integers(pair)
         fails: Array = (x < r) | (x > b[0]) if b else x != r
         return fails
 
-    def _integers(self, pair: Pair) -> list[Array]:
+    def _integers(self, pair: BlockDiff) -> list[Array]:
         """Only the bits count, whatever signedness the arrays claim."""
         kind = "u" if self._settings.numbers.get("unsigned_data") else "i"
         size = np.dtype(self._settings.data_type.dtype).itemsize
@@ -127,7 +127,7 @@ class _Complies(Judge):
     def breaches(self, tally: Sequence[float], size: int) -> list[str]:
         return DotProduct.of(self._settings).breaches(tally[0], tally[1], size) if tally else []
 
-    def bound(self, pair: Pair) -> str | None:
+    def bound(self, pair: BlockDiff) -> str | None:
         mode, data_type = self._settings.mode, self._settings.data_type
         if mode == "RESCALE_INEXACT":
             return "allowed {1[0]} to {2[0]}".format(*self._integers(pair))
@@ -156,7 +156,7 @@ class _Complies(Judge):
         )
 
 
-def _float64s(pair: Pair) -> tuple[Array, Array, Any]:
+def _float64s(pair: BlockDiff) -> tuple[Array, Array, Any]:
     bounds = (
         dtypes.widen(pair.operands[0]).astype(np.float64, copy=False) if pair.operands else None
     )

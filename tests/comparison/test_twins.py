@@ -16,8 +16,8 @@ from hypothesis.extra.numpy import arrays
 from support import BF16, NARROW_FLOATS, NUMPY_INTS, as_floats, every_code, filled_shapes, relaid
 
 import tensorprint as tp
-from tensorprint.comparison.criteria import Criteria, prepare
 from tensorprint.comparison.fast.screen import arrays_surely_pass, surely_passes
+from tensorprint.comparison.options import CompareOptions, prepare
 
 TOLERANCES = [
     (0, 0),
@@ -65,7 +65,7 @@ def check(actual, expected, rtol, atol):
     wrong, worst, largest, furthest = slow_figures(*numbers, rtol, atol)
     comparison = tp.compare(actual, expected, rtol=rtol, atol=atol, diagnose=False)
     assert comparison.mismatches == len(wrong)
-    assert surely_passes(prepare(actual, expected, Criteria(tp.Tolerance(rtol, atol)))) == (
+    assert surely_passes(prepare(actual, expected, CompareOptions(tp.Tolerance(rtol, atol)))) == (
         not wrong
     )
     assert comparison.max_abs_error == largest or largest > 1.79e308
@@ -158,7 +158,7 @@ def test_ulps_count_the_values_between(dtype, rng):
 @pytest.mark.parametrize("dtype", NARROW_FLOATS)
 def test_the_screen_on_codes_clears_only_what_passes(dtype, tolerance, rng):
     rtol, atol = tolerance
-    codes, criteria = every_code(dtype), Criteria(tp.Tolerance(rtol, atol))
+    codes, compare_options = every_code(dtype), CompareOptions(tp.Tolerance(rtol, atol))
     values, size = as_floats(codes).tolist(), codes.size
     starts = {
         n % size
@@ -168,7 +168,9 @@ def test_the_screen_on_codes_clears_only_what_passes(dtype, tolerance, rng):
     for start in {*starts, *rng.integers(0, size, 40).tolist()}:
         for other in ((start + step) % size for step in (-3, -2, -1, 0, 1, 2, 3)):
             wrong = slow_figures([values[other]], [values[start]], rtol, atol)[0]
-            assert surely_passes(prepare(codes[[other]], codes[[start]], criteria)) == (not wrong)
+            assert surely_passes(prepare(codes[[other]], codes[[start]], compare_options)) == (
+                not wrong
+            )
 
 
 def test_large_8_bit_blocks_are_widened_two_codes_at_a_time(rng):
@@ -186,6 +188,8 @@ def test_the_screen_by_ratios_clears_only_what_passes(rtol, size, rng):
             actual[3] = float(expected[3]) * (1 + sign * rtol)
             actual.view(np.int32)[3] += steps
             wrong = slow_figures([float(actual[3])], [float(expected[3])], rtol, 0)[0]
-            criteria = Criteria(tp.Tolerance(rtol, 0))
-            assert surely_passes(prepare(actual, expected, criteria)) == (not wrong)
-            assert arrays_surely_pass(actual, expected, criteria) == (not wrong and size == 5)
+            compare_options = CompareOptions(tp.Tolerance(rtol, 0))
+            assert surely_passes(prepare(actual, expected, compare_options)) == (not wrong)
+            assert arrays_surely_pass(actual, expected, compare_options) == (
+                not wrong and size == 5
+            )

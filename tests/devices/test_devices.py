@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 from support import as_floats
 
 import tensorprint as tp
-from tensorprint.comparison.criteria import Criteria, prepare
 from tensorprint.comparison.fast.screen import surely_passes
+from tensorprint.comparison.options import CompareOptions, prepare
 from tensorprint.sources.resolve import as_source
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -87,7 +87,7 @@ def assert_same_comparison(sides, moved, rule, equal_nan):
     )
     for figure in ("ok", "mismatches", "max_abs_error", "max_rel_error", "max_ulp_error"):
         assert getattr(there, figure) == getattr(here, figure), figure
-    assert here.ok or not surely_passes(prepare(*moved, Criteria(rule, equal_nan=equal_nan)))
+    assert here.ok or not surely_passes(prepare(*moved, CompareOptions(rule, equal_nan=equal_nan)))
     found, wanted = there._record.outcome, here._record.outcome
     if here.mismatches:
         assert (there.worst.index, found.box) == (here.worst.index, wanted.box)
@@ -142,7 +142,7 @@ def test_jax_takes_the_same_path(monkeypatch, tiny_blocks, name):
     for seed in range(16):
         sides = drawn_pair(name, (8, 8), seed)
         moved = list(map(on_jax, sides))
-        assert prepare(*moved, Criteria()).actual.on_device()
+        assert prepare(*moved, CompareOptions()).actual.on_device()
         assert_same_comparison(sides, moved, RULES[seed % len(RULES)], True)
         assert_same_summary(sides[0], moved[0])
 

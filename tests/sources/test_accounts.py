@@ -75,7 +75,7 @@ def test_first_follows_the_order_of_the_writer(cli):
 
 
 def test_crossed_compressed_members_are_inflated_about_once(tmp_path, monkeypatch):
-    monkeypatch.setattr("tensorprint.sources.passes.TASK_SIZE", 2**12)
+    monkeypatch.setattr("tensorprint.sources.map_reduce.TASK_SIZE", 2**12)
     monkeypatch.setattr(npz, "_PAGE", 2**12)
     values = np.add.outer(np.arange(512) % 7, np.arange(384) % 5).astype("f4")
     changed = np.asfortranarray(values)

@@ -1,4 +1,4 @@
-"""The checker's contract. Its verdicts are tested against Arm's in frameworks/test_tosa_oracle.py."""
+"""The checker's contract. Its verdicts are tested against Arm's in test_tosa_oracle.py."""
 
 import json
 from pathlib import Path

@@ -12,21 +12,21 @@ from tensorprint.comparison.bounds import allowance, own_rounding, reach
 from tensorprint.comparison.by_value.allowances import allowances
 from tensorprint.comparison.by_value.patterns import Pattern, is_covered, mapped
 from tensorprint.comparison.by_value.weights import Part
-from tensorprint.comparison.pairing import Paired
+from tensorprint.comparison.pairing import TreeMatch
 from tensorprint.comparison.rules import Rule
 from tensorprint.sources.base import Source
 from tensorprint.sources.resolve import as_source, is_tensor
 
 
 class ByValue(NamedTuple):
-    paired: Paired
+    paired: TreeMatch
     # For the leaves whose dtypes need not agree: any default of their own.
     rules: dict[str, Rule | None]
     patterns: tuple[Pattern, ...] = ()
     strays: Mapping[str, str] = {}  # tensors that break their pattern, and whose values they have
 
 
-def paired_by_value(actual: object, expected: object, named: Paired) -> ByValue:
+def paired_by_value(actual: object, expected: object, named: TreeMatch) -> ByValue:
     sides = [
         {
             path: as_source(leaf)
@@ -71,7 +71,7 @@ def paired_by_value(actual: object, expected: object, named: Paired) -> ByValue:
         )
     )
     return ByValue(
-        Paired(leaves, next(left_over), next(left_over), named.unread),
+        TreeMatch(leaves, next(left_over), next(left_over), named.unread),
         rules,
         tuple(patterns),
         strays,

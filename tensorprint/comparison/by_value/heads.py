@@ -14,7 +14,7 @@ from tensorprint.comparison.by_value.spelling import layer_of, spelling
 from tensorprint.dtypes import Array
 from tensorprint.nditer import Shape
 from tensorprint.sources.base import Absent, Source
-from tensorprint.summary.overview import drawable
+from tensorprint.summary.downsample import drawable
 
 _HEAD = 32  # values: one block of most quantised formats
 # The relative gap between two heads: 4-bit rounding gives half of this, and unrelated ones 1.4.

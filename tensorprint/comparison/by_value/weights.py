@@ -19,7 +19,7 @@ from tensorprint.dtypes import Array
 from tensorprint.nditer import Shape
 from tensorprint.sources.base import Source
 from tensorprint.sources.views import Reshaped, Transposed
-from tensorprint.summary.overview import drawable
+from tensorprint.summary.downsample import drawable
 
 _MOST_ROWS, _ROW_HEAD = 1024, 16  # that an order of rows is told by
 _MOST_PERMUTED = 4  # axes

@@ -14,15 +14,15 @@ from typing import Any
 import numpy as np
 
 from tensorprint import dtypes, nditer
-from tensorprint.comparison.allowance import Allowance
-from tensorprint.comparison.criteria import Criteria, Matchup
-from tensorprint.comparison.judges import Judge
-from tensorprint.comparison.pair import Pair
+from tensorprint.comparison.block_diff import BlockDiff
+from tensorprint.comparison.comparators import Comparator
+from tensorprint.comparison.options import CompareOptions, TensorPair
 from tensorprint.comparison.rules import default_tolerance
+from tensorprint.comparison.tolerance import ToleranceFormula
 from tensorprint.dtypes import Array, DType
 from tensorprint.nditer import Region
 from tensorprint.scratch import scratch
-from tensorprint.sources import devices, passes
+from tensorprint.sources import devices, map_reduce
 from tensorprint.sources.base import ArraySource
 
 _MARGIN = 1 - 2.0**-20  # Covers the few roundings of working in float32.
@@ -33,7 +33,7 @@ _SMALL = 2**12  # elements that are not worth planning a pass for
 _GLANCE_STEP = 16381  # A prime, so that a glance meets every column.
 
 
-def arrays_surely_pass(actual: object, expected: object, criteria: Criteria) -> bool:
+def arrays_surely_pass(actual: object, expected: object, compare_options: CompareOptions) -> bool:
     """`surely_passes` for two small arrays of one kind, where preparing them would be most of the work."""
     if type(actual) is not np.ndarray or type(expected) is not np.ndarray:
         return False
@@ -43,15 +43,17 @@ def arrays_surely_pass(actual: object, expected: object, criteria: Criteria) -> 
         is_alike and 0 < actual.size <= _SMALL and dtype.char in "efd?bBhHiIlL" and dtype.isnative
     ):
         return False
-    judge = (criteria.rule or default_tolerance(dtype, dtype))._for_any_tensors(criteria.equal_nan)
+    judge = (compare_options.rule or default_tolerance(dtype, dtype))._for_any_tensors(
+        compare_options.equal_nan
+    )
     return judge is not None and _block_passes(judge, actual.ravel(), expected.ravel())
 
 
-def surely_passes(matchup: Matchup) -> bool:
+def surely_passes(tensor_pair: TensorPair) -> bool:
     """Whether there is no mismatch at all. False may also mean that only measuring can tell."""
-    judge, actual, expected = matchup.judge, matchup.actual, matchup.expected
+    judge, actual, expected = tensor_pair.judge, tensor_pair.actual, tensor_pair.expected
     can_screen = judge.sure is not None or judge.strictness == "bitwise"
-    is_unlike = matchup.shapes_differ or matchup.dtypes_differ or matchup.label_faults
+    is_unlike = tensor_pair.shapes_differ or tensor_pair.dtypes_differ or tensor_pair.label_faults
     if is_unlike or judge.is_over_norm_limit or not can_screen:
         return False
     if type(actual) is type(expected) is ArraySource and 0 < actual.array.size <= _SMALL:
@@ -61,13 +63,13 @@ def surely_passes(matchup: Matchup) -> bool:
                 return _block_passes(judge, *arrays)
     task, sources = functools.partial(_task_passes, judge), [actual, expected]
     if (device := devices.device_for(sources)) is None:
-        return passes.run(sources, task, all, until=operator.not_)
+        return map_reduce.run(sources, task, all, until=operator.not_)
     # A block in doubt is not fetched if the measuring pass can settle it where it is.
     from tensorprint.comparison.on_device import device_to_measure_on
 
     doubtful = False if device_to_measure_on(sources, judge) else None
     screen = functools.partial(_clears_on_device, device, judge)
-    return passes.on_device(
+    return map_reduce.on_device(
         device,
         sources,
         screen,
@@ -79,7 +81,7 @@ def surely_passes(matchup: Matchup) -> bool:
 
 
 def _clears_on_device(
-    device: devices.Device, judge: Judge, region: Region, blocks: list[devices.DeviceBlock]
+    device: devices.Device, judge: Comparator, region: Region, blocks: list[devices.DeviceBlock]
 ) -> list[Any]:
     xp, (left, right) = device.xp, blocks
     if judge.sure is None or (
@@ -99,9 +101,9 @@ def _clears_on_device(
     return [xp.all(is_near | (a == e) | judge.accepts_nan(xp.isnan(a), xp.isnan(e)))]
 
 
-def _task_passes(judge: Judge, region: Region, arrays: Sequence[Array]) -> bool:
+def _task_passes(judge: Comparator, region: Region, arrays: Sequence[Array]) -> bool:
     if any(type(each) is not np.ndarray for each in arrays):
-        parts = nditer.row_major_blocks(arrays[0].shape, passes.BLOCK_SIZE)
+        parts = nditer.row_major_blocks(arrays[0].shape, map_reduce.BLOCK_SIZE)
         return not any(
             judge.mismatches([nditer.part_of(each, part) for each in arrays]).any()
             for part in parts
@@ -109,10 +111,12 @@ def _task_passes(judge: Judge, region: Region, arrays: Sequence[Array]) -> bool:
     # Where the orders differ, the blocks are tiles, which must fit the cache to be transposed.
     is_tiled = len({nditer.memory_order(each.strides) for each in arrays}) > 1
     scale = (4 if is_tiled else 16) / max(2, *(each.itemsize for each in arrays))
-    return all(_block_passes(judge, *flat) for _, flat in passes.flat_blocks(region, arrays, scale))
+    return all(
+        _block_passes(judge, *flat) for _, flat in map_reduce.flat_blocks(region, arrays, scale)
+    )
 
 
-def _block_passes(judge: Judge, actual: Array, expected: Array) -> bool:
+def _block_passes(judge: Comparator, actual: Array, expected: Array) -> bool:
     left, right = dtypes.info(actual.dtype), dtypes.info(expected.dtype)
     tolerance, same_type = judge.sure and _narrowed(judge.sure), actual.dtype == expected.dtype
     are_floats = tolerance is not None and left.kind == right.kind == "float"
@@ -126,7 +130,7 @@ def _block_passes(judge: Judge, actual: Array, expected: Array) -> bool:
             return True
     elif same_type and (actual == expected).all():
         return True
-    step = max(passes.BLOCK_SIZE // 2, 1)  # What follows takes several wide buffers.
+    step = max(map_reduce.BLOCK_SIZE // 2, 1)  # What follows takes several wide buffers.
     for start in range(0, actual.size, step):
         a, e = actual[start : start + step], expected[start : start + step]
         if tolerance is not None and are_floats:
@@ -135,13 +139,13 @@ def _block_passes(judge: Judge, actual: Array, expected: Array) -> bool:
                 continue
             doubtful = _doubtful(*wide, tolerance)
             a, e = a[doubtful], e[doubtful]
-        if a.size and judge(Pair(a, e, transient=True)).bad.any():
+        if a.size and judge(BlockDiff(a, e, transient=True)).bad.any():
             return False
     return True
 
 
 @functools.lru_cache(64)
-def _narrowed(allowance: Allowance) -> Allowance:
+def _narrowed(allowance: ToleranceFormula) -> ToleranceFormula:
     return allowance.narrowed(_MARGIN, _NEGLIGIBLE, _LARGEST)
 
 
@@ -150,15 +154,17 @@ def _same_bytes(left: Array, right: Array) -> bool:
     return bool((left.view(word) == right.view(word)).all())
 
 
-def _extremes_are_near(actual: Array, expected: Array, tolerance: Allowance) -> bool:
+def _extremes_are_near(actual: Array, expected: Array, tolerance: ToleranceFormula) -> bool:
     """Whether atol alone clears them all, or rtol alone. A NaN makes each test false."""
     (rtol, atol, _), found = tolerance, None
     if actual.size > _SMALL:
         found = scratch("error", actual.size, np.result_type(actual, expected))
-        glance = slice(None, None, _GLANCE_STEP)  # so as not to try in vain
-        if not _extremes_are_near(actual[glance], expected[glance], tolerance):
+        inspect_tensor = slice(None, None, _GLANCE_STEP)  # so as not to try in vain
+        if not _extremes_are_near(actual[inspect_tensor], expected[inspect_tensor], tolerance):
             return False
-        atol = atol if np.abs(actual[glance] - expected[glance]).max() <= atol else -1
+        atol = (
+            atol if np.abs(actual[inspect_tensor] - expected[inspect_tensor]).max() <= atol else -1
+        )
     if atol >= 0:
         found = np.subtract(actual, expected, out=found)
         if -atol <= np.minimum.reduce(found) and np.maximum.reduce(found) <= atol:
@@ -169,7 +175,7 @@ def _extremes_are_near(actual: Array, expected: Array, tolerance: Allowance) -> 
     return 1 - spread <= float(np.minimum.reduce(found)) and float(found.max()) <= 1 + spread
 
 
-def _doubtful(actual: Array, expected: Array, tolerance: Allowance) -> Array:
+def _doubtful(actual: Array, expected: Array, tolerance: ToleranceFormula) -> Array:
     """The positions that arithmetic in the values' own type cannot clear."""
     dtype = np.result_type(actual, expected)
     error = np.subtract(actual, expected, out=scratch("error", actual.size, dtype))
@@ -180,7 +186,7 @@ def _doubtful(actual: Array, expected: Array, tolerance: Allowance) -> Array:
     return np.zeros(0, np.intp) if clear.all() else np.flatnonzero(~clear & (actual != expected))
 
 
-def _codes_are_near(actual: Array, expected: Array, tolerance: Allowance) -> bool:
+def _codes_are_near(actual: Array, expected: Array, tolerance: ToleranceFormula) -> bool:
     """For narrow floats, without widening: k codes apart is within k * epsilon of the value."""
     fmt = dtypes.info(actual.dtype).format
     assert fmt is not None

@@ -12,8 +12,8 @@ import numpy as np
 
 from tensorprint import dtypes
 from tensorprint.comparison import ulp
-from tensorprint.comparison.allowance import Allowance
 from tensorprint.comparison.norms import Norms, squares
+from tensorprint.comparison.tolerance import ToleranceFormula
 from tensorprint.dtypes import Array
 from tensorprint.scratch import scratch
 
@@ -30,7 +30,7 @@ class Shortlist(NamedTuple):
 
 
 def shortlist(
-    stored: list[Array], a: Array, e: Array, rule: Allowance, bad: Array
+    stored: list[Array], a: Array, e: Array, rule: ToleranceFormula, bad: Array
 ) -> Shortlist | None:
     """For finite blocks of one dtype, as stored and as float32. None where it would not help.
 
@@ -82,7 +82,7 @@ def _judge_roughly(
     error: Array,
     relative: Array,
     e: Array,
-    rule: Allowance,
+    rule: ToleranceFormula,
     bad: Array,
     listed: Array,
     largest: float,

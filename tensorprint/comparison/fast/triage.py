@@ -8,26 +8,28 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensorprint import dtypes
+from tensorprint.comparison.block_diff import BlockDiff
+from tensorprint.comparison.comparators import Comparator
 from tensorprint.comparison.fast.shortlist import shortlist
-from tensorprint.comparison.judges import Judge
 from tensorprint.comparison.norms import Norms, squares
-from tensorprint.comparison.pair import Pair
 from tensorprint.dtypes import Array
 from tensorprint.nditer import Shape
 from tensorprint.scratch import scratch
-from tensorprint.sources.passes import Block
-from tensorprint.summary.statistics import Statistics, block_statistics, patched
+from tensorprint.sources.map_reduce import Block
+from tensorprint.summary.statistics import PartialStats, block_statistics, patched
 
 
 class Triage(NamedTuple):
-    actual: Statistics
-    expected: Statistics
+    actual: PartialStats
+    expected: PartialStats
     to_judge: Array | None  # offsets; None for all
     largest_errors: Mapping[str, Any] = {}  # of the elements that are not judged
     norms: Norms | None = None  # of the whole block; None if all that count are to be judged
 
 
-def triage(judge: Judge, block: Block, shape: Shape, values: list[Array], bad: Array) -> Triage:
+def triage(
+    judge: Comparator, block: Block, shape: Shape, values: list[Array], bad: Array
+) -> Triage:
     """`bad` is filled in for the elements that need no judging."""
     wide_expected = dtypes.widen(values[1], "expected")
     expected = block_statistics(wide_expected, None, block, shape, effort="rough")
@@ -61,7 +63,9 @@ def triage_masked(
     return Triage(actual, expected, np.flatnonzero(~(masks[0] | masks[1])))
 
 
-def _few_differing(actual: Array, expected: Array, wide: Array, found: Statistics) -> Array | None:
+def _few_differing(
+    actual: Array, expected: Array, wide: Array, found: PartialStats
+) -> Array | None:
     """The offsets at which the bits differ or there is a NaN, or None if there are many."""
     if wide.dtype.kind not in "biufc" or actual.itemsize > 8:
         return None
@@ -74,9 +78,9 @@ def _few_differing(actual: Array, expected: Array, wide: Array, found: Statistic
     return np.flatnonzero(differs) if np.count_nonzero(differs) * 8 < differs.size else None
 
 
-def _norms_but_for(few: Array, values: list[Array], wide: Array, found: Statistics) -> Norms:
+def _norms_but_for(few: Array, values: list[Array], wide: Array, found: PartialStats) -> Norms:
     """Of a block whose sides are the same but for a few elements."""
-    differing = Norms.of_pair(Pair(values[0][few], values[1][few])) if few.size else Norms()
+    differing = Norms.of_pair(BlockDiff(values[0][few], values[1][few])) if few.size else Norms()
     count, rest = wide.size - few.size, None
     if found.finite == wide.size:
         whole, removed = squares(wide), squares(wide[few])

@@ -7,15 +7,15 @@ import numpy as np
 from tensorprint.diagnosis.answers import (
     BY_CHANCE,
     Answer,
-    Claim,
+    Hypothesis,
 )
-from tensorprint.diagnosis.cloud import middle, quantile
 from tensorprint.diagnosis.evidence import (
     FAIR_SAMPLE,
     Evidence,
 )
 from tensorprint.diagnosis.fitting import precision
 from tensorprint.diagnosis.fitting.places import find_place
+from tensorprint.diagnosis.sample import middle, quantile
 
 # Errors must be this many times the larger ones elsewhere, or the rule's edge drew the place.
 _STANDS_OUT = 2.5
@@ -35,6 +35,6 @@ def detect(evidence: Evidence) -> Answer:
         is_rounding and elsewhere > 0
     ):
         return BY_CHANCE
-    return Claim(
+    return Hypothesis(
         place.kind, place.text, place.contains, place.contains(evidence.wrong), place.facts
     )

@@ -12,10 +12,9 @@ from tensorprint.diagnosis.answers import (
     REFUTED,
     TOO_FEW,
     Answer,
-    Claim,
+    Hypothesis,
     Untested,
 )
-from tensorprint.diagnosis.cloud import Cloud, middle, quantile
 from tensorprint.diagnosis.evidence import (
     FAIR_SAMPLE,
     FEWEST_MISMATCHES,
@@ -23,6 +22,7 @@ from tensorprint.diagnosis.evidence import (
 )
 from tensorprint.diagnosis.fitting import patterns, precision, words
 from tensorprint.diagnosis.fitting.places import find_place
+from tensorprint.diagnosis.sample import Sample, middle, quantile
 from tensorprint.dtypes import Array
 from tensorprint.formatting.numbers import rounded_up
 
@@ -77,11 +77,11 @@ def detect(evidence: Evidence, *, beside_bug: bool = False) -> Answer:
         if source == own.name:
             advice = "A long sum in that type or a small bug could each give that."
 
-    def holds(cloud: Cloud) -> Array:
+    def holds(cloud: Sample) -> Array:
         return np.asarray(precision.relative_errors(evidence, cloud) <= wrong.max())
 
     facts = {"level": level, "within_dtype": is_explained}
-    return Claim("noise", statement, holds, np.ones(wrong.size, bool), facts, advice=advice)
+    return Hypothesis("noise", statement, holds, np.ones(wrong.size, bool), facts, advice=advice)
 
 
 def _is_everywhere(evidence: Evidence, wrong: Array, epsilon: float) -> bool:

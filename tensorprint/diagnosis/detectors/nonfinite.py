@@ -7,17 +7,17 @@ import numpy as np
 from tensorprint.diagnosis.answers import (
     REFUTED,
     Answer,
-    Claim,
+    Hypothesis,
 )
-from tensorprint.diagnosis.cloud import Cloud, share
 from tensorprint.diagnosis.evidence import (
     Evidence,
 )
 from tensorprint.diagnosis.fitting import words
 from tensorprint.diagnosis.fitting.places import find_place
+from tensorprint.diagnosis.sample import Sample, share
 from tensorprint.dtypes import FLOAT_FORMATS, Array
 from tensorprint.formatting import text
-from tensorprint.summary.profile import Profile
+from tensorprint.summary.tensor_stats import TensorStats
 
 _ROUNDS_DOWN = 1.04  # A value this far past a format's largest may still round to it.
 _FEWEST_ZEROS = 8  # Fewer could be 0 in expected by chance.
@@ -68,14 +68,14 @@ def detect(evidence: Evidence) -> Answer:
     else:
         statement = f"the two sides have NaN or inf in different places, {where}"
     facts = {"first": outcome.worst.index, **(place.facts if place else {})}
-    return Claim("nonfinite", statement, _holds, odd, facts, advice=advice, exact_count=count)
+    return Hypothesis("nonfinite", statement, _holds, odd, facts, advice=advice, exact_count=count)
 
 
-def _holds(cloud: Cloud) -> Array:
+def _holds(cloud: Sample) -> Array:
     return np.asarray(~(np.isfinite(cloud.a) & np.isfinite(cloud.e)))
 
 
-def _kinds(values: Array, own: Profile, other: Profile) -> str:
+def _kinds(values: Array, own: TensorStats, other: TensorStats) -> str:
     """The counts tell of those that the sample of `values` missed."""
     present = {
         "NaN": np.isnan(values).any() or own.nans > other.nans + other.infs,

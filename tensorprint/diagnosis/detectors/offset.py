@@ -7,13 +7,13 @@ import numpy as np
 from tensorprint.diagnosis.answers import (
     Answer,
 )
-from tensorprint.diagnosis.cloud import Cloud, commonest
 from tensorprint.diagnosis.evidence import (
     FEWEST_MISMATCHES,
     NEARLY_ALL,
     Evidence,
 )
 from tensorprint.diagnosis.fitting import linear, words
+from tensorprint.diagnosis.sample import Sample, commonest
 from tensorprint.dtypes import Array
 
 _EXACT_BELOW = 2**53  # float64 holds every integer up to here.
@@ -45,7 +45,7 @@ def _whole_fit(evidence: Evidence) -> linear.Fit | None:
     if not are_integers or np.abs(wrong.e).max() < _EXACT_BELOW:
         return None
 
-    def gaps(cloud: Cloud) -> Array:
+    def gaps(cloud: Sample) -> Array:
         return cloud.points.values[0].astype(np.int64) - cloud.points.values[1].astype(np.int64)
 
     gap, count = commonest(gaps(wrong))

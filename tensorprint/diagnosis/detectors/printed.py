@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensorprint.diagnosis.answers import NOT_APPLICABLE, Answer, Claim
-from tensorprint.diagnosis.cloud import Cloud, middle, share
+from tensorprint.diagnosis.answers import NOT_APPLICABLE, Answer, Hypothesis
 from tensorprint.diagnosis.evidence import MOST, Evidence
+from tensorprint.diagnosis.sample import Sample, middle, share
 from tensorprint.dtypes import Array, FloatFormat
 from tensorprint.formatting import text
 
@@ -50,7 +50,7 @@ class _Precision(NamedTuple):
             agreeing &= (own == other) | (is_near & is_on_grid)
         return agreeing
 
-    def holds(self, cloud: Cloud) -> Array:
+    def holds(self, cloud: Sample) -> Array:
         return self.agrees(cloud.a, cloud.e)
 
 
@@ -67,7 +67,7 @@ def detect(evidence: Evidence) -> Answer:
     elif not _covers_the_worst(evidence, precision):
         return NOT_APPLICABLE  # The sample has missed a rare fault, which this would bury.
     whose = f"{('actual', 'expected')[precision.side]}'s" if all(evidence.printings) else "the"
-    return Claim(
+    return Hypothesis(
         "rounded",
         f"{'most of them' if rest.size else 'they'} agree to the {precision.name} that {whose} text has",
         precision.holds,

@@ -11,10 +11,9 @@ from tensorprint import nditer
 from tensorprint.diagnosis.answers import (
     REFUTED,
     Answer,
-    Claim,
+    Hypothesis,
     together,
 )
-from tensorprint.diagnosis.cloud import numbers, share
 from tensorprint.diagnosis.evidence import (
     FEWEST_MISMATCHES,
     GLANCE,
@@ -28,6 +27,7 @@ from tensorprint.diagnosis.fitting.moves import (
     along,
     best_move,
 )
+from tensorprint.diagnosis.sample import numbers, share
 from tensorprint.dtypes import Array
 from tensorprint.formatting import text
 from tensorprint.nditer import Shape
@@ -52,7 +52,7 @@ def detect(evidence: Evidence) -> Answer:
 def detect_any(evidence: Evidence) -> Answer:
     answer: Answer = REFUTED
     for axis in _axes(evidence):
-        if not isinstance(answer, Claim) or answer.is_local:
+        if not isinstance(answer, Hypothesis) or answer.is_local:
             answer = together(
                 best_move(evidence, _matched_order(evidence, axis), partial=True), answer
             )

@@ -10,10 +10,9 @@ from tensorprint.diagnosis.answers import (
     REFUTED,
     TOO_COSTLY,
     Answer,
-    Claim,
+    Hypothesis,
     together,
 )
-from tensorprint.diagnosis.cloud import Cloud, commonest, share
 from tensorprint.diagnosis.evidence import (
     GLANCE,
     MOST,
@@ -22,6 +21,7 @@ from tensorprint.diagnosis.evidence import (
     Evidence,
 )
 from tensorprint.diagnosis.fitting import words
+from tensorprint.diagnosis.sample import Sample, commonest, share
 from tensorprint.dtypes import Array
 
 _ONE_VALUE = 0.9  # If this share of the wrong elements hold one value, it repeats along any axis.
@@ -53,7 +53,7 @@ def detect_any(evidence: Evidence) -> Answer:
 
 
 def _along(evidence: Evidence, axis: int) -> Answer:
-    def holds(cloud: Cloud) -> Array:
+    def holds(cloud: Sample) -> Array:
         if not cloud.size:
             return np.zeros(0, bool)
         return evidence.agrees(cloud, evidence.reader.take(0, _at_index(evidence, cloud, axis, 0)))
@@ -75,12 +75,12 @@ def _along(evidence: Evidence, axis: int) -> Answer:
         )
         side, cut = "actual", ":1"
     expression = f"actual ≈ {side}{words.subscript({axis: cut}, len(evidence.shape))}"
-    return Claim(
+    return Hypothesis(
         "repeated", statement, holds, explained, {"axes": (axis,), "origin": index}, expression
     )
 
 
-def _at_index(evidence: Evidence, cloud: Cloud, axis: int, index: int) -> Array:
+def _at_index(evidence: Evidence, cloud: Sample, axis: int, index: int) -> Array:
     stride = nditer.row_major_strides(evidence.shape)[axis]
     positions: Array = cloud.flat + (index - cloud.coordinates[axis]) * stride
     return positions

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from tensorprint import nditer
-from tensorprint.comparison.criteria import Matchup
+from tensorprint.comparison.options import TensorPair
 from tensorprint.diagnosis.detectors.permuted import axis_orders, transposition
 from tensorprint.diagnosis.evidence import (
     FAIR_SAMPLE,
@@ -26,19 +26,21 @@ from tensorprint.nditer import Shape
 _FIRST_LOOK = 16  # elements, which dismiss nearly every wrong guess
 
 
-def diagnose(matchup: Matchup) -> Diagnosis:
-    size = matchup.actual.size
-    if size != matchup.expected.size:
-        sizes = f"{text.counted(size, 'element')} against {text.count(matchup.expected.size)}"
+def diagnose(tensor_pair: TensorPair) -> Diagnosis:
+    size = tensor_pair.actual.size
+    if size != tensor_pair.expected.size:
+        sizes = f"{text.counted(size, 'element')} against {text.count(tensor_pair.expected.size)}"
         return Diagnosis(remark=f"No transpose or reshape can make them match: {sizes}.")
     if not size:
         return Diagnosis()
-    reader, is_sampled = Reader(matchup), size > EXHAUSTIVE_SIZE
+    reader, is_sampled = Reader(tensor_pair), size > EXHAUSTIVE_SIZE
     stages = [
         nditer.scattered(size, n) for n in (_FIRST_LOOK, 2 * FAIR_SAMPLE if is_sampled else size)
     ]
-    actual, judge = [reader.take(0, flat) for flat in stages], matchup.judge.for_predictions()
-    for change, call, origin in _rearrangements(matchup.actual.shape, matchup.expected.shape):
+    actual, judge = [reader.take(0, flat) for flat in stages], tensor_pair.judge.for_predictions()
+    for change, call, origin in _rearrangements(
+        tensor_pair.actual.shape, tensor_pair.expected.shape
+    ):
         checks = zip(stages, actual, strict=True)
         if not any(
             judge.mismatches([values, reader.take(1, origin(at))]).any() for at, values in checks

@@ -12,10 +12,9 @@ from tensorprint.diagnosis.answers import (
     NOT_APPLICABLE,
     TOO_FEW,
     Answer,
-    Claim,
+    Hypothesis,
     refuted_if,
 )
-from tensorprint.diagnosis.cloud import Cloud, quantile, share
 from tensorprint.diagnosis.evidence import (
     GLANCE,
     MOST,
@@ -25,6 +24,7 @@ from tensorprint.diagnosis.evidence import (
 from tensorprint.diagnosis.fitting import words
 from tensorprint.diagnosis.fitting.places import find_place
 from tensorprint.diagnosis.fitting.precision import relative_errors
+from tensorprint.diagnosis.sample import Sample, quantile, share
 from tensorprint.dtypes import FLOAT_FORMATS, Array, FloatFormat
 
 _NAMES = (
@@ -71,12 +71,12 @@ def _any(evidence: Evidence) -> Answer:
     return refuted_if(is_coarse and share(np.diff(some.a[np.argsort(some.e)]) < 0) > 1 - MOST)
 
 
-def _flushed(evidence: Evidence) -> Claim | None:
+def _flushed(evidence: Evidence) -> Hypothesis | None:
     kept = np.abs(evidence.right.a[evidence.right.a != 0])
     for name in ("float64", "float32", "float16"):
         edge = FLOAT_FORMATS[name].smallest_normal
 
-        def holds(cloud: Cloud, edge: float = edge) -> Array:
+        def holds(cloud: Sample, edge: float = edge) -> Array:
             return np.asarray((cloud.a == 0) & (np.abs(cloud.e) < edge))
 
         # Zeros among tiny values are no flush if equally tiny ones came through.
@@ -89,7 +89,9 @@ def _flushed(evidence: Evidence) -> Claim | None:
                 f"subnormals are flushed: actual is 0 where |expected| < {words.number(edge, 3)},"
                 f" {name}'s smallest normal"
             )
-            return Claim("rounded", statement, holds, flushed, {"format": name, "mode": "flushed"})
+            return Hypothesis(
+                "rounded", statement, holds, flushed, {"format": name, "mode": "flushed"}
+            )
     return None
 
 
@@ -98,7 +100,7 @@ class _Rounding(NamedTuple):
     target: str
     function: Callable[[Array], Array]
 
-    def holds(self, cloud: Cloud) -> Array:
+    def holds(self, cloud: Sample) -> Array:
         return np.asarray(self.function(cloud.e) == cloud.a)
 
 
@@ -110,7 +112,7 @@ def _roundings() -> Iterator[_Rounding]:
         yield _Rounding("truncated", name, functools.partial(fmt.rounded, truncate=True))
 
 
-def _narrowed(evidence: Evidence) -> Claim | None:
+def _narrowed(evidence: Evidence) -> Hypothesis | None:
     some, others = evidence.wrong.thinned(2 * GLANCE), evidence.spread.thinned(2 * GLANCE).finite
     if np.unique(some.a).size < 2:
         return None  # Zeros where expected is small would pass for rounding to integers.
@@ -123,7 +125,7 @@ def _narrowed(evidence: Evidence) -> Claim | None:
         )
         if of_all >= _EXACT_OF_ALL and all(share(each) > _ON_THE_GRID for each in on_grid):
             is_cut = mode == "truncated" and target != "integers"
-            return Claim(
+            return Hypothesis(
                 "rounded",
                 f"actual is expected {mode} to {target}" + " (rounded towards zero)" * is_cut,
                 rounding.holds,
@@ -136,7 +138,7 @@ def _narrowed(evidence: Evidence) -> Claim | None:
     return None
 
 
-_WAYS: dict[str, Callable[[Cloud], Array]] = {
+_WAYS: dict[str, Callable[[Sample], Array]] = {
     "nearer to zero": lambda cloud: np.abs(cloud.a) < np.abs(cloud.e),
     "lower": lambda cloud: cloud.a < cloud.e,
     "higher": lambda cloud: cloud.a > cloud.e,
@@ -153,7 +155,7 @@ _TIE_RULES = {
 }
 
 
-def _rounded_one_way(evidence: Evidence) -> Claim | None:
+def _rounded_one_way(evidence: Evidence) -> Hypothesis | None:
     """Both sides were rounded to one type, but differently, so they are one step apart, one way.
 
     Two rounding modes disagree on about half of the values. Two rules for ties disagree on fewer,
@@ -164,7 +166,7 @@ def _rounded_one_way(evidence: Evidence) -> Claim | None:
     if wrong.size < _FEWEST_ONE_WAY or own != evidence.types[1] or own.kind == "bool":
         return None
 
-    def step(cloud: Cloud) -> Array | int:
+    def step(cloud: Sample) -> Array | int:
         lesser = np.minimum(np.abs(cloud.a), np.abs(cloud.e))
         return 1 if own.format is None else own.format.spacing(lesser)
 
@@ -175,7 +177,7 @@ def _rounded_one_way(evidence: Evidence) -> Claim | None:
         return None
     for way, goes in _WAYS.items():
 
-        def holds(cloud: Cloud, goes: Callable[[Cloud], Array] = goes) -> Array:
+        def holds(cloud: Sample, goes: Callable[[Sample], Array] = goes) -> Array:
             return np.asarray(goes(cloud) & (np.abs(cloud.a - cloud.e) == step(cloud)))
 
         if share(goes(wrong)) >= _ONE_WAY <= share(holds(wrong)) and find_place(evidence) is None:
@@ -189,5 +191,5 @@ def _rounded_one_way(evidence: Evidence) -> Claim | None:
             else:
                 statement += ", as another rounding mode gives"
             facts = {"format": own.name, "mode": way}
-            return Claim("rounded", statement, holds, holds(wrong), facts)
+            return Hypothesis("rounded", statement, holds, holds(wrong), facts)
     return None

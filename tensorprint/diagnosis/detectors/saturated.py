@@ -12,9 +12,8 @@ from tensorprint.diagnosis.answers import (
     NOT_APPLICABLE,
     REFUTED,
     Answer,
-    Claim,
+    Hypothesis,
 )
-from tensorprint.diagnosis.cloud import Cloud, middle, share
 from tensorprint.diagnosis.evidence import (
     FAIR_SAMPLE,
     FEWEST_MISMATCHES,
@@ -24,6 +23,7 @@ from tensorprint.diagnosis.evidence import (
     Evidence,
 )
 from tensorprint.diagnosis.fitting import words
+from tensorprint.diagnosis.sample import Sample, middle, share
 from tensorprint.dtypes import Array
 
 _LEAST_TELLING = 100  # The largest values of narrower formats, such as 6, are usual bounds anyway.
@@ -60,7 +60,7 @@ def detect(evidence: Evidence) -> Answer:
         (False, True): ("from above", f"np.minimum(expected, {top})"),
     }[bool(raised.any()), bool(lowered.any())]
     limit = _LIMITS.get(high) if lowered.any() else _LIMITS.get(-low) or _LIMITS.get(-low - 1)
-    return Claim(
+    return Hypothesis(
         "saturated",
         f"actual is expected clamped {way}",
         lambda cloud: is_raised(cloud) | is_lowered(cloud),
@@ -71,19 +71,19 @@ def detect(evidence: Evidence) -> Answer:
     )
 
 
-def _held(evidence: Evidence, end: float, side: int) -> tuple[Callable[[Cloud], Array], float]:
+def _held(evidence: Evidence, end: float, side: int) -> tuple[Callable[[Sample], Array], float]:
     """A test for the elements that are held at one end of actual's range, and their level."""
     wrong = evidence.wrong
     beyond = side * wrong.e > side * end
 
-    def exactly(cloud: Cloud) -> Array:
+    def exactly(cloud: Sample) -> Array:
         return np.asarray((side * cloud.e > side * end) & (cloud.a == end))
 
     if np.count_nonzero(beyond) < _FEWEST_NOISY or share(exactly(wrong)[beyond]) >= NEARLY_ALL:
         return exactly, end
     level = middle(wrong.a[beyond][:FAIR_SAMPLE])
 
-    def nearly(cloud: Cloud) -> Array:
+    def nearly(cloud: Sample) -> Array:
         return evidence.agrees(cloud, np.full(cloud.size, level)) & (side * cloud.e > side * level)
 
     if not abs(level - end) <= _NOISE * abs(level) or not (near := nearly(wrong)).any():

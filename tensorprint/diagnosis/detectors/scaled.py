@@ -10,14 +10,14 @@ import numpy as np
 
 from tensorprint.diagnosis.answers import (
     Answer,
-    Claim,
+    Hypothesis,
     together,
 )
-from tensorprint.diagnosis.cloud import middle
 from tensorprint.diagnosis.evidence import (
     Evidence,
 )
 from tensorprint.diagnosis.fitting import linear, words
+from tensorprint.diagnosis.sample import middle
 
 _FLOAT32_NOISE = 1e-6  # A telling number this near to the fit counts, however clean the data.
 _NEARER = 8  # times nearer must it be to the fit than no change is
@@ -71,7 +71,7 @@ def detect_with_offset(evidence: Evidence) -> Answer:
     return _indexed(evidence, each, ending, offset_range=linear.span(each.offsets))
 
 
-def _indexed(evidence: Evidence, fit: linear.Fit, ending: str, **facts: Any) -> Claim:
+def _indexed(evidence: Evidence, fit: linear.Fit, ending: str, **facts: Any) -> Hypothesis:
     factors = words.per_index("factor", fit.factors, fit.axes, evidence.shape)
     statement = f"actual is expected times {factors}{ending}"
     return fit.claim("scaled", statement, factor_range=linear.span(fit.factors), **facts)

@@ -14,9 +14,8 @@ from tensorprint.diagnosis.answers import (
     REFUTED,
     TOO_COSTLY,
     Answer,
-    Claim,
+    Hypothesis,
 )
-from tensorprint.diagnosis.cloud import Cloud
 from tensorprint.diagnosis.evidence import (
     GLANCE,
     Evidence,
@@ -32,6 +31,7 @@ from tensorprint.diagnosis.fitting.moves import (
     could_be_moved,
 )
 from tensorprint.diagnosis.reader import EXHAUSTIVE_SIZE
+from tensorprint.diagnosis.sample import Sample
 from tensorprint.dtypes import Array
 from tensorprint.nditer import Shape
 
@@ -52,7 +52,7 @@ def detect(evidence: Evidence) -> Answer:
         for both in itertools.product(_DIAGONAL_STEPS, repeat=2):
             moves += _moves(evidence, evidence.shape, dict(zip(pair, both, strict=True)))
     answer = best_move(evidence, moves)
-    if isinstance(answer, Claim):
+    if isinstance(answer, Hypothesis):
         return answer
     if not evidence.is_exhaustive:
         return TOO_COSTLY
@@ -77,7 +77,7 @@ def _lines(evidence: Evidence) -> list[tuple[Shape, int]]:
     return [*((evidence.shape, axis) for axis in axes[-MOST_AXES:]), *flat]
 
 
-def _moved_from(evidence: Evidence, shape: Shape, axis: int, cloud: Cloud, steps: Array) -> Array:
+def _moved_from(evidence: Evidence, shape: Shape, axis: int, cloud: Sample, steps: Array) -> Array:
     length, stride = shape[axis], nditer.row_major_strides(shape)[axis]
     index = cloud.flat // stride % length
     before = index - steps[:, None]
@@ -93,7 +93,7 @@ def _likely_steps(evidence: Evidence, shape: Shape, axis: int) -> list[int]:
     steps = np.arange(-min(reach, (length - 1) // 2), reach + 1)
     steps[steps == 0] = length // 2  # Swapped halves, however long the axis.
 
-    def suiting(probe: Cloud) -> Array:
+    def suiting(probe: Sample) -> Array:
         values, near = _moved_from(evidence, shape, axis, probe, steps), np.arange(steps.size)
         if steps.size > _FEW_STEPS:
             distances = np.abs(dtypes.widen(values[:, 0]) - probe.a[0].item())

@@ -15,10 +15,9 @@ from tensorprint.diagnosis.answers import (
     REFUTED,
     TOO_COSTLY,
     Answer,
-    Claim,
+    Hypothesis,
     refuted_if,
 )
-from tensorprint.diagnosis.cloud import middle, numbers
 from tensorprint.diagnosis.evidence import (
     SIGNIFICANT,
     Evidence,
@@ -29,9 +28,10 @@ from tensorprint.diagnosis.fitting.moves import (
     could_be_moved,
 )
 from tensorprint.diagnosis.reader import OverBudgetError
+from tensorprint.diagnosis.sample import middle, numbers
 from tensorprint.dtypes import Array
 from tensorprint.nditer import Region, Shape
-from tensorprint.sources import passes
+from tensorprint.sources import map_reduce
 
 _SORTED_SIZE = 2**19  # elements that are sorted at once; larger tensors are hashed
 _NEARER_THAN_CHANCE = 5  # Two samples of one distribution also sort to nearly the same values.
@@ -56,7 +56,7 @@ def detect(evidence: Evidence) -> Answer:
     extent = _extent(evidence)
     if not is_same and extent == evidence.shape:
         return TOO_COSTLY
-    return Claim(
+    return Hypothesis(
         "reordered",
         "actual holds expected's values in another order" + words.within(extent, evidence.shape),
         lambda cloud: np.ones(cloud.size, bool),
@@ -101,7 +101,7 @@ def _hashes_alike(evidence: Evidence) -> bool:
         return False
     evidence.reader.charge(evidence.size)
     sides = evidence.reader.sources[:2]
-    return not passes.reduced(sides, _hashes, _difference, lambda parts: sum(parts)) % 2**64
+    return not map_reduce.reduced(sides, _hashes, _difference, lambda parts: sum(parts)) % 2**64
 
 
 def _hashes(xp: Any, region: Region, arrays: Sequence[Any]) -> list[Any]:

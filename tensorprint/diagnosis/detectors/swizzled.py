@@ -10,7 +10,7 @@ from tensorprint.diagnosis.answers import (
     REFUTED,
     TOO_COSTLY,
     Answer,
-    Claim,
+    Hypothesis,
     together,
 )
 from tensorprint.diagnosis.detectors.permuted import transposing
@@ -42,7 +42,7 @@ def detect(evidence: Evidence) -> Answer:
     answer = best_move(evidence, _transposed(evidence))
     return (
         answer
-        if isinstance(answer, Claim)
+        if isinstance(answer, Hypothesis)
         else together(best_move(evidence, _xored(evidence)), answer)
     )
 

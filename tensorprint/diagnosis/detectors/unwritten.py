@@ -10,9 +10,8 @@ from tensorprint.diagnosis.answers import (
     BY_CHANCE,
     REFUTED,
     Answer,
-    Claim,
+    Hypothesis,
 )
-from tensorprint.diagnosis.cloud import Cloud, commonest, share
 from tensorprint.diagnosis.evidence import (
     FEWEST_MISMATCHES,
     GLANCE,
@@ -24,6 +23,7 @@ from tensorprint.diagnosis.evidence import (
 )
 from tensorprint.diagnosis.fitting import words
 from tensorprint.diagnosis.fitting.places import find_place
+from tensorprint.diagnosis.sample import Sample, commonest, share
 from tensorprint.dtypes import Array
 
 SOLID = 0.9  # of the mismatches must hold the value, or of the place that those lie in be filled
@@ -37,7 +37,7 @@ def detect(evidence: Evidence) -> Answer:
     wrong = evidence.wrong
     value, times = commonest(wrong.thinned(4 * GLANCE).a)
 
-    def holds(cloud: Cloud) -> Array:
+    def holds(cloud: Sample) -> Array:
         return np.isnan(cloud.a) if value != value else np.asarray(cloud.a == value)
 
     if share(holding := holds(wrong)) < _LEAST_SHARE or times == 1 < wrong.size:
@@ -73,4 +73,4 @@ def detect(evidence: Evidence) -> Answer:
         statement += f", all in {place.text}" if place else ""
     facts = {"value": value, **(place.facts if place else {})}
     advice = "A tail tile that was never written?" * fills_a_tail
-    return Claim("unwritten", statement, holds, holding, facts, advice=advice)
+    return Hypothesis("unwritten", statement, holds, holding, facts, advice=advice)

@@ -12,15 +12,15 @@ from tensorprint.diagnosis.answers import (
     NOT_APPLICABLE,
     REFUTED,
     Answer,
-    Claim,
+    Hypothesis,
 )
-from tensorprint.diagnosis.cloud import Cloud, share
 from tensorprint.diagnosis.evidence import (
     NEARLY_ALL,
     Evidence,
 )
+from tensorprint.diagnosis.sample import Sample, share
 from tensorprint.dtypes import Array
-from tensorprint.summary.profile import Profile
+from tensorprint.summary.tensor_stats import TensorStats
 
 _FEWEST_BITS = 4  # the narrowest integers in use
 _TELLING_BITS = 16  # that agree, over all the mismatches: by chance, once in 65'536
@@ -50,12 +50,12 @@ def detect(evidence: Evidence) -> Answer:
         functools.partial(_congruent, bits=bits),
         {"bits": bits, "signed": stored_as == "signed"},
     )
-    return Claim(
+    return Hypothesis(
         "wrapped", statement, holds, explained, facts, f"actual ≡ expected (mod 2**{bits})"
     )
 
 
-def _congruent(cloud: Cloud, bits: int) -> Array:
+def _congruent(cloud: Sample, bits: int) -> Array:
     actual, expected = map(_low_bits, cloud.points.values[:2])
     if actual is None or expected is None:
         return np.zeros(cloud.size, bool)
@@ -70,7 +70,7 @@ def _low_bits(values: Array) -> Array | None:
     return wide.astype(np.uint64) if wide.dtype.kind in "iu" else None
 
 
-def _reading(profile: Profile, bits: int) -> str | None:
+def _reading(profile: TensorStats, bits: int) -> str | None:
     """How all of a tensor's values fit in so many bits, if they do."""
     if profile.min >= 0 and profile.max < 2**bits:
         return "unsigned"

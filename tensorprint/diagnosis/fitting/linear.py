@@ -14,11 +14,10 @@ from tensorprint.diagnosis.answers import (
     BY_CHANCE,
     REFUTED,
     TOO_FEW,
-    Claim,
+    Hypothesis,
     Refuted,
     Untested,
 )
-from tensorprint.diagnosis.cloud import Cloud, middle, quantile, share
 from tensorprint.diagnosis.evidence import (
     FAIR_SAMPLE,
     GLANCE,
@@ -27,6 +26,7 @@ from tensorprint.diagnosis.evidence import (
     Evidence,
 )
 from tensorprint.diagnosis.fitting.precision import explained_level, level
+from tensorprint.diagnosis.sample import Sample, middle, quantile, share
 from tensorprint.dtypes import Array
 
 Model = Literal["factor", "offset", "both"]
@@ -46,13 +46,13 @@ class Fit(NamedTuple):
     axes: tuple[int, ...]  # there is one factor and offset for each index of these
     factors: Array
     offsets: Array
-    holds: Callable[[Cloud], Array]
+    holds: Callable[[Sample], Array]
     explained: Array
     is_local: bool = False
 
-    def claim(self, kind: str, statement: str, expression: str = "", **facts: Any) -> Claim:
+    def claim(self, kind: str, statement: str, expression: str = "", **facts: Any) -> Hypothesis:
         facts["axes"] = self.axes
-        return Claim(
+        return Hypothesis(
             kind, statement, self.holds, self.explained, facts, expression,
             is_local=self.is_local, is_universal=not self.is_local,
         )  # fmt: skip
@@ -86,7 +86,7 @@ def constant_fit(evidence: Evidence, model: Model) -> Fit | Refuted | Untested:
 
 
 def verified_constant(evidence: Evidence, factor: complex, offset: complex) -> Fit | None:
-    def holds(cloud: Cloud) -> Array:
+    def holds(cloud: Sample) -> Array:
         return evidence.agrees(cloud, factor * cloud.e + offset, computed=True)
 
     if share(explained := holds(evidence.wrong)) < NEARLY_ALL:
@@ -129,14 +129,14 @@ def _groupings(evidence: Evidence) -> list[tuple[int, ...]]:
     return sorted(chosen, key=lambda each: (math.prod(evidence.shape[a] for a in each), each))
 
 
-def _group_starts(evidence: Evidence, cloud: Cloud, axes: tuple[int, ...]) -> Array:
+def _group_starts(evidence: Evidence, cloud: Sample, axes: tuple[int, ...]) -> Array:
     strides = nditer.row_major_strides(evidence.shape)
     return sum(
         (cloud.coordinates[axis] * strides[axis] for axis in axes), np.zeros(cloud.size, np.int64)
     )
 
 
-def _whole_groups(evidence: Evidence, axes: tuple[int, ...], groups: int, members: int) -> Cloud:
+def _whole_groups(evidence: Evidence, axes: tuple[int, ...], groups: int, members: int) -> Sample:
     """Several elements of each of some groups that have mismatches."""
     some = evidence.wrong.thinned(4 * groups + members)
     starts = _group_starts(evidence, some, axes)
@@ -151,7 +151,7 @@ def _whole_groups(evidence: Evidence, axes: tuple[int, ...], groups: int, member
 
 
 def _fitted(
-    evidence: Evidence, cloud: Cloud, axes: tuple[int, ...], model: Model, needed: float
+    evidence: Evidence, cloud: Sample, axes: tuple[int, ...], model: Model, needed: float
 ) -> Fit | Refuted | Untested:
     lengths, is_whole = tuple(evidence.shape[axis] for axis in axes), cloud.size == evidence.size
     groups = nditer.ravel_all([cloud.coordinates[axis] for axis in axes], lengths)
@@ -172,13 +172,13 @@ def _fitted(
     if not _is_tight(cloud.subset(some), predicted[some], means[groups[some]]):
         return BY_CHANCE
 
-    def holds(asked: Cloud) -> Array:  # The groups of a sample stand for the others.
+    def holds(asked: Sample) -> Array:  # The groups of a sample stand for the others.
         return agrees[asked.flat] if is_whole else np.ones(asked.size, bool)
 
     return Fit(axes, factors[affected], offsets[affected], holds, agrees)
 
 
-def _is_tight(cloud: Cloud, predicted: Array, means: Array) -> bool:
+def _is_tight(cloud: Sample, predicted: Array, means: Array) -> bool:
     """Whether the fit is far better than no change, and than ignoring expected altogether."""
     least = np.sort(np.abs(cloud.a - predicted))[: math.ceil(cloud.size * _INLIERS)]
     residual = np.nansum(least) / np.count_nonzero(~np.isnan(least))
@@ -191,7 +191,7 @@ def _sums(groups: Array, values: Array) -> Array:
     return sums + 1j * np.bincount(groups, values.imag) if values.dtype.kind == "c" else sums
 
 
-def _solved(cloud: Cloud, groups: Array, model: Model) -> tuple[Array, Array]:
+def _solved(cloud: Sample, groups: Array, model: Model) -> tuple[Array, Array]:
     """Least squares in each group, over the finite pairs."""
     finite = np.isfinite(cloud.a) & np.isfinite(cloud.e)
     a, e = np.where(finite, cloud.a, 0), np.where(finite, cloud.e, 0)

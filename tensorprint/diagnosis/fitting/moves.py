@@ -12,10 +12,9 @@ from tensorprint import nditer
 from tensorprint.diagnosis.answers import (
     REFUTED,
     Answer,
-    Claim,
+    Hypothesis,
     refuted_if,
 )
-from tensorprint.diagnosis.cloud import Cloud, share
 from tensorprint.diagnosis.evidence import (
     FEWEST_MISMATCHES,
     GLANCE,
@@ -24,6 +23,7 @@ from tensorprint.diagnosis.evidence import (
     SIGNIFICANT,
     Evidence,
 )
+from tensorprint.diagnosis.sample import Sample, share
 from tensorprint.dtypes import Array
 from tensorprint.nditer import Shape
 
@@ -95,7 +95,7 @@ def best_move(evidence: Evidence, moves: Iterable[Move], *, partial: bool = Fals
     hits, tried = evidence.agrees(probes, values) & covered, covered.sum(axis=1)
     is_tried = tried >= min(FEWEST_MISMATCHES, probes.size)
     promising = np.flatnonzero((hits.sum(axis=1) >= MOST * tried) & is_tried)
-    best: Claim | None = None
+    best: Hypothesis | None = None
     for nth in sorted(sorted(promising, key=lambda n: -hits[n].sum())[:_MOST_VERIFIED]):
         claim = _verified(evidence, moves[nth], math.log(len(moves)), partial)
         if claim is not None and (best is None or _clearly_better(claim, best)):
@@ -108,22 +108,22 @@ def best_move(evidence: Evidence, moves: Iterable[Move], *, partial: bool = Fals
     return refuted_if(not ((resembling >= MOST * tried) & is_tried).any())
 
 
-def _clearly_better(claim: Claim, other: Claim) -> bool:
+def _clearly_better(claim: Hypothesis, other: Hypothesis) -> bool:
     if claim.is_local != other.is_local:
         return other.is_local
     left, other_left = np.count_nonzero(~claim.explained), np.count_nonzero(~other.explained)
     return bool(left * 2 < other_left - 1)
 
 
-def _verified(evidence: Evidence, move: Move, freedom: float, partial: bool) -> Claim | None:
-    def tested(cloud: Cloud) -> tuple[Array, Array]:
+def _verified(evidence: Evidence, move: Move, freedom: float, partial: bool) -> Hypothesis | None:
+    def tested(cloud: Sample) -> tuple[Array, Array]:
         origins = move.origin(cloud.flat)
         covered = origins >= 0
         if not cloud.size:
             return covered, covered
         return evidence.agrees(cloud, evidence.expected_at(origins.clip(0))) & covered, covered
 
-    def holds(cloud: Cloud) -> Array:
+    def holds(cloud: Sample) -> Array:
         agrees, covered = tested(cloud)
         return agrees | ~covered if partial else agrees
 
@@ -142,7 +142,7 @@ def _verified(evidence: Evidence, move: Move, freedom: float, partial: bool) -> 
     odds = SIGNIFICANT + freedom + move.freedom
     if not is_certain and evidence.surprise(int(explained.sum())) < odds:
         return None
-    return Claim(
+    return Hypothesis(
         move.kind, move.statement, holds, explained | ~covered if partial else explained,
         move.facts, move.expression,
         is_local=evidence.is_local(holds_right[covered_right]), is_sampled=partial and not covered.all(),

@@ -8,7 +8,6 @@ import math
 import numpy as np
 
 from tensorprint import nditer
-from tensorprint.diagnosis.cloud import quantile, share
 from tensorprint.diagnosis.evidence import (
     GLANCE,
     MOST,
@@ -17,6 +16,7 @@ from tensorprint.diagnosis.evidence import (
 from tensorprint.diagnosis.fitting import words
 from tensorprint.diagnosis.fitting.precision import level
 from tensorprint.diagnosis.reader import OverBudgetError
+from tensorprint.diagnosis.sample import quantile, share
 from tensorprint.dtypes import Array
 
 FEWEST_TESTED = 16  # errors; fewer show no pattern, whatever made them

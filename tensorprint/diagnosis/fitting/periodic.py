@@ -7,7 +7,6 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from tensorprint.diagnosis.cloud import Cloud, commonest
 from tensorprint.diagnosis.evidence import (
     FAIR_SAMPLE,
     FEWEST_MISMATCHES,
@@ -16,6 +15,7 @@ from tensorprint.diagnosis.evidence import (
 )
 from tensorprint.diagnosis.fitting import region, words
 from tensorprint.diagnosis.fitting.region import Place
+from tensorprint.diagnosis.sample import Sample, commonest
 from tensorprint.dtypes import Array
 from tensorprint.formatting import text
 
@@ -36,7 +36,7 @@ def candidates(evidence: Evidence, axes: Iterable[int | None]) -> Iterator[Place
             yield _place(evidence, axis, *found)
 
 
-def _positions(cloud: Cloud, axis: int | None) -> Array:
+def _positions(cloud: Sample, axis: int | None) -> Array:
     return cloud.flat if axis is None else cloud.coordinates[axis]
 
 
@@ -83,7 +83,7 @@ def _place(evidence: Evidence, axis: int | None, period: int, remainders: Array)
         description = f"each {noun} whose index modulo {period} is {which}"
     box = None if axis is None else region.box(evidence, skip=axis)
 
-    def contains(cloud: Cloud) -> Array:
+    def contains(cloud: Sample) -> Array:
         recurs = np.isin(_positions(cloud, axis) % period, remainders)
         return recurs if box is None else recurs & box.contains(cloud)
 

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tensorprint.diagnosis.cloud import quantile, share
 from tensorprint.diagnosis.evidence import (
     FAIR_SAMPLE,
     FEWEST_MISMATCHES,
@@ -17,6 +16,7 @@ from tensorprint.diagnosis.evidence import (
 )
 from tensorprint.diagnosis.fitting import periodic, region
 from tensorprint.diagnosis.fitting.region import Place
+from tensorprint.diagnosis.sample import quantile, share
 
 WIDEST = 0.9  # the largest share of the tensor that is still worth calling a place
 _TIGHTER = 0.7  # A less simple place must have at most this share of the extent of a simpler one.

@@ -5,13 +5,13 @@ from __future__ import annotations
 import numpy as np
 
 from tensorprint import dtypes
-from tensorprint.diagnosis.cloud import Cloud, quantile, share
 from tensorprint.diagnosis.evidence import (
     FAIR_SAMPLE,
     FEWEST_MISMATCHES,
     MOST,
     Evidence,
 )
+from tensorprint.diagnosis.sample import Sample, quantile, share
 from tensorprint.dtypes import Array
 
 # By bits, in epsilons. Narrow types are stored from wider sums, so each step rounds about once.
@@ -23,7 +23,7 @@ _NOISE_TAIL = 20  # Noise is heavy-tailed, but reaches no further than this time
 _GROSS = 0.1  # of the values' size: such an error is never noise
 
 
-def relative_errors(evidence: Evidence, cloud: Cloud) -> Array:
+def relative_errors(evidence: Evidence, cloud: Sample) -> Array:
     """Beside the value or the tensor's typical size, if that is more: a sum's error ignores how
     much of it cancels."""
     sizes = np.maximum(np.abs(cloud.e), evidence.typical_size or np.nan)

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensorprint import nditer
-from tensorprint.diagnosis.cloud import Cloud
 from tensorprint.diagnosis.evidence import (
     FAIR_SAMPLE,
     MOST,
@@ -18,6 +17,7 @@ from tensorprint.diagnosis.evidence import (
     Evidence,
 )
 from tensorprint.diagnosis.fitting import words
+from tensorprint.diagnosis.sample import Sample
 from tensorprint.dtypes import Array
 from tensorprint.formatting import text
 
@@ -37,7 +37,7 @@ _CELL_FILL = 0.3  # of a row or tile must be wrong for it to be wrong as a whole
 class Place(NamedTuple):
     kind: str
     text: str
-    contains: Callable[[Cloud], Array]
+    contains: Callable[[Sample], Array]
     freedom: float  # the log of the number of places that this one was picked from
     facts: Mapping[str, Any]
     is_tile_tail: bool = False
@@ -79,7 +79,7 @@ def box(evidence: Evidence, skip: int | None = None) -> Place | None:
     if not runs:
         return None
 
-    def contains(cloud: Cloud) -> Array:
+    def contains(cloud: Sample) -> Array:
         inside = np.ones(cloud.size, bool)
         for axis, ranges in runs.items():
             edges = [edge for run in ranges for edge in (run.start, run.stop)]
@@ -187,7 +187,7 @@ def _border(evidence: Evidence, axes: tuple[int, ...]) -> Iterator[Place]:
     }
     for name, (leading, trailing) in sides.items():
 
-        def depth(cloud: Cloud, leading: bool = leading, trailing: bool = trailing) -> Array:
+        def depth(cloud: Sample, leading: bool = leading, trailing: bool = trailing) -> Array:
             distances = [cloud.coordinates[axis] for axis in axes if leading]
             distances += [shape[axis] - 1 - cloud.coordinates[axis] for axis in axes if trailing]
             nearest: Array = np.minimum.reduce(distances)
@@ -206,7 +206,7 @@ def _border(evidence: Evidence, axes: tuple[int, ...]) -> Iterator[Place]:
 
 
 def _diagonals(evidence: Evidence, rows: int, columns: int) -> Place:
-    def offsets(cloud: Cloud) -> Array:
+    def offsets(cloud: Sample) -> Array:
         difference: Array = cloud.coordinates[columns] - cloud.coordinates[rows]
         return difference
 
@@ -243,7 +243,7 @@ def _cells(evidence: Evidence, *, tiles_only: bool) -> Iterator[Place]:
         tiles = [(n, n, "tile") for n in _SQUARE_TILES if 2 * n <= max(rows, columns)]
     for height, width, noun in tiles:
 
-        def corners(cloud: Cloud, height: int = height, width: int = width) -> Array:
+        def corners(cloud: Sample, height: int = height, width: int = width) -> Array:
             *_, row, column = cloud.coordinates
             first: Array = cloud.flat - row % height * columns - column % width
             return first

@@ -9,7 +9,7 @@ import numpy as np
 from tensorprint import dtypes
 from tensorprint.harness.kernels.trial import Trial
 from tensorprint.harness.tensors import differing, to_float64
-from tensorprint.reports import kernel_findings as words
+from tensorprint.reports.harness import kernel_findings as words
 
 
 class Caveats(NamedTuple):

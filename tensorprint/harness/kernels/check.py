@@ -29,8 +29,8 @@ from tensorprint.harness.kernels.under_test import Budget, CannotRunError, Kerne
 from tensorprint.harness.kernels.variants import FAMILIES, Family, Variant
 from tensorprint.harness.kernels.verdict import compare_outputs
 from tensorprint.harness.tensors import differing
-from tensorprint.reports import kernel_findings as words
-from tensorprint.reports.kernels import KernelRun
+from tensorprint.reports.harness import kernel_findings as words
+from tensorprint.reports.harness.kernels import KernelRun
 
 _MOST_FINDINGS = 4
 # For exploring and probing together. The first check has made up to three calls.

@@ -17,7 +17,7 @@ from tensorprint.harness.kernels.trial import Trial
 from tensorprint.harness.kernels.under_test import CannotRunError, KernelUnderTest, OutOfBudgetError
 from tensorprint.harness.kernels.variants import Family, Variant
 from tensorprint.harness.tensors import to_float64
-from tensorprint.reports.kernels import Explored
+from tensorprint.reports.harness.kernels import Explored
 
 # Times the allowance. Among a hundred variants, a correct kernel may well have a near miss.
 _CLEARLY = 4

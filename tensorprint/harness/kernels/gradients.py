@@ -18,7 +18,7 @@ from tensorprint.harness.kernels.calling import name_outputs
 from tensorprint.harness.kernels.under_test import KernelUnderTest, call_quietly
 from tensorprint.harness.runner import Inputs, Side
 from tensorprint.harness.tensors import framework_of, like, to_host
-from tensorprint.reports.kernels import GradientStatus
+from tensorprint.reports.harness.kernels import GradientStatus
 
 UPSTREAM = "upstream grad"  # the name of the input, followed by "of out[1]" if there are several
 GRAD_OF = "grad of "

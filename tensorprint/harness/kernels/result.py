@@ -8,8 +8,9 @@ from typing import Any
 from tensorprint.api.results import Comparison, Finding, raise_unless, report_html
 from tensorprint.config import resolve
 from tensorprint.formatting import styles, text
-from tensorprint.reports import json, kernels
-from tensorprint.reports.kernels import KernelRun, Verdict
+from tensorprint.reports import json
+from tensorprint.reports.harness import kernels
+from tensorprint.reports.harness.kernels import KernelRun, Verdict
 
 
 @dataclasses.dataclass(frozen=True, repr=False)

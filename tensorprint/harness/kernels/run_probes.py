@@ -30,9 +30,9 @@ from tensorprint.harness.kernels.trial import Trial
 from tensorprint.harness.kernels.under_test import CannotRunError, OutOfBudgetError
 from tensorprint.harness.kernels.verdict import NEAR_MISS, compare_outputs, looks_like_rounding
 from tensorprint.harness.tensors import to_float64
-from tensorprint.reports import kernel_findings
-from tensorprint.reports.kernels import Finding
-from tensorprint.reports.records import Record, Tree
+from tensorprint.reports.comparison.records import Record, Tree
+from tensorprint.reports.harness import kernel_findings
+from tensorprint.reports.harness.kernels import Finding
 
 _SIZES_SHARE = 0.45  # of the kernel calls that are kept for the sweep
 _FEWEST_SPREAD = 16  # errors, for their spread to say anything

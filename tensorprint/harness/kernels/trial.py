@@ -17,7 +17,7 @@ from tensorprint.harness.kernels.scores import Scores, element_allowance, errors
 from tensorprint.harness.kernels.ties import Ties, distance, sources_of_equal_values
 from tensorprint.harness.kernels.under_test import Call, CannotRunError, KernelUnderTest
 from tensorprint.harness.tensors import differing, to_float64
-from tensorprint.reports.kernel_findings import TiedElements
+from tensorprint.reports.harness.kernel_findings import TiedElements
 
 _PLAINLY = 10  # times the allowance: a better estimate of the noise would not make that pass
 

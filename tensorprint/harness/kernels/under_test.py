@@ -21,7 +21,7 @@ from tensorprint.harness.kernels.calling import name_outputs
 from tensorprint.harness.kernels.wide_sums import WideSums
 from tensorprint.harness.runner import Inputs, Placements, Side, find_change
 from tensorprint.harness.tensors import framework_of, like, to_host, to_torch
-from tensorprint.reports.runs import ChangedInput, Problem, Raised, WroteOutside
+from tensorprint.reports.harness.runs import ChangedInput, Problem, Raised, WroteOutside
 from tensorprint.sources.resolve import as_source
 
 Values: TypeAlias = dict[str, Any]  # on the host, by the name of the input or the output

@@ -6,15 +6,15 @@ import math
 
 import numpy as np
 
-from tensorprint.api.examining import Prepared
-from tensorprint.comparison.bounds import WithinBounds
-from tensorprint.comparison.criteria import Criteria, prepare
+from tensorprint.api.paired_tree import PairedTree
+from tensorprint.comparison.bounds import PerElementTolerance
+from tensorprint.comparison.options import CompareOptions, prepare
 from tensorprint.comparison.rules import Tolerance
 from tensorprint.harness.kernels import patterns
 from tensorprint.harness.kernels.scores import element_allowance, errors
 from tensorprint.harness.kernels.trial import Trial
 from tensorprint.harness.tensors import to_float64
-from tensorprint.reports.records import Record
+from tensorprint.reports.comparison.records import Record
 from tensorprint.sources.base import ArraySource
 
 NEAR_MISS = 2  # times the allowance: a correct kernel that rounds more than we model lands here
@@ -45,23 +45,25 @@ def _is_noise(trial: Trial, name: str) -> bool:
 
 
 def compare_outputs(trial: Trial, *, diagnose: bool) -> Record:
-    exact = Criteria(Tolerance(0, 0), equal_nan=True, check_dtype=False)
+    exact = CompareOptions(Tolerance(0, 0), equal_nan=True, check_dtype=False)
     judged = [name for name, scores in trial.scores.items() if trial.is_alike or scores.ratio]
     actuals, truths = (
         {name: side[name] for name in judged if name in side}
         for side in (trial.actual, trial.truth)
     )
-    prepared = Prepared.of(actuals, truths, exact)
-    for path, name in zip(prepared.matchups, trial.actual, strict=True) if trial.noise else ():
+    prepared = PairedTree.of(actuals, truths, exact)
+    for path, name in zip(prepared.tensor_pairs, trial.actual, strict=True) if trial.noise else ():
         if name in trial.noise:
-            criteria = exact._replace(rule=_rule(trial, name))
-            prepared.matchups[path] = prepare(trial.actual[name], trial.truth[name], criteria)
+            compare_options = exact._replace(rule=_rule(trial, name))
+            prepared.tensor_pairs[path] = prepare(
+                trial.actual[name], trial.truth[name], compare_options
+            )
     if len(trial.scores) == 1 and actuals.keys() == truths.keys():
-        prepared = Prepared({None: next(iter(prepared.matchups.values()))})
+        prepared = PairedTree({None: next(iter(prepared.tensor_pairs.values()))})
     return prepared.examined(diagnose=diagnose)
 
 
-def _rule(trial: Trial, name: str) -> WithinBounds:
+def _rule(trial: Trial, name: str) -> PerElementTolerance:
     noise, error = trial.noise[name], np.abs(errors(trial.actual[name], trial.truth[name]))
     bounds, breach = trial.slack * element_allowance(noise), ""
     if name in trial.failing:
@@ -70,4 +72,4 @@ def _rule(trial: Trial, name: str) -> WithinBounds:
         bounds = np.minimum(bounds, noise.typical * listed_from)
         if not (error > bounds).any():
             breach = "together the errors are beyond rounding"
-    return WithinBounds("what rounding explains", ArraySource(np.asarray(bounds)), breach)
+    return PerElementTolerance("what rounding explains", ArraySource(np.asarray(bounds)), breach)

@@ -17,7 +17,7 @@ from tensorprint.harness.traces.graph import Activation, find_padding, read_cach
 from tensorprint.harness.traces.models import Edits, OnnxSide, TorchSide, open_side
 from tensorprint.harness.traces.tolerance import Noise
 from tensorprint.harness.traces.trace import Trace
-from tensorprint.reports.traces import Culprit, Doubt, Experiment, Named, Pairing, TraceRun
+from tensorprint.reports.harness.traces import Culprit, Doubt, Experiment, Named, Pairing, TraceRun
 
 _DRAWS = 3  # of the jitter
 _MAGNIFIED = (

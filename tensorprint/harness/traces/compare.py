@@ -13,8 +13,8 @@ import numpy as np
 
 from tensorprint import dtypes
 from tensorprint.api.calls import untraced
-from tensorprint.api.examining import Prepared
-from tensorprint.comparison.criteria import Criteria
+from tensorprint.api.paired_tree import PairedTree
+from tensorprint.comparison.options import CompareOptions
 from tensorprint.comparison.rules import Tolerance
 from tensorprint.errors import BadValueError
 from tensorprint.formatting.numbers import rounded_up
@@ -28,8 +28,8 @@ from tensorprint.harness.traces.outputs import Outputs, count_nans, measure_sens
 from tensorprint.harness.traces.search import Link
 from tensorprint.harness.traces.tolerance import Noise
 from tensorprint.harness.traces.trace import Trace
-from tensorprint.reports.records import Leaf
-from tensorprint.reports.traces import Culprit, Doubt, Named, Pairing, TraceRun
+from tensorprint.reports.comparison.records import Leaf
+from tensorprint.reports.harness.traces import Culprit, Doubt, Named, Pairing, TraceRun
 
 
 def compare_traces(actual: Any, expected: Any, *, noise: float = 0) -> TraceComparison:
@@ -217,7 +217,9 @@ def _compare_elements(matching: Matching, wrong: Activation, links: Sequence[Lin
     allowed = min(matching.allowed(wrong), error / 2) if wrong.format else 0
     typical = float(np.median(sizes[np.isfinite(sizes)])) if np.isfinite(sizes).any() else 0
     rule = Tolerance(*(float(rounded_up(x)) if x else 0 for x in (allowed, allowed * typical)))
-    record = Prepared.of(actual, expected, Criteria(rule, True, False)).examined(diagnose=True)
+    record = PairedTree.of(actual, expected, CompareOptions(rule, True, False)).examined(
+        diagnose=True
+    )
     assert isinstance(record, Leaf)
     # No tolerance was chosen, so none is to be suggested.
     outcome = dataclasses.replace(record.outcome, suggests_tolerance=False)

@@ -13,7 +13,7 @@ from tensorprint.harness.traces.localize import Fault
 from tensorprint.harness.traces.matching import Matching
 from tensorprint.harness.traces.outputs import Outputs, count_nans, pair_names
 from tensorprint.harness.traces.search import UNRELATED, Link
-from tensorprint.reports.traces import Doubt
+from tensorprint.reports.harness.traces import Doubt
 
 _LEAST_PAIRED = 0.25  # of the shorter run's tensors, if its outputs are not known
 _HEAD = 3  # tensors, or that share of them, may follow the last tap: a norm, a head and a softmax

@@ -15,7 +15,7 @@ from tensorprint.harness.traces.difference import measure
 from tensorprint.harness.traces.graph import Activation, Graph, to_real
 from tensorprint.harness.traces.matching import Matching
 from tensorprint.harness.traces.search import Link, align
-from tensorprint.reports.traces import OutputNote
+from tensorprint.reports.harness.traces import OutputNote
 
 _STEP = 1.1  # between the errors that are tried for the sensitivity
 

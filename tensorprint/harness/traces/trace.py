@@ -21,15 +21,15 @@ from tensorprint.descriptor import Layout
 from tensorprint.dtypes import Array
 from tensorprint.errors import BadFileError, UnknownNameError, did_you_mean
 from tensorprint.formatting import text
-from tensorprint.reports.things import Remarked
-from tensorprint.reports.traces import nonfinite_origin
+from tensorprint.reports.harness.traces import nonfinite_origin
+from tensorprint.reports.show.objects import Remarked
 from tensorprint.sources.base import ArraySource, Source
 from tensorprint.sources.readers.files import Members, reading
 from tensorprint.sources.readers.stored import FileStore, StoredSource
 from tensorprint.sources.readers.unread import obstacles
 from tensorprint.sources.resolve import as_source, is_tensor
-from tensorprint.summary.glance import glance
-from tensorprint.summary.notes import notes
+from tensorprint.summary.inspection import inspect_tensor
+from tensorprint.summary.structure import notes
 
 TRACE_VERSION = 1
 MOST_IN_MEMORY = 2**30  # bytes, past which a trace keeps its tensors in temporary files
@@ -176,7 +176,7 @@ class Trace(Mapping[str, Any], Remarked):
 
 
 def _is_broken(source: Source) -> bool:
-    profile = glance(source, 0, read_all=True, with_notes=False).profile
+    profile = inspect_tensor(source, 0, read_all=True, with_notes=False).profile
     if profile is None or profile.first_nonfinite is None:
         return False
     return bool(profile.nans) or not notes(source, profile, only_faults=True).is_mask

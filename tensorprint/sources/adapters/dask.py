@@ -17,7 +17,7 @@ from tensorprint import dtypes, nditer
 from tensorprint.dtypes import Array
 from tensorprint.errors import BadValueError
 from tensorprint.nditer import Region
-from tensorprint.sources import passes
+from tensorprint.sources import map_reduce
 from tensorprint.sources.base import Absent, Job, Merge, Partial, Source
 from tensorprint.sources.float_mode import in_standard_mode
 
@@ -181,7 +181,7 @@ class _ChunkJob:
                     " give map_blocks the true dtype="
                 )
         partials = []
-        for part in nditer.row_major_blocks(arrays[0].shape, passes.TASK_SIZE):
+        for part in nditer.row_major_blocks(arrays[0].shape, map_reduce.TASK_SIZE):
             region = tuple(
                 slice(c.start + p.start, c.start + p.stop) for c, p in zip(chunk, part, strict=True)
             )

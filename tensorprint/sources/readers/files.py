@@ -65,7 +65,7 @@ class Members(dict[str, Source]):
 Contents: TypeAlias = Source | Members
 
 
-class Stamp:
+class FileFingerprint:
     """What a file was when its header was read, so that it is never read by a stale one."""
 
     def __init__(self, path: Path) -> None:
@@ -159,7 +159,7 @@ class Guarded(Source):
 
     is_lazy = True
 
-    def __init__(self, inner: Source, label: object, stamp: Stamp | None = None) -> None:
+    def __init__(self, inner: Source, label: object, stamp: FileFingerprint | None = None) -> None:
         self._inner, self._label, self._stamp = inner, label, stamp
         self.shape, self.dtype, self.chunks = inner.shape, inner.dtype, inner.chunks
 

@@ -11,14 +11,21 @@ from typing import Any
 from tensorprint.dtypes import Array
 from tensorprint.nditer import Region
 from tensorprint.sources.base import Absent, SlicedSource, Source
-from tensorprint.sources.readers.files import ATTRIBUTES, Members, Refused, Stamp, library, reading
+from tensorprint.sources.readers.files import (
+    ATTRIBUTES,
+    FileFingerprint,
+    Members,
+    Refused,
+    library,
+    reading,
+)
 from tensorprint.sources.resolve import as_source
 
 _ELSEWHERE = "its data lies outside this file, and is not followed; open the file that holds it"
 
 
 def read(path: Path) -> Members:
-    h5py, stamp = library("h5py", "hdf5", f"reading {path}"), Stamp(path)
+    h5py, stamp = library("h5py", "hdf5", f"reading {path}"), FileFingerprint(path)
     members = Members()
     aliases: dict[str, str] = {}
     with _opened(stamp) as file:
@@ -58,13 +65,13 @@ def _add_attributes(members: Members, owner: str, attributes: Any) -> None:
 
 
 @contextmanager
-def _opened(stamp: Stamp) -> Iterator[Any]:
+def _opened(stamp: FileFingerprint) -> Iterator[Any]:
     """For one read, and through a file of Python's, so that it never clashes with the caller's."""
     with stamp.open() as stream, sys.modules["h5py"].File(stream, "r") as file:
         yield file
 
 
-def _member(stamp: Stamp, dataset: Any, label: str) -> Source:
+def _member(stamp: FileFingerprint, dataset: Any, label: str) -> Source:
     parts = dataset.virtual_sources() if dataset.is_virtual else ()
     if dataset.external or any(part.file_name != "." for part in parts):
         return Refused(dataset.shape, dataset.dtype, label, _ELSEWHERE)

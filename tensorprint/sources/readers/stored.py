@@ -21,7 +21,7 @@ from tensorprint.dtypes import Array
 from tensorprint.errors import BadFileError
 from tensorprint.nditer import Region
 from tensorprint.sources.base import Source
-from tensorprint.sources.readers.files import Stamp
+from tensorprint.sources.readers.files import FileFingerprint
 
 ReadBytes: TypeAlias = Callable[[int, int], Array]  # (offset, size) -> uint8
 _SEEK_COST = 8192  # bytes that can be read in the time of one more call
@@ -42,7 +42,7 @@ class FileStore:
     is_plain_file, grain = True, 0
 
     def __init__(self, path: Path, start: int = 0) -> None:
-        self._stamp, self._start = Stamp(path), start
+        self._stamp, self._start = FileFingerprint(path), start
 
     @contextmanager
     def opened(self) -> Iterator[ReadBytes]:

@@ -12,10 +12,10 @@ from tensorprint.sources.readers import unread
 from tensorprint.sources.readers.files import (
     ATTRIBUTES,
     Contents,
+    FileFingerprint,
     Guarded,
     Members,
     Refused,
-    Stamp,
     library,
 )
 from tensorprint.sources.resolve import as_source
@@ -64,4 +64,6 @@ def _array(array: Any, path: Path, label: str) -> Source:
             array.shape, array.dtype, label, "its codec needs pickle, which is never run"
         )
     headers = (path / array.path / marker for marker in MARKERS)
-    return Guarded(as_source(array), label, Stamp(next(filter(Path.is_file, headers), path)))
+    return Guarded(
+        as_source(array), label, FileFingerprint(next(filter(Path.is_file, headers), path))
+    )

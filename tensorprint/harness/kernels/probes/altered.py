@@ -17,7 +17,7 @@ from tensorprint.harness.kernels.probes.parts import factor_text
 from tensorprint.harness.kernels.scores import errors, score
 from tensorprint.harness.kernels.under_test import CannotRunError, Values
 from tensorprint.harness.tensors import differing, to_float64
-from tensorprint.reports.kernels import Finding
+from tensorprint.reports.harness.kernels import Finding
 
 _FIT_STEPS, _FIRST_STEP = 6, 0.01
 # The share of the error that a fit's first step must take away, to be worth more calls.

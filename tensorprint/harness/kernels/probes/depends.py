@@ -23,7 +23,7 @@ from tensorprint.harness.kernels.scores import element_allowance, errors
 from tensorprint.harness.kernels.under_test import CannotRunError
 from tensorprint.harness.tensors import to_float64
 from tensorprint.nditer import Index
-from tensorprint.reports.kernels import Finding
+from tensorprint.reports.harness.kernels import Finding
 
 _AMONG_WORST = 0.98  # the quantile of the errors from which the element is taken
 _SPOT_CHECKS = 3

@@ -10,7 +10,7 @@ from tensorprint.formatting import numbers, text
 from tensorprint.harness.kernels.probes.failing import FailingOutput
 from tensorprint.harness.kernels.scores import errors
 from tensorprint.harness.tensors import to_float64
-from tensorprint.reports.kernels import Finding
+from tensorprint.reports.harness.kernels import Finding
 
 _FEWEST = 64  # wrong elements, for a pattern among them to be no chance
 _ONE_WAY = 0.99

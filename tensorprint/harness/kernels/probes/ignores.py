@@ -24,7 +24,7 @@ from tensorprint.harness.kernels.probes.parts import (
 )
 from tensorprint.harness.kernels.under_test import CannotRunError, Values
 from tensorprint.harness.tensors import differing, to_float64
-from tensorprint.reports.kernels import Finding
+from tensorprint.reports.harness.kernels import Finding
 
 
 class _Part(NamedTuple):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from tensorprint.harness import layouts, memory
 from tensorprint.harness.kernels.trial import Trial
 from tensorprint.harness.kernels.under_test import KernelUnderTest
-from tensorprint.reports.kernels import Finding
+from tensorprint.reports.harness.kernels import Finding
 
 
 def probe(trial: Trial) -> Finding | Trial:

@@ -7,7 +7,7 @@ import numpy as np
 from tensorprint.harness.kernels.probes.failing import FailingOutput
 from tensorprint.harness.kernels.probes.parts import located
 from tensorprint.harness.tensors import to_float64
-from tensorprint.reports.kernels import Finding
+from tensorprint.reports.harness.kernels import Finding
 
 
 def probe(output: FailingOutput) -> Finding | None:

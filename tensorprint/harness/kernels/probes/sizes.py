@@ -10,7 +10,7 @@ from typing import NamedTuple
 from tensorprint.harness.kernels.sizes import SizeChoices, Sizes, sizes_text
 from tensorprint.harness.kernels.trial import Trial
 from tensorprint.harness.kernels.under_test import CannotRunError, KernelUnderTest, OutOfBudgetError
-from tensorprint.reports.kernels import Finding
+from tensorprint.reports.harness.kernels import Finding
 
 _LARGEST_TILE = 1024
 _LEAST_THRESHOLD = 8  # Below, a size passes because there is little to get wrong.

@@ -8,7 +8,7 @@ from tensorprint.dtypes import Array
 from tensorprint.harness.kernels.probes.failing import FailingOutput
 from tensorprint.harness.kernels.probes.parts import located
 from tensorprint.harness.tensors import differing, to_float64
-from tensorprint.reports.kernels import Finding
+from tensorprint.reports.harness.kernels import Finding
 
 _FILLED = " Any NaN there is what the check filled it with."
 

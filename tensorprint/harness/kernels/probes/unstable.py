@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from tensorprint.harness.kernels.probes.failing import FailingOutput
 from tensorprint.harness.kernels.probes.parts import located
-from tensorprint.reports.kernels import Finding
+from tensorprint.reports.harness.kernels import Finding
 
 _RUNS = 3
 

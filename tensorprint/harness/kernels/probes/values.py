@@ -17,7 +17,7 @@ from tensorprint.harness.kernels.probes.failing import FailingOutput
 from tensorprint.harness.kernels.trial import Trial
 from tensorprint.harness.kernels.under_test import CannotRunError
 from tensorprint.harness.tensors import to_float64
-from tensorprint.reports.kernels import Finding
+from tensorprint.reports.harness.kernels import Finding
 
 # Activations lie between: an exp or a square is safe, and an epsilon idle.
 _LARGE, _SMALL = 16, 0.125

@@ -1,0 +1,1 @@
+"""The report of a comparison of two tensors or two trees."""

@@ -1,0 +1,1 @@
+"""The reports of running users' code: kernels, models and recordings."""

@@ -1,0 +1,1 @@
+"""The data behind the HTML page and the notebook view."""

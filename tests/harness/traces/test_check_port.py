@@ -1,0 +1,281 @@
+import copy
+import threading
+
+import numpy as np
+import pytest
+import torch
+from onnx import numpy_helper, parser, save
+from torch import nn
+from torch.nn import functional as F
+
+import tensorprint as tp
+from benchmarks import llama_port, more_ports, other_ports, small_ports
+from tensorprint.harness import check_port
+
+pytestmark = pytest.mark.framework
+
+PORTS = {port.name: port for port in small_ports.PORTS}
+X = torch.randn(24, 64, generator=torch.Generator().manual_seed(1))
+
+
+class Apply(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+def network():
+    torch.manual_seed(0)
+    return nn.Sequential(
+        nn.Linear(64, 96), nn.SiLU(), nn.Linear(96, 64), nn.LayerNorm(64), nn.Linear(64, 48)
+    )
+
+
+def ported(dtype, activation=None):
+    port = network().to(dtype)
+    port[1] = port[1] if activation is None else Apply(activation)
+    return port
+
+
+def said(result):
+    return " ".join(str(result).split())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("port", PORTS.values(), ids=PORTS)
+def test_small_ports(port, dtype):
+    reference, inputs = port.make_reference(), port.make_inputs()
+    check_port(port.make_port(reference, None).to(dtype), reference, inputs).assert_ok()
+    result = check_port(port.make_port(reference, "one_channel").to(dtype), reference, inputs)
+    assert result.culprit == port.bugs["one_channel"].culprit
+
+
+@pytest.mark.parametrize("bug", ["norm_eps", "kv_swapped", "no_final_norm", "fp16_overflow"])
+def test_the_llama_port(bug):
+    reference, ids = llama_port.tiny_reference(), torch.arange(24)[None] * 5
+    result = check_port(
+        llama_port.build(reference, bug, torch.bfloat16), reference, {"input_ids": ids}
+    )
+    assert result.culprit == llama_port.BUGS[bug][0]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_a_tenth_of_a_percent_shows_in_any_type(dtype):
+    passed = check_port(ported(dtype), network(), [X])
+    assert passed.ok and passed.sensitivity < 1e-4
+    result = check_port(ported(dtype, lambda x: F.silu(x) * 1.001), network(), [X])
+    assert result.culprit == "1" and "wrong in any precision" in said(result)
+    assert "in module 1 (Apply, step 3 of 6)" in said(result)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "activation", "words"),
+    [
+        (torch.float16, lambda x: F.silu(x * 1e5 / 1e5), "right in float32, wrong in float16"),
+        (
+            torch.float32,
+            lambda x: F.silu(x.bfloat16()).float(),
+            "right in float32, wrong in bfloat16",
+        ),
+        (
+            torch.bfloat16,
+            lambda x: F.gelu(x) if x.dtype == torch.bfloat16 else F.silu(x),
+            "goes wrong",
+        ),
+    ],
+)
+def test_overflow_stray_casts_and_branches_on_the_dtype(dtype, activation, words):
+    result = check_port(ported(dtype, activation), network(), [X])
+    assert result.culprit == "1" and words in said(result)
+
+
+def test_a_rounded_buffer_is_a_bug_only_where_its_error_grows():
+    class Waves(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inv_freq = nn.Buffer(1e4 ** -torch.linspace(0, 1, 64))
+
+        def forward(self, x):
+            return x * (torch.arange(len(x))[:, None] * self.inv_freq.float()).cos().to(x.dtype)
+
+    norm = nn.BatchNorm1d(64).eval()
+    norm.running_mean.normal_(), norm.running_var.uniform_(0.5, 2)
+    for first, culprit in ((norm, None), (Waves(), "0")):
+        reference = nn.Sequential(first, network())
+        result = check_port(copy.deepcopy(reference).bfloat16(), reference, [X.repeat(16, 1)])
+        assert (result.ok, result.culprit) == (culprit is None, culprit)
+    assert "0.inv_freq" in said(result)
+
+
+def test_quantised_weights_get_their_measured_share():
+    def quantised(model):
+        for weight in (x.data for x in model.parameters() if x.ndim == 2):
+            step = weight.abs().amax(1, keepdim=True) / 127
+            weight.copy_((weight / step).round() * step)
+        return model
+
+    assert check_port(quantised(network()), network(), [X]).ok
+    scaled = quantised(ported(torch.float32, lambda x: F.silu(x) * 1.01))
+    assert check_port(scaled, network(), [X]).culprit == "1"
+    slightly = quantised(ported(torch.float32, lambda x: F.silu(x) * 1.001))
+    assert check_port(slightly, quantised(network()), [X]).culprit == "1"
+
+
+def test_both_models_are_left_as_they_were_also_after_an_error():
+    class Stateful(nn.Module):
+        def __init__(self, fails=False):
+            super().__init__()
+            self.norm, self.body, self.fails = nn.BatchNorm1d(64), network(), fails
+            self.cache, self.seen, self.calls = nn.Buffer(torch.zeros(4096, 64)), [], 0
+
+        def forward(self, x):
+            self.cache[self.calls] += x[0]
+            self.calls += 1
+            self.seen.append(x.add_(1))
+            y = self.body(self.norm(x) + self.cache[0] * len(self.seen))
+            assert not self.fails
+            return y
+
+    port, reference, x = Stateful().bfloat16(), Stateful(), X.clone()
+    before, random = (
+        [copy.deepcopy(m.state_dict()) for m in (port, reference)],
+        torch.get_rng_state(),
+    )
+    assert check_port(port, reference, [x], backward=True).ok
+    assert torch.equal(torch.get_rng_state(), random)
+    port.fails = True
+    with pytest.raises(AssertionError):
+        check_port(port, reference, [x])
+    for model, state in zip((port, reference), before, strict=True):
+        tp.assert_equal(model.state_dict(), state)
+        assert (model.calls, model.seen, model.training) == (0, [], True)
+        assert not any(m._forward_hooks or m._forward_pre_hooks for m in model.modules())
+        assert all(
+            weight.grad is None and not weight._backward_hooks for weight in model.parameters()
+        )
+    assert torch.equal(x, X)
+
+
+def test_a_kernel_outside_torch_is_judged_as_it_is():
+    def kernel(x):
+        out = torch.empty_like(x)
+        out.numpy()[...] = x.numpy() / (1 + np.exp(-np.float32(x.numpy())))
+        return out
+
+    result = check_port(ported(torch.float16, kernel), network(), [X])
+    assert result.ok and "The port cannot be widened (a kernel outside torch)" in said(result)
+    assert (
+        check_port(ported(torch.float16, lambda x: kernel(x) * 1.05), network(), [X]).culprit == "1"
+    )
+
+
+def test_a_module_on_another_thread():
+    class Threaded(nn.Sequential):
+        def forward(self, x):
+            results = []
+            thread = threading.Thread(target=lambda: results.append(self[0](x)))
+            thread.start(), thread.join()
+            return results[0]
+
+    assert check_port(Threaded(ported(torch.bfloat16)), network(), [X.bfloat16()]).ok
+    assert check_port(Threaded(ported(torch.float32, F.gelu)), network(), [X]).culprit == "0.1"
+
+
+def test_dropout_that_is_left_on_gets_no_culprit():
+    result = check_port(nn.Sequential(network(), nn.Dropout(0.1)), network(), [X])
+    assert (result.ok, result.culprit) == (False, None) and ".eval()" in said(result)
+
+
+def test_a_port_with_another_signature():
+    class Transposed(nn.Sequential):
+        def forward(self, *, columns):
+            return self[0](columns.T)
+
+    port = Transposed(ported(torch.bfloat16))
+    assert (
+        check_port(port, network(), [X], port_inputs={"columns": X.T.bfloat16()}).sensitivity < 1e-4
+    )
+    result = check_port(port, network(), [X], port_inputs={"columns": X.T.flip(0)})
+    assert result.culprit is None and "different inputs" in said(result)
+
+
+class WrongWeightGradient(nn.Linear):
+    def forward(self, x):
+        return F.linear(x, 2 * self.weight - self.weight.detach(), self.bias)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_gradients(dtype):
+    assert "gradients agree" in said(check_port(ported(dtype), network(), [X], backward=True))
+    wrong = ported(dtype, lambda x: x * x.sigmoid().detach())
+    assert check_port(wrong, network(), [X]).ok
+    result = check_port(wrong, network(), [X], backward=True)
+    assert result.culprit == "1" and result.findings[-1].details["backward"]
+    assert (
+        check_port(
+            ported(dtype, lambda x: F.silu(x).detach()), network(), [X], backward=True
+        ).culprit
+        == "1"
+    )
+    wrong = ported(dtype)
+    wrong[2].__class__ = WrongWeightGradient
+    assert check_port(wrong, network(), [X], backward=True).culprit == "2"
+
+
+@pytest.mark.parametrize("name", ["resnet", "bert", "llama", "vit", "mixture"])
+def test_the_gradients_of_ports_with_other_weights_agree(name):
+    reference, inputs = PORTS[name].make_reference(), PORTS[name].make_inputs()
+    for dtype in (torch.float32, torch.bfloat16):
+        check_port(
+            PORTS[name].make_port(reference, None).to(dtype), reference, inputs, backward=True
+        ).assert_ok()
+
+
+@pytest.mark.parametrize(("gate", "culprit"), [("Sigmoid", None), ("HardSigmoid", "product")])
+def test_an_onnx_model_on_either_side(gate, culprit, tmp_path):
+    model = parser.parse_model(f"""<ir_version: 10, opset_import: ["" : 21]>
+        network (float[n, 64] x) => (float[n, 64] y) {{
+            [up] h = Gemm<transB = 1>(x, w0, b0)
+            [gate] s = {gate}(h)
+            [product] a = Mul(h, s)
+            [down] y = Gemm<transB = 1>(a, w2, b2)
+        }}""")
+    module = network()[:3]
+    for name, weight in module.named_parameters():
+        model.graph.initializer.append(
+            numpy_helper.from_array(weight.detach().numpy(), name[2] + name[0])
+        )
+    save(model, path := tmp_path / "model.onnx")
+    result = check_port(path, module, [X])
+    assert (result.ok, result.culprit) == (culprit is None, culprit) and "ONNX" in said(result)
+    assert culprit is None or "gate (HardSigmoid)" in said(result)
+    assert check_port(module, str(path), {"x": X.numpy()}).culprit == (culprit and "1")
+    assert check_port(path, path, [X]).ok
+    with pytest.raises(tp.TensorPrintError, match="two torch modules"):
+        check_port(path, module, [X], backward=True)
+
+
+def test_a_function_is_no_model():
+    with pytest.raises(tp.TensorPrintError, match="torch module or an ONNX model"):
+        check_port(torch.sin, network(), [X])
+
+
+@pytest.mark.parametrize(
+    ("name", "bug", "culprit"),
+    [
+        ("regnet", "one_percent", "cells.0.skip"),
+        ("gemma", "wrong_score_scale", "stages.3.mix.inner"),
+        ("conformer", "one_percent", "blocks.2.attend.out"),
+        ("conformer", "full_step", "blocks.1.closing"),
+        ("beit", None, None),
+    ],
+)
+def test_folded_weights_in_bfloat16_neither_hide_a_bug_nor_draw_the_blame(name, bug, culprit):
+    (port,) = (each for each in (*more_ports.PORTS, *other_ports.PORTS) if each.name == name)
+    reference = port.make_reference()
+    result = check_port(port.make_port(reference, bug).bfloat16(), reference, port.make_inputs())
+    assert (result.ok, result.culprit) == (bug is None, culprit)
+    assert bug or "within its weights' rounding" in " ".join(str(result).split())

@@ -1,0 +1,161 @@
+"""Faults that no single pair of tensors shows, each in the smallest model that has it."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+from tensorprint.harness import compare_traces, record
+
+pytestmark = pytest.mark.framework
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def traced(model, x):
+    with torch.no_grad(), record(model) as trace:
+        model(x.to(next(model.parameters()).dtype))
+    return trace
+
+
+def compared(port, reference, x):
+    return compare_traces(traced(port, x), traced(reference, x))
+
+
+class Block(nn.Module):
+    def __init__(self, spoil=lambda x: x):
+        super().__init__()
+        self.norm, self.up, self.down = nn.LayerNorm(64), nn.Linear(64, 96), nn.Linear(96, 64)
+        self.spoil = [spoil]  # In a list, a module is not recorded.
+
+    def forward(self, x):
+        return x + self.down(self.spoil[0](torch.tanh(self.up(self.norm(x)))))
+
+
+def stack():
+    return nn.Sequential(nn.Sequential(*(Block() for _ in range(4))), nn.LayerNorm(64))
+
+
+def test_a_port_that_lacks_its_last_layer():
+    reference = nn.ModuleDict({"layers": stack()[0], "norm": nn.LayerNorm(64)})
+    nn.init.normal_(reference.norm.weight, 1, 0.2)
+    reference.forward = lambda x: reference.norm(reference.layers(x))
+    port = nn.ModuleDict({"h": nn.ModuleList(reference.layers[:3]), "ln": reference.norm})
+    port.forward = lambda x: port.ln(port.h[2](port.h[1](port.h[0](x))))
+    result = compared(port, reference, torch.randn(20, 64))
+    assert result.culprit == "" and "another input: layers.3" in " ".join(str(result).split())
+
+
+def test_a_wrong_mask_is_not_excused_by_the_residual_that_dilutes_it():
+    reference, x = stack(), 4 * torch.randn(20, 64)
+    port = copy.deepcopy(reference).bfloat16()
+    assert compared(port, reference, x).ok
+    port[0][2].spoil = [lambda x: torch.cat([x[:16], x[16:] * 1.05])]
+    assert compared(port, reference, x).culprit == "0.2"
+
+
+def test_what_has_no_counterpart_is_named_beside_the_culprit():
+    reference = stack()
+    port = copy.deepcopy(reference)
+    block = port[0][1]
+    block.table = nn.Linear(64, 7)
+    block.spoil = [lambda x: x + block.table(torch.randn(20, 64)).sum(-1, keepdim=True)]
+    result = compared(port, reference, torch.randn(20, 64))
+    assert (result.culprit, result.findings[-1].details["unchecked"]) == ("0.1", ["0.1.table"])
+
+
+def convolutions():
+    layers = [each for _ in range(6) for each in (nn.Conv2d(8, 8, 3, padding=1), nn.ReLU())]
+    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 40))
+
+
+def test_pooling_does_not_vouch_for_what_it_averages():
+    reference = convolutions()
+    for layer in reference[:12:2]:
+        nn.init.kaiming_normal_(layer.weight)
+    port, x = nn.Sequential(copy.deepcopy(reference).bfloat16()), torch.randn(4, 8, 32, 32)
+    assert compared(port, reference, x).ok
+    first = port[0][0]
+    first.forward = lambda x: nn.Conv2d.forward(first, x).roll(1, -1)
+    assert compared(port, reference, x).culprit == "0.0"
+
+
+def test_a_sparse_feature_map_is_not_judged_by_its_emptiest_rows():
+    reference = nn.Sequential(nn.Conv2d(3, 32, 1), nn.ReLU())
+    x = torch.randn(1, 3, 1, 1).expand(1, 3, 48, 48) + 1e-3 * torch.randn(1, 3, 48, 48)
+    # Most channels lie at the ReLU's edge, as on the flat background of an image.
+    reference[0].bias.data[4:] -= reference[0](x).mean((0, 2, 3))[4:].detach()
+    reference[0].bias.data[:4] += 5
+    assert compared(copy.deepcopy(reference).bfloat16(), reference, x).ok
+
+
+def test_an_error_that_swells_step_by_step_gets_no_verdict():
+    x = torch.randn(12, 20, 64)
+    noise = torch.randn_like(x) * 0.002 * 1.6 ** torch.arange(12.0)[:, None, None]
+    result = compare_traces(list((x + noise).bfloat16()), list(x))
+    assert (result.ok, result.culprit) == (False, None) and "grows step by step" in str(result)
+
+
+def test_taps_of_a_fused_tensor_in_another_order_than_earlier_layers():
+    actual, expected = {}, {}
+    for n, (q, k, out) in enumerate(torch.randn(3, 3, 20, 64)):
+        expected |= {f"l{n}.q": q, f"l{n}.k": k, f"l{n}.out": out}
+        actual[f"b{n}.qk"] = torch.cat([k, q] if n == 2 else [q, k], -1)
+        actual[f"b{n}.o"] = out + (n == 2) * torch.randn(20, 64) / 2
+    assert compare_traces(actual, expected).culprit == "b2.qk"
+
+
+class Ending(nn.Module):
+    def __init__(self, body, end):
+        super().__init__()
+        self.body, self.end = body, [end]
+
+    def forward(self, x):
+        return self.end[0](self.body(x), x)
+
+
+@pytest.mark.parametrize(
+    "end",
+    [
+        lambda y, x: y,
+        lambda y, x: x,
+        lambda y, x: (y + x).softmax(-1),
+        lambda y, x: (y + x)[:-1],
+        lambda y, x: (y + x)[:, :32],
+        lambda y, x: y[:, :32],
+    ],
+)
+def test_a_port_that_ends_otherwise_never_passes(end):
+    body, x = Block(), torch.randn(20, 64)
+    result = compared(Ending(body, end), Ending(body, torch.add), x)
+    assert not result.ok
+
+
+def test_a_last_module_that_one_side_lacks():
+    short, x = stack(), torch.randn(20, 64)
+    for last in (nn.Linear(64, 99), nn.Softmax(-1)):
+        long = nn.Sequential(*short, last)
+        assert not compared(short, long, x).ok and not compared(long, short, x).ok
+
+
+def test_a_pass_says_what_it_left_out():
+    body, x = Block(), torch.randn(20, 64)
+    result = compared(Ending(body, lambda y, x: (y + x)[-1]), Ending(body, torch.add), x)
+    assert result.ok and "only (root)[19:20] was compared" in str(result)
+    reference = traced(model := stack(), x)
+    with record(model, only="0.[01]*") as partial:
+        model(x)
+    result = compare_traces(partial, reference)
+    assert result.ok and "was not compared" in str(result)
+    assert not compare_traces(dict(partial), reference).ok  # As dumps, of a run that stopped.
+
+
+def test_an_error_that_fades_is_still_an_error():
+    x, noise = torch.randn(2, 16, 20, 64)
+    sizes = torch.tensor([0, 0, 0.15, 0.12, 0.1, 0, 0.08, 0.06, 0.05, *[0] * 7])[:, None, None]
+    actual = {f"tap{n}": each for n, each in enumerate((x + sizes * noise).bfloat16())}
+    assert compare_traces(actual, list(x)).culprit == "tap2"

@@ -1,0 +1,281 @@
+"""What `compare_traces` makes of two models' inputs, outputs and gradients."""
+
+import copy
+import io
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from torch import nn
+from torch.nn import functional as F
+
+import tensorprint as tp
+from benchmarks import llama_port
+from tensorprint.harness import compare_traces, record, tap
+
+pytestmark = pytest.mark.framework
+
+IDS = torch.arange(13)[None] * 3
+
+
+class Apply(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+def network(ending=None, activation=F.silu):
+    torch.manual_seed(0)
+    layers = [nn.Embedding(50, 64), nn.Linear(64, 96), Apply(activation), nn.Linear(96, 128)]
+    return nn.Sequential(*layers, *([Apply(ending)] if ending else []))
+
+
+def traced(model, run=lambda model: model(IDS)):
+    with record(model) as trace:
+        run(model)
+    return trace
+
+
+def judged(port, reference, *run):
+    result = compare_traces(traced(port, *run), traced(reference, *run))
+    return result, " ".join(str(result).split())
+
+
+def shown(trace):
+    tp.show(trace, file=(file := io.StringIO()))
+    return " ".join(file.getvalue().split())
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "words"),
+    [
+        (lambda y: y.mT.reshape(y.shape), None, "goes wrong in module 4"),
+        (lambda y: y.mT, None, "axes in another order"),
+        (lambda y: y[:, :1], None, "the slice (root)[:, 0:1]"),
+        (lambda y: y.flatten(), None, "has the shape [1664]"),
+        (lambda y: torch.cat([y, y.sin()], -1), None, "has the shape [1, 13, 256]"),
+        (lambda y: y / 0.7, None, "43% off"),
+        (lambda y: y.index_fill(-1, torch.tensor(3), torch.nan), None, "has NaN"),
+        (lambda y: (y,), lambda y: (y, y.tanh()), "lacks the reference's output (root)[1]"),
+        (lambda y: (y, y.sin()), lambda y: (y,), "nothing that the reference has"),
+        (lambda y: (y.tanh(), y), lambda y: (y, y.tanh()), "holds the reference's"),
+        (
+            lambda y: {"a": y.exp(), "b": y},
+            lambda y: {"a": y, "b": y.exp()},
+            "in place of (root).a",
+        ),
+        (lambda y: (y, y.argmin(-1)), lambda y: (y, y.argmax(-1)), "goes wrong"),
+        (lambda y: (y, 2.0), lambda y: (y, 3.0), "goes wrong"),
+        (lambda y: y * torch.nan, lambda y: -y * torch.nan, "all NaN"),
+    ],
+)
+def test_outputs_are_compared_as_they_lie(ours, theirs, words):
+    result, report = judged(network(ours), network(theirs))
+    assert not result.ok and result.sensitivity is None and words in report
+
+
+def test_outputs_that_may_differ_in_form():
+    for ours in (lambda y: y[0], lambda y: y[:, -1], lambda y: {"logits": y}):
+        assert judged(network(ours), network())[0].ok
+    assert judged(network(lambda y: {"b": -y, "a": y}), network(lambda y: {"a": y, "b": -y}))[0].ok
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(
+    "ending",
+    [
+        lambda y: y,
+        lambda y: y.softmax(-1),
+        lambda y: y.masked_fill(torch.arange(128) >= 124, -1e4),
+        lambda y: y.masked_fill(torch.arange(128) >= 8, -1e4),
+        lambda y: y + 500 * (torch.arange(128) == 5),
+    ],
+)
+def test_twice_the_sensitivity_never_passes_beside_any_large_value(ending, dtype):
+    passed, report = judged(network(ending).to(dtype), network(ending))
+    assert passed.ok and "would have failed" in report and passed.sensitivity < 0.1
+    signs = torch.randint(2, (13, 128)) * 2 - 1
+    for direction in (1, -1, signs):
+
+        def spoilt(y, direction=direction):
+            right = ending(y)
+            return torch.where(
+                right.abs() < 100, right * (1 + 2 * passed.sensitivity * direction), right
+            ).to(dtype)
+
+        assert not judged(network(spoilt).to(dtype), network(ending))[0].ok
+
+
+def test_one_wrong_channel_and_a_scale_show_in_bfloat16():
+    port = network()
+    port[3].weight.data[5] *= 1.3
+    assert judged(port.bfloat16(), network())[0].culprit == "3"
+    reference = llama_port.tiny_reference()
+    port = copy.deepcopy(reference).bfloat16()
+    port.model.layers[3].mlp.act_fn = Apply(lambda x: F.silu(x) * 1.08)
+    assert judged(port, reference)[0].culprit == "model.layers.3.mlp.act_fn"
+
+
+def test_a_table_of_bfloat16_values_does_not_make_the_run_bfloat16():
+    port = network(activation=lambda x: F.silu(x) * 1.02)
+    port[0].weight.data = port[0].weight.data.bfloat16().float()
+    assert judged(port, network())[0].culprit == "2"
+
+
+def test_weights_that_both_sides_share_add_no_noise():
+    def quantised(model):
+        for weight in (model[1].weight.data, model[3].weight.data):
+            step = weight.abs().amax(1, keepdim=True) / 7
+            weight.copy_((weight / step).round() * step)
+        return model
+
+    assert judged(quantised(network(activation=F.gelu)), quantised(network()))[0].culprit == "2"
+
+
+def test_packed_weights_have_the_noise_of_their_own_bits():
+    class Packed(nn.Module):
+        def __init__(self, layer):
+            super().__init__()
+            self.step, self.bias = layer.weight.detach().abs().max() / 7, layer.bias
+            codes = (layer.weight / self.step + 8).round().byte()
+            self.codes = nn.Buffer(codes[:, ::2] | codes[:, 1::2] << 4)
+
+        def forward(self, x):
+            codes = torch.stack([self.codes & 15, self.codes >> 4], -1).flatten(1)
+            return F.linear(x, (codes - 8.0) * self.step, self.bias)
+
+    port = network()
+    port[1] = Packed(port[1])
+    assert judged(port, network())[0].culprit is None
+
+
+def gpt(**options):
+    torch.manual_seed(0)
+    sizes = {
+        "vocab_size": 100,
+        "n_embd": 32,
+        "n_layer": 3,
+        "n_head": 4,
+        "bos_token_id": 0,
+        "eos_token_id": 0,
+    }
+    return transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes, **options)).eval()
+
+
+def test_other_inputs_blame_no_step():
+    def decode(shift):
+        def run(model):
+            cache = model(IDS[:, :6]).past_key_values
+            for n in range(6, 9):
+                model(
+                    IDS[:, n : n + 1],
+                    past_key_values=cache,
+                    position_ids=torch.tensor([[n + shift]]),
+                )
+
+        return traced(gpt(), run)
+
+    for actual, expected, words in (
+        (traced(gpt(), lambda model: model(IDS + 1)), traced(gpt()), "different inputs"),
+        (decode(1), decode(0), "different inputs: the port's (root)#2:position_ids"),
+        (decode(0), traced(gpt()), "called 4 times"),
+    ):
+        result = compare_traces(actual, expected)
+        assert (result.ok, result.culprit) == (False, None) and words in " ".join(
+            str(result).split()
+        )
+    assert compare_traces(decode(0), decode(0)).ok
+
+
+def test_padding_is_set_aside():
+    def run(model):
+        model(IDS.repeat(2, 1), attention_mask=torch.tensor([[1] * 13, [0] * 4 + [1] * 9]))
+
+    result, report = judged(gpt(attn_implementation="sdpa"), gpt(attn_implementation="eager"), run)
+    assert result.ok and "attention_mask" in report
+    assert not judged(gpt(layer_norm_epsilon=1e-6), gpt(), run)[0].ok
+
+
+def train(model):
+    model(IDS).square().sum().backward()
+
+
+def test_a_wrong_gradient_is_located_also_in_saved_traces(tmp_path):
+    assert "gradients agree" in judged(network(), network(), train)[1]
+    actual = traced(network(activation=lambda x: x * x.sigmoid().detach()), train)
+    assert {"grad of 2", "grad of 2:in0", "grad of 1.weight"} <= set(actual)
+    actual.save(tmp_path / "port.npz")
+    for side in (actual, tp.load(tmp_path / "port.npz")):
+        assert compare_traces(side, traced(network(), train)).culprit == "2"
+    assert "Only one run has gradients" in str(compare_traces(actual, traced(network())))
+
+
+def test_recording_changes_no_gradient_and_skips_recomputation():
+    def step(model):
+        model.train()(IDS, labels=IDS).loss.backward()
+
+    plain, recorded, checkpointed = (
+        gpt(resid_pdrop=0, embd_pdrop=0, attn_pdrop=0) for _ in range(3)
+    )
+    checkpointed.gradient_checkpointing_enable()
+    step(plain)
+    assert judged(checkpointed, recorded, step)[0].ok
+    tp.assert_close([x.grad for x in recorded.parameters()], [x.grad for x in plain.parameters()])
+
+
+def test_show_names_where_nan_is_born():
+    model = network(activation=lambda x: torch.where(x > 0, x.sqrt(), 0))
+    assert "arises in 2 (Apply), in the backward pass" in shown(traced(model, train))
+    model[3].weight.data[3, 4] = torch.nan
+    assert "whose weight 3.weight already holds it" in shown(traced(model))
+
+
+def test_a_compiled_model_is_recorded_and_then_left_alone():
+    compiled = torch.compile(network(), backend="eager")
+    compiled(IDS)
+    trace = traced(compiled)
+    count = len(trace)
+    compiled(IDS)
+    assert "_orig_mod.2" in trace and len(trace) == count
+
+
+def test_a_tensor_with_no_values_is_refused():
+    with pytest.raises(tp.TensorPrintError, match="record cannot keep 0, which has no values"):
+        traced(nn.Sequential(Apply(lambda x: x.to("meta"))))
+
+
+def test_names_hold_for_dumps():
+    theirs = {f"l{n}": np.random.default_rng(n).normal(size=(16, 64)) for n in range(8)}
+    for first, second in (("l6", "l7"), ("l2", "l3")):
+        assert (
+            compare_traces(theirs | {first: theirs[second], second: theirs[first]}, theirs).culprit
+            == first
+        )
+    assert not compare_traces(theirs | {"l7": theirs["l7"].T}, theirs).ok
+
+
+def test_an_idle_tap_is_free():
+    assert tap("a", mixed := {0: np.ones(2), "b": np.ones(2)}) is mixed
+    compiled = torch.compile(lambda x: tap("a", 2 * x) + 1, backend="eager", fullgraph=True)
+    assert compiled(torch.ones(1)) == 3
+
+
+def test_taps_on_sharded_jax_arrays():
+    code = """if True:
+        import jax, numpy as np
+        from tensorprint.harness import record, tap
+        mesh = jax.sharding.Mesh(np.array(jax.devices()), ("x",))
+        x = jax.device_put(np.arange(8.0), jax.NamedSharding(mesh, jax.P("x")))
+        with record() as trace:
+            grad = jax.jit(jax.grad(lambda v: tap("c", tap("b", tap("a", 2 * v) + 1) ** 2).sum()))(x)
+        assert grad[1] == 12
+        assert list(trace) == ["a", "b", "c"] and trace["b"].tolist() == list(range(1, 16, 2))"""
+    environment = os.environ | {"XLA_FLAGS": "--xla_force_host_platform_device_count=2"}
+    subprocess.run([sys.executable, "-c", code], env=environment, check=True)
