@@ -43,6 +43,7 @@ class TensorPrintConfig:
     dims: str | Sequence[str] | None = None
     plane: Sequence[int | str] | None = None
     tile: Sequence[int] | None = None
+    long_report: bool = False
 
     def __new__(cls, *args: Any, **options: Any) -> TensorPrintConfig:
         # Checked here because the generated __init__ would raise a bare TypeError with no hint.

@@ -91,6 +91,7 @@ examples:
     )
     flags.add_color_flag(group)
     flags.add_axis_flags(group)
+    flags.add_long_report_flag(group)
 
 
 def run(args: argparse.Namespace) -> int:

@@ -117,8 +117,18 @@ def add_axis_flags(group: argparse._ActionsContainer) -> None:
     add("--tile", type=integer_list, metavar="SIZE", help="mark tiles of this size, as in 16,8")
 
 
+def add_long_report_flag(group: argparse._ActionsContainer) -> None:
+    """Add `--long-report` to a command that prints comparison reports."""
+    group.add_argument(
+        "--long-report",
+        action="store_true",
+        default=argparse.SUPPRESS,
+        help="give every figure of a failure, and not only those that help",
+    )
+
+
 def add_table_flags(parser: argparse.ArgumentParser) -> None:
-    """A flag for each field of TensorPrintConfig."""
+    """Add a flag for each field of TensorPrintConfig that affects how one tensor is printed."""
     group = parser.add_argument_group("how it is shown")
 
     def add(field: str, meaning: str, **details: Any) -> None:
