@@ -1,13 +1,17 @@
-"""What a comparison returns, and what a failed assertion raises."""
+"""What a comparison returns, what a failed assertion raises, and what all results have in common."""
 
 from __future__ import annotations
 
 import dataclasses
+import shutil
+import sys
 from collections.abc import Iterable, Mapping
+from functools import cached_property
 from typing import Any
 
 from tensorprint.api.calls import untraced
-from tensorprint.comparison.result import Element
+from tensorprint.comparison.norms import Norms
+from tensorprint.comparison.result import Element, TensorResult
 from tensorprint.config import TensorPrintConfig, resolve
 from tensorprint.diagnosis.findings import Cause
 from tensorprint.formatting import html, styles, text
@@ -15,7 +19,87 @@ from tensorprint.formatting.styles import Line
 from tensorprint.reports import json
 from tensorprint.reports.comparison import trees
 from tensorprint.reports.comparison.causes import Wording
+from tensorprint.reports.comparison.failure import WIDTH
 from tensorprint.reports.comparison.records import KEYWORDS, Leaf, Record, Tree
+
+_UNLIMITED_WIDTH = 10**6  # A repr has the whole verdict on one line.
+_NUMERIC_FIELDS = (
+    "ok",
+    "size",
+    "mismatches",
+    "max_abs_error",
+    "max_rel_error",
+    "max_ulp_error",
+    "rel_l2_error",
+    "cosine",
+)
+
+
+class ReportedResult:
+    """The base of every result that has a verdict and a report.
+
+    A subclass has an attribute `ok` and defines `_report_lines`. If it compares tensors, it also
+    defines `_failed_comparison` and `_pictured_leaf`.
+    """
+
+    def _report_lines(self, config: TensorPrintConfig) -> list[Line]:
+        """Return the report, laid out by these options."""
+        raise NotImplementedError
+
+    def _failed_comparison(self) -> Comparison | None:
+        """Return the comparison that `assert_ok` attaches to its error, if there is one."""
+        return None
+
+    def _pictured_leaf(self) -> Leaf | None:
+        """Return the pair of tensors that the HTML report draws, if there is one."""
+        return None
+
+    def assert_ok(self) -> None:
+        """Raise AssertionError with the report unless `ok`: a `MismatchError` if values differ."""
+        __tracebackhide__ = True
+        if not self:
+            raise_unless(False, str(self), self._failed_comparison())
+
+    @untraced
+    def format(self, config: TensorPrintConfig | None = None, **options: Any) -> str:
+        """Return the report as text. `str()` gives the same with the ambient print options."""
+        config = fit_to_terminal(resolve(config, options))
+        return styles.to_text(self._report_lines(config), styles.wants_color(config, None))
+
+    def to_html(self) -> str:
+        """Return the report, with pictures to explore, as self-contained HTML."""
+        return self._html(resolve(None, {}))
+
+    @untraced
+    def _html(self, config: TensorPrintConfig) -> str:
+        return report_html(self._report_lines(config), self._pictured_leaf(), config)
+
+    def _repr_html_(self) -> str:
+        return self.to_html()
+
+    def __bool__(self) -> bool:
+        # The base declares no `ok`, so that a subclass may make it a field or a property.
+        return bool(self.ok)  # type: ignore[attr-defined]
+
+    def __str__(self) -> str:
+        return self.format()
+
+    def __repr__(self) -> str:
+        report = self.format(color=False, line_width=_UNLIMITED_WIDTH)
+        return f"<{type(self).__name__} {report.splitlines()[0]}>"
+
+
+def fit_to_terminal(config: TensorPrintConfig) -> TensorPrintConfig:
+    """Return the options with the terminal's width, if none is set and the terminal is narrow."""
+    if config.line_width is not None:
+        return config
+    try:
+        is_terminal = sys.stdout.isatty()
+    except (AttributeError, ValueError):  # Standard output may be None, replaced or closed.
+        return config
+    if not is_terminal:
+        return config
+    return dataclasses.replace(config, line_width=min(shutil.get_terminal_size().columns, WIDTH))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,6 +126,17 @@ class Finding:
         return cls(cause.kind, message, json.strict(details))
 
 
+@untraced
+def _findings_of(leaf: Leaf) -> tuple[Finding, ...]:
+    """Return the causes that diagnosis found for one pair of tensors, in their public form."""
+    if leaf.diagnosis is None:
+        return ()
+    result = leaf.outcome
+    rank = max(len(result.actual.shape), len(result.expected.shape))
+    wording = Wording(rank, KEYWORDS, names=result.dims or ())
+    return tuple(Finding._of(cause, wording, result.size) for cause in leaf.diagnosis.causes)
+
+
 @dataclasses.dataclass(frozen=True)
 class Mismatch:
     """One element that differs. A masked value is None."""
@@ -51,125 +146,118 @@ class Mismatch:
     expected: Any
 
 
+@untraced
+def _mismatch_of(element: Element) -> Mismatch:
+    return Mismatch(element.index, element.actual.item(), element.expected.item())
+
+
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Comparison:
+class Comparison(ReportedResult):
     """The result of `compare`: plain data that holds no reference to the tensors.
 
     For trees, the counts and errors are over all `leaves`, and `worst`, `first` and `findings`
     are those of the first leaf that differs.
     """
 
-    ok: bool
-    size: int
-    mismatches: int
-    max_abs_error: Any
-    max_rel_error: float | None
-    max_ulp_error: int | None
-    worst: Mismatch | None
-    first: Mismatch | None
-    findings: tuple[Finding, ...]
-    leaves: Mapping[str, Comparison] = dataclasses.field(default_factory=dict)
-    only_in_actual: tuple[str, ...] = ()
-    only_in_expected: tuple[str, ...] = ()
-    rel_l2_error: float | None = None
-    cosine: float | None = None
-    not_compared: Mapping[str, str] = dataclasses.field(default_factory=dict)
-    _record: Record = Tree({})  # noqa: RUF009
+    # Each member is worked out on first use, since a failed assertion needs only the text.
+    _record: Record
 
     @classmethod
     def _of(cls, record: Record) -> Comparison:
-        return cls._of_tensors(record) if isinstance(record, Leaf) else cls._of_trees(record)
+        return cls(record)
 
-    @classmethod
-    def _of_tensors(cls, leaf: Leaf) -> Comparison:
-        def public(element: Element | None) -> Mismatch | None:
-            if element is None:
-                return None
-            return Mismatch(element.index, element.actual.item(), element.expected.item())
+    @cached_property
+    def ok(self) -> bool:
+        """Whether the comparison passed."""
+        return self._record.ok
 
-        outcome, causes = leaf.outcome, leaf.diagnosis.causes if leaf.diagnosis else ()
-        size = max(outcome.actual.size, outcome.expected.size)
-        wording = Wording(
-            max(len(outcome.actual.shape), len(outcome.expected.shape)),
-            KEYWORDS,
-            names=outcome.dims or (),
-        )
-        return cls(
-            leaf.ok,
-            size,
-            outcome.mismatches,
-            outcome.max_abs_error,
-            outcome.max_rel_error,
-            outcome.max_ulp_error,
-            public(outcome.worst),
-            public(outcome.listed[0] if outcome.listed else None),
-            tuple(Finding._of(cause, wording, size) for cause in causes),
-            rel_l2_error=outcome.norms.relative_error,
-            cosine=outcome.norms.cosine,
-            not_compared=leaf.unread,
-            _record=leaf,
-        )
+    @cached_property
+    def size(self) -> int:
+        """The number of elements. Where two shapes differ, the larger counts."""
+        return sum(result.size for result in self._tensor_results())
 
-    @classmethod
-    def _of_trees(cls, tree: Tree) -> Comparison:
-        def largest(field: str) -> Any:
-            values = (getattr(leaf, field) for leaf in leaves.values())
-            return max((value for value in values if value is not None), default=None)
+    @cached_property
+    def mismatches(self) -> int:
+        """The number of elements that fail the rule."""
+        return sum(result.mismatches for result in self._tensor_results())
 
-        leaves = {path: cls._of_tensors(leaf) for path, leaf in tree.leaves.items()}
-        failing, norms = None if tree.featured is None else leaves[tree.featured], tree.norms
-        return cls(
-            tree.ok,
-            sum(leaf.size for leaf in leaves.values()),
-            sum(leaf.mismatches for leaf in leaves.values()),
-            largest("max_abs_error"),
-            largest("max_rel_error"),
-            largest("max_ulp_error"),
-            None if failing is None else failing.worst,
-            None if failing is None else failing.first,
-            () if failing is None else failing.findings,
-            leaves,
-            tree.only_in_actual,
-            tree.only_in_expected,
-            norms.relative_error,
-            norms.cosine,
-            tree.unread,
-            tree,
-        )
+    @cached_property
+    def max_abs_error(self) -> Any:
+        """The largest `|actual - expected|` over the finite pairs; None if the shapes differ."""
+        return _largest(result.max_abs_error for result in self._tensor_results())
+
+    @cached_property
+    def max_rel_error(self) -> float | None:
+        """The largest error as a share of `|expected|`; None if the shapes differ."""
+        largest: float | None = _largest(result.max_rel_error for result in self._tensor_results())
+        return largest
+
+    @cached_property
+    def max_ulp_error(self) -> int | None:
+        """The largest error in steps of actual's dtype; None if the shapes differ."""
+        largest: int | None = _largest(result.max_ulp_error for result in self._tensor_results())
+        return largest
+
+    @cached_property
+    @untraced
+    def rel_l2_error(self) -> float | None:
+        """The norm of the difference over the norm of expected; None where that is undefined."""
+        return self._norms.relative_error
+
+    @cached_property
+    @untraced
+    def cosine(self) -> float | None:
+        """The cosine of the angle between the two sides; None where that is undefined."""
+        return self._norms.cosine
+
+    @cached_property
+    def worst(self) -> Mismatch | None:
+        """The mismatch that is furthest beyond its tolerance. A NaN or inf comes first."""
+        leaf = self._pictured_leaf()
+        if leaf is None or leaf.outcome.worst is None:
+            return None
+        return _mismatch_of(leaf.outcome.worst)
+
+    @cached_property
+    def first(self) -> Mismatch | None:
+        """The first mismatch in row-major order."""
+        leaf = self._pictured_leaf()
+        if leaf is None or not leaf.outcome.listed:
+            return None
+        return _mismatch_of(leaf.outcome.listed[0])
+
+    @cached_property
+    def findings(self) -> tuple[Finding, ...]:
+        """The causes that were checked against the data."""
+        leaf = self._pictured_leaf()
+        return () if leaf is None else _findings_of(leaf)
+
+    @cached_property
+    def leaves(self) -> Mapping[str, Comparison]:
+        """For trees, the comparison of each leaf, by its path."""
+        if isinstance(self._record, Leaf):
+            return {}
+        return {path: Comparison(leaf) for path, leaf in self._record.leaves.items()}
+
+    @property
+    def only_in_actual(self) -> tuple[str, ...]:
+        """For trees, the paths that expected lacks."""
+        return self._record.only_in_actual if isinstance(self._record, Tree) else ()
+
+    @property
+    def only_in_expected(self) -> tuple[str, ...]:
+        """For trees, the paths that actual lacks."""
+        return self._record.only_in_expected if isinstance(self._record, Tree) else ()
+
+    @property
+    def not_compared(self) -> Mapping[str, str]:
+        """What the files hold besides their tensors, with the reason why each was not read."""
+        return self._record.unread
 
     def to_dict(self) -> dict[str, Any]:
-        """The result as strict JSON data, in the format that `docs/formats.md` describes."""
-        return {"version": json.FORMAT_VERSION, **self._fields()}
-
-    @untraced
-    def format(self, config: TensorPrintConfig | None = None, **options: Any) -> str:
-        """The report, as `str()` gives it with the ambient options."""
-        config = resolve(config, options)
-        return styles.to_text(
-            trees.report(self._record, config, KEYWORDS), styles.wants_color(config, None)
-        )
-
-    def to_html(self) -> str:
-        """The report with heatmaps to explore, as self-contained HTML."""
-        return self._html(resolve(None, {}))
-
-    @untraced
-    def _html(self, config: TensorPrintConfig) -> str:
-        record: Record | None = self._record
-        if isinstance(record, Tree):
-            record = None if record.featured is None else record.leaves[record.featured]
-        return report_html(trees.report(self._record, config, KEYWORDS), record, config)
-
-    _repr_html_ = to_html
-
-    def __bool__(self) -> bool:
-        return self.ok
-
-    def __str__(self) -> str:
-        return self.format()
-
-    def __repr__(self) -> str:
-        return f"<Comparison {self.format(color=False, line_width=10**6).splitlines()[0]}>"
+        """Return the result as strict JSON data, in the format of `docs/formats.md`."""
+        fields: dict[str, Any] = json.strict(self._json_fields())
+        return {"version": json.FORMAT_VERSION, **fields}
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Comparison) and self.to_dict() == other.to_dict()
@@ -177,42 +265,56 @@ class Comparison:
     def __hash__(self) -> int:
         return hash((self.ok, self.size, self.mismatches))
 
-    def _fields(self) -> dict[str, Any]:
-        fields = {name: getattr(self, name) for name in _PLAIN_FIELDS}
-        for name in ("worst", "first"):
-            fields[name] = None if getattr(self, name) is None else vars(getattr(self, name))
-        fields["findings"] = [vars(each) for each in self.findings]
+    def _report_lines(self, config: TensorPrintConfig) -> list[Line]:
+        return trees.report(self._record, config, KEYWORDS)
+
+    def _failed_comparison(self) -> Comparison:
+        return self
+
+    def _pictured_leaf(self) -> Leaf | None:
+        if isinstance(self._record, Leaf):
+            return self._record
+        path = self._record.featured
+        return None if path is None else self._record.leaves[path]
+
+    def _tensor_results(self) -> list[TensorResult]:
+        if isinstance(self._record, Leaf):
+            return [self._record.outcome]
+        return [leaf.outcome for leaf in self._record.leaves.values()]
+
+    @cached_property
+    def _norms(self) -> Norms:
+        return Norms.merged([result.norms for result in self._tensor_results()])
+
+    def _json_fields(self) -> dict[str, Any]:
+        """Return the fields of `to_dict`, before their values are turned into JSON's types."""
+        fields = {name: getattr(self, name) for name in _NUMERIC_FIELDS}
+        fields["worst"] = None if self.worst is None else vars(self.worst)
+        fields["first"] = None if self.first is None else vars(self.first)
+        fields["findings"] = [vars(finding) for finding in self.findings]
         if self.not_compared:
             fields["not_compared"] = dict(self.not_compared)
         if isinstance(self._record, Tree):
-            fields["only_in_actual"], fields["only_in_expected"] = (
-                self.only_in_actual,
-                self.only_in_expected,
-            )
-            fields["leaves"] = {path: leaf._fields() for path, leaf in self.leaves.items()}
+            fields["only_in_actual"] = self.only_in_actual
+            fields["only_in_expected"] = self.only_in_expected
+            fields["leaves"] = {path: leaf._json_fields() for path, leaf in self.leaves.items()}
         else:
-            outcome = self._record.outcome
-            fields["rule"] = outcome.rule
-            for name, side in (("actual", outcome.actual), ("expected", outcome.expected)):
-                fields[name] = {"dtype": side.dtype, "shape": side.shape}
-        strict: dict[str, Any] = json.strict(fields)
-        return strict
+            result = self._record.outcome
+            fields["rule"] = result.rule
+            fields["actual"] = {"dtype": result.actual.dtype, "shape": result.actual.shape}
+            fields["expected"] = {"dtype": result.expected.dtype, "shape": result.expected.shape}
+        return fields
 
 
-_PLAIN_FIELDS = (
-    "ok",
-    "size",
-    "mismatches",
-    "max_abs_error",
-    "max_rel_error",
-    "max_ulp_error",
-    "rel_l2_error",
-    "cosine",
-)
+def _largest(values: Iterable[Any]) -> Any:
+    """Return the largest of the values that are not None, or None if there is none."""
+    return max((value for value in values if value is not None), default=None)
 
 
 class MismatchError(AssertionError):
     """A failed `assert_close` or `assert_equal`. Its text is the report."""
+
+    __module__ = "tensorprint"  # Test runners print it before the report, so keep it short.
 
     def __init__(self, message: str, comparison: Comparison) -> None:
         super().__init__(message)
@@ -220,11 +322,6 @@ class MismatchError(AssertionError):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (str(self), self.comparison)
-
-
-MismatchError.__module__ = (
-    "tensorprint"  # Test runners print it before the report, so keep it short.
-)
 
 
 def raise_unless(is_ok: bool, report: str, comparison: Comparison | None) -> None:
@@ -239,6 +336,7 @@ def raise_unless(is_ok: bool, report: str, comparison: Comparison | None) -> Non
 
 @untraced
 def report_html(lines: Iterable[Line], pictured: Leaf | None, config: TensorPrintConfig) -> str:
+    """Return a report as HTML, followed by the pictures of one pair of tensors."""
     from tensorprint.reports.page import explorer
 
     return html.fragment(

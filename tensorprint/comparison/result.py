@@ -130,6 +130,11 @@ class TensorResult:
     dims: tuple[str | None, ...] | None = None
 
     @property
+    def size(self) -> int:
+        """The number of elements; of the larger tensor, if the shapes differ."""
+        return max(self.actual.size, self.expected.size)
+
+    @property
     def shapes_differ(self) -> bool:
         return self.actual.shape != self.expected.shape
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
-from tensorprint.comparison.norms import Norms
 from tensorprint.comparison.result import TensorResult
 from tensorprint.diagnosis.findings import Diagnosis
 from tensorprint.sources.readers.unread import obstacles
@@ -49,10 +48,6 @@ class Tree(NamedTuple):
         """The first leaf that differs, passing over those that differ only in dtype if it can."""
         failing = [path for path, leaf in self.leaves.items() if not leaf.ok]
         return min(failing, key=lambda path: self.leaves[path].outcome.values_pass, default=None)
-
-    @property
-    def norms(self) -> Norms:
-        return Norms.merged([leaf.outcome.norms for leaf in self.leaves.values()])
 
 
 Record: TypeAlias = Leaf | Tree
