@@ -1,0 +1,79 @@
+"""The elements that a picture is drawn from: all of a tensor's, or a few from each of its blocks."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from tensorprint import dtypes
+from tensorprint.dtypes import Array
+from tensorprint.nditer import Shape
+
+
+class Elements(NamedTuple):
+    """Some elements of one tensor, or of the two sides of a comparison. All arrays have one shape."""
+
+    values: tuple[Array, ...]  # for each side, in its own dtype
+    masks: tuple[Array | None, ...]  # for each side, True where a masked array hides the element
+    mismatches: Array | None  # True where the comparison's rule fails
+    positions: Array | None  # row-major; None if these are all the elements, in that order
+
+    @classmethod
+    def concatenate(cls, parts: Sequence[Elements]) -> Elements:
+        """Join lists of elements that have their positions."""
+        sizes = [part.size for part in parts]
+
+        def join(arrays: Sequence[Array | None]) -> Array | None:
+            if all(array is None for array in arrays):
+                return None
+            filled = [
+                np.zeros(size, bool) if array is None else array
+                for array, size in zip(arrays, sizes, strict=True)
+            ]
+            return np.concatenate(filled)
+
+        values, masks, mismatches, positions = zip(*parts, strict=True)
+        return cls(
+            tuple(map(np.concatenate, zip(*values, strict=True))),
+            tuple(map(join, zip(*masks, strict=True))),
+            join(mismatches),
+            join(positions),
+        )
+
+    @property
+    def size(self) -> int:
+        return self.values[0].size
+
+    def take(self, offsets: Array) -> Elements:
+        """Return a flat copy of the elements at these row-major offsets into the arrays."""
+
+        def take_optional(array: Array | None) -> Array | None:
+            return None if array is None else array.reshape(-1)[offsets]
+
+        return Elements(
+            tuple(side.reshape(-1)[offsets] for side in self.values),
+            tuple(map(take_optional, self.masks)),
+            take_optional(self.mismatches),
+            take_optional(self.positions),
+        )
+
+
+class Picture(NamedTuple):
+    """Real elements of a tensor, with no reference to it.
+
+    For each block, they include the minimum and the maximum of each side, and an example of any
+    NaN, inf, -inf, masked element or mismatch. So nothing is averaged away, and nothing is made up.
+    """
+
+    shape: Shape
+    block: Shape  # all ones if every element is kept
+    elements: Elements  # in row-major order
+
+
+def to_float64(values: Array) -> Array:
+    """Return the values as float64, and complex ones as their magnitudes."""
+    wide = dtypes.widen(values)
+    with np.errstate(all="ignore"):
+        return (np.abs(wide) if wide.dtype.kind == "c" else wide).astype(np.float64)
