@@ -28,3 +28,13 @@ class Diagnosis(NamedTuple):
     ruled_out: tuple[str, ...] = ()
     untested: tuple[str, ...] = ()  # neither shown nor ruled out
     remark: str = ""  # something that is no cause, but worth knowing
+
+    @property
+    def is_rounding(self) -> bool:
+        """Whether every cause is noise, a rounding or a text's few digits."""
+        return bool(self.causes) and all(c.kind in ("noise", "rounded") for c in self.causes)
+
+    @property
+    def explains_where(self) -> bool:
+        """Whether the causes account for every mismatch, and so a map of them would add nothing."""
+        return any(c.explained == c.mismatches and not c.is_local for c in self.causes)

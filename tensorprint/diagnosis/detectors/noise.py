@@ -24,7 +24,6 @@ from tensorprint.diagnosis.fitting import patterns, precision, words
 from tensorprint.diagnosis.fitting.places import find_place
 from tensorprint.diagnosis.sample import Sample, middle, quantile
 from tensorprint.dtypes import Array
-from tensorprint.formatting.numbers import rounded_up
 
 # The step in lower precision that leaves errors of up to this size, as a share of the values' size.
 _SOURCES = ((3e-5, "float32"), (1.2e-3, "float16 or tf32"), (2e-2, "bfloat16"))
@@ -67,9 +66,6 @@ def detect(evidence: Evidence, *, beside_bug: bool = False) -> Answer:
     statement += " of the values' size"
     if is_explained:
         statement += f", as rounding in {own.name} or another summation order gives"
-        if not beside_bug and evidence.outcome.takes_a_tolerance:
-            atol = rounded_up(2 * evidence.outcome.max_abs_error)
-            advice = f"If that is expected, atol={atol} passes with room to spare."
     else:
         source = next((name for limit, name in _SOURCES if level <= limit), "8 bits")
         statement += f", which is more than rounding in {own.name} explains"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 from tensorprint.diagnosis.findings import PLACE_KINDS, Cause, Diagnosis
 from tensorprint.formatting import text
@@ -62,6 +63,20 @@ class Wording:
         ]
         return " ".join(filter(None, parts))
 
+    def details(self, cause: Cause) -> dict[str, Any]:
+        """Return the facts of a cause under the keys that `Finding.details` documents."""
+        details = {
+            **cause.facts,
+            "explained": cause.explained,
+            "sampled": cause.is_sampled,
+            "local": cause.is_local,
+        }
+        if cause.expression:
+            details.setdefault("expression", cause.expression)
+        if cause.holds_for is not None:
+            details["holds_for"] = cause.holds_for
+        return details
+
     def _extent(self, cause: Cause, size: int) -> str:
         def of(part: int, total: int, noun: str) -> str:
             whole = text.counted(total, noun, self._separator)
@@ -80,7 +95,9 @@ class Wording:
         return f"This {'covers' if cause.kind in PLACE_KINDS else 'explains'} {extent}."
 
 
-def diagnosis_lines(diagnosis: Diagnosis, wording: Wording, size: int, width: int) -> list[Line]:
+def diagnosis_lines(
+    diagnosis: Diagnosis, wording: Wording, size: int, width: int, *, long: bool = True
+) -> list[Line]:
     lines, has_cause = [], False
     for cause in diagnosis.causes:
         label = "Also:" if has_cause else "Likely cause:"
@@ -94,9 +111,9 @@ def diagnosis_lines(diagnosis: Diagnosis, wording: Wording, size: int, width: in
         )
     sentences = ["No cause found."] * bool(diagnosis.ruled_out or diagnosis.untested)
     sentences += [wording.filled(diagnosis.remark)] * bool(diagnosis.remark)
-    if diagnosis.ruled_out:
+    if long and diagnosis.ruled_out:
         sentences.append(f"Ruled out: {', '.join(diagnosis.ruled_out)}.")
-    if diagnosis.untested:
+    if long and diagnosis.untested:
         sentences.append(f"Left open: {', '.join(diagnosis.untested)}.")
     is_noisy = any(c.kind == "noise" and not c.facts["within_dtype"] for c in diagnosis.causes)
     if (is_noisy or "noise" in diagnosis.untested) and (call := wording.vocabulary.check_kernel):

@@ -1,0 +1,1 @@
+"""The sentences and the JSON details of the causes that diagnosis finds."""
