@@ -17,7 +17,14 @@ from tensorprint.formatting import styles, text
 from tensorprint.formatting.styles import Span
 from tensorprint.harness.model import Model
 from tensorprint.harness.onnx_model import OnnxModel
-from tensorprint.harness.run import Feeds, feeds_for, model_sides, open_model, run_both, side_names
+from tensorprint.harness.run import (
+    Feeds,
+    make_feeds,
+    make_model_sides,
+    name_model_sides,
+    open_model,
+    run_both,
+)
 from tensorprint.harness.traces.compare import compare_traces
 from tensorprint.reports.comparison.records import FLAGS
 from tensorprint.reports.harness import runs, traces
@@ -74,7 +81,7 @@ def run(args: argparse.Namespace) -> int:
             raise BadValueError("--layers is for ONNX models only")
         model, nodes = model.with_every_layer()
     inputs = None if args.inputs is None else open_path(args.inputs, RawOptions())
-    feeds = feeds_for(model, inputs, dict(args.dim), args.seed)
+    feeds = make_feeds(model, inputs, dict(args.dim), args.seed)
     has_rule = compare_options.rule is not None or bool(compare_options.outliers)
     if nodes and not has_rule and (status := _judge_layers(model, feeds, nodes, args)) is not None:
         return status
@@ -94,9 +101,9 @@ def _judge_layers(
     model: Model, feeds: Feeds, nodes: Mapping[str, str], args: argparse.Namespace
 ) -> int | None:
     """As two traces are judged. None if the outputs differ in structure, which a plain run reports."""
-    sides, config = model_sides(model, model, not args.no_optimize), TensorPrintConfig()
+    sides, config = make_model_sides(model, model, not args.no_optimize), TensorPrintConfig()
     outputs, problems = zip(*(side.call(feeds.values) for side in sides), strict=True)
-    names = side_names(model, model, not args.no_optimize)
+    names = name_model_sides(model, model, not args.no_optimize)
     run = Run(
         names,
         args.seed,

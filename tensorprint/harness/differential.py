@@ -10,10 +10,10 @@ from tensorprint.comparison.options import CompareOptions
 from tensorprint.comparison.rules import Rule
 from tensorprint.errors import BadTypeError, BadValueError, did_you_mean
 from tensorprint.harness import layouts, memory
-from tensorprint.harness.inputs import fake_inputs
+from tensorprint.harness.inputs import materialize_inputs
 from tensorprint.harness.result import RunResult
 from tensorprint.harness.runner import Placements, Side, run_sides
-from tensorprint.harness.specs import Specs, TensorSpec, by_name, check_specs
+from tensorprint.harness.specs import Specs, by_name, check_specs
 from tensorprint.reports.harness.runs import Problem, Run, UnfitOutputs, WrongLayout
 from tensorprint.sources.resolve import as_leaf_source, is_tensor
 
@@ -49,7 +49,7 @@ def run_and_compare(
     compare_options = CompareOptions.checked(
         rule, rtol, atol, equal_nan=True, check_dtype=check_dtype
     )
-    given = realised(inputs, seed)
+    given = materialize_inputs(inputs, seed)
     trials, record = run_sides(
         Side("The test function", lambda arguments: test(*arguments.values())),
         Side("The reference function", lambda arguments: reference(*arguments.values())),
@@ -66,27 +66,11 @@ def function_name(function: object) -> str:
     return str(getattr(function, "__name__", type(function).__name__))
 
 
-def realised(inputs: Any, seed: int) -> dict[str, Any]:
-    """The inputs by name, with made-up values for those that are specs."""
-    if is_tensor(inputs) or isinstance(inputs, TensorSpec):
-        inputs = [inputs]
-    if not isinstance(inputs, Mapping):
-        if not isinstance(inputs, Sequence) or isinstance(inputs, str):
-            raise BadTypeError(
-                f"inputs must be a list or a mapping of specs or tensors, not {type(inputs).__name__}"
-            )
-        names = iter(by_name([each for each in inputs if isinstance(each, TensorSpec)]))
-        inputs = {
-            next(names) if isinstance(each, TensorSpec) else f"input {nth}": each
-            for nth, each in enumerate(inputs)
-        }
-    specs = {name: each for name, each in inputs.items() if isinstance(each, TensorSpec)}
-    return {**inputs, **fake_inputs(specs, seed)}
-
-
 def _variants(given: dict[str, Any], wanted: Any) -> Iterator[tuple[str, Placements]]:
     """For each run of the test function: its layout's name, and where its inputs are to lie."""
-    tensors = {name: x for name, x in memory.tensors_in(given).items() if memory.has_strides(x)}
+    tensors = {
+        name: x for name, x in memory.collect_tensors(given).items() if memory.has_strides(x)
+    }
     filled = {name: x for name, x in tensors.items() if 0 not in x.shape}
     if isinstance(wanted, Mapping):
         orders = {name: _input_order(given, name, order) for name, order in wanted.items()}

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import numbers
 import zlib
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -11,6 +13,7 @@ from tensorprint import dtypes
 from tensorprint.dtypes import Array, DType, FloatFormat
 from tensorprint.errors import BadTypeError, BadValueError
 from tensorprint.harness.specs import Specs, TensorSpec, by_name
+from tensorprint.sources.resolve import is_tensor
 
 _LOW, _HIGH = -0.1, 0.2
 _MOST_ELEMENTS = 2**31
@@ -31,6 +34,24 @@ def fake_inputs(specs: Specs, seed: int = 0, specials: bool = False) -> dict[str
     if not isinstance(seed, numbers.Integral) or seed < 0:
         raise BadValueError(f"seed={seed!r} is not allowed; use an integer of 0 or more")
     return {name: _fake(name, spec, seed, specials) for name, spec in by_name(specs).items()}
+
+
+def materialize_inputs(inputs: Any, seed: int) -> dict[str, Any]:
+    """The inputs by name, with made-up values for those that are specs."""
+    if is_tensor(inputs) or isinstance(inputs, TensorSpec):
+        inputs = [inputs]
+    if not isinstance(inputs, Mapping):
+        if not isinstance(inputs, Sequence) or isinstance(inputs, str):
+            raise BadTypeError(
+                f"inputs must be a list or a mapping of specs or tensors, not {type(inputs).__name__}"
+            )
+        names = iter(by_name([each for each in inputs if isinstance(each, TensorSpec)]))
+        inputs = {
+            next(names) if isinstance(each, TensorSpec) else f"input {nth}": each
+            for nth, each in enumerate(inputs)
+        }
+    specs = {name: each for name, each in inputs.items() if isinstance(each, TensorSpec)}
+    return {**inputs, **fake_inputs(specs, seed)}
 
 
 def _fake(name: str, spec: TensorSpec, seed: int, specials: bool) -> Array:

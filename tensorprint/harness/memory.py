@@ -119,7 +119,7 @@ class Copies:
         first_names: dict[int, str] = {}
         for name, original in originals.items():
             if name not in self.tensors:
-                self.tensors[name] = plain_copy(contents[name])
+                self.tensors[name] = copy_tensor(contents[name])
             if name not in placements:  # A tensor that is passed twice stays one object.
                 self.tensors[name] = self.tensors[first_names.setdefault(id(original), name)]
 
@@ -146,7 +146,7 @@ def overlapping_groups(tensors: Mapping[str, Any]) -> list[list[str]]:
     return [sorted(group, key=names.index) for group in groups]
 
 
-def plain_copy(tensor: Any) -> Any:
+def copy_tensor(tensor: Any) -> Any:
     """A copy in whatever layout its own library gives it."""
     if isinstance(tensor, Backed):
         return np.array(tensor)
@@ -157,7 +157,7 @@ def plain_copy(tensor: Any) -> Any:
     return tensor.copy() if hasattr(tensor, "copy") and is_tensor(tensor) else copy.deepcopy(tensor)
 
 
-def tensors_in(arguments: Mapping[str, Any], *, objects: bool = False) -> dict[str, Any]:
+def collect_tensors(arguments: Mapping[str, Any], *, objects: bool = False) -> dict[str, Any]:
     """Every tensor in a call's arguments, named as in `x`, `cache.keys` or `pair[0]`."""
     tensors = {}
     for name, argument in arguments.items():
@@ -168,7 +168,7 @@ def tensors_in(arguments: Mapping[str, Any], *, objects: bool = False) -> dict[s
     return tensors
 
 
-def substituted(
+def substitute_tensors(
     arguments: Mapping[str, Any], originals: Mapping[str, Any], tensors: Mapping[str, Any]
 ) -> dict[str, Any]:
     """A deep copy of `arguments`, with `tensors` in place of the `originals` of the same names."""

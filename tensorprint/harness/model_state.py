@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from tensorprint.harness.widening import Widened, is_random, written_by
+from tensorprint.harness.widening import Widened, is_random, list_written_tensors
 
 _SMALL_BUFFER = 2**16  # elements. Batch norm updates its statistics without declaring the write.
 
@@ -72,7 +72,7 @@ class WidenedModel(Widened):
         self.narrow_types: set[Any] = set()  # that any op gave
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        for tensor in written_by(op, args, kwargs or {}):
+        for tensor in list_written_tensors(op, args, kwargs or {}):
             self._state.save(tensor)
         self._state.is_random |= is_random(op, args, kwargs or {})
         result = super().__torch_dispatch__(op, types, args, kwargs)

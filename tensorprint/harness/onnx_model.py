@@ -37,7 +37,7 @@ class Node(NamedTuple):
     inputs: list[str]
     outputs: list[str]
     weights: int  # elements of its initializers: of the matrices, if it has any
-    weight_noise: float  # the relative error of their quantisation
+    quantization_error: float  # the relative error of their quantisation
 
 
 class OnnxModel:

@@ -16,8 +16,7 @@ from tensorprint.dtypes import Array, info
 from tensorprint.errors import BadTypeError, BadValueError, MissingFileError, did_you_mean
 from tensorprint.formatting import text
 from tensorprint.harness import onnx_model, stablehlo_model
-from tensorprint.harness.differential import realised
-from tensorprint.harness.inputs import fake_inputs
+from tensorprint.harness.inputs import fake_inputs, materialize_inputs
 from tensorprint.harness.model import Input, Model
 from tensorprint.harness.result import RunResult
 from tensorprint.harness.runner import Side, run_sides
@@ -62,7 +61,7 @@ def run_model(
             )
     compare_options = CompareOptions.checked(rule, None, None, equal_nan=True)
     return run_both(
-        opened, reference, feeds_for(opened, inputs, {}, seed), compare_options, optimize, seed
+        opened, reference, make_feeds(opened, inputs, {}, seed), compare_options, optimize, seed
     )
 
 
@@ -88,7 +87,7 @@ def open_model(model: Any) -> Model:
         return stablehlo_model.StableHloModel(path.read_text("utf-8-sig"), str(path))
 
 
-def feeds_for(model: Model, inputs: Any, dims: Mapping[str, int], seed: int) -> Feeds:
+def make_feeds(model: Model, inputs: Any, dims: Mapping[str, int], seed: int) -> Feeds:
     """The model's inputs, checked or made up."""
     required = [each for each in model.inputs if not each.is_optional]
     symbols = list(
@@ -119,7 +118,7 @@ def _made_up_feeds(
 def _checked_feeds(
     model: Model, required: Sequence[Input], inputs: Any, dims: Mapping[str, int], seed: int
 ) -> Feeds:
-    given = realised(inputs, seed)
+    given = materialize_inputs(inputs, seed)
     if not isinstance(inputs, Mapping) and not any(each.name in given for each in required):
         if len(given) != len(required):
             raise BadValueError(
@@ -178,13 +177,13 @@ def run_both(
     optimize: bool,
     seed: int,
 ) -> RunResult:
-    test, trusted = model_sides(model, reference, optimize)
+    test, trusted = make_model_sides(model, reference, optimize)
     trials, record = run_sides(test, trusted, feeds.values, compare_options)
-    names = side_names(model, reference, optimize)
+    names = name_model_sides(model, reference, optimize)
     return RunResult._of(Run(names, seed, trials, record, False, feeds.assumed_sizes, feeds.unused))
 
 
-def model_sides(model: Model, reference: Model, optimize: bool) -> list[Side]:
+def make_model_sides(model: Model, reference: Model, optimize: bool) -> list[Side]:
     sides = (
         (model.backend, lambda values: model.run_backend(values, optimize)),
         (reference.interpreter, reference.run_reference),
@@ -192,5 +191,5 @@ def model_sides(model: Model, reference: Model, optimize: bool) -> list[Side]:
     return [Side(name[0].upper() + name[1:], np.errstate(all="ignore")(run)) for name, run in sides]
 
 
-def side_names(model: Model, reference: Model, optimize: bool) -> tuple[str, str]:
+def name_model_sides(model: Model, reference: Model, optimize: bool) -> tuple[str, str]:
     return model.backend + ", unoptimised," * (not optimize), reference.interpreter

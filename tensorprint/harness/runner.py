@@ -38,9 +38,9 @@ class Side(NamedTuple):
         self, given: Inputs, placements: Placements | None = None
     ) -> tuple[Any, list[Problem]]:
         """What it returns for its own copies of `given`, and what went wrong."""
-        originals = memory.tensors_in(given)
+        originals = memory.collect_tensors(given)
         copies = memory.Copies(originals, placements=placements, fill="nan")
-        arguments = memory.substituted(given, originals, copies.tensors)
+        arguments = memory.substitute_tensors(given, originals, copies.tensors)
         returned, raised = self.attempt(arguments)
         if raised is not None:
             return None, [raised]
@@ -73,7 +73,7 @@ def run_sides(
     """The reference's trial, the test's in each layout, and the first comparison that fails or else any."""
     expected, problems = reference.call(given)
     # A copy, in case the test function writes to the buffer that the reference returned.
-    expected = trees.mapped(expected, memory.plain_copy, is_tensor)
+    expected = trees.mapped(expected, memory.copy_tensor, is_tensor)
     trials, records = [Trial("", tuple(problems))], []
     for layout, placements in (layouts or {"given": {}}).items():
         actual, problems = test.call(given, placements)

@@ -94,7 +94,7 @@ class Widened(TorchDispatchMode):  # type: ignore[misc]
             return op(*args, **kwargs)
         leaves = tree_leaves((args, kwargs))
         operands = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
-        written = written_by(op, args, kwargs)
+        written = list_written_tensors(op, args, kwargs)
         self._note_unseen_writes(op, operands, written)
         if "empty" in op.name():
             result = op(*args, **kwargs)
@@ -121,7 +121,7 @@ class Widened(TorchDispatchMode):  # type: ignore[misc]
             self.narrow_ops.add(op.name())
             return results
         if written:
-            wide_written = written_by(op, wide_args, wide_kwargs)
+            wide_written = list_written_tensors(op, wide_args, wide_kwargs)
             for target, values in zip(written, wide_written, strict=True):
                 self._store(target, values, operands)
             targets = dict(zip(map(id, wide_written), written, strict=True))
@@ -239,7 +239,7 @@ def _by_name(op: Any, args: Any, kwargs: Any) -> dict[str, Any]:
     return {**defaults, **dict(zip(defaults, args, strict=False)), **kwargs}
 
 
-def written_by(op: Any, args: Any, kwargs: Any) -> list[Any]:
+def list_written_tensors(op: Any, args: Any, kwargs: Any) -> list[Any]:
     if not op._schema.is_mutable:
         return []
     values = _by_name(op, args, kwargs)

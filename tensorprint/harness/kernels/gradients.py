@@ -95,14 +95,14 @@ def _without_upstream(arguments: Inputs) -> Inputs:
 def _forward(under_test: KernelUnderTest, side: Side, is_forced: bool = False) -> dict[str, Any]:
     copies = memory.Copies(under_test.originals).tensors
     arguments = _without_upstream(
-        memory.substituted(under_test.given, under_test.originals, copies)
+        memory.substitute_tensors(under_test.given, under_test.originals, copies)
     )
     with sys.modules["torch"].enable_grad() if is_forced and under_test.is_torch else nullcontext():
         return name_outputs(call_quietly(side, arguments), arguments)
 
 
 def _requiring(arguments: Inputs) -> dict[str, Any]:
-    tensors = memory.tensors_in(arguments, objects=True)
+    tensors = memory.collect_tensors(arguments, objects=True)
     return {name: x for name, x in tensors.items() if getattr(x, "requires_grad", False)}
 
 
@@ -155,11 +155,13 @@ def _torch_backward(
 def _jax_backward(
     function: Callable[[Inputs], Any], arguments: Inputs, upstream: Mapping[str, Any]
 ) -> dict[str, Any]:
-    tensors = memory.tensors_in(arguments, objects=True)
+    tensors = memory.collect_tensors(arguments, objects=True)
     floats = {name: x for name, x in tensors.items() if _is_differentiable(x)}
 
     def forward(traced: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-        outputs = name_outputs(function(memory.substituted(arguments, floats, traced)), arguments)
+        outputs = name_outputs(
+            function(memory.substitute_tensors(arguments, floats, traced)), arguments
+        )
         return {name: outputs[name] for name in upstream}, outputs
 
     primals, backward, outputs = sys.modules["jax"].vjp(forward, floats, has_aux=True)

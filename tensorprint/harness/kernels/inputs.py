@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from tensorprint.errors import BadValueError, did_you_mean, first_line
-from tensorprint.harness.differential import realised
+from tensorprint.harness.inputs import materialize_inputs
 from tensorprint.harness.kernels.calling import make_side, name_arguments
 from tensorprint.harness.kernels.gradients import UPSTREAM, Gradients
 from tensorprint.harness.kernels.sizes import Sizes
@@ -68,7 +68,7 @@ class Setup:
         return own if self._is_mapping else list(own.values())
 
     def _named(self, inputs: Any) -> Inputs:
-        given = realised(inputs, self._seed)
+        given = materialize_inputs(inputs, self._seed)
         return (
             given
             if self._is_mapping

@@ -109,7 +109,7 @@ class KernelUnderTest:
     @functools.cached_property
     def originals(self) -> dict[str, Any]:
         """The tensors among the inputs, in their own framework."""
-        return memory.tensors_in(self.given, objects=True)
+        return memory.collect_tensors(self.given, objects=True)
 
     @functools.cached_property
     def tensors(self) -> Values:
@@ -147,7 +147,7 @@ class KernelUnderTest:
     ) -> KernelUnderTest:
         """The same pair, with some inputs of other values, or in other layouts."""
         tensors = self._copies(changes or {}, placements or {}).tensors
-        return self.with_given(memory.substituted(self.given, self.originals, tensors))
+        return self.with_given(memory.substitute_tensors(self.given, self.originals, tensors))
 
     def with_given(self, given: Inputs) -> KernelUnderTest:
         return dataclasses.replace(self, given=given)
@@ -220,7 +220,7 @@ class KernelUnderTest:
     ) -> Values:
         # Beside a reference that returns nothing, a status code or a launch's handle is no output.
         tensors = {} if self.returns_nothing else name_outputs(returned, self.given)
-        after = memory.tensors_in(arguments, objects=True) if self.written else {}
+        after = memory.collect_tensors(arguments, objects=True) if self.written else {}
         for name in self.written:
             if name in after and not self.is_scratch(name):
                 tensors[f"{name} as written" if name in tensors else name] = after[name]
@@ -234,8 +234,10 @@ class KernelUnderTest:
 
     def forbidden_changes(self, side: Side, arguments: Inputs) -> list[Problem]:
         """The inputs that a call changed, other than those that are outputs or scratch."""
-        after = arguments | memory.tensors_in(arguments, objects=True)
-        plain = {n: x for n, x in self.given.items() if not memory.tensors_in({n: x}, objects=True)}
+        after = arguments | memory.collect_tensors(arguments, objects=True)
+        plain = {
+            n: x for n, x in self.given.items() if not memory.collect_tensors({n: x}, objects=True)
+        }
         return [
             ChangedInput(side.title, name, change, "")
             for name, before in (plain | self.originals).items()
@@ -267,7 +269,7 @@ class KernelUnderTest:
             if name in changes or dtype != self.tensors[name].dtype:
                 tensors[name] = like(original, _cast(changes.get(name, self.tensors[name]), dtype))
             else:
-                tensors[name] = memory.plain_copy(original)
+                tensors[name] = memory.copy_tensor(original)
         # Sharing memory changes the result only of a reference that writes.
         for group in self.aliases if self.written else ():
             originals = {name: self.originals[name] for name in group}
@@ -279,7 +281,7 @@ class KernelUnderTest:
 
     def _arguments(self, tensors: Mapping[str, Any], changes: Values) -> Inputs:
         scalars = {name: value for name, value in changes.items() if name not in self.originals}
-        return memory.substituted(self.given, self.originals, tensors) | scalars
+        return memory.substitute_tensors(self.given, self.originals, tensors) | scalars
 
 
 def call_quietly(side: Side, arguments: Inputs) -> Any:

@@ -23,11 +23,11 @@ from tensorprint.harness.tensors import differing, to_float64, to_host
 def find_writes(under_test: KernelUnderTest) -> tuple[KernelUnderTest, Values]:
     """With `written` filled in, and the reference's outputs in the inputs' own types."""
     copies = memory.Copies(under_test.originals).tensors
-    arguments = memory.substituted(under_test.given, under_test.originals, copies)
+    arguments = memory.substitute_tensors(under_test.given, under_test.originals, copies)
     # torch counts writes, so it shows even one of the values that were there already.
     versions = {name: _version(tensor) for name, tensor in copies.items()}
     returned = call_quietly(under_test.reference, arguments)
-    after = memory.tensors_in(arguments, objects=True)
+    after = memory.collect_tensors(arguments, objects=True)
     outputs = list(name_outputs(returned, under_test.given).values())
     shared = {name for group in under_test.aliases for name in group}
     written = [

@@ -14,10 +14,10 @@ import numpy as np
 from tensorprint import dtypes, trees
 from tensorprint.errors import BadTypeError, BadValueError
 from tensorprint.harness import memory
-from tensorprint.harness.differential import realised
+from tensorprint.harness.inputs import materialize_inputs
 from tensorprint.harness.kernels.calling import make_side
 from tensorprint.harness.onnx_model import OnnxModel
-from tensorprint.harness.run import feeds_for, open_model
+from tensorprint.harness.run import make_feeds, open_model
 from tensorprint.harness.tensors import framework_of, to_host, to_torch
 from tensorprint.harness.traces.graph import find_padding, padding_for
 from tensorprint.harness.traces.recording import Recording, record_into
@@ -48,8 +48,8 @@ class TorchSide:
 
         self._module, self._backward, self.state = module, backward, ModelState(module)
         self._call = make_side("", module, by_keyword=isinstance(inputs, Mapping)).function
-        self._given = realised(inputs, 0)
-        self._inputs = memory.tensors_in(self._given, objects=True)
+        self._given = materialize_inputs(inputs, 0)
+        self._inputs = memory.collect_tensors(self._given, objects=True)
         self._blank_steps: dict[tuple[str, int], Step] = {}  # kept from run to run
         self.unwidened = ""  # what in it could not be widened
         self.dtype = "float32"  # or the narrower type in which it works
@@ -95,7 +95,7 @@ class TorchSide:
         from tensorprint.harness.model_state import WidenedModel
 
         torch, mode, thread = sys.modules["torch"], WidenedModel(self.state), threading.get_ident()
-        copies = {name: memory.plain_copy(tensor) for name, tensor in self._tensors.items()}
+        copies = {name: memory.copy_tensor(tensor) for name, tensor in self._tensors.items()}
         tensors = self.tensors | {f"({name})": tensor for name, tensor in copies.items()}
         for name, edit in (edits or {}).items():
             mode.add_edit(tensors[name], edit)
@@ -115,7 +115,7 @@ class TorchSide:
             ):
                 # A model may change its input in place, which autograd forbids for a leaf.
                 copies = {name: x.clone() if x.requires_grad else x for name, x in copies.items()}
-                output = self._call(memory.substituted(self._given, self._inputs, copies))
+                output = self._call(memory.substitute_tensors(self._given, self._inputs, copies))
                 if self._backward:
                     _run_backward(output, leaves, trace)
         if mode.narrow_types:
@@ -155,7 +155,7 @@ class OnnxSide:
     unwidened = "it is an ONNX model"
 
     def __init__(self, model: OnnxModel, inputs: Any) -> None:
-        given = {name: to_host(tensor) for name, tensor in realised(inputs, 0).items()}
+        given = {name: to_host(tensor) for name, tensor in materialize_inputs(inputs, 0).items()}
         required = [spec for spec in model.inputs if not spec.is_optional]
         names = list(given) if isinstance(inputs, Mapping) else [spec.name for spec in required]
         wanted = {spec.name: spec.dtype for spec in model.inputs if dtypes.info(spec.dtype).format}
@@ -163,7 +163,7 @@ class OnnxSide:
             if name in wanted and dtypes.info(values.dtype).format:
                 given[key] = dtypes.widen(values).astype(wanted[name])
         self._model, self.dtype = model, "float32"
-        self._feeds = feeds_for(
+        self._feeds = make_feeds(
             model, given if isinstance(inputs, Mapping) else list(given.values()), {}, 0
         ).values
 
@@ -181,7 +181,15 @@ class OnnxSide:
                 for names in (node.inputs, node.outputs)
             )
             recording.trace._steps.append(
-                Step(node.name, node.op_type, 0, inputs, outputs, node.weights, node.weight_noise)
+                Step(
+                    node.name,
+                    node.op_type,
+                    0,
+                    inputs,
+                    outputs,
+                    node.weights,
+                    node.quantization_error,
+                )
             )
         recording.leave({name: values[name] for name in self._model.output_names})
         types = {dtypes.info(source.dtype).name for source in recording.trace._members.values()}
