@@ -12,6 +12,12 @@ from typing import Any, Literal
 from tensorprint.errors import BadTypeError, BadValueError, did_you_mean
 
 FLOAT_FORMATS = ("auto", "fixed", "scientific", "shortest", "hex")
+INT_FORMATS = ("decimal", "hex")
+_CHOICES = {
+    "float_format": FLOAT_FORMATS,
+    "int_format": INT_FORMATS,
+    "color": ("auto", "always", "never", True, False),
+}
 _MAX_PRECISION = 1100  # The exact text of any float64 has at most 1074 decimals.
 
 
@@ -32,6 +38,7 @@ class TensorPrintConfig:
     matrix_row_skip_val: str = "..."
     float_precision: int = 3
     float_format: Literal["auto", "fixed", "scientific", "shortest", "hex"] = "auto"
+    int_format: Literal["decimal", "hex"] = "decimal"
     nan_str: str = "nan"
     inf_str: str = "inf"
     signed_nan: bool = True
@@ -61,50 +68,48 @@ class TensorPrintConfig:
                 self._check_int(name, 1, None, "1 or more, or None for no limit")
         self._check_int("float_precision", 0, _MAX_PRECISION, f"0 to {_MAX_PRECISION}")
         for name, field in self.__dataclass_fields__.items():
-            wanted = {"str": str, "bool": bool}.get(str(field.type), object)
-            if not isinstance(value := getattr(self, name), wanted):
+            expected_type = {"str": str, "bool": bool}.get(str(field.type), object)
+            if not isinstance(value := getattr(self, name), expected_type):
                 raise BadTypeError(f"{name}={value!r} is not allowed; use a {field.type}")
-        for name, choices in (
-            ("float_format", FLOAT_FORMATS),
-            ("color", ("auto", "always", "never", True, False)),
-        ):
+        for name, choices in _CHOICES.items():
             if (value := getattr(self, name)) not in choices:
                 listed = ", ".join(map(repr, choices))
                 raise BadValueError(f"{name}={value!r} is not allowed; use one of {listed}")
+        self._check_axis_options()
 
-        if (self.dims, self.plane, self.tile) != (None, None, None):
-            self._check_axes()
+    def _check_axis_options(self) -> None:
+        """Check `dims`, `plane` and `tile`, and store each as a tuple."""
+        if self.dims is not None:
+            example = "'batch head q k'"
+            names = self._parse_sequence("dims", (str,), example)
+            is_valid = len(set(names)) == len(names)
+            self._store_if_valid("dims", names, is_valid, f"different axes, as in {example}")
+        if self.plane is not None:
+            example = "(0, 2) or ('head', 'k')"
+            axes = self._parse_sequence("plane", (str, numbers.Integral), example)
+            is_valid = len(axes) == 2 and axes[0] != axes[1]
+            self._store_if_valid("plane", axes, is_valid, f"two different axes, as in {example}")
+        if self.tile is not None:
+            example = "(16, 8)"
+            lengths = self._parse_sequence("tile", (numbers.Integral,), example)
+            is_valid = len(lengths) == 2 and min(lengths) > 0
+            advice = f"two lengths of 1 or more, as in {example}"
+            self._store_if_valid("tile", lengths, is_valid, advice)
 
-    def _check_axes(self) -> None:
-        """Each becomes a tuple."""
-        for name, kinds, count, example in (
-            ("dims", (str,), None, "'batch head q k'"),
-            ("plane", (str, numbers.Integral), 2, "(0, 2) or ('head', 'k')"),
-            ("tile", (numbers.Integral,), 2, "(16, 8)"),
-        ):
-            if (value := getattr(self, name)) is None:
-                continue
-            given = value.replace(",", " ").split() if isinstance(value, str) else value
-            items: Any = tuple(given) if isinstance(given, Iterable) else None
-            if items is None or not all(
-                not isinstance(x, bool) and isinstance(x, kinds) for x in items
-            ):
-                raise BadTypeError(f"{name}={value!r} is not allowed; give it as in {example}")
-            is_sound = (
-                min(items, default=0) > 0 if name == "tile" else len(set(items)) == len(items)
-            )
-            if not is_sound or count not in (None, len(items)):
-                wanted = (
-                    "two lengths of 1 or more"
-                    if name == "tile"
-                    else f"{'two ' * bool(count)}different axes"
-                )
-                raise BadValueError(
-                    f"{name}={value!r} is not allowed; give {wanted}, as in {example}"
-                )
-            object.__setattr__(
-                self, name, tuple(x if isinstance(x, str) else int(x) for x in items)
-            )
+    def _parse_sequence(self, name: str, types: tuple[type, ...], example: str) -> tuple[Any, ...]:
+        """Return an option's items as a tuple of str and int. A str is split into its words."""
+        value = getattr(self, name)
+        words = value.replace(",", " ").split() if isinstance(value, str) else value
+        if isinstance(words, Iterable):
+            items: tuple[Any, ...] = tuple(words)
+            if all(isinstance(item, types) and not isinstance(item, bool) for item in items):
+                return tuple(item if isinstance(item, str) else int(item) for item in items)
+        raise BadTypeError(f"{name}={value!r} is not allowed; give it as in {example}")
+
+    def _store_if_valid(self, name: str, value: object, is_valid: bool, advice: str) -> None:
+        if not is_valid:
+            raise BadValueError(f"{name}={getattr(self, name)!r} is not allowed; give {advice}")
+        object.__setattr__(self, name, value)
 
     def _check_int(self, name: str, low: int, high: int | None, allowed: str) -> None:
         value = getattr(self, name)
@@ -116,7 +121,7 @@ class TensorPrintConfig:
 
     @classmethod
     def unlimited(cls, **options: Any) -> TensorPrintConfig:
-        """Options that show every element.
+        """Return options that show every element.
 
         >>> TensorPrintConfig.unlimited(float_precision=1).col_limit is None
         True
@@ -131,7 +136,7 @@ _scoped: ContextVar[TensorPrintConfig | None] = ContextVar("tensorprint_options"
 
 
 def resolve(config: TensorPrintConfig | None, options: Mapping[str, Any]) -> TensorPrintConfig:
-    """The options of one call: `config` or the ambient ones, overridden by `options`."""
+    """Return the options of one call: `config` or the ambient options, overridden by `options`."""
     if config is None:
         config = _scoped.get() or _process_default
     elif not isinstance(config, TensorPrintConfig):

@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 
 import tensorprint as tp
+from tensorprint import harness, tosa
 
 pytestmark = pytest.mark.framework
 
@@ -61,8 +62,25 @@ def test_examples(page, cli, capsys, monkeypatch):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links(page):
     prose = re.sub(r"(?s)```.*?```", "", page.read_text("utf-8"))
-    targets = re.findall(r"\]\(([\w./]+)[#)]", prose)
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    broken = []
+    for path, anchor in re.findall(r"\]\(([\w./]*)(?:#([\w-]+))?\)", prose):
+        target = page.parent / path if path else page
+        if not target.exists() or (anchor and anchor not in anchors(target)):
+            broken.append(f"{path}#{anchor}")
+    assert broken == []
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text("utf-8"), re.M)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+def test_every_public_name_has_an_example():
+    examples = "".join(
+        block[2] for page in PAGES for block in BLOCK.finditer(page.read_text("utf-8"))
+    )
+    public = {*tp.__all__, *harness.__all__, *tosa.__all__}
+    assert public - set(re.findall(r"\w+", examples)) == set()
 
 
 def test_the_gallery_shows_each_kind_under_its_heading():

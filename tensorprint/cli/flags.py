@@ -7,7 +7,7 @@ import functools
 import re
 from typing import Any
 
-from tensorprint.config import FLOAT_FORMATS, TensorPrintConfig
+from tensorprint.config import FLOAT_FORMATS, INT_FORMATS, TensorPrintConfig
 from tensorprint.sources.bits import Bits
 from tensorprint.sources.readers.opening import RawOptions
 from tensorprint.sources.suffixes import READERS
@@ -26,7 +26,7 @@ _TEXT_OPTIONS = {
 
 
 def integer_list(text: str) -> tuple[int, ...]:
-    """`2,3`, `2x3`, `2 3`, `[2, 3]` or `(2, 3)`."""
+    """Parse a list of integers, written as `2,3`, `2x3`, `2 3`, `[2, 3]` or `(2, 3)`."""
     try:
         return tuple(int(word) for word in re.split(r"[\s,x]+", text.strip("[]() ")) if word)
     except ValueError:
@@ -36,9 +36,9 @@ def integer_list(text: str) -> tuple[int, ...]:
 
 
 def basic_index(text: str) -> tuple[Any, ...]:
-    """`2, 60:70, ::2`, as it would stand between brackets in Python."""
+    """Parse an index such as `2, 60:70, ::2`, written as between brackets in Python."""
 
-    def entry(word: str) -> Any:
+    def parse_entry(word: str) -> Any:
         if word in ("...", "None"):
             return ... if word == "..." else None
         if ":" not in word:
@@ -46,12 +46,13 @@ def basic_index(text: str) -> tuple[Any, ...]:
         return slice(*(int(end) if end.strip() else None for end in word.split(":")))
 
     try:
-        return tuple(entry(word.strip()) for word in text.strip("[] ").removesuffix(",").split(","))
+        return tuple(parse_entry(word.strip()) for word in text.strip("[] ").removesuffix(",").split(","))
     except (ValueError, TypeError):
         raise argparse.ArgumentTypeError(f"{text!r} is not an index such as '2, 60:70'") from None
 
 
-def _limit(text: str) -> int | None:
+def _parse_limit(text: str) -> int | None:
+    """Parse a positive count, or "all" or "none" for no limit."""
     if text.lower() in ("all", "none"):
         return None
     if not text.isdecimal() or not int(text):
@@ -60,6 +61,7 @@ def _limit(text: str) -> int | None:
 
 
 def add_raw_flags(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
+    """Add the flags that give the dtype and layout of a raw dump, and return their group."""
     group = parser.add_argument_group("files that do not describe themselves")
     group.add_argument(
         "--dtype",
@@ -85,11 +87,36 @@ def add_raw_flags(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
 
 
 def raw_options(args: argparse.Namespace) -> RawOptions:
+    """Return what the flags of `add_raw_flags` say about a file."""
     bits = None if args.dtype is None else Bits.named(args.dtype)
     return RawOptions(bits, args.shape, args.strides, args.offset, args.dequantize)
 
 
+def add_expected_raw_flags(group: argparse._ActionsContainer) -> None:
+    """Add the flags that describe EXPECTED where its dtype or layout is not that of ACTUAL."""
+    group.add_argument(
+        "--expected-dtype", metavar="DTYPE", help="EXPECTED's type, if it is not that of --dtype"
+    )
+    group.add_argument(
+        "--expected-strides",
+        type=integer_list,
+        metavar="STRIDES",
+        help="EXPECTED's strides, if they are not those of --strides",
+    )
+
+
+def expected_raw_options(args: argparse.Namespace) -> RawOptions:
+    """Return `raw_options`, overridden by the flags of `add_expected_raw_flags`."""
+    options = raw_options(args)
+    if args.expected_dtype is not None:
+        options = options._replace(bits=Bits.named(args.expected_dtype))
+    if args.expected_strides is not None:
+        options = options._replace(strides=args.expected_strides)
+    return options
+
+
 def add_color_flag(parser: argparse._ActionsContainer) -> None:
+    """Add `--color`."""
     parser.add_argument(
         "--color",
         choices=("auto", "always", "never"),
@@ -98,7 +125,8 @@ def add_color_flag(parser: argparse._ActionsContainer) -> None:
     )
 
 
-def _axes(text: str) -> list[int | str]:
+def _parse_axes(text: str) -> list[int | str]:
+    """Parse a list of axes, each a number or a name."""
     return [
         int(word) if re.fullmatch(r"-?[0-9]+", word) else word
         for word in text.replace(",", " ").split()
@@ -106,11 +134,12 @@ def _axes(text: str) -> list[int | str]:
 
 
 def add_axis_flags(group: argparse._ActionsContainer) -> None:
+    """Add `--dims`, `--plane` and `--tile`."""
     add = functools.partial(group.add_argument, default=argparse.SUPPRESS)
     add("--dims", metavar="NAMES", help="name the axes, as in 'batch,head,q,k'")
     add(
         "--plane",
-        type=_axes,
+        type=_parse_axes,
         metavar="AXES",
         help="the axes of the rows and the columns, as in 0,2",
     )
@@ -141,15 +170,16 @@ def add_table_flags(parser: argparse.ArgumentParser) -> None:
 
     group.add_argument("--all", action="store_true", help="show every element")
     for field, noun in (("col_limit", "columns"), ("row_limit", "rows"), ("slice_limit", "slices")):
-        add(field, f"the most {noun} to show, or 'all'", type=_limit, metavar="N")
+        add(field, f"the most {noun} to show, or 'all'", type=_parse_limit, metavar="N")
     add(
         "line_width",
         "show fewer columns to fit, or 'none' (default: the terminal's)",
-        type=_limit,
+        type=_parse_limit,
         metavar="N",
     )
     add("float_precision", "digits after the point", type=int, metavar="N")
     add("float_format", "how floats are written", choices=FLOAT_FORMATS)
+    add("int_format", "how integers are written", choices=INT_FORMATS)
     add("show_indices", "row and column numbers in the margins", action="store_true")
     add("heatmap", "shade cells by value", action="store_true")
     add_color_flag(group)
@@ -160,6 +190,7 @@ def add_table_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def given_options(args: argparse.Namespace) -> dict[str, Any]:
+    """Return the print options that were given as flags."""
     return {
         name: value for name, value in vars(args).items() if name in _DEFAULTS.__dataclass_fields__
     }
