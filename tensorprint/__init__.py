@@ -1,47 +1,12 @@
 """Print N-D tensors, and when two differ, say where, by how much and why."""
 
-# Names load on first use: the pytest plugin imports this package in every test run, and must not
-# bring numpy with it.
 import importlib
 from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from tensorprint.api.compare import (
-        assert_close,
-        assert_equal,
-        compare,
-        format_mismatches,
-        print_mismatches,
-    )
-    from tensorprint.api.loading import dequantize, load
-    from tensorprint.api.notebook import view
-    from tensorprint.api.parsing import parse
-    from tensorprint.api.printing import (
-        TensorDescriptor,
-        format_descriptor,
-        format_tensor,
-        print_descriptor,
-        print_tensor,
-    )
-    from tensorprint.api.results import Comparison, MismatchError
-    from tensorprint.api.show import show
-    from tensorprint.api.summaries import Summary, format_summary, print_summary, summarize
-    from tensorprint.comparison.rules import Bitwise, ErrorSpec, RelativeL2, Tolerance, Ulp
-    from tensorprint.config import TensorPrintConfig, print_options, set_print_options
-    from tensorprint.errors import TensorPrintError
-    from tensorprint.sources.resolve import register_adapter
-
 __version__ = "0.2.0"
 
-__all__ = [
-    "Bitwise", "Comparison", "ErrorSpec", "MismatchError", "RelativeL2", "Summary",
-    "TensorDescriptor", "TensorPrintConfig",
-    "TensorPrintError", "Tolerance", "Ulp", "assert_close", "assert_equal",
-    "compare", "dequantize", "format_descriptor", "format_mismatches", "format_summary", "format_tensor",
-    "load", "parse", "print_descriptor", "print_mismatches", "print_options", "print_summary", "print_tensor",
-    "register_adapter", "set_print_options", "show", "summarize", "view",
-]  # fmt: skip
-
+# Each public name loads on first use, because the pytest plugin imports this package in every
+# test run and must not bring NumPy with it.
 _NAMES_BY_MODULE = {
     "api.compare": "assert_close assert_equal compare format_mismatches print_mismatches",
     "api.loading": "dequantize load",
@@ -57,7 +22,40 @@ _NAMES_BY_MODULE = {
     "sources.resolve": "register_adapter",
 }
 
-if not TYPE_CHECKING:  # Hidden from type checkers, so that they still catch a misspelt name.
+if TYPE_CHECKING:  # Type checkers cannot follow the table. A test keeps this list equal to it.
+    from tensorprint.api.compare import assert_close as assert_close
+    from tensorprint.api.compare import assert_equal as assert_equal
+    from tensorprint.api.compare import compare as compare
+    from tensorprint.api.compare import format_mismatches as format_mismatches
+    from tensorprint.api.compare import print_mismatches as print_mismatches
+    from tensorprint.api.loading import dequantize as dequantize
+    from tensorprint.api.loading import load as load
+    from tensorprint.api.notebook import view as view
+    from tensorprint.api.parsing import parse as parse
+    from tensorprint.api.printing import TensorDescriptor as TensorDescriptor
+    from tensorprint.api.printing import format_descriptor as format_descriptor
+    from tensorprint.api.printing import format_tensor as format_tensor
+    from tensorprint.api.printing import print_descriptor as print_descriptor
+    from tensorprint.api.printing import print_tensor as print_tensor
+    from tensorprint.api.results import Comparison as Comparison
+    from tensorprint.api.results import MismatchError as MismatchError
+    from tensorprint.api.show import show as show
+    from tensorprint.api.summaries import Summary as Summary
+    from tensorprint.api.summaries import format_summary as format_summary
+    from tensorprint.api.summaries import print_summary as print_summary
+    from tensorprint.api.summaries import summarize as summarize
+    from tensorprint.comparison.rules import Bitwise as Bitwise
+    from tensorprint.comparison.rules import ErrorSpec as ErrorSpec
+    from tensorprint.comparison.rules import RelativeL2 as RelativeL2
+    from tensorprint.comparison.rules import Tolerance as Tolerance
+    from tensorprint.comparison.rules import Ulp as Ulp
+    from tensorprint.config import TensorPrintConfig as TensorPrintConfig
+    from tensorprint.config import print_options as print_options
+    from tensorprint.config import set_print_options as set_print_options
+    from tensorprint.errors import TensorPrintError as TensorPrintError
+    from tensorprint.sources.resolve import register_adapter as register_adapter
+else:  # Hidden from type checkers, so that they still catch a misspelt name.
+    __all__ = sorted(name for names in _NAMES_BY_MODULE.values() for name in names.split())
 
     def __getattr__(name: str) -> object:
         for module, names in _NAMES_BY_MODULE.items():
@@ -66,15 +64,15 @@ if not TYPE_CHECKING:  # Hidden from type checkers, so that they still catch a m
                 return globals()[name]
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]
+
 
 def load_ipython_extension(shell: object) -> None:
-    """For `%load_ext tensorprint`: a tensor as a cell's value is displayed as `show` would."""
+    """Handle `%load_ext tensorprint`: display a cell's tensor as `show` would."""
     importlib.import_module(f"{__name__}.api.notebook").load_extension(shell)
 
 
 def unload_ipython_extension(shell: object) -> None:
+    """Handle `%unload_ext tensorprint`: restore the earlier display of tensors."""
     importlib.import_module(f"{__name__}.api.notebook").unload_extension(shell)
-
-
-def __dir__() -> list[str]:
-    return [*__all__, "__version__"]

@@ -46,7 +46,9 @@ def basic_index(text: str) -> tuple[Any, ...]:
         return slice(*(int(end) if end.strip() else None for end in word.split(":")))
 
     try:
-        return tuple(parse_entry(word.strip()) for word in text.strip("[] ").removesuffix(",").split(","))
+        return tuple(
+            parse_entry(word.strip()) for word in text.strip("[] ").removesuffix(",").split(",")
+        )
     except (ValueError, TypeError):
         raise argparse.ArgumentTypeError(f"{text!r} is not an index such as '2, 60:70'") from None
 

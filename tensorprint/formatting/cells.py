@@ -1,10 +1,10 @@
-"""Values to cells: one number format, fitted to what is shown and then applied to each value."""
+"""The text of table cells: one number format, fitted to the shown values and applied to each."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,106 +17,8 @@ from tensorprint.formatting.text import display_width, escaped, shortened
 from tensorprint.sources.base import split_mask
 
 MASKED = "--"
-_MAX_TEXT_WIDTH = 40
-
-
-class CellFormat:
-    """Formats 1-D runs of values. `shown` yields all that will be shown, and may be called twice."""
-
-    def __init__(self, config: TensorPrintConfig, shown: Callable[[], Iterable[Array]]) -> None:
-        self._config = config
-        self._style: str = config.float_format
-        extremes = [_extremes(values) for values in shown()]
-        sizes = [size for each in extremes for size in each.finite_sizes()]
-        self._largest = max(sizes, default=0)
-        threshold = min(0.01, 10.0 ** (1 - config.float_precision))
-        if self._style == "auto" and 0 < self._largest < threshold:
-            self._style = "scientific"
-        kind = extremes[0].kind
-        by_extremes = kind in ("int", "bool") or (kind == "float" and self._style != "shortest")
-        candidates = (each.values for each in extremes) if by_extremes else shown()
-        widths = [max(map(display_width, self.texts(each)), default=0) for each in candidates]
-        self.width = max(*widths, len(MASKED) * any(each.any_masked for each in extremes))
-
-    def texts(self, values: Array) -> list[str]:
-        data, mask = split_mask(values)
-        with np.errstate(all="ignore"):
-            texts = self._plain_texts(data)
-        if mask is not None:
-            for position in np.flatnonzero(mask).tolist():
-                texts[position] = MASKED
-        return texts
-
-    def matrix(self, values: Array, width: int, separator: str) -> str | None:
-        """`separator` and a padded cell for each value, joined; None if this fast path cannot."""
-        described, precision = dtypes.info(values.dtype), self._config.float_precision
-        is_plain_float = (
-            described.kind == "float"
-            and described.bits <= 64
-            and self._style in ("auto", "fixed", "scientific")
-            and precision <= digits.MAX_PRECISION
-        )
-        is_ascii = (separator + self._config.nan_str + self._config.inf_str).isascii()
-        if type(values) is not np.ndarray or not is_ascii:
-            return None
-        if not is_plain_float and described.kind != "int":
-            return None
-        fields = np.full((values.size, len(separator) + width), ord(" "), np.uint8)
-        if separator.strip(" "):
-            fields[:, : len(separator)] = np.frombuffer(separator.encode(), np.uint8)
-        cells, wide = fields[:, len(separator) :], dtypes.widen(values)
-        if described.kind == "int":
-            digits.write_integers(cells, wide)
-            return str(fields.data, "ascii")
-        with np.errstate(all="ignore"):
-            if self._style == "scientific":
-                doubtful = digits.write_scientific(cells, wide, precision)
-            else:
-                doubtful = digits.write_fixed(
-                    cells, wide, precision, automatic=self._style == "auto"
-                )
-        if (rest := np.flatnonzero(doubtful)).size:
-            patch = "".join([text.rjust(width) for text in self.texts(values[rest])])
-            cells[rest] = np.frombuffer(patch.encode(), np.uint8).reshape(rest.size, width)
-        return str(fields.data, "ascii")
-
-    def shades(self, values: Array) -> list[int]:
-        """For each finite value, its level from -SHADE_STEPS to SHADE_STEPS; 0 for the rest."""
-        if dtypes.info(values.dtype).kind == "text" or not self._largest:
-            return [0] * values.size
-        with np.errstate(all="ignore"):
-            wide = dtypes.widen(np.asarray(values))
-            share = (np.abs(wide) if wide.dtype.kind == "c" else wide) / np.longdouble(
-                self._largest
-            )
-            levels = np.rint(np.clip(np.nan_to_num(share), -1, 1) * SHADE_STEPS)
-        return list(levels.astype(int).tolist())
-
-    def _plain_texts(self, data: Array) -> list[str]:
-        described = dtypes.info(data.dtype)
-        if described.kind in ("int", "bool"):
-            return list(map(str, dtypes.widen(data).tolist()))
-        if described.format is None:
-            return [text_cell(item) for item in data]
-        if self._style == "hex":
-            return hex_texts(data)
-        wide = dtypes.widen(data)
-        if described.kind == "float":
-            return self._float_texts(wide, described.format)
-        reals = self._float_texts(wide.real, described.format)
-        imaginaries = self._float_texts(wide.imag, described.format)
-        return list(map(complex_text, reals, imaginaries))
-
-    def _float_texts(self, wide: Array, fmt: FloatFormat) -> list[str]:
-        finite_text: Callable[[Any, Any], str] = _FINITE_TEXT[self._style]
-        setting = fmt if self._style == "shortest" else self._config.float_precision
-        return [
-            finite_text(value, setting) if finite else nonfinite_text(value, fmt, self._config)
-            for value, finite in zip(wide.tolist(), np.isfinite(wide).tolist(), strict=True)
-        ]
-
-
-_FINITE_TEXT: dict[str, Callable[[Any, Any], str]] = {
+_MAX_TEXT_WIDTH = 40  # columns for a cell that holds a string, a date or an object
+_FLOAT_WRITERS: dict[str, Callable[[Any, Any], str]] = {
     "auto": numbers.automatic,
     "fixed": numbers.fixed,
     "scientific": numbers.scientific,
@@ -124,18 +26,136 @@ _FINITE_TEXT: dict[str, Callable[[Any, Any], str]] = {
 }
 
 
+class CellFormat:
+    """Formats 1-D runs of values as the print options ask, and knows the widest cell's `width`.
+
+    `shown` yields all the values that will be shown. It may be called twice.
+    """
+
+    def __init__(self, config: TensorPrintConfig, shown: Callable[[], Iterable[Array]]) -> None:
+        self._config = config
+        self._style: str = config.float_format
+        extremes = [_find_extremes(values) for values in shown()]
+        self._largest = max((run.largest_magnitude for run in extremes), default=0)
+        threshold = min(0.01, 10.0 ** (1 - config.float_precision))
+        if self._style == "auto" and 0 < self._largest < threshold:
+            self._style = "scientific"
+        kind = dtypes.info(extremes[0].values.dtype).kind
+        if kind in ("int", "bool") or (kind == "float" and self._style != "shortest"):
+            widest_candidates: Iterable[Array] = (run.values for run in extremes)
+        else:
+            widest_candidates = shown()
+        self.width = max(
+            max(map(display_width, self.texts(run)), default=0) for run in widest_candidates
+        )
+        if any(run.has_masked for run in extremes):
+            self.width = max(self.width, len(MASKED))
+
+    def texts(self, values: Array) -> list[str]:
+        """Return the text of each value, without padding."""
+        data, mask = split_mask(values)
+        with np.errstate(all="ignore"):
+            texts = self._format_unmasked(data)
+        if mask is not None:
+            for position in np.flatnonzero(mask).tolist():
+                texts[position] = MASKED
+        return texts
+
+    def format_in_bulk(self, values: Array, width: int, separator: str) -> str | None:
+        """Return `separator` and a padded cell for each value, as one string, by array arithmetic.
+
+        Return None for the types and options that only `texts` can write.
+        """
+        if not self._can_format_in_bulk(values, separator):
+            return None
+        fields = np.full((values.size, len(separator) + width), ord(" "), np.uint8)
+        if separator.strip(" "):
+            fields[:, : len(separator)] = np.frombuffer(separator.encode(), np.uint8)
+        cells, wide = fields[:, len(separator) :], dtypes.widen(values)
+        if wide.dtype.kind != "f":
+            digits.write_integers(cells, wide)
+            return str(fields.data, "ascii")
+        precision = self._config.float_precision
+        with np.errstate(all="ignore"):
+            if self._style == "scientific":
+                skipped = digits.write_scientific(cells, wide, precision)
+            else:
+                skipped = digits.write_fixed(
+                    cells, wide, precision, automatic=self._style == "auto"
+                )
+        if (rest := np.flatnonzero(skipped)).size:
+            patch = "".join([text.rjust(width) for text in self.texts(values[rest])])
+            cells[rest] = np.frombuffer(patch.encode(), np.uint8).reshape(rest.size, width)
+        return str(fields.data, "ascii")
+
+    def compute_shades(self, values: Array) -> list[int]:
+        """Return each value's heatmap level, from -SHADE_STEPS to SHADE_STEPS. NaN gets 0."""
+        if dtypes.info(values.dtype).kind == "text" or not self._largest:
+            return [0] * values.size
+        with np.errstate(all="ignore"):
+            wide = dtypes.widen(np.asarray(values))
+            real = np.abs(wide) if wide.dtype.kind == "c" else wide
+            share = real / np.longdouble(self._largest)
+            levels = np.rint(np.clip(np.nan_to_num(share), -1, 1) * SHADE_STEPS)
+        return list(levels.astype(int).tolist())
+
+    def _can_format_in_bulk(self, values: Array, separator: str) -> bool:
+        config, type_info = self._config, dtypes.info(values.dtype)
+        is_ascii = (separator + config.nan_str + config.inf_str).isascii()
+        if type(values) is not np.ndarray or not is_ascii:
+            return False
+        if type_info.kind == "int":
+            return config.int_format == "decimal"
+        return (
+            type_info.kind == "float"
+            and type_info.bits <= 64
+            and self._style in ("auto", "fixed", "scientific")
+            and config.float_precision <= digits.MAX_PRECISION
+        )
+
+    def _format_unmasked(self, data: Array) -> list[str]:
+        type_info = dtypes.info(data.dtype)
+        if type_info.kind == "int" and self._config.int_format == "hex":
+            return _format_integers_in_hex(data)
+        if type_info.kind in ("int", "bool"):
+            return list(map(str, dtypes.widen(data).tolist()))
+        if type_info.format is None:
+            return [text_cell(item) for item in data]
+        if self._style == "hex":
+            return hex_texts(data)
+        wide = dtypes.widen(data)
+        if type_info.kind == "float":
+            return self._format_floats(wide, type_info.format)
+        reals = self._format_floats(wide.real, type_info.format)
+        imaginaries = self._format_floats(wide.imag, type_info.format)
+        return list(map(complex_text, reals, imaginaries))
+
+    def _format_floats(self, wide: Array, fmt: FloatFormat) -> list[str]:
+        write = _FLOAT_WRITERS[self._style]
+        setting = fmt if self._style == "shortest" else self._config.float_precision
+        return [
+            write(value, setting) if is_finite else nonfinite_text(value, fmt, self._config)
+            for value, is_finite in zip(wide.tolist(), np.isfinite(wide).tolist(), strict=True)
+        ]
+
+
 def nonfinite_text(value: Any, fmt: FloatFormat, config: TensorPrintConfig) -> str:
+    """Return the text of a NaN or an infinity, with its sign where the options ask for it."""
     sign = "-" if math.copysign(1, value) < 0 else ""
     if math.isinf(value):
         return sign + config.inf_str
-    return (sign if config.signed_nan and fmt.nan_codes == "signed" else "") + config.nan_str
+    if config.signed_nan and fmt.nan_codes == "signed":
+        return sign + config.nan_str
+    return config.nan_str
 
 
 def complex_text(real: str, imaginary: str) -> str:
+    """Join the texts of the two parts of a complex number, as in `1.5-2j`."""
     return f"{real}{'' if imaginary.startswith('-') else '+'}{imaginary}j"
 
 
 def text_cell(item: object) -> str:
+    """Return the text of an element that is not a number, escaped and cut to a cell's size."""
     try:
         text = str(item)
     except Exception:  # A broken __str__ is no reason to lose the rest of the table.
@@ -144,86 +164,106 @@ def text_cell(item: object) -> str:
 
 
 def hex_texts(data: Array) -> list[str]:
-    """The stored bits of floats, or of both parts of complex numbers."""
-    described = dtypes.info(data.dtype)
-    assert described.format is not None
-    bits, parts = described.format.bits, 2 if described.kind == "complex" else 1
-    item = data.dtype.itemsize // parts
-    if item <= 8:
-        words = np.ascontiguousarray(data).view(f"u{item}").tolist()
-    else:  # An 80-bit float is padded with bytes that hold anything.
+    """Return the stored bits of floats, or of both parts of complex numbers, in hexadecimal."""
+    type_info = dtypes.info(data.dtype)
+    assert type_info.format is not None
+    bits, is_complex = type_info.format.bits, type_info.kind == "complex"
+    part_size = data.dtype.itemsize // 2 if is_complex else data.dtype.itemsize
+    if part_size <= 8:
+        words = np.ascontiguousarray(data).view(f"u{part_size}").tolist()
+    else:  # An 80-bit float is padded with bytes that may hold anything.
         raw = data.tobytes()
-        words = [int.from_bytes(raw[i : i + bits // 8], "little") for i in range(0, len(raw), item)]
-    texts = [f"0x{word:0{-(-bits // 4)}x}" for word in words]
-    return texts if parts == 1 else list(map(complex_text, texts[::2], texts[1::2]))
+        starts = range(0, len(raw), part_size)
+        words = [int.from_bytes(raw[start : start + bits // 8], "little") for start in starts]
+    texts = [_format_word(word, bits) for word in words]
+    return list(map(complex_text, texts[::2], texts[1::2])) if is_complex else texts
+
+
+def _format_integers_in_hex(data: Array) -> list[str]:
+    """Return the two's complement bits of each integer, with all the digits of its type."""
+    bits = dtypes.info(data.dtype).bits
+    return [_format_word(value % 2**bits, bits) for value in dtypes.widen(data).tolist()]
+
+
+def _format_word(word: int, bits: int) -> str:
+    return f"0x{word:0{math.ceil(bits / 4)}x}"
 
 
 def roles(values: Array) -> list[Role]:
-    """What is special about each value."""
+    """Return the role that styles each value: zero, inf, NaN, masked ("faint") or plain."""
     data, mask = split_mask(values)
-    found = np.full(data.shape, "plain")
+    cell_roles = np.full(data.shape, "plain")
     if dtypes.info(data.dtype).kind != "text":
         with np.errstate(invalid="ignore"):
             wide = dtypes.widen(data)
-            found[wide == 0] = "zero"
-            found[np.isinf(wide)] = "inf"
-            found[np.isnan(wide)] = "nan"
+            cell_roles[wide == 0] = "zero"
+            cell_roles[np.isinf(wide)] = "inf"
+            cell_roles[np.isnan(wide)] = "nan"
     if mask is not None:
-        found[mask] = "faint"
-    return list(found.tolist())
+        cell_roles[mask] = "faint"
+    return list(cell_roles.tolist())
 
 
-class _Extremes:
-    """A few of a run's values, among which are the largest and the one with the widest text."""
+class _Extremes(NamedTuple):
+    """A few of a run's values, which include the largest and the one with the widest text."""
 
-    def __init__(self, values: Array, any_masked: bool) -> None:
-        self.values, self.any_masked = values, any_masked
-        self.kind = dtypes.info(values.dtype).kind
+    values: Array
+    has_masked: bool
 
-    def finite_sizes(self) -> list[Any]:
-        if self.kind == "text":
-            return []
+    @property
+    def largest_magnitude(self) -> Any:
+        """The largest finite magnitude of a value, or of a part of a complex value."""
+        kind = dtypes.info(self.values.dtype).kind
+        if kind == "text":
+            return 0
         wide = dtypes.widen(self.values)
-        items = wide.real.tolist() + wide.imag.tolist() if self.kind == "complex" else wide.tolist()
-        return [abs(item) for item in items if abs(item) < math.inf]
+        parts = wide.real.tolist() + wide.imag.tolist() if kind == "complex" else wide.tolist()
+        return max((abs(part) for part in parts if abs(part) < math.inf), default=0)
 
 
-def _extremes(values: Array) -> _Extremes:
+def _find_extremes(values: Array) -> _Extremes:
     data, mask = split_mask(values)
     if mask is not None:
         data = data[~mask]
     kind = dtypes.info(data.dtype).kind
-    picks: list[Any] = []
-    if data.size and kind != "text":
-        wide = dtypes.widen(data)
-        with np.errstate(invalid="ignore"):
-            if kind == "complex":
-                picks = _float_picks(wide.real) + _float_picks(wide.imag)
-            else:
-                picks = _float_picks(wide) if kind == "float" else [wide.argmin(), wide.argmax()]
-    return _Extremes(data[picks] if picks else data[:0], mask is not None)
+    if not data.size or kind == "text":
+        return _Extremes(data[:0], mask is not None)
+    wide = dtypes.widen(data)
+    with np.errstate(invalid="ignore"):
+        if kind == "complex":
+            positions = _find_widest_floats(wide.real) + _find_widest_floats(wide.imag)
+        elif kind == "float":
+            positions = _find_widest_floats(wide)
+        else:
+            positions = [wide.argmin(), wide.argmax()]
+    return _Extremes(data[positions], mask is not None)
 
 
-def _float_picks(wide: Array) -> list[Any]:
-    """Text is widest at an end of a class of values that share a sign and a notation."""
-    sizes, negative = np.abs(wide), np.signbit(wide)
-    top = sizes.argmax()
-    if sizes[top] < numbers.AUTO_SCIENTIFIC_FROM and wide.dtype.itemsize <= 4:
-        # As unsigned codes, sizes are in order, with the negatives last. Taking one away first
-        # wraps the zeros out of the way.
-        bits = wide.view(np.uint32)
-        below = bits - np.uint32(1)
-        return [top, bits.argmax(), wide.argmax(), below.argmin(), below.view(np.int32).argmin()]
-    picks = []
-    for side in (negative, ~negative):
-        for members in (
-            (sizes > 0) & (sizes < numbers.AUTO_SCIENTIFIC_FROM),
-            (sizes >= numbers.AUTO_SCIENTIFIC_FROM) & (sizes < np.inf),
-            sizes == 0,
-            sizes == np.inf,
-            sizes != sizes,
-        ):
-            if (positions := np.flatnonzero(members & side)).size:
-                chosen = sizes[positions]
-                picks += [positions[chosen.argmin()], positions[chosen.argmax()]]
-    return picks
+def _find_widest_floats(wide: Array) -> list[Any]:
+    """Return the positions of a few floats, one of which has the widest text.
+
+    Among values with the same sign and notation, the widest is the smallest or the largest.
+    """
+    magnitudes, is_negative = np.abs(wide), np.signbit(wide)
+    largest = magnitudes.argmax()
+    if magnitudes[largest] < numbers.AUTO_SCIENTIFIC_FROM and wide.dtype.itemsize <= 4:
+        # As unsigned codes, floats are ordered by magnitude, with the negative ones last.
+        # Subtracting 1 wraps the zeros to the far end, so argmin finds the smallest nonzero.
+        codes = wide.view(np.uint32)
+        lowered = codes - np.uint32(1)
+        smallest = [lowered.argmin(), lowered.view(np.int32).argmin()]
+        return [largest, codes.argmax(), wide.argmax(), *smallest]
+    notations = (
+        (magnitudes > 0) & (magnitudes < numbers.AUTO_SCIENTIFIC_FROM),
+        (magnitudes >= numbers.AUTO_SCIENTIFIC_FROM) & (magnitudes < np.inf),
+        magnitudes == 0,
+        magnitudes == np.inf,
+        np.isnan(magnitudes),
+    )
+    widest = []
+    for has_sign in (is_negative, ~is_negative):
+        for has_notation in notations:
+            if (positions := np.flatnonzero(has_notation & has_sign)).size:
+                group = magnitudes[positions]
+                widest += [positions[group.argmin()], positions[group.argmax()]]
+    return widest

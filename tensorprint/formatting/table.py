@@ -213,7 +213,7 @@ class _Body:
         skip: Any = self._skip if shown.skipped and 0 < split <= len(cols) else []
         fields: Any = None
         if not self._styled and flat.size >= _VECTORISED_FROM:
-            fields = table.cells.matrix(flat, ruling.width, ruling.separator)
+            fields = table.cells.format_in_bulk(flat, ruling.width, ruling.separator)
         if fields is None and not self._styled:
             pad = functools.partial(text.right_aligned, width=ruling.width)
             fields = [ruling.separator + cell for cell in map(pad, table.cells.texts(flat))]
@@ -264,7 +264,7 @@ class _Body:
         return (
             Span(cell, role, level if role in ("plain", "zero") else None)
             for cell, role, level in zip(
-                texts, roles, self._table.cells.shades(values), strict=True
+                texts, roles, self._table.cells.compute_shades(values), strict=True
             )
         )
 

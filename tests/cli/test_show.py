@@ -45,9 +45,8 @@ def test_flags_are_the_options(cli, flags, options):
 def test_help_has_a_flag_for_every_option(cli):
     status, text, _ = cli("show", "--help")
     assert status == 0
-    assert all(
-        f"--{name.replace('_', '-')}" in text for name in tp.TensorPrintConfig.__dataclass_fields__
-    )
+    options = tp.TensorPrintConfig.__dataclass_fields__.keys() - {"long_report"}  # It is diff's.
+    assert all(f"--{name.replace('_', '-')}" in text for name in options)
 
 
 def test_descriptor(cli):

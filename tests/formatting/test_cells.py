@@ -168,3 +168,17 @@ def test_examples(tensor, options, wanted):
 def test_narrow_complex_types_keep_both_parts():
     for name in {"complex32", "bcomplex32"} & set(dir(ml_dtypes)):
         assert cells(np.complex64([1 + 2j]).astype(getattr(ml_dtypes, name))) == ["1.000+2.000j"]
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.uint16, np.int32, np.int64, np.uint64])
+def test_integers_in_hex_are_their_stored_bytes(dtype, rng):
+    values = np.frombuffer(rng.bytes(300 * np.dtype(dtype).itemsize), dtype)
+    big_endian = values.astype(values.dtype.newbyteorder(">"))
+    stored = [f"0x{big_endian[n : n + 1].tobytes().hex()}" for n in range(values.size)]
+    assert cells(values, int_format="hex") == stored
+
+
+def test_hex_integers_leave_floats_and_bools_alone():
+    assert cells(np.array([-8, -1, 7], ml_dtypes.int4), int_format="hex") == ["0x8", "0xf", "0x7"]
+    assert cells([1.5], int_format="hex") == ["1.500"]
+    assert cells([True], int_format="hex") == ["True"]
