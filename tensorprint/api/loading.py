@@ -25,7 +25,7 @@ from tensorprint.formatting import text
 from tensorprint.formatting.window import read_at
 from tensorprint.sources.base import Source
 from tensorprint.sources.bits import Bits
-from tensorprint.sources.readers.files import Members, Refused
+from tensorprint.sources.readers.files import Archive, Refused
 from tensorprint.sources.readers.folders import contents_of
 from tensorprint.sources.readers.opening import RawOptions
 from tensorprint.sources.resolve import Backed, lasting_source
@@ -100,7 +100,7 @@ def _arguments(name: str, given: tuple[Any, ...]) -> tuple[int, ...]:
     return integers(name, given[0] if len(given) == 1 and isinstance(given[0], Iterable) else given)
 
 
-class Archive(Mapping[str, LoadedTensor]):
+class LoadedArchive(Mapping[str, LoadedTensor]):
     """The tensors of a file, by name."""
 
     _members: dict[str, Source] = {}  # noqa: RUF012 - On the class too, where trees look for it.
@@ -155,8 +155,8 @@ def load(
     bits = None if dtype is None else Bits.named(dtype)
     options = RawOptions(bits, shape, strides, integers("offset", [offset])[0], bool(dequantize))
     contents = contents_of(Path(path), options, strict=True)
-    if isinstance(contents, Members):
-        return Archive(Path(path), contents.sole_model or contents)
+    if isinstance(contents, Archive):
+        return LoadedArchive(Path(path), contents.sole_model or contents)
     return LoadedTensor(contents)
 
 

@@ -37,7 +37,7 @@ class PairedTree(NamedTuple):
     only_in_expected: tuple[str, ...] = ()
     unread: Mapping[str, str] = {}
     patterns: tuple[Pattern, ...] = ()
-    strays: Mapping[str, str] = {}
+    misplaced: Mapping[str, str] = {}
 
     @classmethod
     def of(
@@ -71,10 +71,10 @@ class PairedTree(NamedTuple):
         ignore: Sequence[str] = (),
     ) -> PairedTree:
         """Converters change types, so a tensor that was paired by value or quantised may have any."""
-        from tensorprint.comparison.by_value.checkpoints import paired_by_value
+        from tensorprint.comparison.by_value.checkpoints import pair_by_value
 
         by_name = pair(actual, expected, ignore)
-        paired, rules, patterns, strays = paired_by_value(actual, expected, by_name)
+        paired, rules, patterns, misplaced = pair_by_value(actual, expected, by_name)
         tensor_pairs = {
             path: pair_tensors(
                 *sides,
@@ -93,7 +93,7 @@ class PairedTree(NamedTuple):
             tuple(paired.only_in_expected),
             paired.unread,
             patterns,
-            strays,
+            misplaced,
         )
 
     def surely_passes(self) -> bool:
@@ -131,7 +131,7 @@ class PairedTree(NamedTuple):
             self.only_in_expected,
             self.unread,
             self.patterns,
-            self.strays,
+            self.misplaced,
         )
 
 

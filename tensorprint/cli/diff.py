@@ -24,7 +24,7 @@ from tensorprint.reports.comparison import trees
 from tensorprint.reports.comparison.failure import WIDTH, unread_clauses
 from tensorprint.reports.comparison.records import FLAGS, Leaf, Record
 from tensorprint.sources.bits import Bits
-from tensorprint.sources.readers.files import Contents, Members
+from tensorprint.sources.readers.files import Archive, Contents
 from tensorprint.sources.readers.folders import contents_of
 from tensorprint.sources.readers.unread import obstacles
 from tensorprint.sources.suffixes import STANDARD_INPUT
@@ -104,7 +104,7 @@ def run(args: argparse.Namespace) -> int:
     opened = (_opened(args), (args.actual, args.expected), args.rename, args.only, args.ignore)
     if args.trace:
         return _run_trace(args, chosen_members(*opened), compare_options, config)
-    if args.by_value and all(isinstance(side, Members) for side in opened[0]):
+    if args.by_value and all(isinstance(side, Archive) for side in opened[0]):
         actual, expected = chosen_members(*opened)
         prepared = PairedTree.by_value(actual, expected, compare_options)
     else:

@@ -11,7 +11,7 @@ from tensorprint.config import TensorPrintConfig
 from tensorprint.formatting.styles import folded
 from tensorprint.reports.comparison.failure import WIDTH, unread_clauses
 from tensorprint.reports.show.summaries import tensor_table
-from tensorprint.sources.readers.files import Members
+from tensorprint.sources.readers.files import Archive
 from tensorprint.sources.readers.folders import contents_of
 
 
@@ -29,7 +29,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     config = TensorPrintConfig(color=args.color, line_width=output.terminal_width())
     contents = contents_of(args.file, flags.raw_options(args), strict=True)
-    sources = contents.in_order() if isinstance(contents, Members) else {args.file.name: contents}
+    sources = contents.in_order() if isinstance(contents, Archive) else {args.file.name: contents}
     if args.stats:
         with output.progress_bar(sum(source.size for source in sources.values())):
             lines = summary_table(sources, config, sizes=True)

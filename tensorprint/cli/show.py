@@ -6,7 +6,7 @@ import argparse
 import sys
 from pathlib import Path
 
-from tensorprint.api.loading import Archive
+from tensorprint.api.loading import LoadedArchive
 from tensorprint.cli import flags, output
 from tensorprint.config import TensorPrintConfig
 from tensorprint.errors import BadValueError
@@ -99,4 +99,4 @@ def _chosen(args: argparse.Namespace) -> tuple[str, Source]:
             " ('tensorprint ls' lists them)"
         )
     name = next(iter(contents)) if args.name is None else args.name
-    return name, as_source(Archive(args.file, contents)[name])
+    return name, as_source(LoadedArchive(args.file, contents)[name])

@@ -9,7 +9,7 @@ from tensorprint.comparison.pairing import TreeMatch, pair
 from tensorprint.errors import BadValueError, did_you_mean
 from tensorprint.formatting import text
 from tensorprint.sources.base import Source
-from tensorprint.sources.readers.files import Contents, Members, Unopened
+from tensorprint.sources.readers.files import Archive, Contents, Unopened
 from tensorprint.sources.readers.folders import lone, unwrapped
 from tensorprint.sources.readers.unread import IGNORED
 from tensorprint.trees import fits
@@ -24,7 +24,7 @@ def pair_files(
 ) -> TreeMatch:
     """A lone tensor pairs with any name."""
     actual, expected = chosen_members(sides, labels, renames, globs, ignore)
-    if isinstance(actual, Members) and isinstance(expected, Members):
+    if isinstance(actual, Archive) and isinstance(expected, Archive):
         if not (actual or expected):
             raise BadValueError("neither side holds a tensor")
         if all(unwrapped(each) is each for each in (actual, expected)) or {
@@ -43,7 +43,7 @@ def chosen_members(
     ignore: Sequence[str] = (),
 ) -> list[Contents]:
     actual, expected = sides
-    if isinstance(actual, Members) and isinstance(expected, Members):
+    if isinstance(actual, Archive) and isinstance(expected, Archive):
         if actual.shards and actual.shards == expected.shards and labels[0] != labels[1]:
             raise BadValueError(
                 f"{labels[0]} and {labels[1]} are shards of one model, and each opens all of it"
@@ -59,15 +59,15 @@ def chosen_members(
             and not any(rule.partition("=")[0] in prefixes for rule in renames)
         ):
             actual, expected = actual.sole_model or actual, expected.sole_model or expected
-    if isinstance(actual, Members):
+    if isinstance(actual, Archive):
         actual = actual.holding(_renamed(actual, renames))
-    archives = [side for side in (actual, expected) if isinstance(side, Members)]
+    archives = [side for side in (actual, expected) if isinstance(side, Archive)]
     known = [name for side in archives for name in side]
     chosen = [
-        _without(_selected(side, globs), ignore) if isinstance(side, Members) else side
+        _without(_selected(side, globs), ignore) if isinstance(side, Archive) else side
         for side in (actual, expected)
     ]
-    for member in (each for s in chosen if isinstance(s, Members) for each in s.values()):
+    for member in (each for s in chosen if isinstance(s, Archive) for each in s.values()):
         if isinstance(member, Unopened):
             member.with_values()  # It says why that file does not open.
     for glob in globs:  # A misspelt one must not pass by comparing less.
@@ -77,12 +77,12 @@ def chosen_members(
 
 
 def _lone(label: object, contents: Contents) -> Source:
-    if isinstance(contents, Members) and len(contents) != 1:
+    if isinstance(contents, Archive) and len(contents) != 1:
         raise BadValueError(
             f"{label} gives {text.counted(len(contents), 'tensor')} and the other side one;"
             " pick one with --only NAME"
         )
-    return lone(contents) if isinstance(contents, Members) else contents
+    return lone(contents) if isinstance(contents, Archive) else contents
 
 
 def _renamed(named: dict[str, Source], rules: Sequence[str]) -> dict[str, Source]:
@@ -114,7 +114,7 @@ def _renamed(named: dict[str, Source], rules: Sequence[str]) -> dict[str, Source
     return named
 
 
-def _selected(members: Members, globs: Sequence[str]) -> Members:
+def _selected(members: Archive, globs: Sequence[str]) -> Archive:
     """Those that fit any of the globs, or all if there are none."""
 
     def may_hide_one(name: str) -> bool:
@@ -132,7 +132,7 @@ def _selected(members: Members, globs: Sequence[str]) -> Members:
     return chosen.in_order()
 
 
-def _without(members: Members, globs: Sequence[str]) -> Members:
+def _without(members: Archive, globs: Sequence[str]) -> Archive:
     ignored = [n for n in (*members, *members.unread) if any(fits(n, glob) for glob in globs)]
     account = dict.fromkeys(ignored, IGNORED)
     kept = members.holding({name: members[name] for name in members if name not in account})

@@ -19,8 +19,8 @@ from tensorprint.comparison.tolerance import ToleranceFormula
 from tensorprint.dtypes import Array
 from tensorprint.nditer import Region
 from tensorprint.sources import devices, map_reduce
-from tensorprint.sources.base import Job, Source
-from tensorprint.sources.devices import Device, DeviceBlock, first_true, position
+from tensorprint.sources.base import Device, Job, Source
+from tensorprint.sources.devices import DeviceBlock, first_true, position
 from tensorprint.summary.block_reduce import box_ends, counted
 from tensorprint.summary.grid import Grid
 from tensorprint.summary.moments import exact

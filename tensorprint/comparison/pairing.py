@@ -13,9 +13,10 @@ import numpy as np
 from tensorprint import trees
 from tensorprint.objects import attributes
 from tensorprint.sources.base import Source
-from tensorprint.sources.readers.files import Members
+from tensorprint.sources.readers.files import Archive
 from tensorprint.sources.readers.unread import IGNORED, NOT_TENSORS
 from tensorprint.sources.resolve import Backed, as_source, is_tensor, stacked
+from tensorprint.sources.views import split_fields
 
 _RENAMES_TRIED = 16  # The right one shares the longest ending with a name, or nearly.
 Branches: TypeAlias = Mapping[Any, Any] | None
@@ -64,7 +65,7 @@ def pair(actual: object, expected: object, ignore: Sequence[str] = ()) -> TreeMa
                 *(s._source if isinstance(s, Backed) else s for s in (left, right)),
             )
         ):
-            for name, why in side.unread.items() if isinstance(side, Source | Members) else ():
+            for name, why in side.unread.items() if isinstance(side, Source | Archive) else ():
                 path = trees.path((*keys, name))
                 # A harmless reason on one side must not hide a grave one on the other.
                 if not is_ignored(*keys, name) and paired.unread.get(path) in (None, NOT_TENSORS):
@@ -109,7 +110,7 @@ def _parts(left: Any, right: Any, *, is_root: bool) -> tuple[Branches, Branches]
     parts: tuple[Branches, Branches] = None, None
     if is_tensor(left) and is_tensor(right):
         if all(hasattr(type(side), "columns") or _has_fields(side) for side in (left, right)):
-            parts = as_source(left).fields(), as_source(right).fields()
+            parts = split_fields(as_source(left)), split_fields(as_source(right))
     elif type(left) is type(right) and not is_tensor(left):
         kind: Any = type(left)
         is_bare = kind.__eq__ is object.__eq__ and left is not right and not is_root

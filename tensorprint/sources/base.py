@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -12,9 +13,6 @@ from tensorprint import nditer
 from tensorprint.dtypes import Array, DType, info, native, native_dtype
 from tensorprint.errors import NoDataError
 from tensorprint.nditer import Region, Shape
-
-if TYPE_CHECKING:
-    from tensorprint.sources.devices import Device
 
 Partial = TypeVar("Partial")
 Job = Callable[[Region, Sequence[Array]], Partial]
@@ -53,6 +51,52 @@ class PrintedArray(np.ndarray[Any, np.dtype[Any]]):
 
     def __repr__(self) -> str:
         return repr(np.asarray(self))
+
+
+class Device:
+    """What an adapter gives for a tensor that lives off the host."""
+
+    xp: Any  # the namespace
+    place: Any  # the framework's own name for the device
+    has_float64: bool
+    keeps_subnormals: bool
+
+    def codes(self, region: Region) -> Any:
+        """That region's bits, as signed integers of the same width."""
+        raise NotImplementedError
+
+    def put(self, values: Array) -> Any:
+        raise NotImplementedError
+
+    def get(self, values: Any) -> Array:
+        raise NotImplementedError
+
+    def active(self) -> AbstractContextManager[object]:
+        """What all work on it is done within."""
+        raise NotImplementedError
+
+    def fetch(self, arrays: Sequence[Any]) -> list[Array]:
+        """With one wait. Floats come back as float64, and all else as int64."""
+        xp, bits = self.xp, 64 if self.has_float64 else 32
+        whole, real = (getattr(xp, f"{kind}{bits}") for kind in ("int", "float"))
+        are_real = [xp.isdtype(each.dtype, "real floating") for each in arrays]
+        flat = [xp.reshape(each, (-1,)) for each in arrays]
+        # All travel as int64, also where floats are short: an integer must keep all of its bits.
+        carried = [
+            xp.astype(xp.astype(each, real).view(whole) if is_real else each, xp.int64, copy=False)
+            for each, is_real in zip(flat, are_real, strict=True)
+        ]
+        parts = np.split(
+            self.get(xp.concat(carried)), np.cumsum([each.shape[0] for each in flat])[:-1]
+        )
+        return [
+            (
+                part.astype(f"i{bits // 8}").view(f"f{bits // 8}").astype(np.float64)
+                if is_real
+                else part.astype(np.int64)
+            ).reshape(each.shape)
+            for part, each, is_real in zip(parts, arrays, are_real, strict=True)
+        ]
 
 
 class Source:
@@ -111,17 +155,13 @@ class Source:
         """Of a sparse tensor: the ascending row-major positions that it stores, and their values."""
         return None
 
-    def part(self, region: Region) -> Source:
-        """A region with steps of 1, unread."""
-        from tensorprint.sources.views import Part
+    def native_slice(self, region: Region) -> Source | None:
+        """Return a region as the framework's own view, if it has one. See `views.slice_source`."""
+        return None
 
-        return Part(self, region)
-
-    def fields(self) -> Mapping[Hashable, Source] | None:
-        """Of records, or of a frame whose columns differ in type: a tensor for each field."""
-        from tensorprint.sources.views import Field
-
-        return {name: Field(self, name) for name in self.dtype.names} if self.dtype.names else None
+    def columns(self) -> Mapping[Hashable, Source] | None:
+        """Return a source for each column, if this is a data frame whose columns differ in type."""
+        return None
 
     def with_values(self, role: str = "the tensor") -> Source:
         """This source, ready for a pass over all of it."""
@@ -151,7 +191,7 @@ class Source:
         return self.size * self.dtype.itemsize
 
     @property
-    def grain(self) -> Shape | None:
+    def read_unit(self) -> Shape | None:
         """Reading less than a block of this shape costs as much as reading it all."""
         return self.chunks
 
@@ -191,9 +231,9 @@ class ArraySource(Source):
         values = native(nditer.part_of(self.array, region))
         return values if self.mask is None else masked(values, nditer.part_of(self.mask, region))
 
-    def part(self, region: Region) -> Source:
+    def native_slice(self, region: Region) -> Source | None:
         if self.mask is not None:
-            return super().part(region)
+            return None
         part = ArraySource(nditer.part_of(self.array, region))
         part.printing = self.printing
         return part

@@ -10,7 +10,6 @@ import functools
 import itertools
 import operator
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -18,57 +17,11 @@ import numpy as np
 from tensorprint import dtypes, nditer
 from tensorprint.dtypes import Array
 from tensorprint.nditer import Region, Shape
-from tensorprint.sources.base import Source
+from tensorprint.sources.base import Device, Source
 
 BLOCK_SIZE = 2**21  # elements: a dozen float64 temporaries of this size are 200 MB
 # A smaller tensor crosses whole in less time than its reductions take to launch.
 LEAST_BYTES = 2**14
-
-
-class Device:
-    """What an adapter gives for a tensor that lives off the host."""
-
-    xp: Any  # the namespace
-    place: Any  # the framework's own name for the device
-    has_float64: bool
-    keeps_subnormals: bool
-
-    def codes(self, region: Region) -> Any:
-        """That region's bits, as signed integers of the same width."""
-        raise NotImplementedError
-
-    def put(self, values: Array) -> Any:
-        raise NotImplementedError
-
-    def get(self, values: Any) -> Array:
-        raise NotImplementedError
-
-    def active(self) -> AbstractContextManager[object]:
-        """What all work on it is done within."""
-        raise NotImplementedError
-
-    def fetch(self, arrays: Sequence[Any]) -> list[Array]:
-        """With one wait. Floats come back as float64, and all else as int64."""
-        xp, bits = self.xp, 64 if self.has_float64 else 32
-        whole, real = (getattr(xp, f"{kind}{bits}") for kind in ("int", "float"))
-        are_real = [xp.isdtype(each.dtype, "real floating") for each in arrays]
-        flat = [xp.reshape(each, (-1,)) for each in arrays]
-        # All travel as int64, also where floats are short: an integer must keep all of its bits.
-        carried = [
-            xp.astype(xp.astype(each, real).view(whole) if is_real else each, xp.int64, copy=False)
-            for each, is_real in zip(flat, are_real, strict=True)
-        ]
-        parts = np.split(
-            self.get(xp.concat(carried)), np.cumsum([each.shape[0] for each in flat])[:-1]
-        )
-        return [
-            (
-                part.astype(f"i{bits // 8}").view(f"f{bits // 8}").astype(np.float64)
-                if is_real
-                else part.astype(np.int64)
-            ).reshape(each.shape)
-            for part, each, is_real in zip(parts, arrays, are_real, strict=True)
-        ]
 
 
 class DeviceBlock:

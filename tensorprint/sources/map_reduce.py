@@ -18,7 +18,16 @@ from tensorprint.dtypes import Array, info, widen
 from tensorprint.nditer import Region, Shape
 from tensorprint.scratch import scratch
 from tensorprint.sources import devices
-from tensorprint.sources.base import ArraySource, Job, Merge, Partial, Reduction, Source, split_mask
+from tensorprint.sources.base import (
+    ArraySource,
+    Device,
+    Job,
+    Merge,
+    Partial,
+    Reduction,
+    Source,
+    split_mask,
+)
 from tensorprint.sources.float_mode import in_standard_mode
 
 TASK_SIZE = 2**20  # 4-byte elements read at a time
@@ -47,7 +56,7 @@ def run(
     for source in sources:
         if (result := source.run_remotely(sources, job, merge)) is not None:
             return result
-    if regions is not None or sources[0].size <= TASK_SIZE or not any(s.grain for s in sources):
+    if regions is not None or sources[0].size <= TASK_SIZE or not any(s.read_unit for s in sources):
         return _run_here(sources, job, merge, regions, until)
     from tensorprint.sources import spool
 
@@ -232,7 +241,7 @@ def reduced(
 
 
 def on_device(
-    device: devices.Device,
+    device: Device,
     sources: Sequence[Source],
     reduction: Callable[[Region, list[devices.DeviceBlock]], Sequence[Any]],
     gather: Callable[[Region, Sequence[Array]], Partial | None],

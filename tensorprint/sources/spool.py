@@ -23,17 +23,19 @@ _MOST_REREADS = 2  # A copy costs one read of the source, and about as much agai
 
 def is_cut_across(source: Source, block: Shape) -> bool:
     """Whether reading it in such blocks would decompress each part over and over."""
-    if source.grain is None or dtypes.info(source.dtype).kind == "text":
+    if source.read_unit is None or dtypes.info(source.dtype).kind == "text":
         return False
-    sizes = zip(block, source.grain, source.shape, strict=True)
-    touched = math.prod(min(-(-wanted // grain) * grain, length) for wanted, grain, length in sizes)
+    sizes = zip(block, source.read_unit, source.shape, strict=True)
+    touched = math.prod(
+        min(-(-wanted // read_unit) * read_unit, length) for wanted, read_unit, length in sizes
+    )
     return touched > _MOST_REREADS * math.prod(block)
 
 
 @contextmanager
 def spooled(source: Source, limit: int) -> Iterator[Source]:
     """It is read once, in blocks of about `limit` elements that suit it."""
-    block = nditer.block_shape(source.shape, limit, [source.order], source.grain)
+    block = nditer.block_shape(source.shape, limit, [source.order], source.read_unit)
     order, places = source.order, {}
     with tempfile.TemporaryDirectory(prefix="tensorprint-") as folder:
         path = Path(folder, "spool")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -60,8 +60,8 @@ class Retyped(_View):
         self.unread = inner.unread
 
     @property
-    def grain(self) -> Shape | None:
-        return self._inner[0].grain
+    def read_unit(self) -> Shape | None:
+        return self._inner[0].read_unit
 
     def read(self, region: Region) -> Array:
         return dtypes.native(self._inner[0].read(region).view(self._as))
@@ -112,8 +112,8 @@ class Transposed(_View):
         self.chunks = inner.chunks and self._permuted(inner.chunks)
 
     @property
-    def grain(self) -> Shape | None:
-        return (grain := self._inner[0].grain) and self._permuted(grain)
+    def read_unit(self) -> Shape | None:
+        return (read_unit := self._inner[0].read_unit) and self._permuted(read_unit)
 
     def read(self, region: Region) -> Array:
         stored = tuple(region[self._axes.index(axis)] for axis in range(len(region)))
@@ -228,6 +228,18 @@ class Decoded(_Expanded):
             values = self._decode(np.ascontiguousarray(piece)).reshape(*shape[:-1], -1)
         last, lead = region[-1], region[-1].start % self._block[-1]
         return values[..., lead : lead + last.stop - last.start : last.step].view(self.dtype)
+
+
+def slice_source(source: Source, region: Region) -> Source:
+    """Return a region of `source` without reading it. The region's steps must be 1."""
+    return source.native_slice(region) or Part(source, region)
+
+
+def split_fields(source: Source) -> Mapping[Hashable, Source] | None:
+    """Return a source for each field of a structured array or column of a mixed data frame."""
+    if source.dtype.names:
+        return {name: Field(source, name) for name in source.dtype.names}
+    return source.columns()
 
 
 def unpacked(packed: Source, dtype: DType) -> Source:

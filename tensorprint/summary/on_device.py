@@ -11,8 +11,8 @@ import numpy as np
 from tensorprint import dtypes, nditer
 from tensorprint.nditer import Region
 from tensorprint.sources import devices
-from tensorprint.sources.base import Source
-from tensorprint.sources.devices import Device, DeviceBlock, first_true, position
+from tensorprint.sources.base import Device, Source
+from tensorprint.sources.devices import DeviceBlock, first_true, position
 from tensorprint.summary.moments import exact, summed
 from tensorprint.summary.statistics import PartialStats
 

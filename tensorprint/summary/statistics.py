@@ -13,7 +13,7 @@ from tensorprint.dtypes import Array
 from tensorprint.nditer import Region, Shape
 from tensorprint.scratch import scratch
 from tensorprint.sources import devices, map_reduce
-from tensorprint.sources.base import Job, Source, split_mask
+from tensorprint.sources.base import Device, Job, Source, split_mask
 from tensorprint.summary.moments import Effort, Moments, moments, nearest_float
 
 HISTOGRAM_BINS = 10
@@ -208,7 +208,7 @@ def settled(source: Source, found: PartialStats) -> PartialStats:
     return _statistics(source, "exact")
 
 
-def _on_device(device: devices.Device, source: Source, job: Job[PartialStats]) -> PartialStats:
+def _on_device(device: Device, source: Source, job: Job[PartialStats]) -> PartialStats:
     from tensorprint.summary.on_device import BlockFigures
 
     found = map_reduce.on_device(

@@ -15,6 +15,7 @@ from tensorprint.nditer import Index, Region, Shape
 from tensorprint.sources import map_reduce
 from tensorprint.sources.base import Source
 from tensorprint.sources.devices import first_true
+from tensorprint.sources.views import slice_source
 from tensorprint.summary.block_reduce import box_ends
 from tensorprint.summary.tensor_stats import TensorStats
 
@@ -177,7 +178,7 @@ def _constant_axes(source: Source) -> tuple[int, ...]:
         if _differs(np, (), [probe.take(0, axis), probe.take(-1, axis)])[0]:
             continue
         sides = [
-            source.part((*whole[:axis], cut, *whole[axis + 1 :]))
+            slice_source(source, (*whole[:axis], cut, *whole[axis + 1 :]))
             for cut in (slice(0, shape[axis] - 1), slice(1, shape[axis]))
         ]
         is_broadcast = source.strides and not source.strides[axis]

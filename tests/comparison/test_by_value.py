@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import tensorprint as tp
-from tensorprint.comparison.by_value import heads
+from tensorprint.comparison.by_value import leading_values
 
 LAYERS, ROLES = 6, ("q", "k", "v", "norm", "other_norm", "q_bias", "k_bias")
 
@@ -183,9 +183,9 @@ def test_the_heads_that_are_weighed_grow_as_the_tensors_do(monkeypatch, are_equa
         assert by_value(ours, theirs).ok
         return sum(counts)
 
-    counts, distances = [], heads.distances
-    monkeypatch.setattr(heads, "_MOST_SCANNED", 16)
+    counts, distances = [], leading_values.distances
+    monkeypatch.setattr(leading_values, "_MOST_SCANNED", 16)
     monkeypatch.setattr(
-        heads, "distances", lambda *both: counts.append(len(both[1])) or distances(*both)
+        leading_values, "distances", lambda *both: counts.append(len(both[1])) or distances(*both)
     )
     assert weighed(200) < 6 * weighed(50)

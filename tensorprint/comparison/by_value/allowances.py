@@ -9,7 +9,7 @@ import numpy as np
 
 from tensorprint import nditer
 from tensorprint.comparison.bounds import allowance, reach
-from tensorprint.comparison.by_value.aspects import Aspect
+from tensorprint.comparison.by_value.views import View
 from tensorprint.comparison.by_value.weights import Match, Part
 from tensorprint.dtypes import Array
 from tensorprint.nditer import Region
@@ -22,13 +22,13 @@ def allowances(
 ) -> dict[Match, list[Source | None]]:
     """Of both sides of each pair, as they lie in actual."""
     ours = _of_side(pairs, actual, expected)
-    turned = [Match(match.expected, match.actual, match.reading.undone()) for match in pairs]
+    turned = [Match(match.expected, match.actual, match.transform.undone()) for match in pairs]
     theirs = _of_side(turned, expected, actual)
     found = {}
     for match in pairs:
         other = theirs.get(match.expected)
         shape = match.actual.of(actual).shape
-        found[match] = [ours.get(match.actual), other and match.reading.of(other, shape)]
+        found[match] = [ours.get(match.actual), other and match.transform.of(other, shape)]
     return found
 
 
@@ -36,12 +36,12 @@ def _of_side(
     pairs: Sequence[Match], own: Mapping[str, Source], others: Mapping[str, Source]
 ) -> dict[Part, Source]:
     """A scale's block lies in the quantised tensor, so the original is brought to that layout."""
-    originals: dict[str, dict[Aspect, Source]] = defaultdict(dict)
-    for part, other, reading in (each for each in pairs if own[each.actual.name].rounding):
+    originals: dict[str, dict[View, Source]] = defaultdict(dict)
+    for part, other, transform in (each for each in pairs if own[each.actual.name].rounding):
         shape = part.of(own).shape
-        original = reading.of(other.of({other.name: reach(others[other.name])}), shape)
+        original = transform.of(other.of({other.name: reach(others[other.name])}), shape)
         if original.shape == shape:
-            originals[part.name][part.cut] = original
+            originals[part.name][part.view] = original
     found: dict[Part, Source] = {}
     for name, parts in originals.items():
         whole = next((each for each in parts.values() if each.shape == own[name].shape), None)
@@ -54,7 +54,7 @@ class _Fused(Source):
     """The magnitudes of a fused tensor's originals, which may share a scale. A part that has no
     original stands for its own."""
 
-    def __init__(self, fused: Source, parts: Mapping[Aspect, Source]) -> None:
+    def __init__(self, fused: Source, parts: Mapping[View, Source]) -> None:
         self._fused, self._parts = fused, parts
         self.shape, self.dtype = fused.shape, np.dtype(np.float64)
 

@@ -23,10 +23,12 @@ class ByValue(NamedTuple):
     # For the leaves whose dtypes need not agree: any default of their own.
     rules: dict[str, Rule | None]
     patterns: tuple[Pattern, ...] = ()
-    strays: Mapping[str, str] = {}  # tensors that break their pattern, and whose values they have
+    misplaced: Mapping[
+        str, str
+    ] = {}  # tensors that break their pattern, and whose values they have
 
 
-def paired_by_value(actual: object, expected: object, named: TreeMatch) -> ByValue:
+def pair_by_value(actual: object, expected: object, named: TreeMatch) -> ByValue:
     sides = [
         {
             path: as_source(leaf)
@@ -43,7 +45,7 @@ def paired_by_value(actual: object, expected: object, named: TreeMatch) -> ByVal
         {name: side[name] for name in names if name in side}
         for side, names in zip(sides, lonely, strict=True)
     )
-    found, patterns, strays = mapped(ours, theirs)
+    found, patterns, misplaced = mapped(ours, theirs)
     leaves, rules = dict(named.leaves), dict[str, Rule | None]()
     for path, both in named.leaves.items():
         sources = [as_source(each) for each in both if is_tensor(each)]
@@ -54,11 +56,11 @@ def paired_by_value(actual: object, expected: object, named: TreeMatch) -> ByVal
     allowed = allowances(found, ours, theirs)
     place = {name: nth for nth, name in enumerate(ours)}
     for match in sorted(
-        found, key=lambda match: (place[match.actual.name], (match.actual.cut.run or [0])[0])
+        found, key=lambda match: (place[match.actual.name], (match.actual.view.run or [0])[0])
     ):
         left = match.actual.of(ours)
-        right = match.reading.of(match.expected.of(theirs), left.shape)
-        path = match.actual.name + match.actual.cut.subscript()
+        right = match.transform.of(match.expected.of(theirs), left.shape)
+        path = match.actual.name + match.actual.view.subscript()
         leaves[path] = left, right
         rules[path] = own_rounding([left, right], allowed[match])
     left_over = (
@@ -74,7 +76,7 @@ def paired_by_value(actual: object, expected: object, named: TreeMatch) -> ByVal
         TreeMatch(leaves, next(left_over), next(left_over), named.unread),
         rules,
         tuple(patterns),
-        strays,
+        misplaced,
     )
 
 

@@ -13,10 +13,10 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Container, Hashable, Iterable, Mapping, Sequence
 from typing import TypeVar
 
-from tensorprint.comparison.by_value.aspects import WHOLE
 from tensorprint.comparison.by_value.namesakes import Names
 from tensorprint.comparison.by_value.spelling import layer_of, spelling
-from tensorprint.comparison.by_value.weights import Match, Part, Reading
+from tensorprint.comparison.by_value.views import WHOLE
+from tensorprint.comparison.by_value.weights import Match, Part, Transform
 from tensorprint.sources.base import Source
 
 _Item = TypeVar("_Item")
@@ -55,7 +55,7 @@ class NamedMap:
     def telling(self) -> list[Match]:
         return [match for match in self._pairs.values() if match.actual not in self._tied]
 
-    def pair(self, ours: Part, theirs: Part, reading: Reading) -> None:
+    def pair(self, ours: Part, theirs: Part, transform: Transform) -> None:
         """Whichever held `theirs` takes what `ours` had."""
         former = self._drop(ours)
         if former is None or former.expected != theirs:
@@ -63,7 +63,7 @@ class NamedMap:
                 lost = self._drop(rival)
                 if former is not None and lost is not None:
                     self._add(lost._replace(expected=former.expected))
-        self._add(Match(ours, theirs, reading))
+        self._add(Match(ours, theirs, transform))
 
     def _add(self, match: Match) -> None:
         self._pairs[match.actual] = match
@@ -84,7 +84,7 @@ class NamedMap:
         ours, theirs = _by_ending(self._actual), _by_ending(self._expected)
         for ending, name in ours.items() if ours.keys() == theirs.keys() else ():
             if match := self._pairs.get(Part(name)):
-                self.pair(Part(name), Part(theirs[ending]), match.reading)
+                self.pair(Part(name), Part(theirs[ending]), match.transform)
 
     def _keep_order(self) -> None:
         """However two families are numbered, they count the same way."""
@@ -94,7 +94,7 @@ class NamedMap:
             if len(theirs) == len(ours):
                 names = {name: match.expected.name for name, match in ours.items()}
                 for own, other in _in_order(list(ours), list(theirs), names).items():
-                    self.pair(ours[own].actual, theirs[other], ours[own].reading)
+                    self.pair(ours[own].actual, theirs[other], ours[own].transform)
 
     def _hold_families(self) -> None:
         """Of two families of one size, where half are paired, all are. A family is the tensors that
@@ -119,16 +119,16 @@ class NamedMap:
         is_chance = not votes[1:] and len({spelling(p.name).numbers for p in _ends(first)}) > 1
         if is_chance or not self.settled.isdisjoint(parts.values()):
             return
-        usual, count = Counter(match.reading for match in votes).most_common(1)[0]
+        usual, count = Counter(match.transform for match in votes).most_common(1)[0]
         roles = {
-            role: Counter(match.reading for match in group).most_common(1)[0]
+            role: Counter(match.transform for match in group).most_common(1)[0]
             for role, group in _grouped(votes, lambda each: layer_of(each.actual.name)[0]).items()
         }
         names = {match.actual.name: match.expected.name for match in votes}
         for own, other in _in_order(ours, theirs, names).items():
-            reading, agreeing = roles.get(layer_of(own)[0], (usual, 0))
-            reading = usual if agreeing < 2 and count > _USUAL * len(votes) else reading
-            self.pair(parts[own], first.expected._replace(name=other), reading)
+            transform, agreeing = roles.get(layer_of(own)[0], (usual, 0))
+            transform = usual if agreeing < 2 and count > _USUAL * len(votes) else transform
+            self.pair(parts[own], first.expected._replace(name=other), transform)
         self.settled.update(parts.values())
 
     def _follow_words(self) -> None:
@@ -136,7 +136,7 @@ class NamedMap:
         name alone is more like another proves nothing: `attention_norm` is `input_layernorm`."""
         sides = Names(self._actual), Names(self._expected)
         for side in (0, 1):
-            whole = [each for each in self.matches if _ends(each)[1 - side].cut == WHOLE]
+            whole = [each for each in self.matches if _ends(each)[1 - side].view == WHOLE]
             holders = {_ends(match)[1 - side].name: match for match in whole}
             words, own = sides[1 - side], sides[side]
             following = {
@@ -146,7 +146,7 @@ class NamedMap:
             }
             for match in _on_cycles(following):
                 ours, theirs = (following[match], match) if side else (match, following[match])
-                self.pair(ours.actual, theirs.expected, ours.reading)
+                self.pair(ours.actual, theirs.expected, ours.transform)
 
 
 def _by_ending(names: Collection[str]) -> dict[str, str]:
@@ -191,10 +191,10 @@ def _in_order(ours: list[str], theirs: list[str], found: Mapping[str, str]) -> d
 
 def _spelt_out(found: Sequence[Match], side: int) -> list[Match]:
     """The parts of `qkv` or `gate_up` on that side lie in that order, and numbered ones in theirs."""
-    cut = [match for match in found if _ends(match)[side].cut != WHOLE]
+    cut = [match for match in found if _ends(match)[side].view != WHOLE]
     fused = _grouped(cut, lambda match: _ends(match)[side].name)
     recut = [match for name, group in fused.items() for match in _recut(name, group, side)]
-    return [match for match in found if _ends(match)[side].cut == WHOLE] + recut
+    return [match for match in found if _ends(match)[side].view == WHOLE] + recut
 
 
 def _recut(name: str, group: list[Match], side: int) -> list[Match]:
@@ -212,9 +212,9 @@ def _recut(name: str, group: list[Match], side: int) -> list[Match]:
     recut, start = [], 0
     for match in sorted(group, key=places.__getitem__):
         ends = list(_ends(match))
-        run = range(start, start := start + len(ends[side].cut.run or ()))
-        ends[side] = Part(name, ends[side].cut._replace(run=run))
-        recut.append(Match(ends[0], ends[1], match.reading))
+        run = range(start, start := start + len(ends[side].view.run or ()))
+        ends[side] = Part(name, ends[side].view._replace(run=run))
+        recut.append(Match(ends[0], ends[1], match.transform))
     return recut
 
 
@@ -225,7 +225,7 @@ def _ends(match: Match) -> tuple[Part, Part]:
 def _kind(part: Part, tensors: Mapping[str, Source], fixed: int = 0) -> Hashable:
     """The same for a family's members, if the last `fixed` of their numbers are the same too."""
     family, numbers, *_ = spelling(part.name)
-    return family, numbers[len(numbers) - fixed :], tensors[part.name].shape, part.cut
+    return family, numbers[len(numbers) - fixed :], tensors[part.name].shape, part.view
 
 
 def _families(tensors: Mapping[str, Source], fixed: int) -> dict[str, list[str]]:

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensorprint.comparison.by_value.aspects import WHOLE, Aspect
 from tensorprint.comparison.by_value.meaning import NamedMap
 from tensorprint.comparison.by_value.spelling import layer_of
-from tensorprint.comparison.by_value.weights import Match, Part, Reading, matches
+from tensorprint.comparison.by_value.views import WHOLE, View
+from tensorprint.comparison.by_value.weights import Match, Part, Transform, matches
 from tensorprint.sources.base import Source
 
 
@@ -20,9 +20,9 @@ class Pattern(NamedTuple):
 
     actual: Part
     expected: Part
-    reading: Reading
+    transform: Transform
     shift: int  # of the layer's number in expected
-    members: int = 0
+    tensor_count: int = 0
 
 
 def mapped(
@@ -40,7 +40,7 @@ def mapped(
         if named.has(match.actual):
             named.pair(*match)
     pairs: dict[Part, Match] = {}
-    cuts: dict[str, list[Aspect]] = defaultdict(list)
+    cuts: dict[str, list[View]] = defaultdict(list)
     for match in (*held, *named.matches):
         name, cut = match.actual
         if not any(cut.overlaps(other, actual[name].shape) for other in cuts[name]):
@@ -53,18 +53,18 @@ def mapped(
         if holders[match.expected] > 1:
             holders[match.expected] -= 1
             del pairs[match.actual]
-    strays = {
+    misplaced = {
         m.actual.name: m.expected.name
         for m in found
         if m.actual not in tied
         and (m.actual not in pairs or pairs[m.actual].expected != m.expected)
     }
     rules = Counter(map(_pattern, pairs.values()))
-    singles = {_pattern(m): Pattern(m.actual, m.expected, m.reading, 0) for m in pairs.values()}
+    singles = {_pattern(m): Pattern(m.actual, m.expected, m.transform, 0) for m in pairs.values()}
     return (
         list(pairs.values()),
-        [(rule if n > 1 else singles[rule])._replace(members=n) for rule, n in rules.items()],
-        strays,
+        [(rule if n > 1 else singles[rule])._replace(tensor_count=n) for rule, n in rules.items()],
+        misplaced,
     )
 
 
@@ -103,11 +103,11 @@ def _shift_of_all(family: list[Match]) -> int | None:
 def _pattern(match: Match) -> Pattern:
     (ours, number), (theirs, other) = layer_of(match.actual.name), layer_of(match.expected.name)
     if number is None or other is None:
-        return Pattern(match.actual._replace(name=ours), match.expected, match.reading, 0)
+        return Pattern(match.actual._replace(name=ours), match.expected, match.transform, 0)
     return Pattern(
         match.actual._replace(name=ours),
         match.expected._replace(name=theirs),
-        match.reading,
+        match.transform,
         other - number,
     )
 
@@ -115,12 +115,12 @@ def _pattern(match: Match) -> Pattern:
 def _applied(pattern: Pattern, name: str) -> Match:
     number = (layer_of(name)[1] or 0) + pattern.shift
     theirs = pattern.expected._replace(name=pattern.expected.name.replace("*", str(number), 1))
-    return Match(pattern.actual._replace(name=name), theirs, pattern.reading)
+    return Match(pattern.actual._replace(name=name), theirs, pattern.transform)
 
 
 def is_covered(parts: Iterable[Part], source: Source) -> bool:
     """Whether they leave no element of the tensor out."""
-    cuts = [part.cut for part in parts]
+    cuts = [part.view for part in parts]
     taken = np.concatenate(
         [cut.indices(source.shape) for cut in cuts if cut.run is not None] or [np.zeros(0)]
     )

@@ -12,20 +12,27 @@ from typing import NamedTuple
 import numpy as np
 
 from tensorprint import nditer, trees
-from tensorprint.comparison.by_value.aspects import WHOLE, Aspect, reorderings
-from tensorprint.comparison.by_value.heads import LIKENESSES, NEAR, Heads, Twins, distances, head_of
+from tensorprint.comparison.by_value.leading_values import (
+    LIKENESSES,
+    NEAR,
+    Heads,
+    Twins,
+    distances,
+    head_of,
+)
 from tensorprint.comparison.by_value.spelling import spelling
+from tensorprint.comparison.by_value.views import WHOLE, View, axis_permutations
 from tensorprint.dtypes import Array
 from tensorprint.nditer import Shape
 from tensorprint.sources.base import Source
-from tensorprint.sources.views import Reshaped, Transposed
+from tensorprint.sources.views import Reshaped, Transposed, slice_source
 from tensorprint.summary.downsample import drawable
 
 _MOST_ROWS, _ROW_HEAD = 1024, 16  # that an order of rows is told by
 _MOST_PERMUTED = 4  # axes
 
 
-class Reading(NamedTuple):
+class Transform(NamedTuple):
     """How to read a tensor of expected so that it lies as one of actual does."""
 
     order: tuple[int, ...] | None = None
@@ -46,9 +53,9 @@ class Reading(NamedTuple):
             else source
         )
 
-    def undone(self) -> Reading:
+    def undone(self) -> Transform:
         """How to read the tensor of actual so that it lies as that of expected does."""
-        return Reading(
+        return Transform(
             self.order and tuple(np.argsort(self.order).tolist()),
             self.rows and (self.rows[0], self.rows[2], self.rows[1]),
             self.is_reshaped,
@@ -59,20 +66,20 @@ class Part(NamedTuple):
     """A tensor by its name, or a run along one of its axes."""
 
     name: str
-    cut: Aspect = WHOLE
+    view: View = WHOLE
 
     def of(self, tensors: Mapping[str, Source]) -> Source:
-        source, (axis, run, *_) = tensors[self.name], self.cut
+        source, (axis, run, *_) = tensors[self.name], self.view
         if run is None or axis >= len(source.shape) or run.stop > source.shape[axis]:
             return source
         whole = nditer.whole(source.shape)
-        return source.part((*whole[:axis], slice(run.start, run.stop), *whole[axis + 1 :]))
+        return slice_source(source, (*whole[:axis], slice(run.start, run.stop), *whole[axis + 1 :]))
 
 
 class Match(NamedTuple):
     actual: Part
     expected: Part
-    reading: Reading = Reading()
+    transform: Transform = Transform()
 
 
 def matches(
@@ -109,8 +116,8 @@ def _biases(
     )
     fused = defaultdict(list)
     for part, other in found:
-        if part.cut.run is not None and len(own[part.name].shape) > 1:
-            fused[part.name].append((part.cut.run, their_biases.get(_module(other), "")))
+        if part.view.run is not None and len(own[part.name].shape) > 1:
+            fused[part.name].append((part.view.run, their_biases.get(_module(other), "")))
     for name, parts in fused.items():
         bias = our_biases.pop(_module(name), "")
         lengths = {other: len(run) for run, other in parts}
@@ -120,7 +127,7 @@ def _biases(
             and len(lengths) == len(parts)
             and all(other and others[other].shape == (n,) for other, n in lengths.items())
         ):
-            yield from ((Part(bias, Aspect(0, run)), other) for run, other in parts)
+            yield from ((Part(bias, View(0, run)), other) for run, other in parts)
 
 
 def _module(name: str) -> str:
@@ -138,13 +145,13 @@ def _searched(
     matched, taken = {m.actual.name for m in found}, {m.expected.name for m in found}
     for name in [name for name in ours.tensors if name not in matched]:
         parts = _fused(name, ours.tensors[name], theirs, taken)
-        found += [Match(part, Part(other), reading) for part, other, reading in parts]
+        found += [Match(part, Part(other), transform) for part, other, transform in parts]
     for name in [name for name in theirs.tensors if name not in taken]:
         parts = _fused(name, theirs.tensors[name], ours, matched)
-        found += [Match(Part(other), part, reading) for part, other, reading in parts]
+        found += [Match(Part(other), part, transform) for part, other, transform in parts]
     tied = {match.actual for match in found if match.expected.name in theirs.with_twins}
     tied |= {
-        m.actual for m in found if m.expected.cut != WHOLE and m.actual.name in ours.with_twins
+        m.actual for m in found if m.expected.view != WHOLE and m.actual.name in ours.with_twins
     }
     return found, tied
 
@@ -164,29 +171,29 @@ def _wholes(ours: Heads, theirs: Heads) -> list[Match]:
                 given[name] = other
                 taken.add(other)
     return [
-        Match(Part(name), Part(given.get(name, twins.names[0])), reading)
-        for name, (twins, reading) in wanted.items()
+        Match(Part(name), Part(given.get(name, twins.names[0])), transform)
+        for name, (twins, transform) in wanted.items()
     ]
 
 
-def _like(source: Source, head: Array, theirs: Heads) -> tuple[Twins, Reading] | None:
+def _like(source: Source, head: Array, theirs: Heads) -> tuple[Twins, Transform] | None:
     def nearest(seen: Array, shape: Shape) -> list[Twins]:
         return theirs.nearest(seen, shape, None, lambda twins: twins.shape == shape)
 
     if found := nearest(head, source.shape):
-        return found[0], Reading()
-    for aspect in reorderings(source.shape) if len(source.shape) <= _MOST_PERMUTED else ():
+        return found[0], Transform()
+    for aspect in axis_permutations(source.shape) if len(source.shape) <= _MOST_PERMUTED else ():
         assert aspect.order is not None
         turned = Transposed(source, aspect.order)
         if turned.shape in theirs.shapes and (found := nearest(head_of(turned), turned.shape)):
-            return found[0], Reading(aspect.order).undone()
+            return found[0], Transform(aspect.order).undone()
     found = theirs.nearest(head, source.shape, None, lambda _: True)
-    return (found[0], Reading(is_reshaped=True)) if found else None
+    return (found[0], Transform(is_reshaped=True)) if found else None
 
 
 def _fused(
     name: str, source: Source, others: Heads, taken: set[str]
-) -> list[tuple[Part, str, Reading]]:
+) -> list[tuple[Part, str, Transform]]:
     """The tensors that lie side by side in this one, if they fill it. They are then `taken`."""
     rank = len(source.shape)
     for axis, is_turned in (
@@ -196,16 +203,16 @@ def _fused(
     ):
         parts, start, length = dict[str, Part](), 0, source.shape[axis]
         while start < length:
-            rest = Part(name, Aspect(axis, range(start, length))).of({name: source})
+            rest = Part(name, View(axis, range(start, length))).of({name: source})
             rest, along = (Transposed(rest, (1, 0)), 1 - axis) if is_turned else (rest, axis)
             if (other := _first_in(name, rest, along, others, taken, parts)) is None:
                 break
             run = range(start, start := start + others.tensors[other].shape[along])
-            parts[other] = Part(name, Aspect(axis, run))
+            parts[other] = Part(name, View(axis, run))
         else:
             taken.update(parts)
-            reading = Reading((1, 0) if is_turned else None)
-            return [(part, other, reading) for other, part in parts.items()]
+            transform = Transform((1, 0) if is_turned else None)
+            return [(part, other, transform) for other, part in parts.items()]
     return []
 
 
@@ -226,7 +233,7 @@ def _first_in(
 def _with_rows(match: Match, actual: Mapping[str, Source], expected: Mapping[str, Source]) -> Match:
     """Rotary embeddings pair either neighbours or halves, so converters reorder the rows of each head."""
     ours, theirs = match.actual.of(actual), match.expected.of(expected)
-    if match.reading != Reading() or len(ours.shape) not in (1, 2) or ours.shape[0] < 4:
+    if match.transform != Transform() or len(ours.shape) not in (1, 2) or ours.shape[0] < 4:
         return match
     length = ours.shape[0]
 
@@ -244,5 +251,5 @@ def _with_rows(match: Match, actual: Mapping[str, Source], expected: Mapping[str
     for width in (n for n in range(4, len(left) + 1, 2) if length % n == 0):
         for split in ((2, width // 2), (width // 2, 2)):
             if distance(left[:width], right[:width].reshape(*split, -1).swapaxes(0, 1)) < NEAR:
-                return match._replace(reading=Reading(rows=(length // width, *split)))
+                return match._replace(transform=Transform(rows=(length // width, *split)))
     return match

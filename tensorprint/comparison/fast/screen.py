@@ -23,7 +23,7 @@ from tensorprint.dtypes import Array, DType
 from tensorprint.nditer import Region
 from tensorprint.scratch import scratch
 from tensorprint.sources import devices, map_reduce
-from tensorprint.sources.base import ArraySource
+from tensorprint.sources.base import ArraySource, Device
 
 _MARGIN = 1 - 2.0**-20  # Covers the few roundings of working in float32.
 _NEGLIGIBLE = 1e-30  # A smaller tolerance would lose the margin to underflow, so it counts as 0.
@@ -81,7 +81,7 @@ def surely_passes(tensor_pair: TensorPair) -> bool:
 
 
 def _clears_on_device(
-    device: devices.Device, judge: Comparator, region: Region, blocks: list[devices.DeviceBlock]
+    device: Device, judge: Comparator, region: Region, blocks: list[devices.DeviceBlock]
 ) -> list[Any]:
     xp, (left, right) = device.xp, blocks
     if judge.sure is None or (

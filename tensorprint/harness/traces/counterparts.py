@@ -7,7 +7,7 @@ import functools
 import itertools
 from collections.abc import Iterator, Mapping
 
-from tensorprint.comparison.by_value.aspects import WHOLE, Aspect, pieces
+from tensorprint.comparison.by_value.views import WHOLE, View, fused_slices
 from tensorprint.harness.traces.graph import Activation
 from tensorprint.harness.traces.matching import Matching
 from tensorprint.harness.traces.search import UNRELATED, Link, align
@@ -153,7 +153,7 @@ class Counterparts:
         if sum(widths) != ours.shape[-1] or any(width % 1 for width in widths):
             return []
         ends = itertools.pairwise(itertools.accumulate(map(int, widths), initial=0))
-        views = (Aspect(len(ours.shape) - 1, range(*end)) for end in ends)
+        views = (View(len(ours.shape) - 1, range(*end)) for end in ends)
         return [align(ours, other, view) for other, view in zip(parts, views, strict=True)]
 
     def _by_role(self, ours: Activation) -> Iterator[Link]:
@@ -218,12 +218,12 @@ class Counterparts:
             and 2 * rival.difference.overall < link.difference.overall
         )
 
-    def _free_parts(self, other: Activation, size: int) -> list[Aspect]:
+    def _free_parts(self, other: Activation, size: int) -> list[View]:
         """Its parts of that size that nothing has matched."""
         claims = self._matching.claims.get(other, [])
         if other.size == size:  # The steps of a loop may have matched it piece by piece.
             return [] if any(claim.run is None for claim in claims) else [WHOLE]
-        parts = pieces(other.shape, size)
+        parts = fused_slices(other.shape, size)
         return [
             part for part in parts if not any(part.overlaps(claim, other.shape) for claim in claims)
         ]

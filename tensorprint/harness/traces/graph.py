@@ -11,7 +11,7 @@ from collections.abc import Hashable, Iterable
 import numpy as np
 
 from tensorprint import dtypes, nditer
-from tensorprint.comparison.by_value.aspects import WHOLE, Aspect, sampled_positions
+from tensorprint.comparison.by_value.views import WHOLE, View, sample_indices
 from tensorprint.dtypes import Array
 from tensorprint.harness.traces.trace import Trace
 from tensorprint.sources.base import Source
@@ -32,7 +32,7 @@ class Activation:
         self.maker: int | None = None  # that step, or the one whose own code passes it on
         self.users: list[int] = []
         self.returners: list[int] = []  # the steps whose output it is, from the innermost
-        self._samples: dict[Aspect, Array] = {}
+        self._samples: dict[View, Array] = {}
         distinct = np.unique(self.sample(WHOLE)).size
         self.is_trivial = self.format is None or distinct < min(_FEWEST_DISTINCT, self.size)
 
@@ -45,10 +45,10 @@ class Activation:
             else np.where(self.padding, np.zeros((), values.dtype), values)
         )
 
-    def sample(self, view: Aspect) -> Array:
+    def sample(self, view: View) -> Array:
         """Square roots, so that a few massive values do not make all tensors look alike."""
         if view not in self._samples:
-            values = to_real(self.array.reshape(-1)[sampled_positions(self.shape, view, SAMPLE)])
+            values = to_real(self.array.reshape(-1)[sample_indices(self.shape, view, SAMPLE)])
             values = np.where(np.isfinite(values), values, 0)
             self._samples[view] = np.sign(values) * np.sqrt(np.abs(values))
         return self._samples[view]
@@ -56,7 +56,7 @@ class Activation:
     @functools.cached_property
     def grid_epsilon(self) -> float:
         """Of a 16-bit type that all its values fit, as when it was dumped as float32; else 0."""
-        values = to_real(self.array.reshape(-1)[sampled_positions(self.shape, WHOLE, SAMPLE)])
+        values = to_real(self.array.reshape(-1)[sample_indices(self.shape, WHOLE, SAMPLE)])
         if self.is_trivial or self.size < SAMPLE // 4 or (values == np.rint(values)).all():
             return 0
         narrow = (dtypes.FLOAT_FORMATS[name] for name in ("bfloat16", "float16"))

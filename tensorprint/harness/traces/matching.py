@@ -7,7 +7,7 @@ from collections import defaultdict
 
 import numpy as np
 
-from tensorprint.comparison.by_value.aspects import Aspect
+from tensorprint.comparison.by_value.views import View
 from tensorprint.dtypes import Array
 from tensorprint.harness.traces.difference import USUAL, Difference
 from tensorprint.harness.traces.graph import Activation, Graph
@@ -24,7 +24,7 @@ class Matching:
         self.tolerance, self._finder = Tolerance(actual, expected, noise), Finder(expected)
         self.matches: dict[Activation, list[Link]] = {}  # a fused one has a link for each part
         self.near: dict[Activation, list[Link]] = {}  # the likeliest links of the others
-        self.claims: dict[Activation, list[Aspect]] = defaultdict(
+        self.claims: dict[Activation, list[View]] = defaultdict(
             list
         )  # the expected parts that matched
         self.reached: dict[Activation, int] = {}  # how far the expected run had matched by then

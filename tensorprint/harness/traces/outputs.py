@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tensorprint.comparison.by_value.aspects import Aspect
+from tensorprint.comparison.by_value.views import View
 from tensorprint.harness.traces.difference import measure
 from tensorprint.harness.traces.graph import Activation, Graph, to_real
 from tensorprint.harness.traces.matching import Matching
@@ -144,13 +144,13 @@ def _as_stored(graph: Graph, name: str) -> Activation:
 
 def _as_they_lie(ours: Activation, theirs: Activation) -> Link | None:
     """Axes of length 1 move no element. A port may keep the last token alone."""
-    views = [Aspect()]
+    views = [View()]
     if len(theirs.shape) > 1:
         axis = len(theirs.shape) - 2
-        views.append(Aspect(axis, range(theirs.shape[axis] - 1, theirs.shape[axis])))
+        views.append(View(axis, range(theirs.shape[axis] - 1, theirs.shape[axis])))
     lengths = [n for n in ours.shape if n != 1]
     fitting = (
-        view for view in views if [n for n in view.shape_of(theirs.shape) if n != 1] == lengths
+        view for view in views if [n for n in view.result_shape(theirs.shape) if n != 1] == lengths
     )
     return next((Link(ours, theirs, expected_view=view) for view in fitting), None)
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tensorprint.comparison.by_value.aspects import WHOLE, Aspect, pieces, reorderings
+from tensorprint.comparison.by_value.views import WHOLE, View, axis_permutations, fused_slices
 from tensorprint.dtypes import Array
 from tensorprint.harness.traces.difference import Difference, measure
 from tensorprint.harness.traces.graph import SAMPLE, Activation, Graph, to_real
@@ -28,20 +28,20 @@ class Link:
 
     actual: Activation
     expected: Activation
-    actual_view: Aspect = WHOLE
-    expected_view: Aspect = WHOLE
+    actual_view: View = WHOLE
+    expected_view: View = WHOLE
     distance: float = math.inf  # of their samples
 
     @property
     def size(self) -> int:
-        return math.prod(self.actual_view.shape_of(self.actual.shape))
+        return math.prod(self.actual_view.result_shape(self.actual.shape))
 
     def arrays(self) -> tuple[Array, Array]:
         """In the shape of actual, or of its part."""
         order = self.actual_view.order
-        own = self.actual_view._replace(order=None).of(self.actual.array)
-        theirs = self.expected_view.of(self.expected.array).reshape(
-            self.actual_view.shape_of(self.actual.shape)
+        own = self.actual_view._replace(order=None).apply(self.actual.array)
+        theirs = self.expected_view.apply(self.expected.array).reshape(
+            self.actual_view.result_shape(self.actual.shape)
         )
         return own, theirs if order is None else theirs.transpose(np.argsort(order))
 
@@ -65,7 +65,7 @@ class Finder:
         self._by_size: dict[int, list[Activation]] = defaultdict(list)
         for activation in expected.activations:
             self._by_size[activation.size].append(activation)
-        self._tables: dict[tuple[int, bool], tuple[list[tuple[Activation, Aspect]], Array]] = {}
+        self._tables: dict[tuple[int, bool], tuple[list[tuple[Activation, View]], Array]] = {}
 
     def find_namesake(self, ours: Activation) -> list[Link]:
         namesakes = [x for x in self._expected.named(ours.names) if x.size == ours.size][:1]
@@ -80,20 +80,20 @@ class Finder:
         return self._nearest(ours, [WHOLE], is_reordered=False)
 
     def find_reordered(self, ours: Activation) -> list[Link]:
-        links = self._nearest(ours, reorderings(ours.shape), is_reordered=False)
+        links = self._nearest(ours, axis_permutations(ours.shape), is_reordered=False)
         links += self._nearest(ours, [WHOLE], is_reordered=True)
         return sorted(links, key=lambda link: link.distance)[:_TRIED]
 
     def find_fused(self, ours: Activation, last: int, interleaved: bool) -> list[Link]:
         """With one side a part of the other, for each part that has a near one."""
-        links: dict[Aspect, Link] = {}
+        links: dict[View, Link] = {}
         reach = _WINDOW // 3 if interleaved else _WINDOW
         for other in self._expected.activations[max(last - reach, 0) : last + reach]:
             large, small = (ours, other) if ours.size > other.size else (other, ours)
-            parts = pieces(large.shape, small.size, interleaved=interleaved)
+            parts = fused_slices(large.shape, small.size, interleaved=interleaved)
             if small.is_trivial or small.size < SAMPLE // 4 or not parts:
                 continue
-            orders = (WHOLE, *reorderings(small.shape))
+            orders = (WHOLE, *axis_permutations(small.shape))
             for i, j in np.argwhere(
                 _distances(_samples(large, parts), _samples(small, orders)) < _NEAR
             ):
@@ -105,14 +105,14 @@ class Finder:
         return sorted(links.values(), key=lambda link: link.distance)
 
     def _nearest(
-        self, ours: Activation, views: Sequence[Aspect], *, is_reordered: bool
+        self, ours: Activation, views: Sequence[View], *, is_reordered: bool
     ) -> list[Link]:
         if (key := (ours.size, is_reordered)) not in self._tables:
             others = self._by_size[ours.size]
             entries = [
                 (x, view)
                 for x in others
-                for view in (reorderings(x.shape) if is_reordered else [WHOLE])
+                for view in (axis_permutations(x.shape) if is_reordered else [WHOLE])
             ]
             self._tables[key] = entries, np.array([x.sample(view) for x, view in entries])
         entries, table = self._tables[key]
@@ -131,23 +131,24 @@ class Finder:
 
 
 def align(
-    ours: Activation, other: Activation, part: Aspect = WHOLE, other_part: Aspect = WHOLE
+    ours: Activation, other: Activation, part: View = WHOLE, other_part: View = WHOLE
 ) -> Link:
     """Two parts of one size, in the order of axes that suits them best; as they lie if none does."""
     ways = [(part, other_part)]
     ways += [
-        (part._replace(order=v.order), other_part) for v in reorderings(part.shape_of(ours.shape))
+        (part._replace(order=v.order), other_part)
+        for v in axis_permutations(part.result_shape(ours.shape))
     ]
     ways += [
         (part, other_part._replace(order=v.order))
-        for v in reorderings(other_part.shape_of(other.shape))
+        for v in axis_permutations(other_part.result_shape(other.shape))
     ]
     links = [Link(ours, other, a, b, _unlikeness(ours.sample(a), other.sample(b))) for a, b in ways]
     best = min(links, key=lambda link: link.distance)
     return best if best.distance < UNRELATED else links[0]
 
 
-def _samples(activation: Activation, views: Iterable[Aspect]) -> Array:
+def _samples(activation: Activation, views: Iterable[View]) -> Array:
     return np.array([activation.sample(view) for view in views])
 
 

@@ -24,7 +24,7 @@ from tensorprint.formatting import text
 from tensorprint.reports.harness.traces import nonfinite_origin
 from tensorprint.reports.show.objects import Remarked
 from tensorprint.sources.base import ArraySource, Source
-from tensorprint.sources.readers.files import Members, reading
+from tensorprint.sources.readers.files import Archive, reading
 from tensorprint.sources.readers.stored import FileStore, StoredSource
 from tensorprint.sources.readers.unread import obstacles
 from tensorprint.sources.resolve import as_source, is_tensor
@@ -81,8 +81,8 @@ class Trace(Mapping[str, Any], Remarked):
         if isinstance(tensors, Trace):
             return tensors
         trace, members = cls(), getattr(tensors, "_members", tensors)
-        members = members.in_order() if isinstance(members, Members) else members
-        if isinstance(members, Members) and (unread := obstacles(members.unread)):
+        members = members.in_order() if isinstance(members, Archive) else members
+        if isinstance(members, Archive) and (unread := obstacles(members.unread)):
             raise BadFileError(
                 f"{unread[0]!r} may hold a step, and cannot be read ({members.unread[unread[0]]}); to do"
                 " without it, pass --ignore, or in Python a dict of the other tensors"
@@ -92,7 +92,7 @@ class Trace(Mapping[str, Any], Remarked):
             name: as_source(leaf).with_values(name) for name, leaf in leaves if is_tensor(leaf)
         }
         trace._steps = [Step(name, outputs=[name]) for name in trace._members]
-        if isinstance(members, Members) and members.run is not None:
+        if isinstance(members, Archive) and members.run is not None:
             with reading("the trace"):
                 if members.run["version"] != TRACE_VERSION:
                     raise BadFileError(

@@ -29,7 +29,7 @@ class Tree(NamedTuple):
     only_in_expected: tuple[str, ...] = ()
     unread: Mapping[str, str] = {}
     patterns: tuple[Pattern, ...] = ()  # by which leaves were paired, if not by name
-    strays: Mapping[str, str] = {}  # leaves that break their pattern, and whose values they have
+    misplaced: Mapping[str, str] = {}  # leaves that break their pattern, and whose values they have
 
     @property
     def ok(self) -> bool:

@@ -141,11 +141,12 @@ def _map(tree: Tree, width: int) -> list[Line]:
         ways += [f"rows permuted as {text.unbroken(f'reshape{rows}.swapaxes(1, 2)')}"] * bool(rows)
         ways += [f"numbered {abs(shift)} {'higher' if shift > 0 else 'lower'}"] * bool(shift)
         names = (
-            text.escaped(part.name) + text.unbroken(part.cut.subscript()) for part in (ours, theirs)
+            text.escaped(part.name) + text.unbroken(part.view.subscript())
+            for part in (ours, theirs)
         )
         return ", ".join([" = ".join(names), *ways])
 
-    shown = sorted(tree.patterns, key=lambda each: -each.members)[:_MOST_ROWS]
+    shown = sorted(tree.patterns, key=lambda each: -each.tensor_count)[:_MOST_ROWS]
     lines = [
         [Span("  "), *line]
         for each in tree.patterns
@@ -157,7 +158,7 @@ def _map(tree: Tree, width: int) -> list[Line]:
     )
     failing = [
         (ours, theirs)
-        for ours, theirs in tree.strays.items()
+        for ours, theirs in tree.misplaced.items()
         if not (ours in tree.leaves and tree.leaves[ours].ok)
     ]
     for ours, theirs in failing[:_MOST_STRAYS]:

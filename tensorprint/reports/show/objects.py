@@ -22,6 +22,7 @@ from tensorprint.reports.show.summaries import tensor_table
 from tensorprint.reports.show.tensor import HEIGHT, WIDTH, ShowOptions, brief
 from tensorprint.sources.base import Absent, Source
 from tensorprint.sources.resolve import as_source, is_tensor
+from tensorprint.sources.views import split_fields
 from tensorprint.summary.inspection import Inspection, inspect_tensor, reading_cost
 from tensorprint.summary.structure import notes
 
@@ -107,7 +108,7 @@ def _tensor(
     height: int,
     color: bool,
 ) -> list[Line]:
-    if source.dtype.names and not isinstance(source, Absent) and (fields := source.fields()):
+    if source.dtype.names and not isinstance(source, Absent) and (fields := split_fields(source)):
         lines = (
             brief(name, Inspection(source), config, ShowOptions(), 1, color)[:1]
             if source.size > 1

@@ -12,6 +12,7 @@ from tensorprint.formatting.axes import Axes
 from tensorprint.formatting.styles import Line, Span
 from tensorprint.nditer import Index
 from tensorprint.sources.base import Source
+from tensorprint.sources.views import slice_source
 from tensorprint.summary.downsample import overview
 
 _NEGATIVE, _ZERO, _POSITIVE = (33, 92, 176), (244, 244, 240), (204, 92, 8)  # as in assets/view.js
@@ -124,7 +125,7 @@ def _slice(source: Source, index: Mapping[int, int]) -> Source:
     region = tuple(
         slice(index[k], index[k] + 1) if k in index else part for k, part in enumerate(whole)
     )
-    return source if region == whole else source.part(region)
+    return source if region == whole else slice_source(source, region)
 
 
 def _plane(

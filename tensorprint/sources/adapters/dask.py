@@ -67,7 +67,7 @@ class _Dask(Source):
         return array.map_blocks(_AsDeclared(array.chunks), meta=meta)
 
     @property
-    def grain(self) -> None:
+    def read_unit(self) -> None:
         return None  # Dask lines chunks up by itself.
 
     def read(self, region: Region) -> Array:

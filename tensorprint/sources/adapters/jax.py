@@ -14,8 +14,7 @@ from jax._src.mesh import empty_concrete_mesh
 from tensorprint import dtypes, nditer
 from tensorprint.dtypes import Array
 from tensorprint.nditer import Region
-from tensorprint.sources.base import Absent, ArraySource, Source
-from tensorprint.sources.devices import Device
+from tensorprint.sources.base import Absent, ArraySource, Device, Source
 
 
 def adapt(array: Any) -> Source:

@@ -37,7 +37,7 @@ class _Columns(Source):
             next(iter(self._types)) if len(self._types) == 1 else np.dtype(object)
         )
 
-    def fields(self) -> Mapping[Hashable, Source] | None:
+    def columns(self) -> Mapping[Hashable, Source] | None:
         if len(self._types) < 2:
             return None
         names = self._table.columns

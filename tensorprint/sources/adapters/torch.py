@@ -19,8 +19,7 @@ from tensorprint.errors import NoDataError, TensorPrintError, first_line
 from tensorprint.nditer import Region
 from tensorprint.sources.adapters import torch_memory
 from tensorprint.sources.adapters.torch_memory import plain_torch
-from tensorprint.sources.base import Absent, ArraySource, Source, masked
-from tensorprint.sources.devices import Device
+from tensorprint.sources.base import Absent, ArraySource, Device, Source, masked
 from tensorprint.sources.views import Masked, Transposed, unpacked
 
 _CARRIERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
@@ -194,13 +193,9 @@ class DeviceTensor(Source):
             index = torch.from_numpy(np.stack(nditer.unravel_all(flat, self.shape)))
             return _as_numpy(_carried(self.tensor)[tuple(index.to(self.tensor.device))], self.dtype)
 
-    def part(self, region: Region) -> Source:
+    def native_slice(self, region: Region) -> Source | None:
         with self.reading():
-            return (
-                DeviceTensor(self.cut(region))
-                if type(self) is DeviceTensor
-                else super().part(region)
-            )
+            return DeviceTensor(self.cut(region)) if type(self) is DeviceTensor else None
 
     def on_device(self) -> Device | None:
         is_dense = type(self) is DeviceTensor and self.tensor.element_size() in _SIGNED

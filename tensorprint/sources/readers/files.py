@@ -32,7 +32,7 @@ METADATA, ATTRIBUTES = {"metadata": NOT_TENSORS}, {"attributes": NOT_TENSORS}
 _CLOCK_TICK = 0.012  # seconds: two writes within one can get the same time
 
 
-class Members(dict[str, Source]):
+class Archive(dict[str, Source]):
     """The tensors of a file or folder by name, and an account of all else that it holds."""
 
     def __init__(
@@ -47,22 +47,22 @@ class Members(dict[str, Source]):
         self.ordered = ordered  # whether the order is the writer's, and so may mean something
         self.run: Any = None  # of a saved trace: its steps, as the manifest gives them
         self.shards: tuple[Path, ...] = ()  # all the files, if one of several was named
-        self.sole_model: Members | None = None  # of a folder with one: under its own names
+        self.sole_model: Archive | None = None  # of a folder with one: under its own names
 
-    def holding(self, tensors: Mapping[str, Source]) -> Members:
+    def holding(self, tensors: Mapping[str, Source]) -> Archive:
         """The same account, with other tensors."""
         changed = copy.copy(self)
         changed.clear()
         changed.update(tensors)
         return changed
 
-    def in_order(self) -> Members:
+    def in_order(self) -> Archive:
         """The writer's, or where none is stored, natural order."""
         names = self if self.ordered else sorted(self, key=trees.natural_key)
         return self.holding({name: self[name] for name in names})
 
 
-Contents: TypeAlias = Source | Members
+Contents: TypeAlias = Source | Archive
 
 
 class FileFingerprint:

@@ -11,7 +11,7 @@ from tensorprint.errors import BadFileError, NeedsPickleError, TensorPrintError
 from tensorprint.sources import suffixes
 from tensorprint.sources.base import Source
 from tensorprint.sources.readers import formats, shards
-from tensorprint.sources.readers.files import Contents, Members, Unopened, reading
+from tensorprint.sources.readers.files import Archive, Contents, Unopened, reading
 from tensorprint.sources.readers.opening import RawOptions, open_path, typed
 from tensorprint.sources.readers.unread import NOT_TENSORS, is_document, reason_for_file
 
@@ -23,14 +23,14 @@ def contents_of(path: Path, options: RawOptions, *, strict: bool = False) -> Con
     """In a folder, a tensor's name is its file's path without the suffix, then its own name."""
     if formats.signed_format(path) is not None or not path.is_dir():
         return open_path(path, options, strict=strict)
-    named = Members(ordered=True)
+    named = Archive(ordered=True)
     found = list(_opened(path, path, options, named.unread, set()))
     uses = Counter(stem for stem, _, _ in found)
     for stem, file, contents in found:
         prefix = stem if uses[stem] == 1 else file
         members = (
             {f"{prefix}/{name}": each for name, each in contents.in_order().items()}
-            if isinstance(contents, Members)
+            if isinstance(contents, Archive)
             else {prefix: contents}
         )
         if clash := members.keys() & named.keys():
@@ -42,10 +42,10 @@ def contents_of(path: Path, options: RawOptions, *, strict: bool = False) -> Con
     if options.dequantize:  # Codes and their scales may be files of their own.
         from tensorprint.sources.readers.scaled import joined
 
-        singles = Members({stem: named[stem] for stem, _, _ in found if stem in named})
+        singles = Archive({stem: named[stem] for stem, _, _ in found if stem in named})
         others = {name: each for name, each in named.items() if name not in singles}
         named = named.holding(others | joined(singles, path))
-    if len(found) == 1 and isinstance(only := found[0][2], Members):
+    if len(found) == 1 and isinstance(only := found[0][2], Archive):
         named.sole_model = named.holding(only.in_order())
     return named
 
@@ -53,11 +53,11 @@ def contents_of(path: Path, options: RawOptions, *, strict: bool = False) -> Con
 def unwrapped(contents: Contents) -> Contents:
     """An archive of one tensor that was given no name, as that tensor."""
     return (
-        lone(contents) if isinstance(contents, Members) and list(contents) in _UNNAMED else contents
+        lone(contents) if isinstance(contents, Archive) and list(contents) in _UNNAMED else contents
     )
 
 
-def lone(members: Members) -> Source:
+def lone(members: Archive) -> Source:
     """The one tensor, which takes over the account of the rest."""
     source = copy.copy(next(iter(members.values())))
     source.unread = members.unread

@@ -19,7 +19,7 @@ from tensorprint.nditer import Shape
 from tensorprint.sources.base import Source
 from tensorprint.sources.readers.files import (
     METADATA,
-    Members,
+    Archive,
     Refused,
     checked_shape,
     library,
@@ -72,7 +72,7 @@ class _Header:
             )
 
 
-def read(path: Path) -> Members:
+def read(path: Path) -> Archive:
     gguf = library("gguf", "gguf", f"reading {path}")
     with path.open("rb") as file:
         header = _Header(file, path)
@@ -93,7 +93,7 @@ def read(path: Path) -> Members:
             lengths = [header.number("Q") for _ in range(header.count(64, "I"))]
             entries[name] = (lengths[::-1], header.number("I"), header.number("Q"))
         start = -(-file.tell() // alignment) * alignment
-    members, end = Members(unread=METADATA if key_count else {}, ordered=True), start
+    members, end = Archive(unread=METADATA if key_count else {}, ordered=True), start
     for name, (lengths, type_code, offset) in entries.items():
         label = f"{path}, tensor {name!r}"
         store = FileStore(path, start + offset)

@@ -13,8 +13,8 @@ from tensorprint.nditer import Region
 from tensorprint.sources.base import Absent, SlicedSource, Source
 from tensorprint.sources.readers.files import (
     ATTRIBUTES,
+    Archive,
     FileFingerprint,
-    Members,
     Refused,
     library,
     reading,
@@ -24,9 +24,9 @@ from tensorprint.sources.resolve import as_source
 _ELSEWHERE = "its data lies outside this file, and is not followed; open the file that holds it"
 
 
-def read(path: Path) -> Members:
+def read(path: Path) -> Archive:
     h5py, stamp = library("h5py", "hdf5", f"reading {path}"), FileFingerprint(path)
-    members = Members()
+    members = Archive()
     aliases: dict[str, str] = {}
     with _opened(stamp) as file:
 
@@ -54,7 +54,7 @@ def read(path: Path) -> Members:
     return members
 
 
-def _add_attributes(members: Members, owner: str, attributes: Any) -> None:
+def _add_attributes(members: Archive, owner: str, attributes: Any) -> None:
     """An array of floats is data, named `owner@key`. The rest describe the data."""
     for key in attributes:
         header = attributes.get_id(key)

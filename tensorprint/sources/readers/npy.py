@@ -14,8 +14,8 @@ from tensorprint.descriptor import Layout
 from tensorprint.errors import BadFileError
 from tensorprint.sources.base import Source
 from tensorprint.sources.readers.files import (
+    Archive,
     Contents,
-    Members,
     Refused,
     checked_shape,
     reading,
@@ -40,7 +40,7 @@ def read(path: Path) -> Contents:
         arrays[0].unread = trailing(size - start)
         return arrays[0]
     named = {f"arr_{nth}": each for nth, each in enumerate(arrays)}
-    return Members(named, trailing(size - start), ordered=True)
+    return Archive(named, trailing(size - start), ordered=True)
 
 
 def read_store(store: Store, size: int, label: object) -> tuple[Source, int]:

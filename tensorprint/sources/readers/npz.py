@@ -19,7 +19,7 @@ from tensorprint.dtypes import Array, parse_dtype
 from tensorprint.errors import BadFileError
 from tensorprint.sources.base import Source
 from tensorprint.sources.readers import npy, unread
-from tensorprint.sources.readers.files import Members, reading, trailing
+from tensorprint.sources.readers.files import Archive, reading, trailing
 from tensorprint.sources.readers.stored import FileStore, ReadBytes, Store, check_fits
 from tensorprint.sources.views import Masked, Retyped
 
@@ -30,8 +30,8 @@ _PAGE = 2**18
 _MAX_CHECKPOINTS = 256
 
 
-def read(path: Path) -> Members:
-    members = Members(ordered=True)
+def read(path: Path) -> Archive:
+    members = Archive(ordered=True)
     with path.open("rb") as file, zipfile.ZipFile(file) as archive:
         for entry in archive.infolist():
             name = entry.filename.removesuffix(".npy")
@@ -103,7 +103,7 @@ def _store(path: Path, file: IO[bytes], entry: zipfile.ZipInfo, label: str) -> S
 class _Checksummed:
     """A member that is not compressed. Its checksum is verified once as much as all of it has been read."""
 
-    is_plain_file, grain = True, 0
+    is_plain_file, read_unit = True, 0
     _lock = threading.Lock()  # On the class, so that a member can be sent to a worker.
 
     def __init__(self, stored: FileStore, entry: zipfile.ZipInfo, label: str) -> None:
@@ -150,7 +150,7 @@ class _Deflated:
     def __init__(self, stored: FileStore, entry: zipfile.ZipInfo, label: str) -> None:
         self._stored, self._entry, self._label, self._key = stored, entry, label, object()
         self._checkpoint_every = max(16, entry.file_size // (_PAGE * _MAX_CHECKPOINTS))
-        self.grain = _PAGE
+        self.read_unit = _PAGE
         # By page: the inflater, the compressed bytes it has used, and the checksum so far.
         self._states: dict[int, tuple[Any, int, int]] = {0: (zlib.decompressobj(-15), 0, 0)}
         self._latest = 0

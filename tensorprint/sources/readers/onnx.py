@@ -17,9 +17,9 @@ from tensorprint.descriptor import Layout
 from tensorprint.errors import BadFileError
 from tensorprint.sources.base import ArraySource, SlicedSource, Source
 from tensorprint.sources.readers.files import (
+    Archive,
     Contents,
     Guarded,
-    Members,
     Refused,
     checked_shape,
     library,
@@ -37,7 +37,7 @@ from tensorprint.sources.readers.stored import (
 from tensorprint.sources.readers.unread import NOT_TENSORS
 
 
-def read_model(path: Path) -> Members:
+def read_model(path: Path) -> Archive:
     onnx = library("onnx", "onnx", f"reading {path}")
     model = onnx.load(path, format="protobuf", load_external_data=False)
     if not model.HasField("graph"):
@@ -54,7 +54,7 @@ def read_message(path: Path) -> Contents:
             return _members(onnx, model, path)
     data = path.read_bytes()
     if (tensors := contained(onnx, data)) is not None:
-        return Members(_sources(onnx, tensors, path, "element"), ordered=True)
+        return Archive(_sources(onnx, tensors, path, "element"), ordered=True)
     return _tensor(onnx, onnx.load_tensor_from_string(data), path, str(path))
 
 
@@ -73,10 +73,10 @@ def external_files(path: Path) -> set[Path]:
         }
 
 
-def _members(onnx: Any, model: Any, path: Path) -> Members:
+def _members(onnx: Any, model: Any, path: Path) -> Archive:
     has_code = model.graph.node or model.functions
     sources = _sources(onnx, _model_tensors(onnx, model), path, "initializer")
-    return Members(sources, {"the graph": NOT_TENSORS} if has_code else {})
+    return Archive(sources, {"the graph": NOT_TENSORS} if has_code else {})
 
 
 def _sources(

@@ -11,7 +11,7 @@ from tensorprint.errors import BadFileError, BadValueError
 from tensorprint.sources.base import Absent, Source
 from tensorprint.sources.bits import Bits, is_untyped
 from tensorprint.sources.readers import formats, raw, shards
-from tensorprint.sources.readers.files import Contents, Members, Refused, reading
+from tensorprint.sources.readers.files import Archive, Contents, Refused, reading
 
 _NUMPY_TYPES_ONLY = (".npy", ".npz", ".h5", ".hdf5", ".zarr")
 
@@ -61,7 +61,7 @@ def open_path(
         strict,
     )
     if strict and options.has_layout and not _has_shape(contents, options):
-        held = "named tensors" if isinstance(contents, Members) else f"shape {list(contents.shape)}"
+        held = "named tensors" if isinstance(contents, Archive) else f"shape {list(contents.shape)}"
         raise BadValueError(
             f"{path} says that it is {suffix}, with {held}; a shape and strides are for raw dumps"
         )
@@ -89,7 +89,7 @@ def _text(path: Path, options: RawOptions, strict: bool) -> Source:
 
 
 def _has_shape(contents: Contents, options: RawOptions) -> bool:
-    if isinstance(contents, Members) or options.shape is None or options.strides is not None:
+    if isinstance(contents, Archive) or options.shape is None or options.strides is not None:
         return False
     shape = raw.lengths_of(options.shape)
     pairs = zip(shape, contents.shape, strict=False)
@@ -100,7 +100,7 @@ def typed(
     contents: Contents, path: Path, suffix: str, options: RawOptions, strict: bool
 ) -> Contents:
     carriers = _carrier_kinds(contents, suffix, options.bits)
-    if isinstance(contents, Members):
+    if isinstance(contents, Archive):
         if options.dequantize:
             from tensorprint.sources.readers.scaled import joined
 

@@ -9,7 +9,7 @@ from typing import Any
 from tensorprint.descriptor import Layout
 from tensorprint.errors import BadFileError
 from tensorprint.sources.base import Source
-from tensorprint.sources.readers.files import METADATA, Members, Refused, checked_shape, json_object
+from tensorprint.sources.readers.files import METADATA, Archive, Refused, checked_shape, json_object
 from tensorprint.sources.readers.stored import FileStore, StoredSource, check_fits, stored_size
 from tensorprint.sources.readers.unread import NOT_TENSORS
 
@@ -25,7 +25,7 @@ _DTYPES = {
 _PACKED_BITS = {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6}
 
 
-def read(path: Path) -> Members:
+def read(path: Path) -> Archive:
     file_size = path.stat().st_size
     check_fits(path, 8, file_size)
     with path.open("rb") as file:
@@ -56,7 +56,7 @@ def read(path: Path) -> Members:
     unread = {COMFY_METADATA: NOT_TENSORS} if COMFY_METADATA in notes else {}
     if notes.keys() - twins.keys() - unread.keys():
         unread |= METADATA
-    return Members(members | twins, unread)
+    return Archive(members | twins, unread)
 
 
 def _is_tie(name: str, kept: object, stored: Container[str]) -> bool:

@@ -14,7 +14,7 @@ from tensorprint import dtypes
 from tensorprint.errors import BadFileError, BadValueError, TensorPrintError
 from tensorprint.sources.base import Source
 from tensorprint.sources.bits import Bits
-from tensorprint.sources.readers.files import Members, Refused
+from tensorprint.sources.readers.files import Archive, Refused
 from tensorprint.sources.readers.safetensors import COMFY_METADATA
 from tensorprint.sources.scaled import STANDARD_BLOCKS, dequantized
 from tensorprint.sources.views import Retyped
@@ -52,7 +52,7 @@ class _Join(NamedTuple):
     convention: _Convention
 
 
-def joined(members: Members, label: object) -> dict[str, Source]:
+def joined(members: Archive, label: object) -> dict[str, Source]:
     """Each weight takes the place of its values, and its scales go."""
     joins = {name: join for name in members if (join := _join(name, members))}
     used = {scale for join in joins.values() for scale in join.scales}
@@ -151,7 +151,7 @@ def _are_codes(name: str, source: Source, members: Container[str]) -> bool:
     return source.dtype.itemsize == 1 or is_packed or is_disguised or source.rounding is not None
 
 
-def _weight(members: Members, name: str, join: _Join) -> Source:
+def _weight(members: Archive, name: str, join: _Join) -> Source:
     values, first, *second = (members[each].with_values() for each in (name, *join.scales))
     is_comfy = _split(name)[0] + _COMFY_MARK in members or COMFY_METADATA in members.unread
     is_integer = dtypes.info(values.dtype).kind == "int"

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from tensorprint.errors import BadFileError, TensorPrintError
 from tensorprint.sources.readers import formats
-from tensorprint.sources.readers.files import Members, json_object, reading, sibling
+from tensorprint.sources.readers.files import Archive, json_object, reading, sibling
 
 _MAX_INDEX = 100_000_000  # bytes
 _NUMBERED = re.compile(r"(.*)-(\d+)-of-(\d+)((?:\.\w+)*\.(?:safetensors|gguf|bin|pth?))", re.DOTALL)
@@ -21,7 +21,7 @@ _FORMAT_WORDS = re.compile(r"\.(index|json|safetensors|gguf|bin|pth?)(?=\.|$)")
 class Model(NamedTuple):
     name: str
     files: tuple[Path, ...]
-    members: Members
+    members: Archive
 
 
 def is_index(path: Path) -> bool:
@@ -37,7 +37,7 @@ def name_of(path: Path) -> str:
     return _FORMAT_WORDS.sub("", numbered[1] + numbered[4] if numbered else path.name)
 
 
-def read_index(path: Path) -> Members:
+def read_index(path: Path) -> Archive:
     return indexed(path).members
 
 
@@ -47,7 +47,7 @@ def indexed(path: Path) -> Model:
     names = {str(shard): shard for shard in places.values()}  # A damaged one may not hash.
     files = {key: sibling(path, shard) for key, shard in names.items()}
     parts = {shard: _shard(file) for shard, file in files.items()}
-    members = Members()
+    members = Archive()
     for name, shard in places.items():
         if name not in parts[str(shard)]:
             raise BadFileError(f"{path} places {name!r} in {shard!r}, which does not hold it")
@@ -78,7 +78,7 @@ def model_around(shard: Path, indices: Iterable[Path] | None = None) -> Model | 
     files = files[: count + files[-1].exists()] if files[0].exists() else files[1:]
     if shard not in files:
         return None
-    members = Members(unread={file.name: "missing" for file in files if not file.exists()})
+    members = Archive(unread={file.name: "missing" for file in files if not file.exists()})
     for part in map(_shard, filter(Path.exists, files)):
         if part.keys() & members.keys():
             return None  # They are runs or ranks, and not parts of one model.
@@ -100,12 +100,12 @@ def _weight_map(path: Path) -> dict[str, Any]:
     return places
 
 
-def _shard(path: Path) -> Members:
+def _shard(path: Path) -> Archive:
     suffix = formats.format_of(path)
     if suffix not in formats.SHARDED:
         raise BadFileError(
             f"{path} is named as a shard, and is not a safetensors, torch or GGUF file"
         )
     contents = formats.read_as(path, suffix)
-    assert isinstance(contents, Members)
+    assert isinstance(contents, Archive)
     return contents

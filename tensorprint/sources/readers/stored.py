@@ -31,7 +31,7 @@ _MAX_SPAN = 2**22  # bytes read at once for the sake of a part of them
 
 class Store(Protocol):
     is_plain_file: bool
-    grain: int  # the bytes that any read costs, if it is compressed
+    read_unit: int  # the bytes that any read costs, if it is compressed
 
     def opened(self) -> AbstractContextManager[ReadBytes]: ...
 
@@ -39,7 +39,7 @@ class Store(Protocol):
 class FileStore:
     """A file from an offset on. It is open only during a read, so thousands can be held."""
 
-    is_plain_file, grain = True, 0
+    is_plain_file, read_unit = True, 0
 
     def __init__(self, path: Path, start: int = 0) -> None:
         self._stamp, self._start = FileFingerprint(path), start
@@ -66,7 +66,7 @@ class FileStore:
 
 
 class MemoryStore:
-    is_plain_file, grain = False, 0
+    is_plain_file, read_unit = False, 0
 
     def __init__(self, data: bytes) -> None:
         self._data = np.frombuffer(data, np.uint8)
@@ -107,8 +107,8 @@ class StoredSource(Source):
         return super().nbytes if self._bits is None else stored_size(self._layout, self._bits)
 
     @property
-    def grain(self) -> nditer.Shape | None:
-        elements = self._store.grain // max(self.dtype.itemsize, 1)
+    def read_unit(self) -> nditer.Shape | None:
+        elements = self._store.read_unit // max(self.dtype.itemsize, 1)
         return nditer.block_shape(self.shape, elements, [self.order]) if elements else None
 
     def unpacked(self, dtype: dtypes.DType, bits: int) -> StoredSource:

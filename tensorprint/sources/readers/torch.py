@@ -13,7 +13,7 @@ from tensorprint import trees
 from tensorprint.descriptor import Layout
 from tensorprint.errors import BadFileError, BadValueError, NeedsPickleError
 from tensorprint.sources.base import ArraySource, Source
-from tensorprint.sources.readers.files import Members, Refused, library, trailing
+from tensorprint.sources.readers.files import Archive, Refused, library, trailing
 from tensorprint.sources.readers.npz import data_start
 from tensorprint.sources.readers.pickled import Inert, data_in
 from tensorprint.sources.readers.stored import FileStore, StoredSource
@@ -23,14 +23,14 @@ from tensorprint.sources.resolve import as_leaf_source, is_tensor
 _LARGE = 2**25  # bytes of file from which it is read in parts
 
 
-def read(path: Path) -> Members:
+def read(path: Path) -> Archive:
     with path.open("rb") as file:
         is_zip = file.read(2) == b"PK"
     ghosts = _placed_tensors(path) if is_zip and path.stat().st_size >= _LARGE else {}
     leaves, unread = _load(path, "cpu", mapped=bool(ghosts))
     members = {name: _member(leaf, f"{path}, {name!r}") for name, leaf in leaves.items()}
     members |= {name: _unmapped(path, members[name], ghost) for name, ghost in ghosts.items()}
-    return Members(members, unread, ordered=True)
+    return Archive(members, unread, ordered=True)
 
 
 def _member(leaf: object, label: str) -> Source:

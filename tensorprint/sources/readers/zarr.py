@@ -11,10 +11,10 @@ from tensorprint.sources.base import Source
 from tensorprint.sources.readers import unread
 from tensorprint.sources.readers.files import (
     ATTRIBUTES,
+    Archive,
     Contents,
     FileFingerprint,
     Guarded,
-    Members,
     Refused,
     library,
 )
@@ -38,7 +38,7 @@ def read(path: Path) -> Contents:
         array.unread = ATTRIBUTES if root.attrs else {}
         return array
     # Consolidated metadata is a cache, which lacks what was added after it.
-    groups, members = [zarr.open_group(store, mode="r", use_consolidated=False)], Members()
+    groups, members = [zarr.open_group(store, mode="r", use_consolidated=False)], Archive()
     for group in groups:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # of stray files, which are named below

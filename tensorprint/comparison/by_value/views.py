@@ -19,7 +19,7 @@ _MOST_PIECES, _MOST_INTERLEAVED = 16, 6  # that a fused tensor is cut into
 _MOST_HEADS = 64
 
 
-class Aspect(NamedTuple):
+class View(NamedTuple):
     """First the cut, then the order. The cut takes `run` from each of `groups` equal stretches of an axis."""
 
     axis: int = 0
@@ -32,16 +32,16 @@ class Aspect(NamedTuple):
         taken = np.arange(shape[self.axis]).reshape(self.groups, -1)
         return (taken if self.run is None else taken[:, self.run.start : self.run.stop]).ravel()
 
-    def shape_of(self, shape: Shape) -> Shape:
+    def result_shape(self, shape: Shape) -> Shape:
         if self.run is not None:
             shape = (*shape[: self.axis], self.groups * len(self.run), *shape[self.axis + 1 :])
         return shape if self.order is None else tuple(shape[axis] for axis in self.order)
 
-    def of(self, values: Array) -> Array:
+    def apply(self, values: Array) -> Array:
         values = values if self.run is None else values.take(self.indices(values.shape), self.axis)
         return values if self.order is None else values.transpose(self.order)
 
-    def overlaps(self, other: Aspect, shape: Shape) -> bool:
+    def overlaps(self, other: View, shape: Shape) -> bool:
         if self.run is None or other.run is None or self.axis != other.axis:
             return True
         return bool(
@@ -55,22 +55,22 @@ class Aspect(NamedTuple):
         return text.bracketed([*":" * self.axis, f"{self.run.start}:{self.run.stop}{groups}"])
 
 
-WHOLE = Aspect()
+WHOLE = View()
 
 
 @functools.lru_cache(1024)
-def reorderings(shape: Shape) -> tuple[Aspect, ...]:
+def axis_permutations(shape: Shape) -> tuple[View, ...]:
     """Those that move elements, with axes of length 1 left where they are."""
     long_axes = [axis for axis, length in enumerate(shape) if length > 1]
     views = []
     for moved in itertools.permutations(long_axes if len(long_axes) <= _MOST_PERMUTED else ()):
         places = dict(zip(long_axes, moved, strict=False))
-        views.append(Aspect(order=tuple(places.get(axis, axis) for axis in range(len(shape)))))
+        views.append(View(order=tuple(places.get(axis, axis) for axis in range(len(shape)))))
     return tuple(views[1:])
 
 
 @functools.lru_cache(4096)
-def pieces(shape: Shape, size: int, *, interleaved: bool = False) -> tuple[Aspect, ...]:
+def fused_slices(shape: Shape, size: int, *, interleaved: bool = False) -> tuple[View, ...]:
     """The parts of that size that a fused tensor may be cut into: side by side, or head by head."""
     found, whole = [], math.prod(shape)
     for axis, length in enumerate(shape if 0 < size < whole else ()):
@@ -89,7 +89,7 @@ def pieces(shape: Shape, size: int, *, interleaved: bool = False) -> tuple[Aspec
             else [1]
         )
         found += [
-            Aspect(axis, range(start // n, (start + width) // n), None, n)
+            View(axis, range(start // n, (start + width) // n), None, n)
             for n in counts
             for start in starts
         ]
@@ -97,9 +97,9 @@ def pieces(shape: Shape, size: int, *, interleaved: bool = False) -> tuple[Aspec
 
 
 @functools.lru_cache(4096)
-def sampled_positions(shape: Shape, view: Aspect, count: int) -> Array:
+def sample_indices(shape: Shape, view: View, count: int) -> Array:
     """Where in a tensor lie the same few row-major positions of any view of it that has this size."""
-    seen = view.shape_of(shape)
+    seen = view.result_shape(shape)
     coordinates = nditer.unravel_all(nditer.scattered(math.prod(seen), count), seen)
     if view.order is not None:
         coordinates = [coordinates[view.order.index(axis)] for axis in range(len(shape))]
