@@ -1,8 +1,7 @@
-"""Running a torch model several times, and leaving it just as it was."""
+"""Running a torch model several times, and leaving it exactly as it was."""
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -11,71 +10,88 @@ import torch
 
 from tensorprint.harness.widening import Widened, is_random, list_written_tensors
 
-_SMALL_BUFFER = 2**16  # elements. Batch norm updates its statistics without declaring the write.
+# Batch norm updates its statistics without declaring the write, so buffers of up to this many
+# elements are saved in advance. Larger ones are saved only when an op declares a write.
+_MAX_EAGERLY_SAVED = 2**16
 
 
 class ModelState:
-    """Its attributes, and the contents of those tensors that a run is seen to write."""
+    """A snapshot of a model's attributes, and of the tensors that a run writes to."""
 
     def __init__(self, model: Any) -> None:
+        self.draws_random_numbers = False
+        # Each module's `__dict__`, and the dicts, lists and sets in it, each with a shallow copy.
         self._containers = [
             (container, container.copy())
             for module in model.modules()
             for container in (vars(module), *vars(module).values())
             if isinstance(container, dict | list | set)
         ]
-        held = (x.values() if isinstance(x, dict) else x for _, x in self._containers)
-        self._tensors = {
-            x.untyped_storage(): x
-            for x in itertools.chain(*held)
-            if type(x) in (torch.Tensor, torch.nn.Parameter) and x.layout == torch.strided
+        self._tensor_by_storage = {
+            value.untyped_storage(): value
+            for _, contents in self._containers
+            for value in (contents.values() if isinstance(contents, dict) else contents)
+            if _is_dense_tensor(value)
         }
-        self._saved: dict[Any, Any] = {}
-        self._flags = [(weight, weight.requires_grad) for weight in model.parameters()]
-        self.is_random = False
+        self._saved_storages: dict[Any, Any] = {}
+        self._requires_grad = [(weight, weight.requires_grad) for weight in model.parameters()]
         for buffer in model.buffers():
-            if buffer.numel() <= _SMALL_BUFFER:
+            if buffer.numel() <= _MAX_EAGERLY_SAVED:
                 self.save(buffer)
 
     def save(self, tensor: Any) -> None:
-        if type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided:
+        """Copy the storage of `tensor`, if it belongs to the model and has not been copied yet."""
+        if _is_dense_tensor(tensor):
             storage = tensor.untyped_storage()
-            if storage in self._tensors and storage not in self._saved:
-                self._saved[storage] = storage.clone()
+            if storage in self._tensor_by_storage and storage not in self._saved_storages:
+                self._saved_storages[storage] = storage.clone()
 
     @contextmanager
-    def restored(self) -> Iterator[None]:
-        """Inside, the random numbers are the same each time too."""
-        devices = {x.device.index for x in self._tensors.values() if x.is_cuda}
+    def restore_afterwards(self) -> Iterator[None]:
+        """Run a block with fixed random seeds, then undo whatever it did to the model."""
+        gpus = {
+            tensor.device.index for tensor in self._tensor_by_storage.values() if tensor.is_cuda
+        }
         try:
-            with torch.random.fork_rng(sorted(devices)):
+            with torch.random.fork_rng(sorted(gpus)):
                 torch.default_generator.manual_seed(0)
-                for index in devices:
+                for index in gpus:
                     torch.cuda.default_generators[index].manual_seed(0)
                 yield
         finally:
-            for container, contents in self._containers:
-                container.clear()
-                (container.extend if isinstance(container, list) else container.update)(contents)
-            for storage, saved in self._saved.items():
-                storage.copy_(saved)
-            for weight, requires_grad in self._flags:
-                weight.requires_grad = requires_grad
+            self._restore()
+
+    def _restore(self) -> None:
+        for container, contents in self._containers:
+            container.clear()
+            if isinstance(container, list):
+                container.extend(contents)
+            else:
+                container.update(contents)
+        for storage, saved in self._saved_storages.items():
+            storage.copy_(saved)
+        for weight, requires_grad in self._requires_grad:
+            weight.requires_grad = requires_grad
 
 
 class WidenedModel(Widened):
-    """In float32. It saves each of the model's own tensors before an op writes to it."""
+    """A dispatch mode that computes in float32, and saves a model's tensors before ops write them."""
 
     def __init__(self, state: ModelState) -> None:
         super().__init__(torch.float32)
         self._state = state
-        self.narrow_types: set[Any] = set()  # that any op gave
+        self.narrow_dtypes: set[Any] = set()  # the 16-bit dtypes that ops have returned
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         for tensor in list_written_tensors(op, args, kwargs or {}):
             self._state.save(tensor)
-        self._state.is_random |= is_random(op, args, kwargs or {})
+        if is_random(op, args, kwargs or {}):
+            self._state.draws_random_numbers = True
         result = super().__torch_dispatch__(op, types, args, kwargs)
         if isinstance(result, torch.Tensor) and self._is_narrow(result.dtype):
-            self.narrow_types.add(result.dtype)
+            self.narrow_dtypes.add(result.dtype)
         return result
+
+
+def _is_dense_tensor(value: Any) -> bool:
+    return type(value) in (torch.Tensor, torch.nn.Parameter) and value.layout == torch.strided

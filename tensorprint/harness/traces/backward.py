@@ -1,95 +1,111 @@
-"""Which gradients have to match: those of the activations and weights that matched in the forward pass."""
+"""Which gradients have to match: those of the activations and weights that matched going forward."""
 
 from __future__ import annotations
 
 import numpy as np
 
-from tensorprint.harness.traces.graph import SAMPLE, Activation, Graph, to_real
+from tensorprint.harness.traces.activation import SAMPLE_SIZE, Activation, to_float64
+from tensorprint.harness.traces.graph import Graph
 from tensorprint.harness.traces.matching import Matching
-from tensorprint.harness.traces.search import Link, align
+from tensorprint.harness.traces.search import Pair, align_axes, sort_by_distance
 
-# A bias before a softmax or a norm has a gradient of 0, of which only rounding is left.
-_CANCELLED, _LEAST_EPSILON = 16, 1e-5  # epsilons of the gradient that its step is given
+# A bias before a softmax or a norm has a true gradient of 0, so its computed one is pure rounding.
+# It is skipped if its norm is below this many epsilons of the gradient that its step receives.
+_CANCELLED_EPSILONS = 16
+_MIN_EPSILON = 1e-5  # Long float32 sums err by more than one float32 epsilon.
+
+# For a gradient of the port, the reference's gradients of which it has to match one.
+_Requirements = dict[Activation, list[Activation]]
 
 
-def find_wrong_gradients(forward: Matching, backward: Matching) -> dict[Activation, list[Link]]:
-    """Among the gradients that the pass ends in: the weights', and that of the first activation."""
-    required: dict[Activation, list[Activation]] = {}
+def find_wrong_gradients(forward: Matching, backward: Matching) -> dict[Activation, list[Pair]]:
+    """Return the wrong ones among the final gradients, each with its likeliest counterpart.
+
+    The final gradients are those of the weights and of the first activation.
+    """
+    requirements = _require_first_activation(forward, backward)
+    for index, step in enumerate(forward.actual.steps):
+        inputs, outputs = forward.actual.get_inputs(index), forward.actual.get_outputs(index)
+        is_matched = all(x in forward.matches for x in (*inputs[:1], *outputs[:1]))
+        if step.weight_grads and outputs and is_matched:
+            requirements |= _require_weights(forward, backward, index, outputs[0])
+    wrong = {}
+    for gradient, candidates in requirements.items():
+        if set(backward.get_partners(gradient)) & set(candidates):
+            continue
+        pairs = [align_axes(gradient, x) for x in candidates if x.size == gradient.size]
+        if not any(map(backward.is_close, pairs)):
+            wrong[gradient] = sort_by_distance(pairs)[:1]
+    return wrong
+
+
+def find_detaching_step(forward: Matching, backward: Matching) -> int | None:
+    """Return the step past which the port passes no gradient although the reference does."""
+    step = None
     for activation in forward.matches:
-        ours, theirs = (
-            _gradients(backward.actual, [activation]),
-            _gradients(backward.expected, forward.partners(activation)),
-        )
-        if ours and theirs:
-            required[ours[-1]] = theirs
+        if _get_gradients(backward.actual, [activation]):
             break
-    for number, step in enumerate(forward.actual.steps):
-        given, made = forward.actual.inputs(number)[:1], forward.actual.outputs(number)[:1]
-        if step.weight_grads and made and all(x in forward.matches for x in (*given, *made)):
-            required |= _of_weights(forward, backward, number, made[0])
-    return {
-        ours: sorted(
-            (align(ours, x) for x in theirs if x.size == ours.size), key=lambda link: link.distance
-        )[:1]
-        for ours, theirs in required.items()
-        if not set(backward.partners(ours)) & set(theirs)
-        and not _is_equal_to_one(backward, ours, theirs)
-    }
+        if _get_gradients(backward.expected, forward.get_partners(activation)):
+            step = activation.producer
+    return step
 
 
-def find_cut(forward: Matching, backward: Matching) -> int | None:
-    """The step past which the port passes no gradient, where the reference does."""
-    cut = None
-    for activation in forward.matches:
-        if _gradients(backward.actual, [activation]):
-            break
-        if _gradients(backward.expected, forward.partners(activation)):
-            cut = activation.maker
-    return cut
-
-
-def _gradients(backward: Graph, activations: list[Activation]) -> list[Activation]:
-    """In the order in which they arose. The last is the sum over all that use the activation."""
-    steps = (backward.steps[n] for x in activations for n in (*x.users, *x.returners))
-    names = {name for x in activations for name in x.names}
-    grads = backward.named(
-        grad for step in steps for name, grad in step.grads.items() if name in names
-    )
-    return sorted(grads, key=lambda grad: grad.number)
-
-
-def _of_weights(
-    forward: Matching, backward: Matching, number: int, made: Activation
-) -> dict[Activation, list[Activation]]:
-    """If steps of the reference give the same output with as many weights, those are the same weights."""
-    partners, steps = forward.partners(made), backward.expected.steps
-    ours = backward.actual.named(backward.actual.steps[number].weight_grads)
-    owners = [next((n for n in x.returners if steps[n].weight_grads), None) for x in partners]
-    theirs = [
-        grad
-        for n in owners
-        if n is not None
-        for grad in backward.expected.named(steps[n].weight_grads)
+def _get_gradients(backward: Graph, activations: list[Activation]) -> list[Activation]:
+    """Return the gradients of `activations` in order. The last is the sum over all consumers."""
+    names = {name for activation in activations for name in activation.names}
+    gradient_names = [
+        gradient_name
+        for activation in activations
+        for step in (*activation.consumers, *activation.returned_by)
+        for name, gradient_name in backward.steps[step].grads.items()
+        if name in names
     ]
-    if (
-        sum(x.size for x in ours) * sum(x.size for x in partners)
-        != sum(x.size for x in theirs) * made.size
-    ):
+    return sorted(backward.look_up(gradient_names), key=lambda gradient: gradient.index)
+
+
+def _require_first_activation(forward: Matching, backward: Matching) -> _Requirements:
+    """Return the requirement on the first matched activation that has a gradient in both runs."""
+    for activation in forward.matches:
+        actual = _get_gradients(backward.actual, [activation])
+        expected = _get_gradients(backward.expected, forward.get_partners(activation))
+        if actual and expected:
+            return {actual[-1]: expected}
+    return {}
+
+
+def _require_weights(
+    forward: Matching, backward: Matching, step: int, output: Activation
+) -> _Requirements:
+    """Return the requirements on the weight gradients of `step`, whose `output` matched.
+
+    If the reference's steps compute that output with as many weights, those are the same weights.
+    """
+    partners = forward.get_partners(output)
+    actual = backward.actual.look_up(backward.actual.steps[step].weight_grads)
+    expected: list[Activation] = []
+    for partner in partners:
+        names = (backward.expected.steps[index].weight_grads for index in partner.returned_by)
+        expected += backward.expected.look_up(next(filter(None, names), ()))
+    # Fusing or splitting a layer keeps the number of weights for each element of the output.
+    if _total_size(actual) * _total_size(partners) != _total_size(expected) * output.size:
         return {}
-    given = max((_norm(x) for x in backward.actual.inputs(number)), default=0)
-    floor = _CANCELLED * max(backward.tolerance.coarsest, _LEAST_EPSILON) * given
-    is_fused = [x.size for x in partners] != [made.size]  # A small part cannot be found.
-    return {
-        x: theirs
-        for x in ours
-        if _norm(x) > floor * (x.size <= made.shape[-1] or len(x.shape) == 1)
-        and (x.size >= SAMPLE or not is_fused)
-    }
+    received = max(map(_compute_norm, backward.actual.get_inputs(step)), default=0)
+    epsilon = max(backward.tolerance_model.coarsest_rounding, _MIN_EPSILON)
+    is_fused = [partner.size for partner in partners] != [output.size]
+    requirements = {}
+    for gradient in actual:
+        could_be_bias = gradient.size <= output.shape[-1] or len(gradient.shape) == 1
+        rounding = _CANCELLED_EPSILONS * epsilon * received if could_be_bias else 0
+        is_too_small_to_find = is_fused and gradient.size < SAMPLE_SIZE
+        if _compute_norm(gradient) > rounding and not is_too_small_to_find:
+            requirements[gradient] = expected
+    return requirements
 
 
-def _is_equal_to_one(backward: Matching, ours: Activation, theirs: list[Activation]) -> bool:
-    return any(backward.excess(align(ours, x)) <= 1 for x in theirs if x.size == ours.size)
+def _total_size(activations: list[Activation]) -> int:
+    return sum(activation.size for activation in activations)
 
 
-def _norm(activation: Activation) -> float:
-    return float(np.nan_to_num(np.linalg.norm(to_real(activation.array)), nan=np.inf))
+def _compute_norm(activation: Activation) -> float:
+    """Return the L2 norm, or inf if it is NaN."""
+    return float(np.nan_to_num(np.linalg.norm(to_float64(activation.array)), nan=np.inf))

@@ -1,28 +1,42 @@
-"""`check_port`: the runs that it makes of two models, and the order in which it judges them."""
+"""`check_port`: the runs that it makes of two live models, and the order in which it judges them."""
 
 from __future__ import annotations
 
 import functools
-import sys
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from tensorprint import dtypes
 from tensorprint.dtypes import Array
-from tensorprint.harness.result import TraceComparison
-from tensorprint.harness.traces.compare import judge
-from tensorprint.harness.traces.difference import SCALE, Difference, measure
-from tensorprint.harness.traces.graph import Activation, find_padding, read_cached, to_real
+from tensorprint.harness.traces.activation import Activation, read_cached, to_float64
+from tensorprint.harness.traces.compare import compare_runs
+from tensorprint.harness.traces.difference import SCALE, Difference, measure_difference
 from tensorprint.harness.traces.models import Edits, OnnxSide, TorchSide, open_side
-from tensorprint.harness.traces.tolerance import Noise
+from tensorprint.harness.traces.padding import find_padding
+from tensorprint.harness.traces.result import TraceComparison
+from tensorprint.harness.traces.tolerance import KnownNoise
 from tensorprint.harness.traces.trace import Trace
-from tensorprint.reports.harness.traces import Culprit, Doubt, Experiment, Named, Pairing, TraceRun
-
-_DRAWS = 3  # of the jitter
-_MAGNIFIED = (
-    3  # times the port's other rounding: a buffer's should move a step no more than that does
+from tensorprint.reports.harness.trace_records import (
+    Culprit,
+    Experiment,
+    Inconclusive,
+    Label,
+    Pairing,
+    TraceRun,
 )
+from tensorprint.sources.base import Source
+
+if TYPE_CHECKING:
+    from tensorprint.harness.traces.weight_plan import WeightPlan
+
+_ROLES = ("port", "reference")
+_PORT = 0
+_JITTER_DRAWS = 3
+# A buffer is to blame if its rounding moves a tensor this many times as far as all other rounding.
+_MAX_BUFFER_EFFECT = 3
+_ROUNDING_ERROR = 0.2  # The root mean square of one rounding's relative error, in epsilons.
 
 
 def check_port(
@@ -33,136 +47,168 @@ def check_port(
     port_inputs: Sequence[Any] | Mapping[str, Any] | None = None,
     backward: bool = False,
 ) -> TraceComparison:
-    """Run a port and its reference in float32 and as they are, and name the first step that goes wrong.
+    """Run a port and its reference, and name the first step of the port that goes wrong.
 
-    Each is a torch module, or the path of an ONNX model. `port_inputs` serves a port with another
-    signature. `backward=True` also compares the gradients. Both models are left as they were.
+    Each is a torch module, or the path of an ONNX model. They run with every op in float32, and
+    the port also runs as it is. `port_inputs` serves a port with another signature.
+    `backward=True` also compares the gradients. Both models are left as they were.
     """
-    ours = open_side(port, inputs if port_inputs is None else port_inputs, "port", backward)
-    theirs = open_side(reference, inputs, "reference", backward)
+    sides = (
+        open_side(port, inputs if port_inputs is None else port_inputs, "port", backward),
+        open_side(reference, inputs, "reference", backward),
+    )
     with np.errstate(all="ignore"):
-        run = _check(ours, theirs)
-    for role, side in (("port", ours), ("reference", theirs)):
-        if run.culprit and isinstance(side, TorchSide) and side.state.is_random:
-            run = run._replace(culprit=None, leaf=None, doubt=Doubt("random", role))
+        run = _run_experiments(sides)
+    for role, side in zip(_ROLES, sides, strict=True):
+        if run.culprit and isinstance(side, TorchSide) and side.state.draws_random_numbers:
+            reason = Inconclusive("random", (role,))
+            run = run._replace(culprit=None, leaf=None, inconclusive=reason)
     return TraceComparison._of(run)
 
 
-def _check(port: TorchSide | OnnxSide, reference: TorchSide | OnnxSide) -> TraceRun:
-    sides = port, reference
+def _run_experiments(sides: Sequence[TorchSide | OnnxSide]) -> TraceRun:
+    """Compare the two models in float32. If they agree, compare the port with its float32 run."""
+    port = sides[_PORT]
     traces = [side.run_first() for side in sides]
-    measured: list[dict[str, Array]] = [{}, {}]
-    plan = None
-    if any(isinstance(side, TorchSide) for side in sides):
-        from tensorprint.harness.model_weights import WeightPlan
+    jitter_effects: list[dict[str, Array]] = [{}, {}]
+    plan = _make_weight_plan(sides)
+    for index, side in enumerate(sides):
+        if plan is None or not isinstance(side, TorchSide):
+            continue
+        if side.why_unwidened:
+            traces[index] = side.run_unchanged()
+            continue
+        if plan.rounding[index]:
+            traces[index] = side.run_widened(plan.rounding[index])
+        draws = [plan.make_jitter(index, seed) for seed in range(_JITTER_DRAWS)]
+        jitter_effects[index] = _measure_jitter(side, traces[index], draws)
 
-        plan = WeightPlan([side.tensors if isinstance(side, TorchSide) else {} for side in sides])
-        for nth, side in enumerate(sides):
-            if isinstance(side, TorchSide) and side.unwidened:
-                traces[nth] = side.run(None)
-            elif isinstance(side, TorchSide):
-                traces[nth] = side.run(plan.rounding[nth]) if plan.rounding[nth] else traces[nth]
-                measured[nth] = _measure_jitter(
-                    side, traces[nth], [plan.jitter(nth, seed) for seed in range(_DRAWS)]
-                )
     unwidened = tuple(
-        (role, s.unwidened)
-        for role, s in zip(("port", "reference"), sides, strict=True)
-        if s.unwidened
+        (role, side.why_unwidened)
+        for role, side in zip(_ROLES, sides, strict=True)
+        if side.why_unwidened
     )
     experiment = Experiment(port.dtype, unwidened=unwidened)
-    noise = Noise(measured=(measured[0], measured[1]), has_measured_quantisation=not unwidened)
-    run = judge(traces[0], traces[1], noise)._replace(experiment=experiment)
-    if not run.ok or plan is None or not isinstance(port, TorchSide) or port.unwidened:
+    noise = KnownNoise(
+        actual_jitter=jitter_effects[0],
+        expected_jitter=jitter_effects[1],
+        jitter_covers_quantisation=not unwidened,
+    )
+    run = compare_runs(traces[0], traces[1], noise)._replace(experiment=experiment)
+    if not run.ok or plan is None or not isinstance(port, TorchSide) or port.why_unwidened:
         return run
-    # Widening hides overflow, stray casts and what compiling does, so the port runs as it is too.
-    widened = port.run({}) if plan.rounding[0] else traces[0]
-    narrow = port.run(None)
-    # In 16 bits a ReLU's gradient flips here and there, so gradients are only held to be finite.
-    as_it_is = judge(narrow, widened, Noise(trusts_grids=False), with_gradients=False)
-    as_it_is = as_it_is if as_it_is.culprit else _find_overflow(as_it_is, narrow, widened)
-    if as_it_is.culprit:
-        return as_it_is._replace(experiment=experiment._replace(found_by="running as it is"))
-    buffers = [name for name in port.buffers if name in plan.rounded[0]]
-    if buffers and (culprit := _find_magnified(port, plan.jitter(0, 0, buffers), narrow, widened)):
-        own = [name for name in buffers if name.startswith(culprit.step.name)] or buffers
-        return run._replace(
-            culprit=culprit,
-            experiment=experiment._replace(found_by="jittering a buffer", buffers=tuple(own)),
-        )
-    return run._replace(experiment=experiment._replace(is_unsure_as_it_is=not as_it_is.ok))
+    widened = port.run_widened({}) if plan.rounding[_PORT] else traces[_PORT]
+    return _check_in_own_dtype(port, plan, widened, run, experiment)
 
 
-def _differences(moved: Trace, still: Trace) -> dict[str, Difference]:
-    """Between two runs of one model, for each float tensor that has the same shape in both."""
-    padding = find_padding(still)
+def _make_weight_plan(sides: Sequence[TorchSide | OnnxSide]) -> WeightPlan | None:
+    """Return the plan for the two models' weights, or None if neither is a torch module."""
+    if not any(isinstance(side, TorchSide) for side in sides):
+        return None
+    from tensorprint.harness.traces.weight_plan import WeightPlan  # This imports torch.
+
+    return WeightPlan([side.collect_tensors() for side in sides])
+
+
+def _check_in_own_dtype(
+    port: TorchSide, plan: WeightPlan, widened: Trace, passed: TraceRun, experiment: Experiment
+) -> TraceRun:
+    """Look for what widening hides: overflow, stray casts, compiled code and rounded buffers.
+
+    `passed` is the verdict on the widened runs, which stands if nothing is found.
+    """
+    narrow = port.run_unchanged()
+    # In 16 bits a ReLU's gradient flips here and there, so gradients only have to be finite.
+    run = compare_runs(narrow, widened, KnownNoise(infers_dtypes=False), with_gradients=False)
+    if run.culprit is None and (overflow := _find_overflow(narrow, widened)):
+        run = run._replace(culprit=overflow, inconclusive=None)
+    if run.culprit:
+        return run._replace(experiment=experiment._replace(found_by="running as it is"))
+
+    buffers = [name for name in port.buffer_names if name in plan.lost_digits[_PORT]]
+    if buffers:
+        jittered = port.run_widened(plan.make_jitter(_PORT, 0, buffers))
+        if culprit := _find_magnified_rounding(jittered, narrow, widened, port.dtype):
+            own_buffers = [name for name in buffers if name.startswith(culprit.step.name)]
+            experiment = experiment._replace(
+                found_by="jittering a buffer", buffers=tuple(own_buffers or buffers)
+            )
+            return passed._replace(culprit=culprit, experiment=experiment)
+    return passed._replace(experiment=experiment._replace(is_narrow_run_inconclusive=not run.ok))
+
+
+def _measure_changes(changed: Trace, baseline: Trace) -> dict[str, Difference]:
+    """Return the difference between two runs of one model, for each float tensor by name."""
+    padding = find_padding(baseline)
 
     @functools.cache
-    def between(*sources: Any) -> Difference:
-        return measure(*(to_real(Activation("", source, padding).array) for source in sources))
+    def measure(*sources: Source) -> Difference:
+        after, before = (to_float64(Activation("", source, padding).array) for source in sources)
+        return measure_difference(after, before)
 
-    pairs = ((name, source, still._members.get(name)) for name, source in moved._members.items())
-    differences = {
-        n: between(a, b)
-        for n, a, b in pairs
-        if b and a.shape == b.shape and a.size and a.dtype.kind not in "biu"
-    }
+    differences = {}
+    for name, source in changed._members.items():
+        other = baseline._members.get(name)
+        is_float = source.dtype.kind not in "biu"
+        if other is not None and other.shape == source.shape and source.size and is_float:
+            differences[name] = measure(source, other)
     read_cached.cache_clear()
     return differences
 
 
-def _measure_jitter(side: TorchSide, trace: Trace, draws: Sequence[Edits]) -> dict[str, Array]:
-    levels: dict[str, Array] = {}
+def _measure_jitter(side: TorchSide, baseline: Trace, draws: Sequence[Edits]) -> dict[str, Array]:
+    """Return, for each tensor by name, the largest errors that any draw of the jitter causes."""
+    largest: dict[str, Array] = {}
     for edits in filter(None, draws):
-        for name, difference in _differences(side.run(edits), trace).items():
-            # The common factor is one number, so a few draws may all leave it near 0.
-            difference.levels[SCALE] = max(2 * difference.levels[SCALE], difference.overall / 8)
-            levels[name] = np.maximum(
-                levels.get(name, 0), np.nan_to_num(difference.levels, posinf=0)
-            )
-    return levels
+        for name, difference in _measure_changes(side.run_widened(edits), baseline).items():
+            errors = difference.errors
+            # The common factor is a single number, so a few draws may all leave it near 0.
+            errors[SCALE] = max(2 * errors[SCALE], difference.rel_l2 / 8)
+            largest[name] = np.maximum(largest.get(name, 0), np.nan_to_num(errors, posinf=0))
+    return largest
 
 
-def _blame(trace: Trace, name: str, error: float) -> Culprit:
+def _find_overflow(narrow: Trace, widened: Trace) -> Culprit | None:
+    """Return the first step that has NaN or inf where the widened run has none."""
+    for name, difference in _measure_changes(narrow, widened).items():
+        if difference.rel_l2 == np.inf:
+            return _blame_producer(narrow, name, np.inf)
+    return None
+
+
+def _find_magnified_rounding(
+    jittered: Trace, narrow: Trace, widened: Trace, dtype: str
+) -> Culprit | None:
+    """Return the first step that jittering the buffers moves far more than the port's rounding.
+
+    The error of a rounded `inv_freq` grows with the position; that of a batch norm's statistics
+    does not.
+    """
+    rounding = _measure_changes(narrow, widened)
+    one_rounding = _ROUNDING_ERROR * dtypes.FLOAT_FORMATS[dtype].epsilon
+    for name, effect in _measure_changes(jittered, widened).items():
+        if name not in rounding:
+            continue
+        if effect.rel_l2 > _MAX_BUFFER_EFFECT * max(rounding[name].rel_l2, one_rounding):
+            return _blame_producer(widened, name, effect.rel_l2)
+    return None
+
+
+def _blame_producer(trace: Trace, name: str, error: float) -> Culprit:
+    """Return the step that produced the tensor `name` as the culprit."""
     steps = trace._steps
-    number = max(
-        n
-        for n, step in enumerate(steps)
+    index = max(
+        index
+        for index, step in enumerate(steps)
         if name in (*step.inputs, *step.outputs, *step.grads.values(), *step.weight_grads)
     )
-    number = (steps[number].parent or 0) if name in steps[number].inputs else number
-    step = Named(steps[number].path, steps[number].kind)
+    if name in steps[index].inputs:
+        index = steps[index].parent or 0
     return Culprit(
-        step,
-        number + 1,
-        1,
-        Pairing(name, name, error, False),
-        Named(name),
-        name,
-        name in steps[number].outputs,
+        Label(steps[index].path, steps[index].kind),
+        number=index + 1,
+        tensor=name,
+        is_output=name in steps[index].outputs,
+        pairing=Pairing(name, name, error, ok=False),
+        counterpart=Label(name),
     )
-
-
-def _find_overflow(run: TraceRun, narrow: Trace, widened: Trace) -> TraceRun:
-    """Whatever else is unsure, a NaN or an inf that the wider run lacks is wrong."""
-    name = next(
-        (
-            n
-            for n, difference in _differences(narrow, widened).items()
-            if difference.overall == np.inf
-        ),
-        None,
-    )
-    return run if name is None else run._replace(doubt=None, culprit=_blame(narrow, name, np.inf))
-
-
-def _find_magnified(port: TorchSide, edits: Edits, narrow: Trace, widened: Trace) -> Culprit | None:
-    """A rounded `inv_freq` grows with the position. The statistics of a batch norm do not."""
-    own, least = (
-        _differences(narrow, widened),
-        sys.modules["torch"].finfo(getattr(sys.modules["torch"], port.dtype)).eps / 5,
-    )
-    for name, effect in _differences(port.run(edits), widened).items():
-        if name in own and effect.overall > _MAGNIFIED * max(own[name].overall, least):
-            return _blame(widened, name, effect.overall)
-    return None

@@ -1,229 +1,272 @@
-"""What an activation that matches nothing should have been. This locates a bug, and never excuses one."""
+"""Guessing which tensor of the reference an unmatched activation should have been.
+
+That tensor is its counterpart. A counterpart helps to locate a bug, and never excuses one.
+"""
 
 from __future__ import annotations
 
 import dataclasses
-import functools
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 from tensorprint.comparison.by_value.views import WHOLE, View, fused_slices
-from tensorprint.harness.traces.graph import Activation
+from tensorprint.harness.traces.activation import Activation
 from tensorprint.harness.traces.matching import Matching
-from tensorprint.harness.traces.search import UNRELATED, Link, align
+from tensorprint.harness.traces.search import UNRELATED_DISTANCE, Pair, align_axes
 
-_AHEAD = 48  # activations of the expected run among which a counterpart is looked for,
-_NEAR_MISS = 0.03  # as a relative error: no two different stages are as near
-_NEXT = 3  # and among which one of the same size is taken on trust
+# A counterpart is looked for among this many activations after and before the last match.
+_LOOK_AHEAD = 48
+_LOOK_BEHIND = 12
+_MAX_NEAR_MISS = 0.03  # No two different stages of a model have a relative error this small.
+_MAX_SKIPPED_TAPS = 3  # A tap is paired by its size alone only with one of the next few tensors.
+_MAX_TIED_MODULES = 2  # A weight may be shared by an embedding and a head.
 
 
 class Counterparts:
-    """`required` holds those that are known: of outputs, and of the gradients of matches."""
+    """Finds the counterparts of the port's activations. Each method returns [] if it finds none.
 
-    def __init__(self, matching: Matching, required: Mapping[Activation, list[Link]]) -> None:
-        self._matching, self._required = matching, required
-        self._actual, self._expected = matching.actual, matching.expected
-        self.of = functools.cache(self._find)
-        near = sorted(itertools.chain(*matching.near.values()), key=lambda link: -link.distance)
-        self._nearest_to = {link.expected: link for link in near}
+    `known` holds the counterparts that need no guess: those of outputs and of final gradients.
+    """
 
-    def _find(self, ours: Activation) -> list[Link]:
-        if ours in self._required:
-            return self._required[ours]
-        ways = (
-            self.by_name,
-            self._by_weights,
-            self._by_near_miss,
-            self.by_job,
-            self._by_use,
-            self._by_role,
-            self._by_likeness,
-            self.by_place,
-        )
-        return next((links for way in ways if (links := list(way(ours)))), [])
+    def __init__(self, matching: Matching, known: Mapping[Activation, list[Pair]]) -> None:
+        self._matching = matching
+        self._actual = matching.actual
+        self._expected = matching.expected
+        self._counterparts = {activation: pairs for activation, pairs in known.items() if pairs}
+        near_misses = itertools.chain(*matching.near_misses.values())
+        farthest_first = sorted(near_misses, key=lambda pair: -pair.distance)
+        self._nearest_miss_of = {pair.expected: pair for pair in farthest_first}
 
-    def by_name(self, ours: Activation) -> list[Link]:
-        namesakes = self._expected.named(ours.names) if self._matching.shares_names else []
-        return [align(ours, other) for other in namesakes if other.size == ours.size][:1]
+    def find(self, activation: Activation) -> list[Pair]:
+        """Return the counterpart by the surest method that finds one: a pair for each fused part."""
+        if activation not in self._counterparts:
+            methods = (
+                self.find_by_name,
+                self._find_by_weights,
+                self._find_by_near_miss,
+                self._find_by_input,
+                self._find_by_consumer,
+                self._find_by_previous_layer,
+                self._find_by_correlation,
+                self._find_by_position,
+            )
+            results = (method(activation) for method in methods)
+            self._counterparts[activation] = next(filter(None, results), [])
+        return self._counterparts[activation]
 
-    def twin_of(self, step: int) -> int | None:
-        """The same call of the one module of the reference that has this step's weights."""
-        own = self._actual.steps[step]
-        for checksum in own.checksums:
-            ours, theirs = (g.by_checksum.get(checksum, []) for g in (self._actual, self._expected))
-            if (
-                len(ours) == len(theirs)
-                and len({self._expected.steps[n].path for n in theirs}) <= 2
-            ):
-                twin = theirs[ours.index(step)]
-                # A weight that a block holds itself tells nothing of what the block returns.
+    def find_twin(self, step: int) -> int | None:
+        """Return the step's twin: the same call of the reference's module that has the same weights."""
+        for checksum in self._actual.steps[step].checksums:
+            calls = self._actual.steps_by_checksum[checksum]
+            expected_calls = self._expected.steps_by_checksum.get(checksum, [])
+            modules = {self._expected.steps[call].path for call in expected_calls}
+            if len(calls) == len(expected_calls) and len(modules) <= _MAX_TIED_MODULES:
+                twin = expected_calls[calls.index(step)]
+                # A weight that a block holds itself says nothing about what the block returns.
                 return None if self._expected.children.get(twin) else twin
         return None
 
-    def has_altered_weights(self, ours: Activation) -> bool:
-        """Whether the reference lacks its step's weights, though it has those of the other layers."""
-        steps = [x.first_step for x in self._actual.same_role[ours]]
-        is_known = {
-            self._actual.steps[n].path: all(
-                c in self._expected.by_checksum for c in self._actual.steps[n].checksums
+    def has_altered_weights(self, activation: Activation) -> bool:
+        """Return whether the reference lacks the producer's weights, but has all other layers'."""
+        if not activation.is_output:
+            return False
+        is_in_reference = {}
+        for same_role in self._actual.same_role[activation]:
+            step = self._actual.steps[same_role.first_step]
+            is_in_reference[step.path] = all(
+                checksum in self._expected.steps_by_checksum for checksum in step.checksums
             )
-            for n in steps
-        }
-        return (
-            ours.is_output
-            and not is_known.pop(self._actual.steps[ours.first_step].path)
-            and 0 < len(is_known) == sum(is_known.values())
-        )
+        if is_in_reference.pop(self._actual.steps[activation.first_step].path):
+            return False
+        return bool(is_in_reference) and all(is_in_reference.values())
 
-    def _by_weights(self, ours: Activation) -> list[Link]:
-        twin = self.twin_of(ours.first_step) if ours.is_output else None
-        others = [] if twin is None else self._expected.outputs(twin)
-        return [
-            align(ours, x) for x in others if x.size == ours.size and self._free_parts(x, ours.size)
-        ][:1]
+    def find_by_name(self, activation: Activation) -> list[Pair]:
+        """Return the tensor of the same name and size, if the two runs use the same names."""
+        if not self._matching.shares_names:
+            return []
+        return _pair_with_first(activation, self._expected.look_up(activation.names))
 
-    def _by_near_miss(self, ours: Activation) -> list[Link]:
-        near = (
-            link
-            for link in self._matching.near.get(ours, ())
-            if link.size == ours.size == link.expected.size
-        )
-        free = (
-            link
-            for link in near
-            if link.expected not in self._matching.claims and not self._is_anothers(link)
-        )
-        return [link for link in free if link.difference.overall < _NEAR_MISS][:1]
+    def _find_by_weights(self, activation: Activation) -> list[Pair]:
+        """Return the output of the twin of the step that produced `activation`."""
+        twin = self.find_twin(activation.first_step) if activation.is_output else None
+        if twin is None:
+            return []
+        outputs = self._expected.get_outputs(twin)
+        unmatched = [x for x in outputs if self._get_unmatched_parts(x, activation.size)]
+        return _pair_with_first(activation, unmatched)
 
-    def _by_use(self, ours: Activation) -> list[Link]:
-        """What the reference gives to the twin of a step that takes it."""
-        users = (n for n in ours.users if self._actual.inputs(n)[:1] == [ours])
-        others = [
-            x
-            for n in map(self.twin_of, users)
-            if n is not None
-            for x in self._expected.inputs(n)[:1]
-        ]
-        return [
-            align(ours, x) for x in others if x.size == ours.size and x not in self._matching.claims
-        ][:1]
-
-    def by_job(self, ours: Activation) -> list[Link]:
-        """The outputs of the reference's steps that take the same input and have as many weights."""
-        for number in ours.returners if ours.is_output else ():
-            step = self._actual.steps[number]
-            given = sorted(self._actual.named(step.inputs), key=lambda x: x.is_trivial)[:1]
-            users = sorted(
-                {n for x in given for partner in self._matching.partners(x) for n in partner.users}
-            )
-            # The weights for each element of the output stay the same when projections are fused.
-            alike = [
-                other
-                for user in users
-                for other in self._expected.outputs(user)
-                if other.first_step >= user
-                and (other.format is None) == (ours.format is None)
-                and self._expected.steps[user].weights * ours.size == step.weights * other.size
-            ]
-            links = [
-                align(ours, x, WHOLE, part)
-                for x in alike
-                for part in self._free_parts(x, ours.size)
-            ]
-            links = [link for link in links if step.weights or link.distance < UNRELATED]
-            links.sort(
-                key=lambda link: (
-                    min(link.distance, UNRELATED),
-                    link.expected.size,
-                    link.expected.number,
-                )
-            )
-            if links := links[:1] or (
-                self._fused(ours, list(dict.fromkeys(alike))) if step.weights else []
-            ):
-                return links
+    def _find_by_near_miss(self, activation: Activation) -> list[Pair]:
+        """Return an unmatched tensor of the reference that is only slightly different."""
+        for pair in self._matching.near_misses.get(activation, ()):
+            is_whole = pair.size == activation.size == pair.expected.size
+            if not is_whole or self._is_matched(pair.expected) or self._has_nearer_rival(pair):
+                continue
+            if pair.difference.rel_l2 < _MAX_NEAR_MISS:
+                return [pair]
         return []
 
-    def _fused(self, ours: Activation, alike: list[Activation]) -> list[Link]:
-        """Side by side along its last axis, in the order in which the reference makes them."""
-        parts = [x for x in alike if x.size < ours.size and x not in self._matching.claims]
-        filled = itertools.accumulate(x.size for x in parts)
-        parts = [x for x, total in zip(parts, filled, strict=True) if total <= ours.size]
-        widths = [x.size * ours.shape[-1] / ours.size for x in parts]
-        if sum(widths) != ours.shape[-1] or any(width % 1 for width in widths):
+    def _find_by_input(self, activation: Activation) -> list[Pair]:
+        """Return the output of a reference step that has the same input and as many weights."""
+        if not activation.is_output:
             return []
-        ends = itertools.pairwise(itertools.accumulate(map(int, widths), initial=0))
-        views = (View(len(ours.shape) - 1, range(*end)) for end in ends)
-        return [align(ours, other, view) for other, view in zip(parts, views, strict=True)]
-
-    def _by_role(self, ours: Activation) -> Iterator[Link]:
-        """If the same activation of the layer before matched, then what it matched, one layer on."""
-        before = [x for x in self._actual.same_role[ours] if x.number < ours.number][-1:]
-        for link in (
-            self._matching.matches.get(before[0], ())
-            if before and before[0].shape == ours.shape
-            else ()
-        ):
-            later = (
-                x
-                for x in self._expected.same_role[link.expected]
-                if x.number > link.expected.number
-            )
-            other = next((x for x in later if x.shape == link.expected.shape), None)
-            is_near = other and other.number < self._matching.reached[ours] + _AHEAD
-            if other and is_near and (link.expected_view.run or other not in self._matching.claims):
-                yield dataclasses.replace(link, actual=ours, expected=other, distance=UNRELATED)
-
-    def _by_likeness(self, ours: Activation) -> list[Link]:
-        last = self._matching.reached[ours]
-        others = (
-            []
-            if ours.is_trivial
-            else self._expected.activations[max(last - _AHEAD // 4, 0) : last + _AHEAD]
-        )
-        links = [
-            align(ours, x, WHOLE, part)
-            for x in others
-            if not x.is_trivial
-            for part in self._free_parts(x, ours.size)
-        ]
-        links += [link for link in self._matching.near.get(ours, ()) if link.actual_view.run]
-        best = min(links, key=lambda link: link.distance, default=None)
-        return [best] if best and best.distance < UNRELATED and not self._is_anothers(best) else []
-
-    def by_place(self, ours: Activation) -> list[Link]:
-        """The next free output of its size, of a step with as many weights. A tap has none to go by."""
-        step, start = self._actual.steps[ours.first_step], self._matching.reached[ours] + 1
-        ahead = self._expected.activations[start : start + _AHEAD]
-        if step.kind:
-            weights = [self._actual.steps[n].weights for n in ours.returners]
-            ahead = [
-                x
-                for x in ahead
-                if any(0 < self._expected.steps[n].weights in weights for n in x.returners)
+        for step in activation.returned_by:
+            has_weights = bool(self._actual.steps[step].weights)
+            candidates = self._find_outputs_of_similar_steps(step, activation)
+            pairs = [
+                align_axes(activation, candidate, WHOLE, part)
+                for candidate in candidates
+                for part in self._get_unmatched_parts(candidate, activation.size)
             ]
+            if not has_weights:  # Nothing but the values then shows that it does the same job.
+                pairs = [pair for pair in pairs if pair.distance < UNRELATED_DISTANCE]
+            if pairs:
+                return [min(pairs, key=_rank_candidate)]
+            if has_weights and (parts := self._pair_as_concatenation(activation, candidates)):
+                return parts
+        return []
+
+    def _find_outputs_of_similar_steps(self, step: int, output: Activation) -> list[Activation]:
+        """Return the outputs of the reference's steps that could do the job of `step`."""
+        actual_step = self._actual.steps[step]
+        inputs = self._actual.get_inputs(step) or self._actual.look_up(actual_step.inputs)
+        partners = self._matching.get_partners(inputs[0]) if inputs else []
+        candidates = []
+        for consumer in sorted({index for partner in partners for index in partner.consumers}):
+            weights = self._expected.steps[consumer].weights
+            for candidate in self._expected.get_outputs(consumer):
+                is_new = candidate.first_step >= consumer
+                is_same_kind = (candidate.format is None) == (output.format is None)
+                # Fusing projections keeps the number of weights for each element of the output.
+                has_same_weights = weights * output.size == actual_step.weights * candidate.size
+                if is_new and is_same_kind and has_same_weights:
+                    candidates.append(candidate)
+        return list(dict.fromkeys(candidates))
+
+    def _pair_as_concatenation(self, fused: Activation, candidates: list[Activation]) -> list[Pair]:
+        """Pair consecutive column ranges of `fused` with the first unmatched candidates, in order."""
+        columns = fused.shape[-1]
+        parts: list[tuple[Activation, range]] = []
+        start = 0
+        for candidate in candidates:
+            if start == columns:
+                break
+            if candidate.size >= fused.size or self._is_matched(candidate):
+                continue
+            width, remainder = divmod(candidate.size * columns, fused.size)
+            if remainder or start + width > columns:
+                return []
+            parts.append((candidate, range(start, start + width)))
+            start += width
+        if start != columns:
+            return []
+        last_axis = len(fused.shape) - 1
+        return [align_axes(fused, part, View(last_axis, run)) for part, run in parts]
+
+    def _find_by_consumer(self, activation: Activation) -> list[Pair]:
+        """Return the input of the twin of a step that takes `activation` as its first input."""
+        candidates = []
+        for consumer in activation.consumers:
+            twin = self.find_twin(consumer)
+            if twin is not None and self._actual.get_inputs(consumer)[:1] == [activation]:
+                candidates += self._expected.get_inputs(twin)[:1]
+        return _pair_with_first(activation, [x for x in candidates if not self._is_matched(x)])
+
+    def _find_by_previous_layer(self, activation: Activation) -> list[Pair]:
+        """Take the previous layer's match, and advance it by one layer."""
+        earlier = self._actual.get_earlier_with_same_role(activation)
+        if not earlier or earlier[-1].shape != activation.shape:
+            return []
+        pairs = []
+        for match in self._matching.matches.get(earlier[-1], ()):
+            later = [
+                candidate
+                for candidate in self._expected.same_role[match.expected]
+                if candidate.index > match.expected.index
+                and candidate.shape == match.expected.shape
+            ]
+            if not later or later[0].index >= self._matching.progress[activation] + _LOOK_AHEAD:
+                continue
+            if match.expected_view.run or not self._is_matched(later[0]):
+                pairs.append(
+                    dataclasses.replace(
+                        match, actual=activation, expected=later[0], distance=UNRELATED_DISTANCE
+                    )
+                )
+        return pairs
+
+    def _find_by_correlation(self, activation: Activation) -> list[Pair]:
+        """Return the unmatched tensor or part, near the last match, whose values correlate best."""
+        pairs = []
+        if not activation.is_trivial:
+            last = self._matching.progress[activation]
+            nearby = self._expected.activations[max(last - _LOOK_BEHIND, 0) : last + _LOOK_AHEAD]
+            pairs = [
+                align_axes(activation, candidate, WHOLE, part)
+                for candidate in nearby
+                if not candidate.is_trivial
+                for part in self._get_unmatched_parts(candidate, activation.size)
+            ]
+        near_misses = self._matching.near_misses.get(activation, ())
+        pairs += [pair for pair in near_misses if pair.actual_view.run]
+        best = min(pairs, key=lambda pair: pair.distance, default=None)
+        if best is None or best.distance >= UNRELATED_DISTANCE or self._has_nearer_rival(best):
+            return []
+        return [best]
+
+    def _find_by_position(self, activation: Activation) -> list[Pair]:
+        """Return the next unmatched tensor of the same size, from a step with as many weights."""
+        start = self._matching.progress[activation] + 1
+        ahead = self._expected.activations[start : start + _LOOK_AHEAD]
+        if self._actual.steps[activation.first_step].is_module:
+            counts = {self._actual.steps[step].weights for step in activation.returned_by} - {0}
+            candidates = [
+                candidate
+                for candidate in ahead
+                if any(self._expected.steps[x].weights in counts for x in candidate.returned_by)
+            ]
+        elif activation.format:  # A tap has no weights to go by.
+            candidates = [x for x in ahead if 2 * x.size >= activation.size][:_MAX_SKIPPED_TAPS]
         else:
-            ahead = [x for x in ahead if 2 * x.size >= ours.size and ours.format][:_NEXT]
-        links = (
-            align(ours, x) for x in ahead if x.size == ours.size and x not in self._matching.claims
-        )
-        return [link for link in links if not self._is_anothers(link)][:1]
+            return []
+        for candidate in candidates:
+            if candidate.size == activation.size and not self._is_matched(candidate):
+                pair = align_axes(activation, candidate)
+                if not self._has_nearer_rival(pair):
+                    return [pair]
+        return []
 
-    def _is_anothers(self, link: Link) -> bool:
-        """Whether another activation of the actual run is far nearer to that one."""
-        rival = self._nearest_to.get(link.expected)
-        return bool(
-            rival
-            and rival.actual is not link.actual
-            and 2 * rival.difference.overall < link.difference.overall
-        )
+    def _is_matched(self, expected: Activation) -> bool:
+        """Return whether any part of a tensor of the reference has been matched."""
+        return expected in self._matching.matched_parts
 
-    def _free_parts(self, other: Activation, size: int) -> list[View]:
-        """Its parts of that size that nothing has matched."""
-        claims = self._matching.claims.get(other, [])
-        if other.size == size:  # The steps of a loop may have matched it piece by piece.
-            return [] if any(claim.run is None for claim in claims) else [WHOLE]
-        parts = fused_slices(other.shape, size)
+    def _has_nearer_rival(self, pair: Pair) -> bool:
+        """Return whether another activation of the port is at least twice as near to `pair.expected`."""
+        rival = self._nearest_miss_of.get(pair.expected)
+        if rival is None or rival.actual is pair.actual:
+            return False
+        return 2 * rival.difference.rel_l2 < pair.difference.rel_l2
+
+    def _get_unmatched_parts(self, expected: Activation, size: int) -> list[View]:
+        """Return the parts of `size` elements, of a tensor of the reference, that nothing matched."""
+        matched = self._matching.matched_parts.get(expected, [])
+        if expected.size == size:
+            # The steps of a loop may have matched it piece by piece, which leaves the whole free.
+            return [] if any(part.run is None for part in matched) else [WHOLE]
         return [
-            part for part in parts if not any(part.overlaps(claim, other.shape) for claim in claims)
+            part
+            for part in fused_slices(expected.shape, size)
+            if not any(part.overlaps(other, expected.shape) for other in matched)
         ]
+
+
+def _pair_with_first(activation: Activation, candidates: list[Activation]) -> list[Pair]:
+    """Pair `activation` with the first of `candidates` that has its size, if any has."""
+    for candidate in candidates:
+        if candidate.size == activation.size:
+            return [align_axes(activation, candidate)]
+    return []
+
+
+def _rank_candidate(pair: Pair) -> tuple[float, int, int]:
+    """Return a sort key: the best correlated first, and else the smallest and earliest."""
+    return min(pair.distance, UNRELATED_DISTANCE), pair.expected.size, pair.expected.index

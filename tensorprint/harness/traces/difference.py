@@ -1,4 +1,4 @@
-"""How far apart two tensors are, in a few relative figures that no large value can dominate."""
+"""How far apart two tensors are, in a few relative errors that no large value can dominate."""
 
 from __future__ import annotations
 
@@ -11,85 +11,121 @@ import numpy as np
 
 from tensorprint.dtypes import Array
 
-# The figures: of the median row, of the worst tenth of the rows, of the worst row, of the worst
-# channel, and of the common factor between the two tensors.
-USUAL, UPPER, WORST, CHANNEL, SCALE = range(5)
-_MASKED = -6e4  # float16's lowest is below this, as are the -1e9 and the like that masks use
-_LEAST_ROW = 32  # elements: over fewer, the error of a row is mostly chance
-_LEAST_CHANNEL = 8
-_OUTLIER = 10  # times the large values of its row, which are those at this quantile:
-_LARGE = 0.9
+# The indices of `Difference.errors`. Each is a relative L2 error.
+MEDIAN_ROW = 0
+UPPER_ROW = 1  # the row that only a tenth of the rows exceed
+WORST_ROW = 2
+WORST_CHANNEL = 3
+SCALE = 4  # how far the common factor between the two tensors is from 1
+ERROR_COUNT = 5
+
+_UPPER_QUANTILE = 0.9
+_MIN_ROW_LENGTH = 32  # Over fewer elements, the error of a row is mostly chance.
+_MIN_CHANNEL_LENGTH = 8
+_FILL_THRESHOLD = -6e4  # Masks fill with less: float16's lowest value, or -1e9 and the like.
+_FILL_TOLERANCE = 0.99  # A fill is at least this share of the most extreme value.
+_OUTLIER_RATIO = 10  # An outlier is this many times the upper quantile of its row.
+_SCREEN_STRIDE = 7  # Every seventh column is enough to see that a tensor has no outlier.
 
 
 class Difference(NamedTuple):
-    levels: Array
-    overall: float  # the relative L2 error
+    errors: Array  # indexed by the constants above
+    rel_l2: float  # the relative L2 error of the whole tensor
 
 
-def measure(actual: Array, expected: Array) -> Difference:
-    """For float64 arrays of one shape."""
+def measure_difference(actual: Array, expected: Array) -> Difference:
+    """Return the relative errors of `actual`. Both arrays are float64, and have the same shape."""
     if np.array_equal(actual, expected):
-        return Difference(np.zeros(5), 0)
+        return Difference(np.zeros(ERROR_COUNT), 0)
     shape = actual.shape
-    width = next(
-        (n for n in itertools.accumulate(shape[::-1], operator.mul) if n >= _LEAST_ROW), actual.size
-    )
-    actual, expected = (x.reshape(-1, width) for x in _without_masked(actual, expected))
+    # A row spans as few of the last axes as make it long enough.
+    lengths = itertools.accumulate(reversed(shape), operator.mul)
+    row_length = next((length for length in lengths if length >= _MIN_ROW_LENGTH), actual.size)
+    actual, expected = (x.reshape(-1, row_length) for x in _zero_shared_fills(actual, expected))
     if not np.isfinite(actual).all() or not np.isfinite(expected).all():
-        return Difference(np.full(5, math.inf), math.inf)
-    sizes = np.abs(expected)
-    largest = sizes.max() or np.abs(actual).max() or 1  # So that no square overflows.
-    gaps, values = _with_outliers_shrunk(
-        (actual - expected) / largest, expected / largest, sizes / largest
+        return Difference(np.full(ERROR_COUNT, math.inf), math.inf)
+
+    magnitudes = np.abs(expected)
+    largest = magnitudes.max() or np.abs(actual).max() or 1  # Dividing by it prevents overflow.
+    residuals, values = _shrink_outliers(
+        (actual - expected) / largest, expected / largest, magnitudes / largest
     )
-    gap_squares, squares = gaps**2, values**2
-    rows = np.sort(_relative(gap_squares.sum(1), squares.sum(1), len(shape)))
-    channels = [0.0]
-    for axis in {1, len(shape) - 1} if len(shape) > 1 else ():
-        others = tuple(k for k in range(len(shape)) if k != axis)
-        if actual.size >= _LEAST_CHANNEL * shape[axis]:
-            sums = (x.reshape(shape).sum(others) for x in (gap_squares, squares))
-            channels.append(_relative(next(sums), next(sums), len(shape)).max())
-    total, last = squares.sum() or 1e-300, len(rows) - 1
-    scale = abs(np.vdot(gaps, values)) / total
-    levels = [rows[last // 2], rows[int(last * _LARGE)], rows[last], max(channels), scale]
-    return Difference(np.array(levels), math.sqrt(min(gap_squares.sum() / total, 1e200)))
+    residual_squares, squares = residuals**2, values**2
+    row_errors = np.sort(_relative_errors(residual_squares.sum(1), squares.sum(1), len(shape)))
+    last_row = len(row_errors) - 1
+    total = squares.sum() or 1e-300
+    errors = [
+        row_errors[last_row // 2],
+        row_errors[int(last_row * _UPPER_QUANTILE)],
+        row_errors[last_row],
+        _find_worst_channel_error(residual_squares.reshape(shape), squares.reshape(shape)),
+        abs(np.vdot(residuals, values)) / total,
+    ]
+    return Difference(np.array(errors), math.sqrt(min(residual_squares.sum() / total, 1e200)))
 
 
-def _relative(gap_squares: Array, squares: Array, rank: int) -> Array:
-    """A row far smaller than the others is measured against theirs."""
-    sizes = np.sqrt(squares)
-    # A few massive tokens would raise the mean. In a feature map most rows may be next to empty.
-    usual = np.mean(np.minimum(sizes, np.quantile(sizes, _LARGE if rank < 4 else 1)))
-    usual = usual or sizes.mean() or 1e-150
-    return np.asarray(np.sqrt(gap_squares) / np.maximum(sizes, usual))
+def _find_worst_channel_error(residual_squares: Array, squares: Array) -> float:
+    """Return the largest relative error of a channel, where channels are on axis 1 or the last."""
+    rank = squares.ndim
+    worst = 0.0
+    for axis in {1, rank - 1} if rank > 1 else ():
+        if squares.size >= _MIN_CHANNEL_LENGTH * squares.shape[axis]:
+            others = tuple(other for other in range(rank) if other != axis)
+            errors = _relative_errors(residual_squares.sum(others), squares.sum(others), rank)
+            worst = max(worst, errors.max())
+    return worst
 
 
-def _with_outliers_shrunk(gaps: Array, values: Array, sizes: Array) -> tuple[Array, Array]:
-    """A fill value or a massive channel then keeps its relative error, and hides no other."""
-    ordinary = np.where(sizes < 0.99, sizes, 0)  # A fill may be most of a row.
-    if sizes.shape[1] < _LEAST_ROW or _OUTLIER * np.median(ordinary[:, ::7]) >= 1:
-        return gaps, values
-    nth = int(sizes.shape[1] * _LARGE)
-    large = np.partition(ordinary, nth)[:, nth]
-    large = np.where(large > 0, large, ordinary.max(1))
+def _relative_errors(residual_squares: Array, squares: Array, rank: int) -> Array:
+    """Return the error of each row, relative to its own norm or the typical norm, if that is larger.
+
+    The arguments are the rows' sums of squares, and the rank of the whole tensor.
+    """
+    norms = np.sqrt(squares)
+    # A few massive tokens would raise the mean, so clip them. Do not clip in a feature map
+    # (rank 4 or more), where most rows may be nearly empty.
+    limit = np.quantile(norms, _UPPER_QUANTILE if rank < 4 else 1)
+    typical = np.mean(np.minimum(norms, limit)) or norms.mean() or 1e-150
+    return np.asarray(np.sqrt(residual_squares) / np.maximum(norms, typical))
+
+
+def _shrink_outliers(residuals: Array, values: Array, magnitudes: Array) -> tuple[Array, Array]:
+    """Scale down a fill value or a massive channel, so that it does not hide the others' errors.
+
+    An outlier keeps its own relative error. The arrays are 2-D, and the largest magnitude is 1.
+    """
+    row_length = magnitudes.shape[1]
+    without_fills = np.where(magnitudes < _FILL_TOLERANCE, magnitudes, 0)  # They may fill a row.
+    if row_length < _MIN_ROW_LENGTH:
+        return residuals, values
+    if _OUTLIER_RATIO * np.median(without_fills[:, ::_SCREEN_STRIDE]) >= 1:
+        return residuals, values
+    position = int(row_length * _UPPER_QUANTILE)
+    large = np.partition(without_fills, position)[:, position]
+    large = np.where(large > 0, large, without_fills.max(1))
     large = np.maximum(large, np.median(large))[:, None]
-    is_outlier = (sizes > _OUTLIER * large) & (large > 0)
+    is_outlier = (magnitudes > _OUTLIER_RATIO * large) & (large > 0)
+    # However many outliers a row has, together they weigh no more than the rest of the row.
     counts = is_outlier.sum(1, keepdims=True)
-    # However many they are, together they weigh no more than the rest of their row.
-    shares = np.sqrt(np.clip((sizes.shape[1] - counts) / np.maximum(4 * counts, 1), 0.01, 1))
-    factors = np.where(is_outlier, shares * large / sizes, 1)
-    return gaps * factors, values * factors
+    weights = np.sqrt(np.clip((row_length - counts) / np.maximum(4 * counts, 1), 0.01, 1))
+    factors = np.where(is_outlier, weights * large / magnitudes, 1)
+    return residuals * factors, values * factors
 
 
-def _without_masked(left: Array, right: Array) -> tuple[Array, Array]:
-    """Without what both have masked, each in its own way, or both have as the same NaN or inf."""
-    if np.isfinite(left.sum() + right.sum()) and max(left.min(), right.min()) > _MASKED:
-        return left, right
-    is_fill = [(x < _MASKED) & (x <= x[~np.isnan(x)].min(initial=0) * 0.99) for x in (left, right)]
-    gone = (
-        (is_fill[0] & is_fill[1])
-        | (np.isnan(left) & np.isnan(right))
-        | (np.isinf(left) & (left == right))
+def _zero_shared_fills(actual: Array, expected: Array) -> tuple[Array, Array]:
+    """Zero the elements that both tensors mask, each with its own fill, or that are equal NaN or inf."""
+    is_finite = np.isfinite(actual.sum() + expected.sum())
+    if is_finite and max(actual.min(), expected.min()) > _FILL_THRESHOLD:
+        return actual, expected
+    is_ignored = (
+        (_find_fills(actual) & _find_fills(expected))
+        | (np.isnan(actual) & np.isnan(expected))
+        | (np.isinf(actual) & (actual == expected))
     )
-    return np.where(gone, 0, left), np.where(gone, 0, right)
+    return np.where(is_ignored, 0, actual), np.where(is_ignored, 0, expected)
+
+
+def _find_fills(values: Array) -> Array:
+    """Return a mask of the elements that hold an attention mask's large negative fill value."""
+    lowest = values[~np.isnan(values)].min(initial=0)
+    return np.asarray((values < _FILL_THRESHOLD) & (values <= lowest * _FILL_TOLERANCE))

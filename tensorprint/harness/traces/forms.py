@@ -1,4 +1,4 @@
-"""Ways in which a tensor may differ from its counterpart, and yet be no sign of a bug."""
+"""Harmless ways in which a port's tensor may differ from the reference's, since a later step undoes them."""
 
 from __future__ import annotations
 
@@ -7,64 +7,80 @@ from collections.abc import Iterator
 import numpy as np
 
 from tensorprint.dtypes import Array
-from tensorprint.harness.traces.difference import measure
-from tensorprint.harness.traces.graph import SAMPLE, to_real
+from tensorprint.harness.traces.activation import SAMPLE_SIZE
+from tensorprint.harness.traces.difference import measure_difference
 from tensorprint.harness.traces.matching import Matching
-from tensorprint.harness.traces.search import Link
+from tensorprint.harness.traces.search import Pair
 
-_LEAST_ROWS = 6  # by which one column is told from the others
-
-
-def is_another_form(matching: Matching, link: Link) -> bool:
-    """Whether it is right up to what a later step can undo. Dumps and taps have no such excuse."""
-    step = matching.actual.steps[link.actual.first_step]
-    other = matching.expected.steps[link.expected.first_step]
-    actual, expected = (to_real(x).reshape(-1, x.shape[-1]) for x in link.arrays())
-    has_weights = bool(step.weights and link.actual.is_output)
-
-    def forms() -> Iterator[tuple[Array, Array]]:
-        if step.checksums and has_weights and len(link.actual.shape) <= 3:
-            # A projection may order its columns otherwise, as for another layout of rotary pairs.
-            if len(actual) < _LEAST_ROWS:
-                yield np.sort(actual), np.sort(expected)
-            else:
-                ours, theirs = (
-                    actual[:SAMPLE, :: max(actual.shape[1] // SAMPLE, 1)],
-                    expected[:SAMPLE],
-                )
-                yield ours, theirs[:, _nearest_rows(ours.T, theirs.T)]
-        if len(link.actual.shape) <= 3:  # Tokens may be grouped by expert or by window.
-            ours = actual[:: max(len(actual) // SAMPLE, 1)]
-            nearest = _nearest_rows(ours, expected)
-            if np.unique(nearest).size > len(ours) / 2 and not step.is_root:
-                yield ours, expected[nearest]
-        if not has_weights and other.weights in (actual.shape[1], 2 * actual.shape[1]):
-            yield _fitted_by_column(
-                actual, expected
-            )  # A norm may leave its gain to the next layer.
-        if not other.checksums and other.is_root and link.actual.maker not in matching.actual.roots:
-            yield _fitted_by_column(actual.T, expected.T)  # The model has yet to normalise it.
-
-    return bool(step.kind) and any(matching.passes(measure(*form), link.actual) for form in forms())
+_MIN_ROWS = 6  # With fewer rows, one column cannot be told from another, nor a line be fitted.
+_MAX_TOKEN_RANK = 3  # Tensors of tokens have at most the axes [batch, tokens, channels].
 
 
-def is_off_by_channel(matching: Matching, link: Link) -> bool:
-    """Whether a gain and an offset for each channel explain it, as a layer's own weights would."""
-    ours, theirs = (to_real(x) for x in link.arrays())
-    views = (
-        [np.moveaxis(x, axis, -1).reshape(-1, x.shape[axis]) for x in (ours, theirs)]
-        for axis in {-1, min(1, ours.ndim - 1)}
+def is_equivalent_form(matching: Matching, pair: Pair) -> bool:
+    """Return whether `pair` is close up to a reordering or a scaling that a later step can undo.
+
+    Dumps and taps get no such excuse.
+    """
+    if not matching.actual.steps[pair.actual.first_step].is_module:
+        return False
+    return any(
+        matching.is_within_tolerance(measure_difference(actual, expected), pair.actual)
+        for actual, expected in _undo_harmless_changes(matching, pair)
     )
-    return any(matching.passes(measure(*_fitted_by_column(*view)), link.actual) for view in views)
 
 
-def _fitted_by_column(actual: Array, expected: Array) -> tuple[Array, Array]:
-    if len(actual) < _LEAST_ROWS:
-        return actual, expected
+def is_off_by_channel(matching: Matching, pair: Pair) -> bool:
+    """Return whether a gain and an offset for each channel explain the error, as wrong weights would."""
+    sides = pair.read_float64()
+    for axis in {-1, min(1, sides[0].ndim - 1)}:
+        actual, expected = (np.moveaxis(x, axis, -1).reshape(-1, x.shape[axis]) for x in sides)
+        difference = measure_difference(_fit_columns(actual, expected), expected)
+        if matching.is_within_tolerance(difference, pair.actual):
+            return True
+    return False
+
+
+def _undo_harmless_changes(matching: Matching, pair: Pair) -> Iterator[tuple[Array, Array]]:
+    """Yield the two sides of `pair` as matrices, with each plausible harmless change undone."""
+    step = matching.actual.steps[pair.actual.first_step]
+    expected_step = matching.expected.steps[pair.expected.first_step]
+    actual, expected = (side.reshape(-1, side.shape[-1]) for side in pair.read_float64())
+    rows, channels = actual.shape
+    comes_from_weights = bool(step.weights and pair.actual.is_output)
+    holds_tokens = len(pair.actual.shape) <= _MAX_TOKEN_RANK
+
+    # A projection may permute its columns, for example for another layout of rotary pairs.
+    if step.checksums and comes_from_weights and holds_tokens:
+        if rows < _MIN_ROWS:
+            yield np.sort(actual), np.sort(expected)
+        else:
+            sample = actual[:SAMPLE_SIZE, :: max(channels // SAMPLE_SIZE, 1)]
+            candidates = expected[:SAMPLE_SIZE]
+            yield sample, candidates[:, _find_nearest_rows(sample.T, candidates.T)]
+    # Tokens may be grouped by expert or by window.
+    if holds_tokens and not step.is_root:
+        sample = actual[:: max(rows // SAMPLE_SIZE, 1)]
+        nearest = _find_nearest_rows(sample, expected)
+        if np.unique(nearest).size > len(sample) / 2:
+            yield sample, expected[nearest]
+    # A norm may leave its gain and bias to the next layer.
+    if not comes_from_weights and expected_step.weights in (channels, 2 * channels):
+        yield _fit_columns(actual, expected), expected
+    # The port may have yet to normalise the rows of what the reference returns.
+    is_final = expected_step.is_root and not expected_step.checksums
+    if is_final and pair.actual.producer not in matching.actual.roots:
+        yield _fit_columns(actual.T, expected.T), expected.T
+
+
+def _fit_columns(actual: Array, expected: Array) -> Array:
+    """Return `actual` with the gain and offset for each column that bring it nearest to `expected`."""
+    if len(actual) < _MIN_ROWS:
+        return actual
     centred = actual - actual.mean(0)
     gains = np.nan_to_num((centred * expected).sum(0) / (centred**2).sum(0))
-    return centred * gains + expected.mean(0), expected
+    return np.asarray(centred * gains + expected.mean(0))
 
 
-def _nearest_rows(ours: Array, theirs: Array) -> Array:
-    return np.asarray(((theirs**2).sum(1) - 2 * ours @ theirs.T).argmin(1))
+def _find_nearest_rows(rows: Array, candidates: Array) -> Array:
+    """Return, for each of `rows`, the index of the nearest row of `candidates`."""
+    return np.asarray(((candidates**2).sum(1) - 2 * rows @ candidates.T).argmin(1))

@@ -1,4 +1,4 @@
-"""The hooks by which a recording sees a torch model's forward and backward passes."""
+"""The torch hooks through which a recorder sees a model's forward and backward passes."""
 
 from __future__ import annotations
 
@@ -7,158 +7,169 @@ import functools
 import inspect
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from tensorprint.api.calls import untraced
 from tensorprint.errors import BadValueError
-from tensorprint.harness.model_weights import (
-    checksums,
-    count_weights,
-    own_weights,
-    packed_bits,
-    quantisation_noise,
-)
+from tensorprint.harness import model_weights
+from tensorprint.harness.traces.recorder import Recorder
 from tensorprint.harness.traces.trace import Step
 
-if TYPE_CHECKING:
-    from tensorprint.harness.traces.recording import Recording
 
-
-def add_hooks(recording: Recording, root: Any, prefix: str, undo: ExitStack) -> None:
-    if any(
-        hasattr(m, "_orig_mod") or getattr(m, "_compiled_call_impl", None) for m in root.modules()
-    ):
-        # Compiled code does not notice that hooks come or go.
+def add_hooks(recorder: Recorder, root: Any, prefix: str, cleanup: ExitStack) -> None:
+    """Hook each submodule and weight of `root`, until `cleanup` closes. Paths start with `prefix`."""
+    if any(map(_is_compiled, root.modules())):
+        # Compiled code does not notice when hooks are added or removed.
         torch.compiler.reset()
-        undo.callback(torch.compiler.reset)
+        cleanup.callback(torch.compiler.reset)
     for path, module in root.named_modules(prefix=prefix):
-        if recording.wants(path) and not hasattr(module, "_c"):
-            if (path, id(module)) not in recording.blank_steps:
-                recording.blank_steps[path, id(module)] = _describe(path, module, module is root)
-            blank = recording.blank_steps[path, id(module)]
-            before = functools.partial(_before, recording, blank, undo)
-            undo.callback(module.register_forward_pre_hook(before, with_kwargs=True).remove)
-            after = functools.partial(_after, recording, undo)
-            undo.callback(module.register_forward_hook(after, always_call=True).remove)
+        is_scripted = hasattr(module, "_c")
+        if is_scripted or not recorder.is_selected(path):
+            continue
+        key = (path, id(module))
+        if key not in recorder.step_templates:
+            recorder.step_templates[key] = _make_step_template(path, module, module is root)
+        before = functools.partial(_before_forward, recorder, recorder.step_templates[key], cleanup)
+        after = functools.partial(_after_forward, recorder, cleanup)
+        cleanup.callback(module.register_forward_pre_hook(before, with_kwargs=True).remove)
+        cleanup.callback(module.register_forward_hook(after, always_call=True).remove)
     for name, weight in root.named_parameters(prefix=prefix):
         if weight.requires_grad and not torch.nn.parameter.is_lazy(weight):
-            undo.callback(
-                weight.register_hook(functools.partial(_keep_weight_grad, recording, name)).remove
-            )
+            hook = functools.partial(_store_weight_gradient, recorder, name)
+            cleanup.callback(weight.register_hook(hook).remove)
 
 
-def _describe(path: str, module: Any, is_root: bool) -> Step:
-    noise = max(map(quantisation_noise, own_weights(module).values()), default=0)
-    kind, weights = type(module).__name__, count_weights(module)
+def _is_compiled(module: Any) -> bool:
+    return hasattr(module, "_orig_mod") or bool(getattr(module, "_compiled_call_impl", None))
+
+
+def _make_step_template(path: str, module: Any, is_root: bool) -> Step:
+    """Return a step that holds what all calls of `module` have in common."""
+    weights = model_weights.get_own_weights(module).values()
     return Step(
         path,
-        kind,
-        weights=weights,
-        weight_noise=noise,
+        type(module).__name__,
+        weights=model_weights.count_weights(module),
+        weight_noise=max(map(model_weights.estimate_quantisation_error, weights), default=0),
         is_root=is_root,
-        checksums=checksums(module),
+        checksums=model_weights.compute_checksums(module),
     )
 
 
-def _is_recomputing() -> bool:
-    """Activation checkpointing runs the forward pass again during the backward pass."""
+def is_in_backward_pass() -> bool:
+    """Return whether autograd is running. Activation checkpointing calls modules again there."""
     return bool(torch._C._current_graph_task_id() != -1)
 
 
 @untraced
-def _before(
-    recording: Recording,
-    blank: Step,
-    undo: ExitStack,
+def _before_forward(
+    recorder: Recorder,
+    template: Step,
+    cleanup: ExitStack,
     module: Any,
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
-) -> Any:
-    if _is_recomputing():
+) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
+    """Start a step and store its inputs. Return new arguments if any were replaced by views."""
+    if is_in_backward_pass():
         return None
     if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
         raise BadValueError(
             "record cannot read tensors while a CUDA graph is captured; run it eagerly"
         )
-    step = dataclasses.replace(blank, grads={}, weight_grads=[])
+    step = dataclasses.replace(template, grads={}, weight_grads=[])
     inputs: dict[Any, Any] = dict(enumerate(args))
     inputs |= kwargs
-    # A view of its own gets the gradient from this step alone, and not from all users of the tensor.
+    # A fresh view receives the gradient from this step alone, not from all users of the tensor.
     views = {
-        id(x): x.view_as(x)
-        for x in inputs.values()
-        if _has_gradient(x) and x.layout == torch.strided
+        id(value): value.view_as(value)
+        for value in inputs.values()
+        if _will_get_gradient(value) and value.layout == torch.strided
     }
-    inputs = {key: views.get(id(x), x) for key, x in inputs.items()}
-    kept = recording.enter(step, inputs)
-    _watch_gradients(recording, step, kept, undo)
+    inputs = {key: views.get(id(value), value) for key, value in inputs.items()}
+    tensors = recorder.enter(step, inputs)
+    _watch_gradients(recorder, step, tensors, cleanup)
     if step.is_root:
-        names = inspect.signature(getattr(module, "_orig_mod", module).forward).parameters
-        mask = (dict(zip(names, args, strict=False)) | dict(kwargs)).get("attention_mask")
-        step.mask = next((name for name, tensor in kept.items() if tensor is mask), "")
-    return (
-        (tuple(inputs[n] for n in range(len(args))), {k: inputs[k] for k in kwargs})
-        if views
-        else None
-    )
+        mask = _get_attention_mask(module, args, kwargs)
+        step.mask = next((name for name, tensor in tensors.items() if tensor is mask), "")
+    if not views:
+        return None
+    new_args = tuple(inputs[position] for position in range(len(args)))
+    return new_args, {keyword: inputs[keyword] for keyword in kwargs}
+
+
+def _get_attention_mask(module: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """Return the argument `attention_mask` of a call, whether it is given by position or keyword."""
+    parameters = inspect.signature(getattr(module, "_orig_mod", module).forward).parameters
+    arguments = dict(zip(parameters, args, strict=False)) | dict(kwargs)
+    return arguments.get("attention_mask")
 
 
 @untraced
-def _after(
-    recording: Recording, undo: ExitStack, module: Any, args: Sequence[Any], output: Any
+def _after_forward(
+    recorder: Recorder, cleanup: ExitStack, module: Any, args: Sequence[Any], output: Any
 ) -> None:
-    if _is_recomputing() or not (left := recording.leave(_awaited(output))):
+    """End the running step, and store its outputs."""
+    if is_in_backward_pass():
         return
-    step, kept = left
-    _watch_gradients(recording, step, kept, undo)
-    if step.weight_noise and args and (packed := packed_bits(module, args[0], output)):
-        step.weights, step.weight_noise = packed[0], 2.0 ** (1 - packed[1])
-    if (weights := own_weights(module)) and not all(map(_is_finite, kept.values())):
-        step.broken_weight = next((name for name, x in weights.items() if not _is_finite(x)), "")
+    ended = recorder.leave(_wait_for_collective(output))
+    if ended is None:
+        return
+    step, tensors = ended
+    _watch_gradients(recorder, step, tensors, cleanup)
+    if step.weight_noise and args:
+        packing = model_weights.infer_packing(module, args[0], output)
+        if packing is not None:
+            step.weights = packing.weights
+            step.weight_noise = 2.0 ** (1 - packing.bits)
+    weights = model_weights.get_own_weights(module)
+    if weights and not all(map(_is_finite, tensors.values())):
+        broken = (name for name, weight in weights.items() if not _is_finite(weight))
+        step.broken_weight = next(broken, "")
 
 
-def _awaited(output: Any) -> Any:
-    """A collective's result, once it has arrived."""
-    return (
-        output.wait()
-        if isinstance(output, torch.Tensor) and hasattr(output, "trigger_wait")
-        else output
-    )
+def _wait_for_collective(output: Any) -> Any:
+    """Return `output`, after waiting for its values if it comes from an asynchronous collective."""
+    if isinstance(output, torch.Tensor) and hasattr(output, "trigger_wait"):
+        return output.wait()
+    return output
 
 
-def _has_gradient(value: Any) -> bool:
+def _will_get_gradient(value: Any) -> bool:
     return type(value) is torch.Tensor and value.requires_grad and torch.is_grad_enabled()
 
 
-def _is_finite(tensor: Any) -> bool:
-    is_float = torch.is_tensor(tensor) and tensor.is_floating_point() and tensor.itemsize > 1
+def _is_finite(value: Any) -> bool:
+    """Return False if `value` is a dense float tensor of 16 bits or more that holds NaN or inf."""
+    is_float = torch.is_tensor(value) and value.is_floating_point() and value.itemsize > 1
+    if not is_float or value.layout != torch.strided:
+        return True
     with torch._C._DisableTorchDispatch():
-        return (
-            not is_float or tensor.layout != torch.strided or bool(tensor.detach().isfinite().all())
-        )
+        return bool(value.detach().isfinite().all())
 
 
 def _watch_gradients(
-    recording: Recording, step: Step, tensors: Mapping[str, Any], undo: ExitStack
+    recorder: Recorder, step: Step, tensors: Mapping[str, Any], cleanup: ExitStack
 ) -> None:
-    def keep(name: str, grad: Any) -> None:
-        for grad_name in recording.keep(f"grad of {name}", grad):
-            step.grads[name] = grad_name
+    """Arrange to store the gradients of a step's `tensors`, if a backward pass reaches them."""
+
+    def store_gradient(name: str, gradient: Any) -> None:
+        for gradient_name in recorder.store(f"grad of {name}", gradient):
+            step.grads[name] = gradient_name
 
     for name, tensor in tensors.items():
-        if _has_gradient(tensor):
-            undo.callback(tensor.register_hook(functools.partial(keep, name)).remove)
+        if _will_get_gradient(tensor):
+            cleanup.callback(tensor.register_hook(functools.partial(store_gradient, name)).remove)
 
 
-def _keep_weight_grad(recording: Recording, name: str, grad: Any) -> None:
-    """It goes to the innermost step that holds the weight: not every module is called."""
-    owners = (
-        s
-        for s in recording.trace._steps
-        if s.kind and (not s.path or name.startswith(f"{s.path}."))
-    )
-    owner = max(owners, key=lambda step: len(step.path), default=None)
-    if owner is not None and recording.wants(name.rpartition(".")[0]):
-        owner.weight_grads += recording.keep(f"grad of {name}", grad)
+def _store_weight_gradient(recorder: Recorder, name: str, gradient: Any) -> None:
+    """Store a weight's gradient under the innermost step that contains the weight.
+
+    That need not be the weight's own module, since a parent may use a weight without calling it.
+    """
+    holders = [step for step in recorder.trace._steps if step.is_module and step.contains(name)]
+    innermost = max(holders, key=lambda step: len(step.path), default=None)
+    if innermost is not None and recorder.is_selected(name.rpartition(".")[0]):
+        innermost.weight_grads += recorder.store(f"grad of {name}", gradient)

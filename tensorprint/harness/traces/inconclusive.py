@@ -1,125 +1,186 @@
-"""Why two runs get no verdict: no pass, and no step to blame."""
+"""The reasons why two runs get no verdict: neither a pass, nor a step to blame."""
 
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Iterator
 
 import numpy as np
 
 from tensorprint.dtypes import Array
-from tensorprint.harness.traces.difference import measure
-from tensorprint.harness.traces.graph import to_real
+from tensorprint.harness.traces.activation import Activation
+from tensorprint.harness.traces.difference import measure_difference
+from tensorprint.harness.traces.graph import Graph
 from tensorprint.harness.traces.localize import Fault
 from tensorprint.harness.traces.matching import Matching
-from tensorprint.harness.traces.outputs import Outputs, count_nans, pair_names
-from tensorprint.harness.traces.search import UNRELATED, Link
-from tensorprint.reports.harness.traces import Doubt
+from tensorprint.harness.traces.outputs import OutputCheck, count_nans, pair_names
+from tensorprint.harness.traces.search import UNRELATED_DISTANCE, Pair
+from tensorprint.reports.harness.trace_records import Inconclusive
 
-_LEAST_PAIRED = 0.25  # of the shorter run's tensors, if its outputs are not known
-_HEAD = 3  # tensors, or that share of them, may follow the last tap: a norm, a head and a softmax
-GROSS = 0.25  # A judge that would pass such an error has shown nothing.
-_MOST_REROUTED = 0.34  # of the tokens can near ties send elsewhere
-_MOST_CHOSEN = 8  # of a router's scores
-_NARROWER = 4  # times than the tensor that it routes are a router's scores, at least
-
-
-def doubt_the_runs(matching: Matching) -> Doubt | None:
-    graphs = matching.actual, matching.expected
-    for side, graph in zip(("actual", "expected"), graphs, strict=True):
-        if not graph.activations or (graph.roots and graph.result is None):
-            return Doubt("empty", side)
-    calls = [max(Counter(g.steps[n].path for n in g.roots).values(), default=0) for g in graphs]
-    return Doubt("calls", *calls) if all(calls) and calls[0] != calls[1] else None
+GROSS_ERROR = 0.25  # A comparison that would pass an error this large has shown nothing.
+# Without whole models, this share of the shorter run's tensors has to match.
+_MIN_MATCHED_SHARE = 0.25
+# Taps may stop this many tensors early (a norm, a head and a softmax), or this share of the run.
+_MAX_UNTAPPED = 3
+_MAX_UNTAPPED_SHARE = 0.25
+_MAX_REROUTED_SHARE = 0.34  # Near ties can send at most this share of tokens to other experts.
+_MAX_TOP_K = 8
+_MIN_ROUTER_NARROWING = 4  # A token has at least this many times more channels than scores.
 
 
-def doubt_the_fault(matching: Matching, fault: Fault) -> Doubt | None:
-    actual, expected = matching.actual, matching.expected
-    for call in zip(actual.roots, expected.roots, strict=False):
-        ours, theirs = actual.steps[call[0]].inputs, expected.steps[call[1]].inputs
-        for own, other in pair_names(ours, theirs):
-            pair = [*actual.named([own or ""]), *expected.named([other or ""])]
-            is_alike = len(pair) == 2 and len({(x.size, x.format is None) for x in pair}) == 1
-            # A port with another signature may take the same inputs in another order.
-            if (
-                is_alike
-                and not any(
-                    matching.excess(Link(pair[0], x)) <= 1
-                    for x in expected.named(theirs)
-                    if x.size == pair[0].size
-                )
-                and not set(matching.partners(pair[0])) & set(expected.named(theirs))
-            ):
-                return Doubt("inputs", own, other)
-        if ours and theirs and not any(x in matching.matches for x in actual.named(ours)):
-            return Doubt("inputs", ours[0], theirs[0])
-    is_related = any(
-        x.distance < UNRELATED or x.expected.name == x.actual.name for x in fault.links
-    )
-    if not matching.matches and not is_related:
-        return Doubt("unpaired")
-    if matching.is_coarse(fault.activation) and (
-        fault.activation.format is None or _is_rerouted(matching, fault)
-    ):
-        return Doubt("near tie", fault.activation.name)
+def check_recordings(matching: Matching) -> Inconclusive | None:
+    """Return why the two recordings cannot be compared at all, if they cannot."""
+    for side, graph in (("actual", matching.actual), ("expected", matching.expected)):
+        if not graph.activations or (graph.roots and graph.final_output is None):
+            return Inconclusive("empty", (side,))
+    calls = (_count_calls(matching.actual), _count_calls(matching.expected))
+    if all(calls) and calls[0] != calls[1]:
+        return Inconclusive("calls", calls)
     return None
 
 
-def doubt_the_pass(matching: Matching, outputs: Outputs, sensitivity: float) -> Doubt | None:
-    actual, expected = matching.actual, matching.expected
-    for link, _ in outputs.passed:
-        if count_nans(link) == np.count_nonzero(to_real(link.arrays()[0])) > 0:
-            return Doubt("all NaN", link.actual.name)
-    shorter = min(sum(not x.is_trivial for x in graph.activations) for graph in (actual, expected))
-    paired = sum(not (shorter and x.is_trivial) for x in matching.matches)
-    if not (actual.roots and expected.roots) and paired < _LEAST_PAIRED * (
-        shorter or len(actual.activations)
+def check_fault(matching: Matching, fault: Fault) -> Inconclusive | None:
+    """Return why the port may not be to blame for `fault`, if there is a reason."""
+    for roots in zip(matching.actual.roots, matching.expected.roots, strict=False):
+        if names := _find_different_input(matching, *roots):
+            return Inconclusive("inputs", names)
+    is_related = any(
+        pair.distance < UNRELATED_DISTANCE or pair.expected.name == pair.actual.name
+        for pair in fault.pairs
+    )
+    if not matching.matches and not is_related:
+        return Inconclusive("unpaired")
+    wrong = fault.activation
+    if matching.has_coarse_tolerance(wrong) and (
+        wrong.format is None or _is_explained_by_rerouting(matching, fault)
     ):
-        return Doubt("too few", len(matching.matches), len(actual.activations))
-    last = max(matching.claims, key=lambda x: x.number, default=expected.activations[0])
-    left = sum(not x.is_trivial for x in expected.activations[last.number + 1 :])
+        return Inconclusive("near tie", (wrong.name,))
+    return None
+
+
+def check_pass(matching: Matching, outputs: OutputCheck, sensitivity: float) -> Inconclusive | None:
+    """Return why two runs in which no fault was found still do not pass, if there is a reason."""
+    actual, expected = matching.actual, matching.expected
+    for output in outputs.passed:
+        # Padded positions read as 0, so look at all the others.
+        nonzeros = np.count_nonzero(output.pair.read_float64()[0])
+        if nonzeros and count_nans(output) == nonzeros:
+            return Inconclusive("all NaN", (output.pair.actual.name,))
+    if not (actual.roots and expected.roots) and _has_too_few_matches(matching):
+        return Inconclusive("too few", (len(matching.matches), len(actual.activations)))
     for note in outputs.remarks:
-        is_cut_short = actual.is_flat and left > max(
-            _HEAD, _LEAST_PAIRED * len(expected.activations)
+        ends_too_early = note.kind == "stops early" and (actual.roots or _is_cut_short(matching))
+        ends_too_late = note.kind == "goes on" and (
+            expected.roots or actual.final_output in matching.matches
         )
-        is_past_the_end = expected.roots or actual.result in matching.matches
-        if (note.kind == "stops early" and (is_cut_short or actual.roots)) or (
-            note.kind == "goes on" and is_past_the_end
-        ):
-            return Doubt("ends", note.actual, note.expected)
-    return Doubt("insensitive", sensitivity) if sensitivity > GROSS else None
+        if ends_too_early or ends_too_late:
+            return Inconclusive("ends", (note.actual, note.expected))
+    return Inconclusive("insensitive") if sensitivity > GROSS_ERROR else None
 
 
-def _is_rerouted(matching: Matching, fault: Fault) -> bool:
-    """Whether just those tokens are off whose scores, in a narrow tensor before, rank otherwise."""
-    graph, wrong = matching.actual, fault.activation
-    start = graph.steps[fault.step or 0].parent or 0
-    routed = [*graph.inputs(start), *graph.inputs(fault.step or 0), wrong][0]
-    for scores in graph.activations[: wrong.number]:
-        links, count = matching.matches.get(scores, []), scores.shape[-1]
-        is_narrow = (
-            scores.size * routed.shape[-1] == routed.size * count
-            and count * _NARROWER <= routed.shape[-1]
-        )
-        if scores.first_step < start or len(links) != 1 or scores.is_trivial or not is_narrow:
+def _count_calls(graph: Graph) -> int:
+    """Return how often the most frequently called model was called."""
+    return max(Counter(graph.steps[root].path for root in graph.roots).values(), default=0)
+
+
+def _find_different_input(
+    matching: Matching, actual_root: int, expected_root: int
+) -> tuple[str, str] | None:
+    """Return the names of an input that differs between two calls, in the port and the reference."""
+    actual_names = matching.actual.steps[actual_root].inputs
+    expected_names = matching.expected.steps[expected_root].inputs
+    expected_inputs = matching.expected.look_up(expected_names)
+    for actual_name, expected_name in pair_names(actual_names, expected_names):
+        if actual_name is None or expected_name is None:
             continue
-        ours, theirs = (-to_real(x).reshape(-1, count) for x in links[0].arrays())
-        ranks, ranked = [np.argsort(np.argsort(x)) for x in (ours, theirs)], np.sort(ours)
-        for chosen in range(1, min(_MOST_CHOSEN + 1, count)):
-            rerouted = ((ranks[0] < chosen) != (ranks[1] < chosen)).any(1)
-            rerouted |= ranked[:, chosen - 1] == ranked[:, chosen]
-            if (
-                0 < rerouted.mean() <= _MOST_REROUTED
-                and fault.links
-                and all(_is_off_only_in(matching, link, rerouted) for link in fault.links)
-            ):
-                return True
-    return False
+        actual = matching.actual.by_name.get(actual_name)
+        expected = matching.expected.by_name.get(expected_name)
+        if actual is None or expected is None or actual.size != expected.size:
+            continue
+        if (actual.format is None) != (expected.format is None):
+            continue
+        # A port with another signature may take the same inputs in another order.
+        is_among_inputs = any(
+            other in matching.get_partners(actual)
+            or (other.size == actual.size and matching.is_close(Pair(actual, other)))
+            for other in expected_inputs
+        )
+        if not is_among_inputs:
+            return actual_name, expected_name
+    any_matches = any(x in matching.matches for x in matching.actual.look_up(actual_names))
+    if actual_names and expected_names and not any_matches:
+        return actual_names[0], expected_names[0]
+    return None
 
 
-def _is_off_only_in(matching: Matching, link: Link, tokens: Array) -> bool:
-    if len(link.actual.shape) == 2 and link.actual.shape[0] < tokens.size:
-        return True  # An expert's batch, in which one token moves all that follow.
-    if link.size % tokens.size:
+def _count_nontrivial(activations: list[Activation]) -> int:
+    return sum(not activation.is_trivial for activation in activations)
+
+
+def _has_too_few_matches(matching: Matching) -> bool:
+    """Return whether too few tensors match to vouch for a run whose outputs are not known."""
+    actual, expected = matching.actual.activations, matching.expected.activations
+    shorter = min(_count_nontrivial(actual), _count_nontrivial(expected))
+    if shorter:
+        return _count_nontrivial(list(matching.matches)) < _MIN_MATCHED_SHARE * shorter
+    return len(matching.matches) < _MIN_MATCHED_SHARE * len(actual)
+
+
+def _is_cut_short(matching: Matching) -> bool:
+    """Return whether the port's dumps or taps end well before the reference's run does."""
+    expected = matching.expected.activations
+    last_matched = max((activation.index for activation in matching.matched_parts), default=0)
+    remaining = _count_nontrivial(expected[last_matched + 1 :])
+    allowed = max(_MAX_UNTAPPED, _MAX_UNTAPPED_SHARE * len(expected))
+    return matching.actual.is_flat and remaining > allowed
+
+
+def _is_explained_by_rerouting(matching: Matching, fault: Fault) -> bool:
+    """Return whether the only wrong tokens are those for which a router chose other experts."""
+    if not fault.pairs:
         return False
-    kept = (to_real(x).reshape(tokens.size, -1)[~tokens] for x in link.arrays())
-    return matching.passes(measure(*kept), link.actual)
+    return any(
+        all(_is_close_except_for(matching, pair, rerouted) for pair in fault.pairs)
+        for scores in _find_router_scores(matching, fault)
+        for rerouted in _find_rerouted_tokens(scores)
+    )
+
+
+def _find_router_scores(matching: Matching, fault: Fault) -> Iterator[Pair]:
+    """Yield the matches shortly before `fault` that have a few numbers for each token."""
+    graph, step = matching.actual, fault.step or 0
+    parent = graph.steps[step].parent or 0
+    routed = [*graph.get_inputs(parent), *graph.get_inputs(step), fault.activation][0]
+    channels = routed.shape[-1]
+    for scores in graph.activations[: fault.activation.index]:
+        pairs = matching.matches.get(scores, [])
+        if scores.first_step < parent or len(pairs) != 1 or scores.is_trivial:
+            continue
+        experts = scores.shape[-1]
+        has_row_per_token = scores.size // experts == routed.size // channels
+        if has_row_per_token and experts * _MIN_ROUTER_NARROWING <= channels:
+            yield pairs[0]
+
+
+def _find_rerouted_tokens(scores: Pair) -> Iterator[Array]:
+    """For each plausible k, yield a mask of the tokens whose top k scores differ or are tied."""
+    experts = scores.actual.shape[-1]
+    # Negated, so that the best score sorts first.
+    actual, expected = (-side.reshape(-1, experts) for side in scores.read_float64())
+    actual_ranks, expected_ranks = (np.argsort(np.argsort(side)) for side in (actual, expected))
+    in_order = np.sort(actual)
+    for k in range(1, min(_MAX_TOP_K + 1, experts)):
+        rerouted = ((actual_ranks < k) != (expected_ranks < k)).any(1)
+        rerouted |= in_order[:, k - 1] == in_order[:, k]
+        if 0 < rerouted.mean() <= _MAX_REROUTED_SHARE:
+            yield rerouted
+
+
+def _is_close_except_for(matching: Matching, pair: Pair, tokens: Array) -> bool:
+    """Return whether `pair` is within its tolerance once the tokens in a mask are left out."""
+    if len(pair.actual.shape) == 2 and pair.actual.shape[0] < tokens.size:
+        return True  # This is one expert's batch, where a rerouted token shifts all later rows.
+    if pair.size % tokens.size:
+        return False
+    actual, expected = (side.reshape(tokens.size, -1)[~tokens] for side in pair.read_float64())
+    return matching.is_within_tolerance(measure_difference(actual, expected), pair.actual)

@@ -1,98 +1,138 @@
-"""Which activations of a run match some of the other run's, to within the tolerance."""
+"""Which activations of the port match activations of the reference, to within the tolerance."""
 
 from __future__ import annotations
 
 import functools
 from collections import defaultdict
+from collections.abc import Callable
 
 import numpy as np
 
 from tensorprint.comparison.by_value.views import View
 from tensorprint.dtypes import Array
-from tensorprint.harness.traces.difference import USUAL, Difference
-from tensorprint.harness.traces.graph import Activation, Graph
-from tensorprint.harness.traces.search import Finder, Link
-from tensorprint.harness.traces.tolerance import COARSE, Noise, Tolerance
+from tensorprint.harness.traces.activation import Activation
+from tensorprint.harness.traces.difference import MEDIAN_ROW, Difference
+from tensorprint.harness.traces.graph import Graph
+from tensorprint.harness.traces.search import CandidateSearch, Pair, sort_by_distance
+from tensorprint.harness.traces.tolerance import KnownNoise, ToleranceModel
 
-# After so many in a row that find nothing, the run has gone wrong, and the rest will not pair.
-_DEEP_SEARCHES = 48
+# After this many unmatched activations in a row the run has gone wrong, so the slow search for
+# fused tensors stops.
+_MAX_MISSES = 48
+# Under a tolerance above this, a match proves little about the tensors that it was computed from.
+_COARSE_TOLERANCE = 1e-3
 
 
 class Matching:
-    def __init__(self, actual: Graph, expected: Graph, noise: Noise) -> None:
-        self.actual, self.expected = actual, expected
-        self.tolerance, self._finder = Tolerance(actual, expected, noise), Finder(expected)
-        self.matches: dict[Activation, list[Link]] = {}  # a fused one has a link for each part
-        self.near: dict[Activation, list[Link]] = {}  # the likeliest links of the others
-        self.claims: dict[Activation, list[View]] = defaultdict(
-            list
-        )  # the expected parts that matched
-        self.reached: dict[Activation, int] = {}  # how far the expected run had matched by then
-        self._allowed: dict[Activation, Array] = {}
-        self._last, self._misses = -1, 0
+    """The result of searching the reference's run for each activation of the port's, in order."""
+
+    def __init__(self, actual: Graph, expected: Graph, noise: KnownNoise) -> None:
+        self.actual = actual
+        self.expected = expected
+        self.tolerance_model = ToleranceModel(actual, expected, noise)
+        # These three are keyed by the port's activations. A fused one has a pair for each part.
+        self.matches: dict[Activation, list[Pair]] = {}
+        self.near_misses: dict[Activation, list[Pair]] = {}  # of each unmatched one, nearest first
+        self.progress: dict[Activation, int] = {}  # the reference's last matched index by then
+        # For each activation of the reference, the parts of it that have been matched.
+        self.matched_parts: dict[Activation, list[View]] = defaultdict(list)
+        self._search = CandidateSearch(expected)
+        self._tolerances: dict[Activation, Array] = {}
+        self._last_matched = -1
+        self._misses = 0  # since the last match
         for activation in actual.activations:
             self._match(activation)
-        telling = [x for x in self.matches if not x.is_trivial]
-        named = sum(any(set(p.names) & set(x.names) for p in self.partners(x)) for x in telling)
-        self.shares_names = 2 * named > len(telling) or not telling
+        self.shares_names = self._do_names_agree()
 
-    def partners(self, activation: Activation) -> list[Activation]:
-        return [link.expected for link in self.matches.get(activation, ())]
+    def get_partners(self, activation: Activation) -> list[Activation]:
+        """Return the reference's activations that `activation` matches."""
+        return [pair.expected for pair in self.matches.get(activation, ())]
 
-    def excess(self, link: Link, judged_as: Activation | None = None) -> float:
-        """Its difference, where 1 is what the activation was allowed. Integers are allowed none."""
-        if link.actual.format is None and link.expected.format is None:
-            return np.inf if link.difference.overall else 0
-        return float((link.difference.levels / self._allowed[judged_as or link.actual]).max())
+    def compute_error_ratio(self, pair: Pair, tolerance_of: Activation | None = None) -> float:
+        """Return a pair's error divided by its tolerance, so that up to 1 is a match.
 
-    def passes(self, difference: Difference, activation: Activation) -> bool:
-        return bool((difference.levels <= self._allowed[activation]).all())
+        The tolerance is that of `tolerance_of`, or else of `pair.actual`. Integers must be equal.
+        """
+        if pair.is_integer:
+            return np.inf if pair.difference.rel_l2 else 0
+        tolerance = self._tolerances[tolerance_of or pair.actual]
+        return float((pair.difference.errors / tolerance).max())
 
-    def allowed(self, activation: Activation) -> float:
-        return float(self._allowed[activation][USUAL])
+    def is_close(self, pair: Pair, tolerance_of: Activation | None = None) -> bool:
+        return self.compute_error_ratio(pair, tolerance_of) <= 1
 
-    def is_coarse(self, activation: Activation) -> bool:
-        return self.allowed(activation) > COARSE
+    def is_within_tolerance(self, difference: Difference, activation: Activation) -> bool:
+        return bool((difference.errors <= self._tolerances[activation]).all())
+
+    def get_row_tolerance(self, activation: Activation) -> float:
+        """Return the relative error that the median row of `activation` may have."""
+        return float(self._tolerances[activation][MEDIAN_ROW])
+
+    def has_coarse_tolerance(self, activation: Activation) -> bool:
+        return self.get_row_tolerance(activation) > _COARSE_TOLERANCE
 
     def _match(self, activation: Activation) -> None:
-        finder, inherited = self._finder, self.tolerance.inherited(activation)
-        self.reached[activation] = self._last
-        searches = [finder.find_namesake, finder.find_alike, finder.find_reordered]
-        if self._misses < _DEEP_SEARCHES and not activation.is_trivial:
-            searches.append(
-                functools.partial(finder.find_fused, last=self._last, interleaved=False)
-            )
-            step = self.actual.steps[activation.first_step]
-            if activation.is_output and (
-                step.weights or not step.kind
-            ):  # a projection, head by head
-                searches.append(
-                    functools.partial(finder.find_fused, last=self._last, interleaved=True)
-                )
-        near: list[Link] = []
-        allowances = []
-        for search in searches:
-            parts: list[Link] = []
-            for link in search(activation):
-                if any(link.actual_view.overlaps(p.actual_view, activation.shape) for p in parts):
+        """Try each search in turn, until close pairs cover all of `activation`."""
+        model = self.tolerance_model
+        input_error = model.estimate_input_error(activation)
+        self.progress[activation] = self._last_matched
+        near_misses: list[Pair] = []
+        tolerances = []
+        for search in self._choose_searches(activation):
+            parts: list[Pair] = []
+            for pair in search(activation):
+                if any(pair.actual_view.overlaps(x.actual_view, activation.shape) for x in parts):
                     continue
-                skipped = range(self._last + 1 + self._misses, link.expected.number)
-                self._allowed[activation] = self.tolerance.allowed(link, inherited, skipped)
-                allowances.append(self._allowed[activation])
-                (parts if self.excess(link) <= 1 else near).append(link)
-            if sum(link.size for link in parts) == activation.size:
-                return self._accept(activation, parts)
-            near += parts
-        own = self.tolerance.allowed(Link(activation, activation), inherited)
-        self._allowed[activation] = np.maximum(own, np.min(allowances or [own], axis=0))
-        self.near[activation] = sorted(near, key=lambda link: link.distance)
+                skipped = range(self._last_matched + 1 + self._misses, pair.expected.index)
+                self._tolerances[activation] = model.compute_tolerance(pair, input_error, skipped)
+                tolerances.append(self._tolerances[activation])
+                if self.is_close(pair):
+                    parts.append(pair)
+                else:
+                    near_misses.append(pair)
+            if sum(pair.size for pair in parts) == activation.size:
+                self._add_match(activation, parts)
+                return
+            near_misses += parts
+        # Later checks judge it by the strictest tolerance that a candidate was given, but by no
+        # less than its own dtype calls for.
+        own = model.compute_tolerance(Pair(activation, activation), input_error)
+        self._tolerances[activation] = np.maximum(own, np.min(tolerances or [own], axis=0))
+        self.near_misses[activation] = sort_by_distance(near_misses)
         self._misses += 1
-        return None
 
-    def _accept(self, activation: Activation, parts: list[Link]) -> None:
-        self.matches[activation] = sorted(parts, key=lambda link: (link.actual_view.run or [0])[0])
-        for link in parts:
-            self.claims[link.expected].append(link.expected_view._replace(order=None))
+    def _choose_searches(self, activation: Activation) -> list[Callable[[Activation], list[Pair]]]:
+        """Return the searches that are worth trying for `activation`, from the cheapest."""
+        search = self._search
+        searches: list[Callable[[Activation], list[Pair]]]
+        searches = [search.find_by_name, search.find_reshaped, search.find_permuted]
+        if self._misses >= _MAX_MISSES or activation.is_trivial:
+            return searches
+        find_fused = functools.partial(search.find_fused, around=self._last_matched)
+        searches.append(functools.partial(find_fused, interleaved=False))
+        step = self.actual.steps[activation.first_step]
+        could_be_projection = activation.is_output and (step.weights or not step.is_module)
+        if could_be_projection:  # It may hold q, k and v head by head.
+            searches.append(functools.partial(find_fused, interleaved=True))
+        return searches
+
+    def _add_match(self, activation: Activation, parts: list[Pair]) -> None:
+        self.matches[activation] = sorted(
+            parts, key=lambda pair: pair.actual_view.run.start if pair.actual_view.run else 0
+        )
+        for pair in parts:
+            self.matched_parts[pair.expected].append(pair.expected_view._replace(order=None))
             if not activation.is_trivial:
-                self._misses, self._last = 0, max(link.expected.number, self._last)
-                self.tolerance.accept(link)
+                self._misses = 0
+                self._last_matched = max(pair.expected.index, self._last_matched)
+                self.tolerance_model.add_match(pair)
+
+    def _do_names_agree(self) -> bool:
+        """Return whether most matches have the same name in both runs, or there are no matches."""
+        matched = [activation for activation in self.matches if not activation.is_trivial]
+        same_name = [
+            activation
+            for activation in matched
+            if any(set(x.names) & set(activation.names) for x in self.get_partners(activation))
+        ]
+        return not matched or 2 * len(same_name) > len(matched)

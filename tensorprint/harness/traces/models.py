@@ -1,4 +1,4 @@
-"""A torch module or an ONNX model with its inputs, which gives a trace each time that it is run."""
+"""One side of `check_port`: a torch module or an ONNX model with its inputs, which can be traced."""
 
 from __future__ import annotations
 
@@ -19,19 +19,26 @@ from tensorprint.harness.kernels.calling import make_side
 from tensorprint.harness.onnx_model import OnnxModel
 from tensorprint.harness.run import make_feeds, open_model
 from tensorprint.harness.tensors import framework_of, to_host, to_torch
-from tensorprint.harness.traces.graph import find_padding, padding_for
-from tensorprint.harness.traces.recording import Recording, record_into
+from tensorprint.harness.traces.padding import broadcast_padding, find_padding
+from tensorprint.harness.traces.recorder import Recorder
+from tensorprint.harness.traces.recording import record_with
 from tensorprint.harness.traces.trace import Step, Trace
 from tensorprint.sources.resolve import is_tensor
 
-Edits = Mapping[str, Callable[[Any], Any]]  # by the name of a weight, a buffer or an input
+# Functions that change what ops see of a weight, a buffer or an input, by its name.
+Edits = Mapping[str, Callable[[Any], Any]]
+
+# The upstream gradient consists of multiples of 1/32, which every 16-bit dtype holds exactly.
+_GRADIENT_STEPS = 32
 
 
 def open_side(model: Any, inputs: Any, role: str, backward: bool) -> TorchSide | OnnxSide:
+    """Prepare a model for tracing. `role` is "port" or "reference", for error messages."""
     if isinstance(model, getattr(sys.modules.get("torch.nn"), "Module", ())):
         return TorchSide(model, inputs, backward)
-    is_file = isinstance(model, str | os.PathLike) or type(model).__name__ == "ModelProto"
-    if not (is_file and isinstance(opened := open_model(model), OnnxModel)):
+    could_be_onnx = isinstance(model, str | os.PathLike) or type(model).__name__ == "ModelProto"
+    opened = open_model(model) if could_be_onnx else None
+    if not isinstance(opened, OnnxModel):
         raise BadTypeError(
             f"the {role} must be a torch module or an ONNX model, not {type(model).__name__}"
         )
@@ -43,155 +50,188 @@ def open_side(model: Any, inputs: Any, role: str, backward: bool) -> TorchSide |
 
 
 class TorchSide:
+    """A torch module with its inputs. Each run leaves both as they were."""
+
     def __init__(self, module: Any, inputs: Any, backward: bool) -> None:
-        from tensorprint.harness.model_state import ModelState
+        from tensorprint.harness.model_state import ModelState  # This imports torch.
 
-        self._module, self._backward, self.state = module, backward, ModelState(module)
+        self.state = ModelState(module)
+        # The first widened run sets these two.
+        self.dtype = "float32"  # or the narrower dtype in which the model computes
+        self.why_unwidened = ""  # what could not be computed in float32, if anything
+        self._module = module
+        self._backward = backward
         self._call = make_side("", module, by_keyword=isinstance(inputs, Mapping)).function
-        self._given = materialize_inputs(inputs, 0)
-        self._inputs = memory.collect_tensors(self._given, objects=True)
-        self._blank_steps: dict[tuple[str, int], Step] = {}  # kept from run to run
-        self.unwidened = ""  # what in it could not be widened
-        self.dtype = "float32"  # or the narrower type in which it works
-        weight = max(
-            module.parameters(), key=lambda x: x.is_floating_point() * x.numel(), default=None
-        )
-        given = {
-            n: x if framework_of(x) == "torch" else to_torch(to_host(x))
-            for n, x in self._inputs.items()
+        self._step_templates: dict[tuple[str, int], Step] = {}
+        self._arguments = materialize_inputs(inputs, 0)
+        self._given_tensors = memory.collect_tensors(self._arguments, objects=True)
+        self._inputs = {
+            name: tensor if framework_of(tensor) == "torch" else to_torch(to_host(tensor))
+            for name, tensor in self._given_tensors.items()
         }
-        self._tensors = {n: x if weight is None else x.to(weight.device) for n, x in given.items()}
-        self._weight_dtype = (
-            weight.dtype if weight is not None and weight.is_floating_point() else None
+        # The largest float weight tells the model's device and dtype.
+        weight = max(
+            module.parameters(),
+            key=lambda weight: weight.numel() if weight.is_floating_point() else 0,
+            default=None,
         )
+        self._weight_dtype = None
+        if weight is not None:
+            self._inputs = {name: x.to(weight.device) for name, x in self._inputs.items()}
+            if weight.is_floating_point():
+                self._weight_dtype = weight.dtype
+
+    def collect_tensors(self, inputs: Mapping[str, Any] | None = None) -> dict[str, Any]:
+        """Return the weights, buffers and inputs by name. An input's name is in parentheses."""
+        tensors = dict(self._module.named_parameters()) | dict(self._module.named_buffers())
+        return tensors | {f"({name})": x for name, x in (inputs or self._inputs).items()}
 
     @property
-    def tensors(self) -> dict[str, Any]:
-        """Its weights, buffers and inputs."""
-        own = (*self._module.named_parameters(), *self._module.named_buffers())
-        return dict(own) | {f"({name})": tensor for name, tensor in self._tensors.items()}
-
-    @property
-    def buffers(self) -> list[str]:
+    def buffer_names(self) -> list[str]:
         return [name for name, _ in self._module.named_buffers()]
 
     def run_first(self) -> Trace:
-        """Widened. Float inputs get the type of the weights if the model does not take them as given."""
+        """Run widened. If the model rejects its float inputs, cast them to its weights' dtype."""
         try:
-            return self.run({})
+            return self.run_widened({})
         except RuntimeError:
-            cast = {
-                n: x.to(self._weight_dtype)
-                for n, x in self._tensors.items()
-                if x.is_floating_point()
+            cast_inputs = {
+                name: tensor.to(self._weight_dtype)
+                for name, tensor in self._inputs.items()
+                if tensor.is_floating_point()
             }
-            if all(x is self._tensors[name] for name, x in cast.items()):
+            if all(tensor is self._inputs[name] for name, tensor in cast_inputs.items()):
                 raise
-        self._tensors |= cast
-        return self.run({})
+        self._inputs |= cast_inputs
+        return self.run_widened({})
 
-    def run(self, edits: Edits | None) -> Trace:
-        """Widened, with the weights edited as they are used; or with None, as it is."""
+    def run_unchanged(self) -> Trace:
+        """Run the model as it is, in its own dtype."""
+        return self._run(self._copy_inputs(), Recorder(), nullcontext())
+
+    def run_widened(self, edits: Edits) -> Trace:
+        """Run with every op in float32, applying `edits` to the tensors as ops read them."""
         from tensorprint.harness.model_state import WidenedModel
+        from tensorprint.harness.traces.hooks import is_in_backward_pass
 
-        torch, mode, thread = sys.modules["torch"], WidenedModel(self.state), threading.get_ident()
-        copies = {name: memory.copy_tensor(tensor) for name, tensor in self._tensors.items()}
-        tensors = self.tensors | {f"({name})": tensor for name, tensor in copies.items()}
-        for name, edit in (edits or {}).items():
+        mode = WidenedModel(self.state)
+        inputs = self._copy_inputs()
+        tensors = self.collect_tensors(inputs)
+        for name, edit in edits.items():
             mode.add_edit(tensors[name], edit)
+        own_thread = threading.get_ident()
 
-        def read(tensor: Any) -> Any:
-            if threading.get_ident() != thread and torch._C._current_graph_task_id() == -1:
+        def read_wide_values(tensor: Any) -> Any:
+            # A dispatch mode reaches autograd's threads, but not those that the model starts.
+            if threading.get_ident() != own_thread and not is_in_backward_pass():
                 mode.narrow_ops.add("it runs on several threads")
             return mode.wide(tensor)
 
-        recording = Recording() if edits is None else Recording(read=read)
-        recording.blank_steps = self._blank_steps
-        with self.state.restored(), torch.set_grad_enabled(self._backward):
-            leaves = self._differentiable(copies) if self._backward else []
-            with (
-                record_into(recording, [self._module]) as trace,
-                nullcontext() if edits is None else mode.running(),
-            ):
-                # A model may change its input in place, which autograd forbids for a leaf.
-                copies = {name: x.clone() if x.requires_grad else x for name, x in copies.items()}
-                output = self._call(memory.substitute_tensors(self._given, self._inputs, copies))
-                if self._backward:
-                    _run_backward(output, leaves, trace)
-        if mode.narrow_types:
-            self.dtype = min(str(dtype).removeprefix("torch.") for dtype in mode.narrow_types)
-            self.unwidened = ", ".join(sorted(mode.narrow_ops))
+        trace = self._run(inputs, Recorder(read=read_wide_values), mode.running())
+        if mode.narrow_dtypes:
+            self.dtype = min(str(dtype).removeprefix("torch.") for dtype in mode.narrow_dtypes)
+            self.why_unwidened = ", ".join(sorted(mode.narrow_ops))
         return trace
 
-    def _differentiable(self, inputs: Mapping[str, Any]) -> list[Any]:
-        """The float inputs, and the weights that require grad; or all, if the whole model is frozen."""
-        weights = [x for x in self._module.parameters() if x.is_floating_point() and x.itemsize > 1]
-        floats = [x for x in inputs.values() if x.is_floating_point() and x.itemsize > 1]
-        return [
-            x.requires_grad_()
-            for x in (*([x for x in weights if x.requires_grad] or weights), *floats)
-        ]
+    def _copy_inputs(self) -> dict[str, Any]:
+        return {name: memory.copy_tensor(tensor) for name, tensor in self._inputs.items()}
+
+    def _run(self, inputs: Mapping[str, Any], recorder: Recorder, context: Any) -> Trace:
+        """Record one forward pass inside `context`, and the backward pass if it was asked for."""
+        recorder.step_templates = self._step_templates
+        with self.state.restore_afterwards(), sys.modules["torch"].set_grad_enabled(self._backward):
+            leaves = self._require_gradients(inputs) if self._backward else []
+            with record_with(recorder, [self._module]) as trace, context:
+                # A model may change its input in place, which autograd forbids for a leaf.
+                inputs = {name: x.clone() if x.requires_grad else x for name, x in inputs.items()}
+                arguments = memory.substitute_tensors(self._arguments, self._given_tensors, inputs)
+                output = self._call(arguments)
+                if self._backward:
+                    _run_backward(output, leaves, trace)
+        return trace
+
+    def _require_gradients(self, inputs: Mapping[str, Any]) -> list[Any]:
+        """Return the float inputs and the trainable weights, with `requires_grad` set on them.
+
+        If the whole model is frozen, all its weights count as trainable.
+        """
+        weights = list(filter(_is_differentiable, self._module.parameters()))
+        trainable = [weight for weight in weights if weight.requires_grad] or weights
+        leaves = [*trainable, *filter(_is_differentiable, inputs.values())]
+        return [leaf.requires_grad_() for leaf in leaves]
+
+
+def _is_differentiable(tensor: Any) -> bool:
+    return bool(tensor.is_floating_point() and tensor.itemsize > 1)
 
 
 def _run_backward(output: Any, leaves: list[Any], trace: Trace) -> None:
-    """Under an upstream gradient that every type holds exactly, and that is 0 at the padding."""
-    torch, padding = sys.modules["torch"], find_padding(trace)
-    outputs = [
-        x for x in trees.leaves(output, is_tensor).values() if getattr(x, "requires_grad", False)
-    ]
+    """Differentiate `output` under a seeded upstream gradient, which is 0 at padded positions."""
+    torch = sys.modules["torch"]
+    tensors = trees.leaves(output, is_tensor).values()
+    outputs = [tensor for tensor in tensors if getattr(tensor, "requires_grad", False)]
     if not outputs:
         raise BadValueError(
             "backward=True needs outputs that have a grad_fn, and a model gives none"
         )
+    padding = find_padding(trace)
     upstream = []
-    for nth, tensor in enumerate(outputs):
-        values = np.rint(32 * np.random.default_rng(nth).standard_normal(tuple(tensor.shape))) / 32
-        masked = padding_for(tuple(tensor.shape), padding)
-        upstream.append(torch.tensor(values if masked is None else values * ~masked).to(tensor))
+    for seed, tensor in enumerate(outputs):
+        normal = np.random.default_rng(seed).standard_normal(tuple(tensor.shape))
+        values = np.rint(_GRADIENT_STEPS * normal) / _GRADIENT_STEPS
+        is_padded = broadcast_padding(padding, tuple(tensor.shape))
+        if is_padded is not None:
+            values = values * ~is_padded
+        upstream.append(torch.tensor(values).to(tensor))
     torch.autograd.grad(outputs, leaves, upstream, allow_unused=True)
 
 
 class OnnxSide:
-    unwidened = "it is an ONNX model"
+    """An ONNX model with its inputs. Each node of its graph is a step."""
+
+    why_unwidened = "it is an ONNX model"
 
     def __init__(self, model: OnnxModel, inputs: Any) -> None:
-        given = {name: to_host(tensor) for name, tensor in materialize_inputs(inputs, 0).items()}
-        required = [spec for spec in model.inputs if not spec.is_optional]
-        names = list(given) if isinstance(inputs, Mapping) else [spec.name for spec in required]
-        wanted = {spec.name: spec.dtype for spec in model.inputs if dtypes.info(spec.dtype).format}
-        for name, (key, values) in zip(names, given.items(), strict=False):
-            if name in wanted and dtypes.info(values.dtype).format:
-                given[key] = dtypes.widen(values).astype(wanted[name])
-        self._model, self.dtype = model, "float32"
-        self._feeds = make_feeds(
-            model, given if isinstance(inputs, Mapping) else list(given.values()), {}, 0
-        ).values
+        self.dtype = "float32"  # `run_first` sets the narrower dtype, if the model has one.
+        self._model = model
+        by_keyword = isinstance(inputs, Mapping)
+        arrays = {key: to_host(tensor) for key, tensor in materialize_inputs(inputs, 0).items()}
+        required = [spec.name for spec in model.inputs if not spec.is_optional]
+        float_dtypes = {
+            spec.name: spec.dtype for spec in model.inputs if dtypes.info(spec.dtype).format
+        }
+        for name, key in zip(list(arrays) if by_keyword else required, arrays, strict=False):
+            if name in float_dtypes and dtypes.info(arrays[key].dtype).format:
+                arrays[key] = dtypes.widen(arrays[key]).astype(float_dtypes[name])
+        given = arrays if by_keyword else list(arrays.values())
+        self._feeds = make_feeds(model, given, {}, 0).values
+
+    def collect_tensors(self) -> dict[str, Any]:
+        """Return no tensors, since an ONNX model's weights cannot be edited as it runs."""
+        return {}
 
     def run_first(self) -> Trace:
+        """Run the model as it is, with every node's outputs exposed."""
         results = self._model.with_every_layer()[0].run_backend(self._feeds, optimize=False)
-        recording, values = Recording(), self._feeds | results
-        root = Step("", "ONNX graph", is_root=True)
-        recording.enter(root, self._feeds)
-        root.mask = "(root):attention_mask"
-        kept = {name: list(recording.keep(name, feed)) for name, feed in self._feeds.items()}
+        values = self._feeds | results
+        recorder = Recorder()
+        root = Step("", "ONNX graph", is_root=True, mask="(root):attention_mask")
+        recorder.enter(root, self._feeds)
+        # For each value of the graph, the names that its tensors have in the trace.
+        stored = {name: list(recorder.store(name, feed)) for name, feed in self._feeds.items()}
         for node in self._model.list_nodes():
-            kept |= {name: list(recording.keep(name, values[name])) for name in node.outputs}
-            inputs, outputs = (
-                [own for n in names for own in kept.get(n, ())]
-                for names in (node.inputs, node.outputs)
+            stored |= {name: list(recorder.store(name, values[name])) for name in node.outputs}
+            step = Step(
+                node.name,
+                node.op_type,
+                parent=0,
+                inputs=[name for value in node.inputs for name in stored.get(value, ())],
+                outputs=[name for value in node.outputs for name in stored[value]],
+                weights=node.weights,
+                weight_noise=node.quantization_error,
             )
-            recording.trace._steps.append(
-                Step(
-                    node.name,
-                    node.op_type,
-                    0,
-                    inputs,
-                    outputs,
-                    node.weights,
-                    node.quantization_error,
-                )
-            )
-        recording.leave({name: values[name] for name in self._model.output_names})
-        types = {dtypes.info(source.dtype).name for source in recording.trace._members.values()}
-        self.dtype = min(types & {"bfloat16", "float16"}, default="float32")
-        return recording.trace
+            recorder.trace._steps.append(step)
+        recorder.leave({name: values[name] for name in self._model.output_names})
+        used = {dtypes.info(source.dtype).name for source in recorder.trace._members.values()}
+        self.dtype = min(used & {"bfloat16", "float16"}, default="float32")
+        return recorder.trace

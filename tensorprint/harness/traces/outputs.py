@@ -1,4 +1,7 @@
-"""The models' outputs, compared as they lie. Pairing by value only tells what is wrong with one."""
+"""Comparing the two models' outputs strictly: by key or position, and in the layout they have.
+
+A match by value never excuses an output. It only helps to say what is wrong with one.
+"""
 
 from __future__ import annotations
 
@@ -7,168 +10,196 @@ import itertools
 import math
 import re
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
-from tensorprint.comparison.by_value.views import View
-from tensorprint.harness.traces.difference import measure
-from tensorprint.harness.traces.graph import Activation, Graph, to_real
+from tensorprint.comparison.by_value.views import WHOLE, View
+from tensorprint.harness.traces.activation import Activation
+from tensorprint.harness.traces.difference import measure_difference
+from tensorprint.harness.traces.graph import Graph
 from tensorprint.harness.traces.matching import Matching
-from tensorprint.harness.traces.search import Link, align
-from tensorprint.reports.harness.traces import OutputNote
+from tensorprint.harness.traces.search import Pair, align_axes
+from tensorprint.reports.harness.trace_records import OutputNote
 
-_STEP = 1.1  # between the errors that are tried for the sensitivity
+_SENSITIVITY_STEP = 1.1  # the ratio between one error that is tried and the next
 
 
-class Outputs:
+class PassedOutput(NamedTuple):
+    pair: Pair  # in the shapes in which the models return it
+    activation: Activation  # the same values in the port's graph, which have the tolerance
+
+
+class OutputCheck:
+    """The verdict on each output of the port."""
+
     def __init__(self, matching: Matching) -> None:
-        self._matching, self._actual, self._expected = matching, matching.actual, matching.expected
-        self.passed: list[tuple[Link, Activation]] = []  # each with the activation that it is
-        self.failed: dict[Activation, list[Link]] = {}
-        self.faults: list[OutputNote] = []  # what is wrong, beyond values that are off
-        self.remarks: list[OutputNote] = []  # what a pass leaves out
-        ours, theirs = self._actual.roots, self._expected.roots
-        if ours and theirs:
-            # Several models on one side may do the work of one on the other.
-            calls = (
-                zip(ours, theirs, strict=True)
-                if len(ours) == len(theirs)
-                else [(ours[-1], theirs[-1])]
-            )
-            for call in calls:
-                self._compare_call(*call)
-        elif self._actual.result and self._expected.result:
-            self._compare_ends(self._actual.result, self._expected.result)
+        self.passed: list[PassedOutput] = []
+        # Each wrong output, paired with what it should have been if the shapes allow.
+        self.failed: dict[Activation, list[Pair]] = {}
+        self.faults: list[OutputNote] = []  # what is wrong, other than values that are off
+        self.remarks: list[OutputNote] = []  # what was not compared
+        self._matching = matching
+        self._actual = actual = matching.actual
+        self._expected = expected = matching.expected
+        if actual.roots and len(actual.roots) == len(expected.roots):
+            for actual_root, expected_root in zip(actual.roots, expected.roots, strict=True):
+                self._compare_call(actual_root, expected_root)
+        elif actual.roots and expected.roots:
+            # Several models on one side may do the work of one model on the other.
+            self._compare_call(actual.roots[-1], expected.roots[-1])
+        elif actual.final_output and expected.final_output:
+            self._compare_last_tensors(actual.final_output, expected.final_output)
 
-    def _compare_call(self, ours: int, theirs: int) -> None:
-        for own, other in pair_names(
-            self._actual.steps[ours].outputs, self._expected.steps[theirs].outputs
-        ):
-            if own is None:
-                self.faults.append(OutputNote("missing", "", other or ""))
-            elif own not in self._actual.by_name or other not in (None, *self._expected.by_name):
+    def _compare_call(self, actual_root: int, expected_root: int) -> None:
+        """Compare all that one call of each model returned."""
+        actual, expected = self._actual, self._expected
+        names = pair_names(actual.steps[actual_root].outputs, expected.steps[expected_root].outputs)
+        for actual_name, expected_name in names:
+            if actual_name is None:
+                self.faults.append(OutputNote("missing", "", expected_name or ""))
+            elif expected_name is None:
+                # An extra output is harmless if the reference computes the same values.
+                extra = actual.by_name.get(actual_name)
+                if extra is not None and extra not in self._matching.matches:
+                    self.faults.append(OutputNote("surplus", actual_name, ""))
+            elif actual_name in actual.by_name and expected_name in expected.by_name:
+                self._compare_output(actual_name, expected_name)
+            else:
+                # An empty tensor, or one of text, has no activation. Only its shape is compared.
                 shapes = [
-                    g.trace._members[n].shape
-                    for g, n in ((self._actual, own), (self._expected, other))
-                    if n
+                    actual.trace._members[actual_name].shape,
+                    expected.trace._members[expected_name].shape,
                 ]
-                self.faults += (
-                    [OutputNote("shape", own, other or "", shapes)] if len(set(shapes)) > 1 else []
-                )
-            elif other is not None:
-                self._compare(own, other)
-            elif self._actual.by_name[own] not in self._matching.matches:
-                self.faults.append(OutputNote("surplus", own, ""))
+                if shapes[0] != shapes[1]:
+                    self.faults.append(OutputNote("shape", actual_name, expected_name, shapes))
 
-    def _compare(self, own: str, other: str) -> None:
-        activation = self._actual.by_name[own]
-        ours, theirs = _as_stored(self._actual, own), _as_stored(self._expected, other)
-        link = _as_they_lie(ours, theirs)
-        if link and self._matching.excess(link, activation) <= 1:
-            self.passed.append((link, activation))
-            if link.expected_view.run:
-                self.remarks.append(
-                    OutputNote("last token", own, other + link.expected_view.subscript())
-                )
+    def _compare_output(self, actual_name: str, expected_name: str) -> None:
+        activation = self._actual.by_name[actual_name]
+        actual = _load_in_own_shape(self._actual, actual_name)
+        expected = _load_in_own_shape(self._expected, expected_name)
+        pair = _pair_by_position(actual, expected)
+        is_last_token = pair is not None and pair.expected_view.run is not None
+        if pair and self._matching.is_close(pair, activation):
+            self.passed.append(PassedOutput(pair, activation))
+            if is_last_token:
+                compared = expected_name + pair.expected_view.subscript()
+                self.remarks.append(OutputNote("last token", actual_name, compared))
             return
-        wanted = self._expected.by_name[other]
-        is_usable = link and (link.expected_view.run is None or wanted.shape == theirs.shape)
-        self.failed[activation] = (
-            [dataclasses.replace(link, actual=activation, expected=wanted)]
-            if link and is_usable
-            else []
-        )
-        match = next(iter(self._matching.matches.get(activation, ())), None)
-        if match and match.expected is not wanted:
-            self.faults.append(OutputNote("swapped", own, other, holds=match.expected.names[-1]))
-        elif match and match.expected_view.run:
-            self.faults.append(
-                OutputNote("slice", own, other, holds=other + match.expected_view.subscript())
-            )
-        elif ours.size == theirs.size and self._is_rearranged(ours, theirs, activation):
-            self.faults.append(OutputNote("transposed", own, other, [ours.shape, theirs.shape]))
-        elif link is None:
-            self.faults.append(OutputNote("shape", own, other, [ours.shape, theirs.shape]))
+        counterpart = self._expected.by_name[expected_name]
+        self.failed[activation] = []
+        # A view of the last token only fits the graph's activation if that has the same shape.
+        if pair and (not is_last_token or counterpart.shape == expected.shape):
+            in_graph = dataclasses.replace(pair, actual=activation, expected=counterpart)
+            self.failed[activation].append(in_graph)
+        if note := self._explain_failure(actual, expected, shapes_fit=pair is not None):
+            self.faults.append(note)
 
-    def _is_rearranged(self, ours: Activation, theirs: Activation, activation: Activation) -> bool:
-        link = align(ours, theirs)
-        return (
-            bool(link.actual_view.order or link.expected_view.order)
-            and self._matching.excess(link, activation) <= 1
-        )
+    def _explain_failure(
+        self, actual: Activation, expected: Activation, *, shapes_fit: bool
+    ) -> OutputNote | None:
+        """Return how a wrong output is misplaced, or None if only its values are off."""
+        activation = self._actual.by_name[actual.name]
+        names = (actual.name, expected.name)
+        shapes = [actual.shape, expected.shape]
+        if activation in self._matching.matches:
+            match = self._matching.matches[activation][0]
+            if match.expected is not self._expected.by_name[expected.name]:
+                return OutputNote("swapped", *names, holds=match.expected.names[-1])
+            if match.expected_view.run:
+                part = expected.name + match.expected_view.subscript()
+                return OutputNote("slice", *names, holds=part)
+        if actual.size == expected.size:
+            aligned = align_axes(actual, expected)
+            if aligned.is_permuted and self._matching.is_close(aligned, activation):
+                return OutputNote("transposed", *names, shapes)
+        return None if shapes_fit else OutputNote("shape", *names, shapes)
 
-    def _compare_ends(self, ours: Activation, theirs: Activation) -> None:
-        """For taps, dumps and parts of a model. Their shapes are free, and either may stop early."""
-        matches, claims = self._matching.matches, self._matching.claims
-        link = next((link for link in matches.get(ours, ()) if link.expected is theirs), None)
-        if link is None and (ours in matches or theirs in claims):
-            self.remarks.append(
-                OutputNote(
-                    "stops early" if theirs not in claims else "goes on", ours.name, theirs.name
-                )
-            )
+    def _compare_last_tensors(self, actual: Activation, expected: Activation) -> None:
+        """Compare the ends of runs that hold no whole model, such as taps or dumps.
+
+        Their layouts are free, and either run may stop early.
+        """
+        matches, matched_parts = self._matching.matches, self._matching.matched_parts
+        match = next((pair for pair in matches.get(actual, ()) if pair.expected is expected), None)
+        if match is None:
+            if expected in matched_parts:
+                self.remarks.append(OutputNote("goes on", actual.name, expected.name))
+            elif actual in matches:
+                self.remarks.append(OutputNote("stops early", actual.name, expected.name))
+            elif actual.size == expected.size:
+                self.failed[actual] = [align_axes(actual, expected)]
+            else:
+                self.failed[actual] = []
             return
-        is_moved = [
-            bool(x.actual_view.order or x.expected_view.order)
-            for links in matches.values()
-            for x in links
-        ]
-        if link is None:
-            self.failed[ours] = [align(ours, theirs)] if ours.size == theirs.size else []
-        elif link.expected_view.run or link.actual_view.run:
-            self._compare(ours.name, theirs.name)
-        elif (link.actual_view.order or link.expected_view.order) and sum(is_moved) == 1 < len(
-            is_moved
-        ):
-            self._compare(
-                ours.name, theirs.name
-            )  # A layout of its own, and not that of the whole run.
+        is_part = match.expected_view.run or match.actual_view.run
+        # Permuted axes are fine as a convention of the whole run, but not in the last tensor alone.
+        others = [pair for pairs in matches.values() for pair in pairs if pair is not match]
+        is_permuted_alone = match.is_permuted and others and not any(x.is_permuted for x in others)
+        if is_part or is_permuted_alone:
+            self._compare_output(actual.name, expected.name)
         else:
-            self.passed.append((link, ours))
+            self.passed.append(PassedOutput(match, actual))
 
 
-def pair_names(ours: list[str], theirs: list[str]) -> Iterator[tuple[str | None, str | None]]:
-    """By key if the two have any in common, and else by position."""
-    own, other = (
-        {re.sub(r"^[^.:\[]*", "", name): name for name in side} for side in (ours, theirs)
+def pair_names(actual: list[str], expected: list[str]) -> Iterator[tuple[str | None, str | None]]:
+    """Pair two steps' inputs or outputs by key if they have any key in common, else by position.
+
+    A name that has no partner is paired with None.
+    """
+    # The key is what follows the root's name, as in "(root).logits" or "(root):mask".
+    actual_by_key, expected_by_key = (
+        {re.sub(r"^[^.:\[]*", "", name): name for name in names} for names in (actual, expected)
     )
-    if own.keys() & other.keys():
-        return ((own.get(key), other.get(key)) for key in other | own)
-    return itertools.zip_longest(ours, theirs)
+    if actual_by_key.keys() & expected_by_key.keys():
+        keys = expected_by_key | actual_by_key
+        return ((actual_by_key.get(key), expected_by_key.get(key)) for key in keys)
+    return itertools.zip_longest(actual, expected)
 
 
-def _as_stored(graph: Graph, name: str) -> Activation:
-    """In the shape that it has under this name: a reshaped copy is the same activation."""
+def _load_in_own_shape(graph: Graph, name: str) -> Activation:
+    """Return a tensor in the shape that it has under `name`. The graph merges reshaped copies."""
     return Activation(name, graph.trace._members[name], graph.padding)
 
 
-def _as_they_lie(ours: Activation, theirs: Activation) -> Link | None:
-    """Axes of length 1 move no element. A port may keep the last token alone."""
-    views = [View()]
-    if len(theirs.shape) > 1:
-        axis = len(theirs.shape) - 2
-        views.append(View(axis, range(theirs.shape[axis] - 1, theirs.shape[axis])))
-    lengths = [n for n in ours.shape if n != 1]
-    fitting = (
-        view for view in views if [n for n in view.result_shape(theirs.shape) if n != 1] == lengths
-    )
-    return next((Link(ours, theirs, expected_view=view) for view in fitting), None)
+def _pair_by_position(actual: Activation, expected: Activation) -> Pair | None:
+    """Pair two outputs element by element, or return None if their shapes do not allow it.
+
+    Axes of length 1 are ignored, and the port may keep only the last token.
+    """
+    views = [WHOLE]
+    if len(expected.shape) > 1:
+        token_axis = len(expected.shape) - 2
+        tokens = expected.shape[token_axis]
+        views.append(View(token_axis, range(tokens - 1, tokens)))
+    for view in views:
+        if _squeeze(view.result_shape(expected.shape)) == _squeeze(actual.shape):
+            return Pair(actual, expected, expected_view=view)
+    return None
 
 
-def count_nans(link: Link) -> int:
-    return int(np.isnan(to_real(link.arrays()[0])).sum())
+def _squeeze(shape: tuple[int, ...]) -> list[int]:
+    return [length for length in shape if length != 1]
 
 
-def measure_sensitivity(matching: Matching, link: Link, activation: Activation) -> float:
-    """The smallest relative error of an output that fails, found by putting spoilt ones to the judge."""
-    if link.actual.format is None:
+def count_nans(output: PassedOutput) -> int:
+    return int(np.isnan(output.pair.read_float64()[0]).sum())
+
+
+def measure_sensitivity(matching: Matching, output: PassedOutput) -> float:
+    """Return the smallest relative error that would fail `output`, by trying ever larger ones.
+
+    The error has to fail as noise of random sign, as a gain, and as a loss.
+    """
+    if output.pair.actual.format is None:
         return 0
-    expected = to_real(link.arrays()[1])
-    signs = np.random.default_rng(0).choice([-1, 1], expected.shape)
-    error = matching.allowed(activation) / _STEP
-    for direction in (signs, 1, -1):
-        while error < 1 and matching.passes(
-            measure(expected * (1 + error * direction), expected), activation
-        ):
-            error *= _STEP
+    expected = output.pair.read_float64()[1]
+    random_signs = np.random.default_rng(0).choice([-1, 1], expected.shape)
+    error = matching.get_row_tolerance(output.activation) / _SENSITIVITY_STEP
+    for direction in (random_signs, 1, -1):
+        while error < 1:
+            difference = measure_difference(expected * (1 + error * direction), expected)
+            if not matching.is_within_tolerance(difference, output.activation):
+                break
+            error *= _SENSITIVITY_STEP
     return error if error < 1 else math.inf

@@ -1,4 +1,4 @@
-"""Finding, by a sample of its values, the tensor of the other run that an activation may be."""
+"""Searching the reference's run for the tensors that resemble an activation, by sampled values."""
 
 from __future__ import annotations
 
@@ -12,53 +12,74 @@ import numpy as np
 
 from tensorprint.comparison.by_value.views import WHOLE, View, axis_permutations, fused_slices
 from tensorprint.dtypes import Array
-from tensorprint.harness.traces.difference import Difference, measure
-from tensorprint.harness.traces.graph import SAMPLE, Activation, Graph, to_real
+from tensorprint.harness.traces.activation import MIN_TELLING_SIZE, Activation, to_float64
+from tensorprint.harness.traces.difference import ERROR_COUNT, Difference, measure_difference
+from tensorprint.harness.traces.graph import Graph
 
-_NEAR = 0.5  # Samples further apart than this share of their size differ by more than rounding,
-UNRELATED = 0.9  # and past this they have nothing in common.
-_CHANCE = 8  # Unrelated samples of n values can correlate by a few over n, once squared.
-_WINDOW = 24  # activations on each side of the last match that may be fused with this one
-_TRIED = 2  # of the nearest samples get an exact look
+# The distance between two samples is 0 for the same values, and about 1.4 for unrelated ones.
+_MAX_CANDIDATE_DISTANCE = 0.5  # Samples further apart differ by more than rounding.
+UNRELATED_DISTANCE = 0.9  # Samples further apart have nothing in common.
+# The squared correlation of unrelated samples of n values can reach this number over n.
+_CHANCE_CORRELATION = 8
+# How many activations on each side of the last match are tried as parts of a fused tensor.
+# Interleaved parts have many more layouts to try, so their window is smaller.
+_FUSION_WINDOW = 24
+_INTERLEAVED_WINDOW = 8
+_MAX_CANDIDATES = 2  # Only this many of the nearest samples are compared in full.
 
 
 @dataclass(frozen=True)
-class Link:
-    """An activation of each run, or a part of one, each in some order of its axes."""
+class Pair:
+    """An activation of each run. A view selects a part of an activation, and orders its axes."""
 
     actual: Activation
     expected: Activation
     actual_view: View = WHOLE
     expected_view: View = WHOLE
-    distance: float = math.inf  # of their samples
+    distance: float = math.inf  # between the samples of the two views
 
     @property
     def size(self) -> int:
         return math.prod(self.actual_view.result_shape(self.actual.shape))
 
-    def arrays(self) -> tuple[Array, Array]:
-        """In the shape of actual, or of its part."""
+    @property
+    def is_permuted(self) -> bool:
+        """Whether the two sides have their axes in different orders."""
+        return bool(self.actual_view.order or self.expected_view.order)
+
+    def read_arrays(self) -> tuple[Array, Array]:
+        """Return the values of both sides, laid out as the actual activation is."""
         order = self.actual_view.order
-        own = self.actual_view._replace(order=None).apply(self.actual.array)
-        theirs = self.expected_view.apply(self.expected.array).reshape(
-            self.actual_view.result_shape(self.actual.shape)
-        )
-        return own, theirs if order is None else theirs.transpose(np.argsort(order))
+        actual = self.actual_view._replace(order=None).apply(self.actual.array)
+        expected = self.expected_view.apply(self.expected.array)
+        expected = expected.reshape(self.actual_view.result_shape(self.actual.shape))
+        if order is not None:
+            expected = expected.transpose(np.argsort(order))
+        return actual, expected
+
+    def read_float64(self) -> tuple[Array, Array]:
+        actual, expected = self.read_arrays()
+        return to_float64(actual), to_float64(expected)
+
+    @property
+    def is_integer(self) -> bool:
+        return self.actual.format is None and self.expected.format is None
 
     @functools.cached_property
     def difference(self) -> Difference:
-        actual, expected = self.arrays()
-        if (
-            self.actual.format is None
-            and self.expected.format is None
-            and not np.array_equal(actual, expected)
-        ):
-            return Difference(np.ones(5), float(np.mean(actual != expected)))
-        return measure(to_real(actual), to_real(expected))
+        """The errors of the actual side. For integers, `rel_l2` is the share that differ."""
+        actual, expected = self.read_arrays()
+        if self.is_integer and not np.array_equal(actual, expected):
+            return Difference(np.ones(ERROR_COUNT), float(np.mean(actual != expected)))
+        return measure_difference(to_float64(actual), to_float64(expected))
 
 
-class Finder:
-    """Over the activations of the expected run."""
+def sort_by_distance(pairs: Iterable[Pair]) -> list[Pair]:
+    return sorted(pairs, key=lambda pair: pair.distance)
+
+
+class CandidateSearch:
+    """An index of the reference's activations. Each search returns the nearest pairs first."""
 
     def __init__(self, expected: Graph) -> None:
         self._expected = expected
@@ -67,107 +88,140 @@ class Finder:
             self._by_size[activation.size].append(activation)
         self._tables: dict[tuple[int, bool], tuple[list[tuple[Activation, View]], Array]] = {}
 
-    def find_namesake(self, ours: Activation) -> list[Link]:
-        namesakes = [x for x in self._expected.named(ours.names) if x.size == ours.size][:1]
-        links = (
-            Link(ours, x, distance=_distance(ours.sample(WHOLE), x.sample(WHOLE)))
-            for x in namesakes
-        )
-        return [link for link in links if link.distance < _NEAR]
+    def find_by_name(self, actual: Activation) -> list[Pair]:
+        """Return the activation that has the same name and size, if its values are near."""
+        for expected in self._expected.look_up(actual.names):
+            if expected.size == actual.size:
+                distance = _measure_distance(actual.sample(WHOLE), expected.sample(WHOLE))
+                is_near = distance < _MAX_CANDIDATE_DISTANCE
+                return [Pair(actual, expected, distance=distance)] if is_near else []
+        return []
 
-    def find_alike(self, ours: Activation) -> list[Link]:
-        """With the same elements in the same order."""
-        return self._nearest(ours, [WHOLE], is_reordered=False)
+    def find_reshaped(self, actual: Activation) -> list[Pair]:
+        """Return the activations that have about the same elements in the same order."""
+        return self._find_nearest(actual, [WHOLE], permute_expected=False)
 
-    def find_reordered(self, ours: Activation) -> list[Link]:
-        links = self._nearest(ours, axis_permutations(ours.shape), is_reordered=False)
-        links += self._nearest(ours, [WHOLE], is_reordered=True)
-        return sorted(links, key=lambda link: link.distance)[:_TRIED]
+    def find_permuted(self, actual: Activation) -> list[Pair]:
+        """Return the activations that are near once the axes of one side are permuted."""
+        pairs = self._find_nearest(actual, axis_permutations(actual.shape), permute_expected=False)
+        pairs += self._find_nearest(actual, [WHOLE], permute_expected=True)
+        return sort_by_distance(pairs)[:_MAX_CANDIDATES]
 
-    def find_fused(self, ours: Activation, last: int, interleaved: bool) -> list[Link]:
-        """With one side a part of the other, for each part that has a near one."""
-        links: dict[View, Link] = {}
-        reach = _WINDOW // 3 if interleaved else _WINDOW
-        for other in self._expected.activations[max(last - reach, 0) : last + reach]:
-            large, small = (ours, other) if ours.size > other.size else (other, ours)
-            parts = fused_slices(large.shape, small.size, interleaved=interleaved)
-            if small.is_trivial or small.size < SAMPLE // 4 or not parts:
-                continue
-            orders = (WHOLE, *axis_permutations(small.shape))
-            for i, j in np.argwhere(
-                _distances(_samples(large, parts), _samples(small, orders)) < _NEAR
-            ):
-                distance = _distance(large.sample(parts[i]), small.sample(orders[j]))
-                own, theirs = (parts[i], orders[j]) if large is ours else (orders[j], parts[i])
-                key = own._replace(order=None)
-                if key not in links or distance < links[key].distance:
-                    links[key] = Link(ours, other, own, theirs, distance)
-        return sorted(links.values(), key=lambda link: link.distance)
+    def find_fused(self, actual: Activation, *, around: int, interleaved: bool) -> list[Pair]:
+        """Return pairs in which one side is a part of the other: the nearest for each actual part.
 
-    def _nearest(
-        self, ours: Activation, views: Sequence[View], *, is_reordered: bool
-    ) -> list[Link]:
-        if (key := (ours.size, is_reordered)) not in self._tables:
-            others = self._by_size[ours.size]
-            entries = [
-                (x, view)
-                for x in others
-                for view in (axis_permutations(x.shape) if is_reordered else [WHOLE])
-            ]
-            self._tables[key] = entries, np.array([x.sample(view) for x, view in entries])
-        entries, table = self._tables[key]
-        if not (entries and views):
+        Only the reference's activations near the index `around` are tried.
+        """
+        best_by_part: dict[View, Pair] = {}
+        window = _INTERLEAVED_WINDOW if interleaved else _FUSION_WINDOW
+        for expected in self._expected.activations[max(around - window, 0) : around + window]:
+            for pair in _pair_with_parts(actual, expected, interleaved):
+                part = pair.actual_view._replace(order=None)
+                if part not in best_by_part or pair.distance < best_by_part[part].distance:
+                    best_by_part[part] = pair
+        return sort_by_distance(best_by_part.values())
+
+    def _find_nearest(
+        self, actual: Activation, views: Sequence[View], *, permute_expected: bool
+    ) -> list[Pair]:
+        """Return the nearest pairs between `views` of `actual` and activations of the same size."""
+        entries, table = self._get_table(actual.size, permute_expected)
+        if not entries or not views:
             return []
-        samples = _samples(ours, views)
-        rough = _distances(samples, table)
-        best = np.argpartition(rough, min(_TRIED, rough.size) - 1, axis=None)[:_TRIED]
-        links = [
-            Link(ours, entries[j][0], views[i], entries[j][1], _distance(samples[i], table[j]))
-            for i, j in zip(*np.unravel_index(np.sort(best), rough.shape), strict=True)
-        ]
-        return sorted(
-            (link for link in links if link.distance < _NEAR), key=lambda link: link.distance
+        samples = _stack_samples(actual, views)
+        estimates = _estimate_distances(samples, table)
+        count = min(_MAX_CANDIDATES, estimates.size)
+        nearest = np.sort(np.argpartition(estimates, count - 1, axis=None)[:count])
+        pairs = []
+        for row, column in zip(*np.unravel_index(nearest, estimates.shape), strict=True):
+            expected, expected_view = entries[column]
+            distance = _measure_distance(samples[row], table[column])
+            if distance < _MAX_CANDIDATE_DISTANCE:
+                pairs.append(Pair(actual, expected, views[row], expected_view, distance))
+        return sort_by_distance(pairs)
+
+    def _get_table(
+        self, size: int, is_permuted: bool
+    ) -> tuple[list[tuple[Activation, View]], Array]:
+        """Return the views of the reference's activations of `size`, and a matrix of their samples."""
+        if (size, is_permuted) not in self._tables:
+            entries = [
+                (activation, view)
+                for activation in self._by_size[size]
+                for view in (axis_permutations(activation.shape) if is_permuted else [WHOLE])
+            ]
+            samples = np.array([activation.sample(view) for activation, view in entries])
+            self._tables[size, is_permuted] = entries, samples
+        return self._tables[size, is_permuted]
+
+
+def _pair_with_parts(actual: Activation, expected: Activation, interleaved: bool) -> list[Pair]:
+    """Return the near pairs between the smaller activation and the parts of the larger one."""
+    large, small = (actual, expected) if actual.size > expected.size else (expected, actual)
+    parts = fused_slices(large.shape, small.size, interleaved=interleaved)
+    if small.is_trivial or small.size < MIN_TELLING_SIZE or not parts:
+        return []
+    orders = (WHOLE, *axis_permutations(small.shape))
+    estimates = _estimate_distances(_stack_samples(large, parts), _stack_samples(small, orders))
+    pairs = []
+    for row, column in np.argwhere(estimates < _MAX_CANDIDATE_DISTANCE):
+        part, order = parts[row], orders[column]
+        distance = _measure_distance(large.sample(part), small.sample(order))
+        actual_view, expected_view = (part, order) if large is actual else (order, part)
+        pairs.append(Pair(actual, expected, actual_view, expected_view, distance))
+    return pairs
+
+
+def align_axes(
+    actual: Activation,
+    expected: Activation,
+    actual_part: View = WHOLE,
+    expected_part: View = WHOLE,
+) -> Pair:
+    """Pair two parts of equal size, in the order of axes in which they correlate best.
+
+    If they correlate in no order, they are paired in the order that they have.
+    """
+    views = [(actual_part, expected_part)]
+    for permutation in axis_permutations(actual_part.result_shape(actual.shape)):
+        views.append((actual_part._replace(order=permutation.order), expected_part))
+    for permutation in axis_permutations(expected_part.result_shape(expected.shape)):
+        views.append((actual_part, expected_part._replace(order=permutation.order)))
+    pairs = []
+    for actual_view, expected_view in views:
+        distance = _measure_decorrelation(
+            actual.sample(actual_view), expected.sample(expected_view)
         )
+        pairs.append(Pair(actual, expected, actual_view, expected_view, distance))
+    best = min(pairs, key=lambda pair: pair.distance)
+    return best if best.distance < UNRELATED_DISTANCE else pairs[0]
 
 
-def align(
-    ours: Activation, other: Activation, part: View = WHOLE, other_part: View = WHOLE
-) -> Link:
-    """Two parts of one size, in the order of axes that suits them best; as they lie if none does."""
-    ways = [(part, other_part)]
-    ways += [
-        (part._replace(order=v.order), other_part)
-        for v in axis_permutations(part.result_shape(ours.shape))
-    ]
-    ways += [
-        (part, other_part._replace(order=v.order))
-        for v in axis_permutations(other_part.result_shape(other.shape))
-    ]
-    links = [Link(ours, other, a, b, _unlikeness(ours.sample(a), other.sample(b))) for a, b in ways]
-    best = min(links, key=lambda link: link.distance)
-    return best if best.distance < UNRELATED else links[0]
-
-
-def _samples(activation: Activation, views: Iterable[View]) -> Array:
+def _stack_samples(activation: Activation, views: Iterable[View]) -> Array:
     return np.array([activation.sample(view) for view in views])
 
 
-def _distance(left: Array, right: Array) -> float:
-    """0 for the same values, and about 1.4 for unrelated ones."""
-    gap = left - right
-    return math.sqrt(float(gap @ gap) / (max(float(left @ left), float(right @ right)) or 1))
+def _measure_distance(left: Array, right: Array) -> float:
+    """Return the L2 distance between two samples, relative to the larger norm."""
+    residual = left - right
+    larger_square = max(float(left @ left), float(right @ right)) or 1
+    return math.sqrt(float(residual @ residual) / larger_square)
 
 
-def _distances(left: Array, right: Array) -> Array:
-    """`_distance` of each row to each, too roughly to rank the nearest."""
-    ours, theirs = np.vecdot(left, left)[:, None], np.vecdot(right, right)
-    squares = np.maximum(ours - 2 * left @ right.T + theirs, 0)
-    return np.asarray(np.sqrt(squares / np.maximum(np.maximum(ours, theirs), 1e-300)))
+def _estimate_distances(left: Array, right: Array) -> Array:
+    """Return the distance from each row of `left` to each row of `right`.
+
+    Cancellation makes the smallest distances too rough to rank.
+    """
+    left_squares, right_squares = np.vecdot(left, left)[:, None], np.vecdot(right, right)
+    squares = np.maximum(left_squares - 2 * left @ right.T + right_squares, 0)
+    larger_squares = np.maximum(np.maximum(left_squares, right_squares), 1e-300)
+    return np.asarray(np.sqrt(squares / larger_squares))
 
 
-def _unlikeness(left: Array, right: Array) -> float:
-    """The same whatever their scales and offsets; more for a sample so small that chance could do it."""
+def _measure_decorrelation(left: Array, right: Array) -> float:
+    """Return a distance that ignores scale and offset. A small sample gets a penalty for chance."""
     left, right = left - left.mean(), right - right.mean()
-    scale = math.sqrt(float(left @ left) * float(right @ right))
-    correlation = abs(float(left @ right)) / scale if scale else 0
-    return math.sqrt(max(2 - 2 * correlation, 0) + _CHANCE / left.size)
+    norms = math.sqrt(float(left @ left) * float(right @ right))
+    correlation = abs(float(left @ right)) / norms if norms else 0
+    return math.sqrt(max(2 - 2 * correlation, 0) + _CHANCE_CORRELATION / left.size)

@@ -1,4 +1,7 @@
-"""How far an activation may be off: a correct step magnifies its inputs' error, and adds its rounding."""
+"""How far an activation may be off. A correct step magnifies its inputs' error, and adds rounding.
+
+Errors and tolerances are arrays that are indexed like `Difference.errors`.
+"""
 
 from __future__ import annotations
 
@@ -9,98 +12,121 @@ from typing import NamedTuple
 import numpy as np
 
 from tensorprint.dtypes import Array
-from tensorprint.harness.traces.difference import SCALE, USUAL
-from tensorprint.harness.traces.graph import Activation, Graph
-from tensorprint.harness.traces.search import Link
+from tensorprint.harness.traces.activation import Activation
+from tensorprint.harness.traces.difference import ERROR_COUNT, MEDIAN_ROW, SCALE
+from tensorprint.harness.traces.graph import Graph
+from tensorprint.harness.traces.search import Pair
 
-# Sharp attention and sums that cancel magnify an error by up to this, in each figure of a difference.
+# Sharp attention, and sums that cancel, magnify each kind of error by up to these factors.
 _GAINS = np.array([5, 6, 16, 8, 3])
-_HOPELESS = 0.6  # An error past this is no rounding, whatever came before.
-_FRESH = 0.4  # epsilons: three roundings, of an input, a weight and a result, of 0.22 each
-_LEAST_FRESH = 3e-6  # Float32 sums of a few thousand terms, in another order, differ by this.
-_RECENT = 8  # matches that stand for the inputs that were not recorded, such as a residual
-_SEEN_AGAIN = 2  # times the largest error of a match so far is allowed anywhere
-_MEASURED = 4  # times what jittering the weights moved it: a few draws underestimate
-COARSE = 1e-3  # With an allowance above this, a match proves little about the tensors that fed it.
+# Errors above these are never rounding, whatever came before: 60% for the median row.
+_CEILINGS = 0.6 * _GAINS / _GAINS[MEDIAN_ROW]
+# A step rounds an input, a weight and a result. Each adds 0.22 epsilons, and they add in quadrature.
+_ROUNDING_IN_EPSILONS = 0.4
+_MIN_ROUNDING = 3e-6  # Float32 sums of a few thousand terms differ by this when they are reordered.
+_SKIPPED_PER_STEP = 3  # This many unmatched tensors of the reference count as one more step.
+_RECENT_MATCHES = 8  # These stand in for inputs that were not recorded, such as a residual.
+_RECURRENCE_MARGIN = 2  # This many times the largest error so far is allowed anywhere.
+_JITTER_MARGIN = 4  # A few draws of the jitter underestimate its effect.
+_SCALE_SIGMAS = 4  # The common factor of n elements errs by their error over sqrt(n).
 
 
-class Noise(NamedTuple):
-    """What is known of the two runs' noise, beyond their dtypes."""
+class KnownNoise(NamedTuple):
+    """What is known about the rounding errors of two runs, beyond their dtypes."""
 
-    stated: float = 0  # by the user, for each step
-    trusts_grids: bool = True  # whether float32 values on a 16-bit grid count as rounded to it
-    # By tensor name, for each run: what jittering the weights that the other run lacks did to it.
-    measured: tuple[Mapping[str, Array], Mapping[str, Array]] = ({}, {})
-    has_measured_quantisation: bool = False
+    per_step: float = 0  # the relative error that any step may add
+    # Whether float32 values that fit a 16-bit dtype exactly are taken to have been rounded to it.
+    infers_dtypes: bool = True
+    # For each tensor by name: the errors from jittering the weights that the other run lacks.
+    actual_jitter: Mapping[str, Array] = {}
+    expected_jitter: Mapping[str, Array] = {}
+    jitter_covers_quantisation: bool = False
 
 
-class Tolerance:
-    def __init__(self, actual: Graph, expected: Graph, noise: Noise) -> None:
-        self._graphs, self._noise = (actual, expected), noise
-        self._errors: dict[Activation, Array] = {}
-        self._recent: list[Array] = []
-        self._largest = np.zeros(5)
-        # The very same quantised weights on both sides add no noise.
-        self._shared = {s.weight_noise for s in actual.steps} & {
-            s.weight_noise for s in expected.steps
-        }
-        self.coarsest = 0.0  # the epsilon or the quantisation noise, among the matches
+class ToleranceModel:
+    """Computes each activation's tolerance from the errors of the matches so far."""
+
+    def __init__(self, actual: Graph, expected: Graph, noise: KnownNoise) -> None:
+        # The largest epsilon or quantisation error among the inexact matches.
+        self.coarsest_rounding = 0.0
         self.is_quantised = False
-        self.has_jittered_weights = any(noise.measured)
+        self.has_jittered_weights = bool(noise.actual_jitter or noise.expected_jitter)
+        self._actual = actual
+        self._expected = expected
+        self._noise = noise
+        self._errors: dict[Activation, Array] = {}
+        self._history: list[Array] = []
+        self._largest = np.zeros(ERROR_COUNT)
+        # The very same quantised weights on both sides add no error.
+        self._shared_quantisation = {step.weight_noise for step in actual.steps}
+        self._shared_quantisation &= {step.weight_noise for step in expected.steps}
 
-    def inherited(self, activation: Activation) -> Array:
-        """The error of what its step was given, as far as the run has come."""
-        given = [] if activation.maker is None else self._graphs[0].inputs(activation.maker)
-        errors = [self._errors[x] for x in given if x in self._errors] + self._recent[-1:]
-        return np.asarray(
-            np.max([np.median(self._recent[-_RECENT:] or [np.zeros(5)], axis=0), *errors], axis=0)
+    def estimate_input_error(self, activation: Activation) -> Array:
+        """Return the error that the producer of `activation` was given."""
+        if not self._history:
+            return np.zeros(ERROR_COUNT)
+        errors = [np.median(self._history[-_RECENT_MATCHES:], axis=0), self._history[-1]]
+        if activation.producer is not None:
+            inputs = self._actual.get_inputs(activation.producer)
+            errors += [self._errors[x] for x in inputs if x in self._errors]
+        return np.asarray(np.max(errors, axis=0))
+
+    def compute_tolerance(self, pair: Pair, input_error: Array, skipped: range = range(0)) -> Array:
+        """Return the errors that `pair` may have.
+
+        `skipped` holds the indices of the reference's activations that the port has no tensors
+        for, between the last match and this one. Each stands for more rounding.
+        """
+        rounding = max(
+            _ROUNDING_IN_EPSILONS * self._get_epsilon(pair),
+            self._get_quantisation_error(pair, skipped),
+            _MIN_ROUNDING,
         )
+        base = np.maximum(input_error, rounding * math.sqrt(1 + len(skipped) / _SKIPPED_PER_STEP))
+        # Rounding is unbiased, so it moves the common factor less than it moves a row.
+        base[SCALE] = max(input_error[SCALE], base[MEDIAN_ROW] / 2)
+        tolerance = np.maximum(_GAINS * base, _RECURRENCE_MARGIN * self._largest)
+        tolerance = np.minimum(tolerance, np.maximum(_CEILINGS, _RECURRENCE_MARGIN * base))
+        tolerance += self._get_jitter_allowance(pair)
+        chance_scale = tolerance[MEDIAN_ROW] * min(_SCALE_SIGMAS / math.sqrt(pair.size), 1)
+        tolerance[SCALE] = max(tolerance[SCALE], chance_scale)
+        return np.asarray(tolerance)
 
-    def allowed(self, link: Link, inherited: Array, skipped: range = range(0)) -> Array:
-        """`skipped` are the activations of the expected run that the actual run went past."""
-        fresh = max(_FRESH * self._epsilon(link), self._quantisation(link, skipped), _LEAST_FRESH)
-        given = np.maximum(inherited, fresh * math.sqrt(1 + len(skipped) / 3))
-        given[SCALE] = max(inherited[SCALE], given[USUAL] / 2)
-        allowed = np.maximum(_GAINS * given, _SEEN_AGAIN * self._largest)
-        allowed = np.minimum(
-            allowed, np.maximum(_HOPELESS * _GAINS / _GAINS[USUAL], _SEEN_AGAIN * given)
-        )
-        allowed += self._measured(link)
-        # Rounding hardly moves the common factor of many elements, but it does that of a few.
-        allowed[SCALE] = max(allowed[SCALE], allowed[USUAL] * min(4 / math.sqrt(link.size), 1))
-        return np.asarray(allowed)
+    def add_match(self, pair: Pair) -> None:
+        """Note the error of a pair that matches, which later activations inherit."""
+        # The effect of jitter is measured anew for each activation, so it is not inherited.
+        errors = np.maximum(pair.difference.errors - self._get_jitter_allowance(pair), 0)
+        self._errors[pair.actual] = errors
+        self._history.append(errors)
+        self._largest = np.maximum(self._largest, errors)
+        if pair.difference.rel_l2:
+            epsilon = self._get_epsilon(pair)
+            quantisation_error = self._get_quantisation_error(pair, range(0))
+            self.coarsest_rounding = max(self.coarsest_rounding, epsilon, quantisation_error)
+            if quantisation_error > epsilon:
+                self.is_quantised = True
 
-    def accept(self, link: Link) -> None:
-        # What the weights' jitter explains is measured anew at each step, and so not inherited.
-        error = self._errors[link.actual] = np.maximum(
-            link.difference.levels - self._measured(link), 0
-        )
-        self._recent.append(error)
-        self._largest = np.maximum(self._largest, error)
-        if link.difference.overall:
-            quantisation = self._quantisation(link, range(0))
-            self.coarsest = max(self.coarsest, self._epsilon(link), quantisation)
-            self.is_quantised |= quantisation > self._epsilon(link)
+    def _get_epsilon(self, pair: Pair) -> float:
+        """Return the epsilon of the less precise side of a pair."""
+        sides = (pair.actual, pair.expected)
+        epsilons = [side.format.epsilon for side in sides if side.format]
+        if self._noise.infers_dtypes:
+            epsilons += [side.inferred_epsilon for side in sides]
+        return max(epsilons, default=0)
 
-    def _epsilon(self, link: Link) -> float:
-        pair = (link.actual, link.expected)
-        # Weights that were trained in 16 bits put both sides on the grid, with no error.
-        on_grid = [x.grid_epsilon for x in pair if self._noise.trusts_grids]
-        return max([x.format.epsilon for x in pair if x.format] + on_grid, default=0)
+    def _get_quantisation_error(self, pair: Pair, skipped: range) -> float:
+        """Return the largest error of the quantised weights in the steps that led to `pair`."""
+        if self._noise.jitter_covers_quantisation:
+            return self._noise.per_step
+        expected = self._expected.activations[skipped.start : skipped.stop]
+        if pair.expected is not pair.actual:
+            expected.append(pair.expected)
+        errors = {self._expected.steps[x.first_step].weight_noise for x in expected}
+        errors.add(self._actual.steps[pair.actual.first_step].weight_noise)
+        return max([self._noise.per_step, *(errors - self._shared_quantisation)])
 
-    def _quantisation(self, link: Link, skipped: range) -> float:
-        actual, expected = self._graphs
-        theirs = expected.activations[skipped.start : skipped.stop]
-        theirs += [link.expected] if link.expected is not link.actual else []
-        noises = {expected.steps[x.first_step].weight_noise for x in theirs}
-        noises = (noises | {actual.steps[link.actual.first_step].weight_noise}) - self._shared
-        if self._noise.has_measured_quantisation:
-            noises = set()
-        return max([self._noise.stated, *noises])
-
-    def _measured(self, link: Link) -> Array:
-        ours, theirs = self._noise.measured
-        return np.asarray(
-            _MEASURED
-            * (np.zeros(5) + ours.get(link.actual.name, 0) + theirs.get(link.expected.name, 0))
-        )
+    def _get_jitter_allowance(self, pair: Pair) -> Array:
+        no_effect = np.zeros(ERROR_COUNT)
+        actual = self._noise.actual_jitter.get(pair.actual.name, no_effect)
+        expected = self._noise.expected_jitter.get(pair.expected.name, no_effect)
+        return np.asarray(_JITTER_MARGIN * (actual + expected))

@@ -130,7 +130,7 @@ def test_show_names_the_step_where_nan_arises():
 
 
 def test_a_trace_spills_and_is_saved(reference, expected, cli, monkeypatch):
-    monkeypatch.setattr("tensorprint.harness.traces.trace.MOST_IN_MEMORY", 10_000)
+    monkeypatch.setattr("tensorprint.harness.traces.trace.MAX_BYTES_IN_MEMORY", 10_000)
     actual = ported(reference, "gelu", torch.bfloat16)
     assert "in a file" in repr(actual["head"])
     actual.save("a.npz")

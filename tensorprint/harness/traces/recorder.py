@@ -1,0 +1,118 @@
+"""The object that builds a trace, step by step, while a model runs."""
+
+from __future__ import annotations
+
+import threading
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tensorprint import nditer, trees
+from tensorprint.harness.traces.trace import Step, Trace
+from tensorprint.sources.base import Absent
+from tensorprint.sources.resolve import as_source, is_tensor
+
+
+class _RunningStep(NamedTuple):
+    step_index: int
+    name: str  # such as "blocks.0", or "blocks.0#2" for a second call
+
+
+class Recorder:
+    """Builds a trace from calls of `enter` and `leave`, which may come from several threads.
+
+    `only` holds globs of the paths to record; if it is empty, all are recorded. `read` maps a
+    tensor to the values that are stored for it.
+    """
+
+    def __init__(self, only: Sequence[str] = (), read: Callable[[Any], Any] = lambda x: x) -> None:
+        self.trace = Trace()
+        # What is known of each module before it runs, by its path and its id.
+        self.step_templates: dict[tuple[str, int], Step] = {}
+        self._only = only
+        self._read = read
+        self._calls_by_path: Counter[str] = Counter()
+        self._stack_by_thread: dict[int, list[_RunningStep]] = {}
+        self._lock = threading.RLock()
+
+    def is_selected(self, path: str) -> bool:
+        """Return whether the module or tap at `path` is to be recorded."""
+        return not self._only or any(trees.fits(path, glob) for glob in self._only)
+
+    def enter(self, step: Step, inputs: Mapping[Any, object]) -> dict[str, Any]:
+        """Start a step, and return its input tensors by their names in the trace.
+
+        The keys of `inputs` are positions or keywords.
+        """
+        with self._lock:
+            self._calls_by_path[step.path] += 1
+            call = self._calls_by_path[step.path]
+            name = step.path or "(root)"
+            if call > 1:
+                name += f"#{call}"
+            stack = self._stack_by_thread.setdefault(threading.get_ident(), [])
+            step.parent = stack[-1].step_index if stack else self._find_parent_on_any_thread(step)
+            stack.append(_RunningStep(len(self.trace._steps), name))
+            self.trace._steps.append(step)
+        tensors: dict[str, Any] = {}
+        for key, value in inputs.items():
+            argument = key if isinstance(key, str) else f"in{key}"
+            tensors |= self.store(f"{name}:{argument}", value)
+        step.inputs = list(tensors)
+        return tensors
+
+    def leave(self, output: object) -> tuple[Step, dict[str, Any]] | None:
+        """End this thread's innermost step, and return it with its output tensors by name."""
+        stack = self._stack_by_thread.get(threading.get_ident())
+        if not stack:
+            return None
+        index, name = stack.pop()
+        step = self.trace._steps[index]
+        if step.is_root or not step.is_module:
+            # A plain number counts as a result of a whole model, or of a tap.
+            output = trees.mapped(
+                output, lambda x: np.asarray(x) if trees.is_literal(x) else x, is_tensor
+            )
+        # Look inside objects only if there is no bare tensor: a cache that is returned beside
+        # the tensors is not an output.
+        tensors = self.store(name, output) or self.store(name, output, objects=step.is_root)
+        step.outputs = list(tensors)
+        return step, tensors
+
+    def store(self, name: str, tree: object, *, objects: bool = False) -> dict[str, Any]:
+        """Copy each tensor of `tree` into the trace, and return the tensors by their new names.
+
+        With `objects`, the attributes of arbitrary objects are searched too.
+        """
+        tensors = {}
+        for path, leaf in trees.leaves(tree, is_tensor, objects=objects).items():
+            if not is_tensor(leaf):
+                continue
+            if leaf is tree:
+                leaf_name = name
+            elif path.startswith("["):
+                leaf_name = name + path
+            else:
+                leaf_name = f"{name}.{path}"
+            source = as_source(self._read(leaf))
+            if isinstance(source, Absent):
+                source.with_values(f"record cannot keep {leaf_name}, which")  # This raises.
+            values = source.read(nditer.whole(source.shape))
+            with self._lock:
+                tensors[self.trace._add(leaf_name, values)] = leaf
+        return tensors
+
+    def _find_parent_on_any_thread(self, step: Step) -> int | None:
+        """Return the innermost running step whose module contains the module of `step`."""
+        if step.is_root:
+            return None
+        steps = self.trace._steps
+        ancestors = [
+            index
+            for stack in self._stack_by_thread.values()
+            for index, _ in stack
+            if steps[index].contains(step.path)
+        ]
+        return max(ancestors, key=lambda index: len(steps[index].path), default=None)

@@ -1,0 +1,187 @@
+"""How to run two models so that the rounding of their weights makes no difference between them."""
+
+from __future__ import annotations
+
+import functools
+import math
+import zlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from tensorprint.harness.model_weights import (
+    NARROW_DTYPES,
+    estimate_quantisation_error,
+    infer_rounded_dtype,
+    is_plain_float,
+    to_bits,
+)
+
+# A weight counts as a part of the other model's fused weight if this share of its lines is there.
+_MIN_SHARED_LINES = 0.3
+# A fused vector has new pairs of neighbours at its seams. They may be this share of all its pairs.
+_MAX_SEAMS = 1 / 16
+
+Edit = Callable[[Any], Any]  # from a weight's float32 values to the values that ops should see
+Tensors = Mapping[str, Any]
+_LineSums = set[tuple[int, int]]  # the length of each line of a tensor, and the sum of its bits
+
+
+class WeightPlan:
+    """The edits to make to two models' weights, buffers and inputs. A side is 0 or 1.
+
+    A weight that one side holds rounded is rounded on the other side too. A weight that the other
+    side does not have, because it was folded or quantised, cannot be treated like that. It is
+    jittered within its rounding error instead, to measure how much that error matters.
+    """
+
+    def __init__(self, sides: Sequence[Tensors]) -> None:
+        self._floats = [
+            {name: tensor for name, tensor in side.items() if is_plain_float(tensor)}
+            for side in sides
+        ]
+        self._rounded_to = [
+            {name: infer_rounded_dtype(tensor) for name, tensor in side.items()}
+            for side in self._floats
+        ]
+        # For each side: the edits that round its weights as the other side has them.
+        self.rounding: list[dict[str, Edit]] = [{}, {}]
+        # For each side: the tensors that lost digits which the other side has, or may have.
+        self.lost_digits = [
+            {name for name, dtype in side.items() if dtype} for side in self._rounded_to
+        ]
+        self._unpaired = [set(side) for side in self._floats]
+        errors = [set(map(estimate_quantisation_error, side.values())) for side in sides]
+        # The very same quantised weights on both sides make no difference.
+        self._quantisation_error = [
+            max(errors[side] - errors[1 - side], default=0) for side in (0, 1)
+        ]
+        for side in (0, 1):
+            for dtype in NARROW_DTYPES:
+                self._pair_rounded_weights(side, dtype)
+        if any(self._quantisation_error):
+            # The weights that neither side has quantised need no jitter.
+            shared = _find_shared(self._get_unpaired(0), self._get_unpaired(1), torch.bfloat16)
+            for side in (0, 1):
+                self._unpaired[side] -= shared[side]
+
+    def make_jitter(
+        self, side: int, seed: int, names: Sequence[str] | None = None
+    ) -> dict[str, Edit]:
+        """Return the edits for a run with jittered weights, or nothing if there is none to jitter.
+
+        It jitters the tensors in `names`, or by default those that the other side does not have.
+        """
+        # Integer codes cannot be jittered, so the other side's floats are, by the same amount.
+        quantisation_error = self._quantisation_error[1 - side] if names is None else 0
+        edits: dict[str, Edit] = {}
+        for name in sorted(self._unpaired[side]) if names is None else names:
+            dtype = self._rounded_to[side][name]
+            if dtype or quantisation_error:
+                edits[name] = functools.partial(
+                    _jitter,
+                    epsilon=torch.finfo(dtype).eps if dtype else 0,
+                    quantisation_error=quantisation_error,
+                    seed=zlib.crc32(f"{seed} {name}".encode()),
+                )
+        return self.rounding[side] | edits if edits else {}
+
+    def _get_unpaired(self, side: int) -> dict[str, Any]:
+        return {name: self._floats[side][name] for name in self._unpaired[side]}
+
+    def _pair_rounded_weights(self, side: int, dtype: Any) -> None:
+        """Find the originals of the weights that `side` has rounded to `dtype`, and round them too."""
+        other = 1 - side
+        rounded = {
+            name: tensor
+            for name, tensor in self._get_unpaired(side).items()
+            if self._rounded_to[side][name] == dtype
+        }
+        if not rounded:
+            return
+        paired, originals = _find_shared(rounded, self._get_unpaired(other), dtype)
+        self._unpaired[side] -= paired
+        self._unpaired[other] -= originals
+        for name in originals:
+            if self._rounded_to[other][name] != dtype:
+                self.rounding[other][name] = lambda values: values.to(dtype).to(values.dtype)
+        # A tensor has lost nothing if its original is just as coarse.
+        full_precision_sizes = {
+            self._floats[other][name].numel()
+            for name in originals
+            if self._rounded_to[other][name] is None
+        }
+        self.lost_digits[side] -= {
+            name for name in paired if rounded[name].numel() not in full_precision_sizes
+        }
+
+
+def _find_shared(first: Tensors, second: Tensors, dtype: Any) -> tuple[set[str], set[str]]:
+    """Return, for each side, the tensors whose values the other has too when rounded to `dtype`.
+
+    Tensors are recognised by the sums of their bits, which no reordering changes. Whole tensors
+    are tried first, and then the rows and columns of the rest, which may be fused or split. A
+    tensor of `second` counts even if only a part of it is found.
+    """
+    sides = (first, second)
+    totals = [
+        {name: (x.numel(), int(to_bits(x, dtype).sum())) for name, x in side.items()}
+        for side in sides
+    ]
+    common_totals = set(totals[0].values()) & set(totals[1].values())
+    shared = [{name for name, total in side.items() if total in common_totals} for side in totals]
+    line_sums = [
+        {
+            name: list(_sum_lines(to_bits(tensor, dtype)))
+            for name, tensor in sides[side].items()
+            if name not in shared[side]
+        }
+        for side in (0, 1)
+    ]
+    for side, max_missing in ((0, 0), (1, 1 - _MIN_SHARED_LINES)):
+        known = {line for cuts in line_sums[1 - side].values() for cut in cuts for line in cut}
+        for name, cuts in line_sums[side].items():
+            if any(_is_mostly_known(cut, known, max_missing) for cut in cuts):
+                shared[side].add(name)
+    return shared[0], shared[1]
+
+
+def _is_mostly_known(lines: _LineSums, known: _LineSums, max_missing: float) -> bool:
+    """Return whether the share of `lines` that are not in `known` is at most `max_missing`."""
+    is_vector = min(lines)[0] == 0
+    if is_vector:
+        max_missing = max(max_missing, _MAX_SEAMS)
+    return len(lines - known) <= len(lines) * max_missing
+
+
+def _sum_lines(bits: Any) -> Iterator[_LineSums]:
+    """Yield the line sums for each way to cut a tensor along its first or last axis.
+
+    A vector has no lines, so its pairs of neighbours stand in for them, with a length of 0.
+    """
+    bits = bits.squeeze()
+    if bits.ndim == 1:
+        pairs = bits[1:].long() * 2**16 + bits[:-1]
+        yield {(0, pair) for pair in pairs.tolist()}
+    elif bits.ndim > 1:
+        for axis in (0, bits.ndim - 1):
+            other_axes = tuple(other for other in range(bits.ndim) if other != axis)
+            for summed_axes in {(axis,), other_axes}:
+                length = math.prod(bits.shape[summed] for summed in summed_axes)
+                yield {(length, total) for total in bits.sum(summed_axes).reshape(-1).tolist()}
+
+
+def _jitter(values: Any, *, epsilon: float, quantisation_error: float, seed: int) -> Any:
+    """Move each value at random by up to half an ulp, and a matrix by `quantisation_error` too."""
+    generator = torch.Generator(values.device).manual_seed(seed)
+    uniform = torch.rand(
+        values.shape, generator=generator, dtype=values.dtype, device=values.device
+    )
+    mantissas, exponents = torch.frexp(values.nan_to_num(0, 0, 0))
+    # Zero and the powers of two, such as a gain of 1, were probably exact.
+    spacing = torch.where(mantissas % 0.5 == 0, 0, epsilon / 2 * 2.0**exponents)
+    if quantisation_error and values.ndim > 1:
+        # A uniform error over a width of sqrt(12) has a root mean square of 1.
+        spacing = spacing + quantisation_error * 12**0.5 * values.square().mean().sqrt()
+    return values + (uniform - 0.5) * spacing

@@ -1,0 +1,136 @@
+"""The records that comparing two traces produces. `traces.py` turns them into a report."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+from tensorprint.reports.comparison.records import Leaf
+
+
+class Pairing(NamedTuple):
+    """A tensor of the port, and the tensor of the reference that it corresponds to."""
+
+    actual: str
+    expected: str  # The parts of a fused tensor are joined by " | ".
+    error: float  # the relative L2 error
+    ok: bool  # whether rounding explains the error
+
+
+class Label(NamedTuple):
+    """How a report refers to a step (by its path) or to a tensor (by its name)."""
+
+    name: str
+    kind: str = ""  # the class of the step's module
+
+
+class MatchedInput(NamedTuple):
+    """The culprit's input, which matches a tensor of the reference."""
+
+    error: float
+    counterpart: Label
+
+
+class Culprit(NamedTuple):
+    """The step that goes wrong, and the evidence against it."""
+
+    step: Label
+    number: int  # its position among all steps, from 1
+    call: int = 1  # its position among the calls of the same module, from 1
+    # The step's first wrong tensor, and what that tensor should have been.
+    tensor: str = ""
+    is_output: bool = True  # False if the step passes the tensor to one of its children
+    pairing: Pairing | None = None
+    counterpart: Label | None = None
+    median_row_error: float = 0
+    matched_input: MatchedInput | None = None
+    # For a fault in the step's own code: the children that run just before and just after it.
+    previous_child: Label | None = None
+    next_child: Label | None = None
+    # For right values in a wrong layout: the column ranges that are out of place, if known.
+    misordered_columns: tuple[range, ...] | None = None
+    expected_input: Label | None = None  # what the reference passes to its own `next_child`
+    unchecked: tuple[Label, ...] = ()  # other steps that could be to blame
+
+
+class OutputNote(NamedTuple):
+    """A way in which a model's output differs from the reference's, other than in its values."""
+
+    kind: Literal[
+        "missing",
+        "surplus",
+        "shape",
+        "transposed",
+        "swapped",
+        "slice",
+        "last token",
+        "stops early",
+        "goes on",
+    ]
+    actual: str
+    expected: str
+    shapes: Sequence[tuple[int, ...]] = ()  # the port's and the reference's
+    holds: str = ""  # the tensor of the reference whose values the output really has
+
+
+class Inconclusive(NamedTuple):
+    """The reason why two runs get no verdict."""
+
+    kind: Literal[
+        "empty",
+        "calls",
+        "inputs",
+        "unpaired",
+        "near tie",
+        "all NaN",
+        "too few",
+        "ends",
+        "insensitive",
+        "random",
+    ]
+    details: tuple[str | int, ...] = ()  # the names or counts that the report mentions
+
+
+class Experiment(NamedTuple):
+    """What `check_port` ran, and which of its runs found the fault."""
+
+    dtype: str  # the narrowest type in which the port computes
+    found_by: Literal["widening", "running as it is", "jittering a buffer"] = "widening"
+    unwidened: tuple[tuple[str, str], ...] = ()  # "port" or "reference", and what prevented it
+    buffers: tuple[str, ...] = ()  # the buffers whose rounding is to blame
+    is_narrow_run_inconclusive: bool = False  # whether the port in its own dtype got no verdict
+
+
+class TraceRun(NamedTuple):
+    """Everything that was learned by comparing two traces."""
+
+    steps: int  # in the port
+    tensors: int  # distinct ones, in the port
+    pairs: tuple[Pairing, ...]
+    precision: str  # of the less precise side
+    culprit: Culprit | None = None
+    inconclusive: Inconclusive | None = None
+    output_faults: tuple[OutputNote, ...] = ()
+    remarks: tuple[OutputNote, ...] = ()  # on what a pass did not compare
+    sensitivity: float | None = None
+    nans: int = 0  # elements of the outputs that are NaN in both runs
+    is_padded: bool = False  # whether an attention_mask excluded any positions
+    gradients: Literal["agree", "wrong", "cut", "one side"] | None = None
+    experiment: Experiment | None = None
+    leaf: Leaf | None = None  # the elementwise comparison of the culprit's tensor
+
+    @property
+    def ok(self) -> bool:
+        return self.culprit is None and self.inconclusive is None
+
+    @property
+    def has_wrong_gradients(self) -> bool:
+        return self.gradients in ("wrong", "cut")
+
+
+class NonfiniteOrigin(NamedTuple):
+    """The place in one trace where NaN or inf first appears."""
+
+    kind: Literal["model input", "gradient", "own code", "weight", "finite inputs", "no inputs"]
+    step: Label
+    name: str  # of the tensor; or of the next child for "own code", or of the weight for "weight"
