@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from tensorprint.api.calls import untraced
 from tensorprint.api.tensor_pairs import pair_tensors
+from tensorprint.comparison.examine import examine
 from tensorprint.comparison.fast.screen import surely_passes
 from tensorprint.comparison.options import CompareOptions, TensorPair
 from tensorprint.comparison.pairing import TreeMatch, pair
-from tensorprint.comparison.result import TensorResult, examine
+from tensorprint.comparison.result import TensorResult
 from tensorprint.diagnosis.findings import Diagnosis
 from tensorprint.reports.comparison.records import Leaf, Record, Tree
 from tensorprint.sources.float_mode import in_standard_mode

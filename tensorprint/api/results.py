@@ -112,18 +112,8 @@ class Finding:
 
     @classmethod
     def _of(cls, cause: Cause, wording: Wording, size: int) -> Finding:
-        details = {
-            **cause.facts,
-            "explained": cause.explained,
-            "sampled": cause.is_sampled,
-            "local": cause.is_local,
-        }
-        if cause.expression:
-            details.setdefault("expression", cause.expression)
-        if cause.holds_for is not None:
-            details["holds_for"] = cause.holds_for
         message = wording.sentences(cause, size).replace(text.FIRM_SPACE, " ")
-        return cls(cause.kind, message, json.strict(details))
+        return cls(cause.kind, message, json.strict(wording.details(cause)))
 
 
 @untraced
@@ -131,7 +121,7 @@ def _findings_of(leaf: Leaf) -> tuple[Finding, ...]:
     """Return the causes that diagnosis found for one pair of tensors, in their public form."""
     if leaf.diagnosis is None:
         return ()
-    result = leaf.outcome
+    result = leaf.result
     rank = max(len(result.actual.shape), len(result.expected.shape))
     wording = Wording(rank, KEYWORDS, names=result.dims or ())
     return tuple(Finding._of(cause, wording, result.size) for cause in leaf.diagnosis.causes)
@@ -214,17 +204,17 @@ class Comparison(ReportedResult):
     def worst(self) -> Mismatch | None:
         """The mismatch that is furthest beyond its tolerance. A NaN or inf comes first."""
         leaf = self._pictured_leaf()
-        if leaf is None or leaf.outcome.worst is None:
+        if leaf is None or leaf.result.worst is None:
             return None
-        return _mismatch_of(leaf.outcome.worst)
+        return _mismatch_of(leaf.result.worst)
 
     @cached_property
     def first(self) -> Mismatch | None:
         """The first mismatch in row-major order."""
         leaf = self._pictured_leaf()
-        if leaf is None or not leaf.outcome.listed:
+        if leaf is None or not leaf.result.first_mismatches:
             return None
-        return _mismatch_of(leaf.outcome.listed[0])
+        return _mismatch_of(leaf.result.first_mismatches[0])
 
     @cached_property
     def findings(self) -> tuple[Finding, ...]:
@@ -279,8 +269,8 @@ class Comparison(ReportedResult):
 
     def _tensor_results(self) -> list[TensorResult]:
         if isinstance(self._record, Leaf):
-            return [self._record.outcome]
-        return [leaf.outcome for leaf in self._record.leaves.values()]
+            return [self._record.result]
+        return [leaf.result for leaf in self._record.leaves.values()]
 
     @cached_property
     def _norms(self) -> Norms:
@@ -299,7 +289,7 @@ class Comparison(ReportedResult):
             fields["only_in_expected"] = self.only_in_expected
             fields["leaves"] = {path: leaf._json_fields() for path, leaf in self.leaves.items()}
         else:
-            result = self._record.outcome
+            result = self._record.result
             fields["rule"] = result.rule
             fields["actual"] = {"dtype": result.actual.dtype, "shape": result.actual.shape}
             fields["expected"] = {"dtype": result.expected.dtype, "shape": result.expected.shape}
@@ -340,5 +330,5 @@ def report_html(lines: Iterable[Line], pictured: Leaf | None, config: TensorPrin
     from tensorprint.reports.page import explorer
 
     return html.fragment(
-        html.preformatted(lines), explorer.of_comparison(pictured and pictured.outcome, config)
+        html.preformatted(lines), explorer.of_comparison(pictured and pictured.result, config)
     )

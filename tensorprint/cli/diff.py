@@ -21,10 +21,10 @@ from tensorprint.errors import BadFileError, BadValueError
 from tensorprint.formatting import html, text
 from tensorprint.formatting.styles import Line
 from tensorprint.reports.comparison import trees
-from tensorprint.reports.comparison.failure import WIDTH, unread_clauses
+from tensorprint.reports.comparison.failure import WIDTH
 from tensorprint.reports.comparison.records import FLAGS, Leaf, Record
-from tensorprint.sources.bits import Bits
 from tensorprint.sources.readers.files import Archive, Contents
+from tensorprint.reports.comparison.verdict import unread_clauses
 from tensorprint.sources.readers.folders import contents_of
 from tensorprint.sources.readers.unread import obstacles
 from tensorprint.sources.suffixes import STANDARD_INPUT
@@ -74,9 +74,7 @@ examples:
         help="runs: name the first step that errs by more than rounding; --rel-l2 gives a step's own noise",
     )
     rule_flags.add_rule_flags(parser)
-    flags.add_raw_flags(parser).add_argument(
-        "--expected-dtype", metavar="DTYPE", help="EXPECTED's type, if it is not that of --dtype"
-    )
+    flags.add_expected_raw_flags(flags.add_raw_flags(parser))
     group = parser.add_argument_group("output")
     form = group.add_mutually_exclusive_group()
     form.add_argument(
@@ -175,11 +173,10 @@ def _check_not_an_input(target: Path, *inputs: Path) -> None:
 def _opened(args: argparse.Namespace) -> list[Contents]:
     if str(args.actual) == str(args.expected) == STANDARD_INPUT:
         raise BadValueError("only one side can be standard input; save the other to a file")
-    options = flags.raw_options(args)
-    actual = contents_of(args.actual, options)
-    if args.expected_dtype is not None:
-        options = options._replace(bits=Bits.named(args.expected_dtype))
-    return [actual, contents_of(args.expected, options)]
+    return [
+        contents_of(args.actual, flags.raw_options(args)),
+        contents_of(args.expected, flags.expected_raw_options(args)),
+    ]
 
 
 def _listing(prepared: PairedTree, record: Record, config: TensorPrintConfig) -> Iterator[str]:
@@ -196,8 +193,8 @@ def _listing(prepared: PairedTree, record: Record, config: TensorPrintConfig) ->
         else:
             yield from mismatch_rows(tensor_pair, None)
         return
-    yield output.rendered(trees.faults(record, config, FLAGS), config)
+    yield output.rendered(trees.list_failures(record, config, FLAGS), config)
     for name, leaf in record.leaves.items():
-        if leaf.outcome.listed:
+        if leaf.result.first_mismatches:
             yield f"\n\n{text.escaped(name)}\n"
             yield from mismatch_rows(prepared.tensor_pairs[name], None)

@@ -9,7 +9,8 @@ from tensorprint.api.summaries import summary_table
 from tensorprint.cli import flags, output
 from tensorprint.config import TensorPrintConfig
 from tensorprint.formatting.styles import folded
-from tensorprint.reports.comparison.failure import WIDTH, unread_clauses
+from tensorprint.reports.comparison.failure import WIDTH
+from tensorprint.reports.comparison.verdict import unread_clauses
 from tensorprint.reports.show.summaries import tensor_table
 from tensorprint.sources.readers.files import Archive
 from tensorprint.sources.readers.folders import contents_of

@@ -13,9 +13,10 @@ import numpy as np
 from tensorprint import dtypes, nditer
 from tensorprint.comparison.block_diff import BlockDiff
 from tensorprint.comparison.comparators import WithinTolerance
+from tensorprint.comparison.examine import sample_positions
 from tensorprint.comparison.measure import DiffStats
 from tensorprint.comparison.options import TensorPair
-from tensorprint.comparison.result import TensorResult, spread_positions
+from tensorprint.comparison.result import TensorResult
 from tensorprint.comparison.tolerance import ToleranceFormula
 from tensorprint.diagnosis.reader import EXHAUSTIVE_SIZE, Reader
 from tensorprint.diagnosis.sample import Sample, commonest, numbers, share
@@ -65,7 +66,7 @@ class Evidence:
             known = self.reader.every_point()
         else:
             known = probed.subset(np.argsort(probed.flat))
-            known = known.subset(np.isin(known.flat, spread_positions(self.size)))
+            known = known.subset(np.isin(known.flat, sample_positions(self.size)))
         bad, sample = tensor_pair.judge.mismatches(known.values), located.sample
         wrong = known.subset(bad) if self.is_exhaustive else sample.subset(np.argsort(sample.flat))
         self.wrong, self.right = Sample(wrong, self.shape), Sample(known.subset(~bad), self.shape)

@@ -15,173 +15,218 @@ from tensorprint.dtypes import Array
 from tensorprint.formatting import cells, numbers
 from tensorprint.sources.base import split_mask
 
-Writer = Callable[[Any, int], str]  # (a finite float, digits) -> its text
-_MOST_DIGITS = 40
-_MOST_COLUMN_DECIMALS = 9
-_GAPS = decimal.Context(prec=400, traps=[decimal.InvalidOperation])  # longer than any text of ours
+Values = tuple[Any, Any]  # one element of actual and of expected
+Texts = tuple[str, str]
+Writer = Callable[[Any, int], str]  # (a finite number, a count of digits) -> its text
+
+_MAX_EXTRA_DIGITS = 40  # enough for any longdouble
+_MAX_ALIGNED_DECIMALS = 9  # With more, significant digits are shorter.
+_ALIGNED_RANGE = (0.01, 1e6)  # of the largest magnitude; outside it, fixed decimals read badly
+_C_DECIMALS = 6  # of C's %f
+_MAX_C_DECIMALS = 20  # A value that needs more is written with an exponent.
+_CONTEXT, _EXCERPT = 10, 30  # characters: before the first that differs, and in all
+_FLOAT_GAP = 1e-9  # float64 measures a relative gap above this well enough to check its text
+_EXACT = decimal.Context(prec=400, traps=[decimal.InvalidOperation])  # longer than any text of ours
 
 
 class PairFormat:
-    """The texts of two flat runs of values, which may be masked."""
+    """Formats two 1-D arrays of one length, which may be masked, element by element."""
 
     def __init__(self, actual: Array, expected: Array, config: TensorPrintConfig) -> None:
-        self._config, self._sides = config, [split_mask(actual), split_mask(expected)]
-        self._formats = [dtypes.info(side.dtype).format for side in (actual, expected)]
+        self._config = config
+        self._sides = [split_mask(actual), split_mask(expected)]
+        self._formats = [dtypes.info(actual.dtype).format, dtypes.info(expected.dtype).format]
         with np.errstate(all="ignore"):
             items = [
-                list(side) if side.dtype.kind in "Mm" else dtypes.widen(side).tolist()
-                for side, _ in self._sides
+                list(data) if data.dtype.kind in "Mm" else dtypes.widen(data).tolist()
+                for data, _ in self._sides
             ]
-        self._pairs = list(zip(*items, strict=True))
+        self._pairs: list[Values] = list(zip(*items, strict=True))
 
-    def each(self) -> list[tuple[str, str]]:
-        """In significant digits, with more for just the pairs that need them."""
+    def format_significant(self) -> list[Texts]:
+        """Return texts in significant digits, with more for only the pairs that need them."""
         digits = self._config.float_precision + 1
-        return self._chosen_style() or self._texts(numbers.significant, digits, _misleading)
+        return self._format_in_chosen_style() or self._format_until_clear(
+            self._pairs, numbers.significant, digits, _misstates_gap
+        )
 
-    def columns(self) -> list[tuple[str, str]]:
-        """With one number of decimals, so that the points line up, if that is not too many."""
-        sizes = [
-            abs(x)
+    def format_aligned(self) -> list[Texts]:
+        """Return texts with one number of decimals, so that the points line up, where few suffice."""
+        magnitudes = [
+            abs(value)
             for pair in self._pairs
-            for x in pair
-            if isinstance(x, float) and math.isfinite(x)
+            for value in pair
+            if isinstance(value, float) and math.isfinite(value)
         ]
-        precision = self._config.float_precision
-        if self._config.float_format == "auto" and 0.01 <= max(sizes, default=0) < 1e6:
-            for decimals in range(precision, max(precision, _MOST_COLUMN_DECIMALS) + 1):
-                texts = [self._pair(pair, numbers.automatic, decimals) for pair in self._pairs]
-                if not any(map(_confusable, self._pairs, texts)):
-                    return self._finished(texts)
-        return self.each()
+        low, high = _ALIGNED_RANGE
+        if self._config.float_format == "auto" and low <= max(magnitudes, default=0) < high:
+            precision = self._config.float_precision
+            for decimals in range(precision, max(precision, _MAX_ALIGNED_DECIMALS) + 1):
+                texts = [
+                    self._write_pair(pair, numbers.automatic, decimals) for pair in self._pairs
+                ]
+                if not any(map(_hides_difference, self._pairs, texts)):
+                    return self._apply_masks(texts)
+        return self.format_significant()
 
-    def c_style(self) -> list[tuple[str, str]]:
-        """As C's %f and %d, with more digits where two would read the same or one as zero."""
+    def c_style(self) -> list[Texts]:
+        """Return texts as C's %f and %d, with more digits if two would read alike or one as zero."""
+        pairs = [(_bool_to_int(actual), _bool_to_int(expected)) for actual, expected in self._pairs]
+        return self._format_until_clear(pairs, _write_as_c, _C_DECIMALS, _hides_difference_or_value)
 
-        def write(value: Any, decimals: int) -> str:
-            return (
-                numbers.fixed(value, decimals)
-                if decimals <= 20
-                else numbers.scientific(value, decimals - 21)
-            )
-
-        def unclear(pair: tuple[Any, Any], texts: tuple[str, str]) -> bool:
-            lost = (
-                not text.strip("+-0.j") and bool(value)
-                for value, text in zip(pair, texts, strict=True)
-            )
-            return _confusable(pair, texts) or any(lost)
-
-        self._pairs = [
-            (int(a) if a is True or a is False else a, int(e) if e is True or e is False else e)
-            for a, e in self._pairs
-        ]
-        return self._texts(write, 6, unclear)
-
-    def _chosen_style(self) -> list[tuple[str, str]] | None:
+    def _format_in_chosen_style(self) -> list[Texts] | None:
+        """Return texts in the user's `float_format`; None if it is "auto" or hides a difference."""
         style = self._config.float_format
-        if style in ("fixed", "scientific"):
-            return self._texts(getattr(numbers, style), self._config.float_precision)
         if style == "auto":
             return None
-        data = [side for side, _ in self._sides]
-        sides = map(cells.CellFormat(self._config, lambda: data[:1]).texts, data)
-        texts = list(zip(*sides, strict=True))
-        return None if any(map(_confusable, self._pairs, texts)) else self._finished(texts)
+        if style in ("fixed", "scientific"):
+            write = numbers.fixed if style == "fixed" else numbers.scientific
+            precision = self._config.float_precision
+            return self._format_until_clear(self._pairs, write, precision, _hides_difference)
+        actual, expected = (data for data, _ in self._sides)
+        cell_format = cells.CellFormat(self._config, lambda: [actual])
+        texts = list(zip(cell_format.texts(actual), cell_format.texts(expected), strict=True))
+        if any(map(_hides_difference, self._pairs, texts)):
+            return None
+        return self._apply_masks(texts)
 
-    def _texts(
-        self, write: Writer, least: int, unclear: Callable[..., bool] | None = None
-    ) -> list[tuple[str, str]]:
-        unclear, texts = unclear or _confusable, []
-        for pair in self._pairs:
-            for digits in range(least, least + _MOST_DIGITS):
-                if not unclear(pair, text := self._pair(pair, write, digits)):
+    def _format_until_clear(
+        self,
+        pairs: Iterable[Values],
+        write: Writer,
+        min_digits: int,
+        is_unclear: Callable[[Values, Texts], bool],
+    ) -> list[Texts]:
+        """Write each pair with the fewest digits for which `is_unclear` is false."""
+        all_texts = []
+        for pair in pairs:
+            for digits in range(min_digits, min_digits + _MAX_EXTRA_DIGITS):
+                texts = self._write_pair(pair, write, digits)
+                if not is_unclear(pair, texts):
                     break
             else:
-                text = self._last_resort(pair)
-            texts.append(text)
-        return self._finished(texts)
+                texts = self._write_in_full(pair)
+            all_texts.append(texts)
+        return self._apply_masks(all_texts)
 
-    def _last_resort(self, pair: tuple[Any, Any]) -> tuple[str, str]:
-        if all(fmt is not None for fmt in self._formats):
-            return self._pair(pair, numbers.significant, _MOST_DIGITS)
-        # Texts that were cut to one width, or 1 and "1": show them from where they part.
+    def _write_in_full(self, pair: Values) -> Texts:
+        """Write a pair that the chosen style cannot tell apart."""
+        if None not in self._formats:
+            return self._write_pair(pair, numbers.significant, _MAX_EXTRA_DIGITS)
+        # These are long strings, or such as 1 and "1". Show them from where they begin to differ.
         left, right = map(repr, pair)
-        start = next(
-            (n for n, (x, y) in enumerate(zip(left, right, strict=False)) if x != y),
-            len(min(left, right)),
-        )
-        lead = "..." * (start > 10)
-        return lead + cells.text_cell(left[max(start - 10, 0) :][:30]), lead + cells.text_cell(
-            right[max(start - 10, 0) :][:30]
+        common = 0
+        while common < min(len(left), len(right)) and left[common] == right[common]:
+            common += 1
+        start = max(common - _CONTEXT, 0)
+        lead = "..." if start else ""
+        return (
+            lead + cells.text_cell(left[start : start + _EXCERPT]),
+            lead + cells.text_cell(right[start : start + _EXCERPT]),
         )
 
-    def _pair(self, pair: tuple[Any, Any], write: Writer, digits: int) -> tuple[str, str]:
-        return self._value(pair[0], 0, write, digits), self._value(pair[1], 1, write, digits)
+    def _write_pair(self, pair: Values, write: Writer, digits: int) -> Texts:
+        actual, expected = pair
+        left = self._write_value(actual, 0, write, digits)
+        # Most neighbours of a mismatch are equal. Zeros are not reused, as their signs may differ.
+        if type(actual) is type(expected) is float and actual == expected != 0:
+            return left, left
+        return left, self._write_value(expected, 1, write, digits)
 
-    def _value(self, value: Any, side: int, write: Writer, digits: int) -> str:
-        fmt = self._formats[side]
-        if fmt is None:
+    def _write_value(self, value: Any, side: int, write: Writer, digits: int) -> str:
+        number_format = self._formats[side]
+        if number_format is None:
             return cells.text_cell(value)
         if isinstance(value, complex | np.complexfloating):
-            return cells.complex_text(
-                *(self._value(part, side, write, digits) for part in (value.real, value.imag))
-            )
-        return (
-            write(value, digits)
-            if abs(value) < math.inf
-            else cells.nonfinite_text(value, fmt, self._config)
-        )
+            real = self._write_value(value.real, side, write, digits)
+            return cells.complex_text(real, self._write_value(value.imag, side, write, digits))
+        if abs(value) < math.inf:
+            return write(value, digits)
+        return cells.nonfinite_text(value, number_format, self._config)
 
-    def _finished(self, texts: Iterable[tuple[str, str]]) -> list[tuple[str, str]]:
-        rows = [list(pair) for pair in texts]
-        for side, (_, mask) in enumerate(self._sides):
-            for nth in [] if mask is None else np.flatnonzero(mask).tolist():
-                rows[nth][side] = cells.MASKED
-        return [(left, right) for left, right in rows]
+    def _apply_masks(self, texts: list[Texts]) -> list[Texts]:
+        """Replace the text of each masked value by the mark for it."""
+        (_, actual_mask), (_, expected_mask) = self._sides
+        if actual_mask is not None:
+            for nth in np.flatnonzero(actual_mask).tolist():
+                texts[nth] = (cells.MASKED, texts[nth][1])
+        if expected_mask is not None:
+            for nth in np.flatnonzero(expected_mask).tolist():
+                texts[nth] = (texts[nth][0], cells.MASKED)
+        return texts
 
 
 def with_bits(
-    texts: list[tuple[str, str]], actual: Array, expected: Array, bad: Iterable[bool]
-) -> list[tuple[str, str]]:
-    """Where a mismatch reads the same although its bits differ, as NaNs can, show the bits."""
+    texts: list[Texts], actual: Array, expected: Array, is_mismatch: Iterable[bool]
+) -> list[Texts]:
+    """Add the bits to each mismatch that reads the same although they differ, as NaNs can."""
+    if dtypes.info(actual.dtype).format is None or dtypes.info(expected.dtype).format is None:
+        return texts
     shown = list(texts)
-    if all(dtypes.info(side.dtype).format is not None for side in (actual, expected)):
-        for nth, ((left, right), is_bad) in enumerate(zip(texts, bad, strict=True)):
-            if is_bad and left == right:
-                bits = [
-                    cells.hex_texts(np.asarray(side)[nth : nth + 1])[0]
-                    for side in (actual, expected)
-                ]
-                if bits[0] != bits[1]:
-                    shown[nth] = (f"{left}({bits[0]})", f"{right}({bits[1]})")
+    for nth, ((left, right), differs) in enumerate(zip(texts, is_mismatch, strict=True)):
+        if differs and left == right:
+            left_bits = cells.hex_texts(np.asarray(actual)[nth : nth + 1])[0]
+            right_bits = cells.hex_texts(np.asarray(expected)[nth : nth + 1])[0]
+            if left_bits != right_bits:
+                shown[nth] = (f"{left}({left_bits})", f"{right}({right_bits})")
     return shown
 
 
-def _confusable(pair: tuple[Any, Any], texts: tuple[str, str]) -> bool:
+def _bool_to_int(value: Any) -> Any:
+    return int(value) if isinstance(value, bool) else value
+
+
+def _write_as_c(value: Any, decimals: int) -> str:
+    if decimals <= _MAX_C_DECIMALS:
+        return numbers.fixed(value, decimals)
+    return numbers.scientific(value, decimals - _MAX_C_DECIMALS - 1)
+
+
+def _hides_difference(pair: Values, texts: Texts) -> bool:
+    """Return whether two values differ although their texts read the same."""
     left, right = pair
-    if texts[0] != texts[1] and _unsigned(texts[0]) != _unsigned(texts[1]):
+    if texts[0] != texts[1] and _normalise(texts[0]) != _normalise(texts[1]):
         return False
+    # Comparing a value with itself excludes NaN, which more digits would not help.
+    if type(left) is type(right) is float:
+        return left != right and left == left
     if isinstance(left, complex) and isinstance(right, complex):
-        return any(x != y and x == x for x, y in ((left.real, right.real), (left.imag, right.imag)))
+        parts = ((left.real, right.real), (left.imag, right.imag))
+        return any(x != y and x == x for x, y in parts)
     return bool(np.all(left != right) and np.all(left == left))
 
 
-def _misleading(pair: tuple[Any, Any], texts: tuple[str, str]) -> bool:
-    """Whether the gap that is shown is far from the real one: 1000.4 and 1000.6 as 1000 and 1001."""
-    if _confusable(pair, texts):
+def _hides_difference_or_value(pair: Values, texts: Texts) -> bool:
+    """Return whether two different values read the same, or a non-zero one reads as zero."""
+    if _hides_difference(pair, texts):
+        return True
+    return any(
+        not text.strip("+-0.j") and bool(value) for value, text in zip(pair, texts, strict=True)
+    )
+
+
+def _misstates_gap(pair: Values, texts: Texts) -> bool:
+    """Return whether the texts show a gap far from the real one: 1000.4 and 1000.6 as 1000, 1001."""
+    left, right = pair
+    if type(left) is type(right) is float:
+        if left == right:
+            return False
+        if _FLOAT_GAP * abs(left) < abs(left - right) < math.inf:
+            return not 0.5 <= (float(texts[0]) - float(texts[1])) / (left - right) <= 1.5
+    if _hides_difference(pair, texts):
         return True
     if not all(type(value) in (int, float) and abs(value) < math.inf for value in pair):
         return False
     try:
-        shown = _GAPS.subtract(*map(_GAPS.create_decimal, texts))
-    except decimal.InvalidOperation:  # A huge integer, cut short.
+        shown_gap = _EXACT.subtract(*map(_EXACT.create_decimal, texts))
+    except decimal.InvalidOperation:  # The text of a huge integer is cut short.
         return False
-    real = _GAPS.subtract(*map(decimal.Decimal.from_float, pair))
-    return bool(real) and not 0.5 <= float(_GAPS.divide(shown, real)) <= 1.5
+    real_gap = _EXACT.subtract(*map(decimal.Decimal.from_float, pair))
+    return bool(real_gap) and not 0.5 <= float(_EXACT.divide(shown_gap, real_gap)) <= 1.5
 
 
-def _unsigned(text: str) -> str:
-    """What a text reads as: "5.000" is "5", and "-0.000" is "0"."""
-    plain = text.rstrip("0").rstrip(".") if "." in text and "e" not in text else text
-    return "0" if plain == "-0" else plain
+def _normalise(text: str) -> str:
+    """Return the number that a text reads as: "5.000" is "5", and "-0.000" is "0"."""
+    if "." in text and "e" not in text:
+        text = text.rstrip("0").rstrip(".")
+    return "0" if text == "-0" else text

@@ -14,16 +14,24 @@ if TYPE_CHECKING:
 
 
 class Leaf(NamedTuple):
-    outcome: TensorResult
+    """The comparison of two tensors."""
+
+    result: TensorResult
     diagnosis: Diagnosis | None = None  # None where a tree's budget for it had run out
     unread: Mapping[str, str] = {}  # what the files hold besides, and why it was not compared
 
     @property
     def ok(self) -> bool:
-        return self.outcome.ok and not obstacles(self.unread)
+        return self.result.ok and not (self.unread and obstacles(self.unread))
+
+    @property
+    def outcome(self) -> TensorResult:
+        return self.result
 
 
 class Tree(NamedTuple):
+    """The comparison of two trees of tensors, leaf by leaf."""
+
     leaves: Mapping[str, Leaf]
     only_in_actual: tuple[str, ...] = ()
     only_in_expected: tuple[str, ...] = ()
@@ -37,24 +45,23 @@ class Tree(NamedTuple):
 
     @property
     def agrees(self) -> bool:
-        """Whether all that was read passes."""
-        is_all_unread = self.unread and not self.leaves
-        return self.featured is None and not (
-            self.only_in_actual or self.only_in_expected or is_all_unread
-        )
+        """Whether something was compared, every name has a partner, and every leaf passes."""
+        if self.only_in_actual or self.only_in_expected or (self.unread and not self.leaves):
+            return False
+        return all(leaf.ok for leaf in self.leaves.values())
 
     @property
     def featured(self) -> str | None:
-        """The first leaf that differs, passing over those that differ only in dtype if it can."""
+        """The path of the first leaf whose values differ, or else of the first whose dtype does."""
         failing = [path for path, leaf in self.leaves.items() if not leaf.ok]
-        return min(failing, key=lambda path: self.leaves[path].outcome.values_pass, default=None)
+        return min(failing, key=lambda path: self.leaves[path].result.values_pass, default=None)
 
 
 Record: TypeAlias = Leaf | Tree
 
 
 class Vocabulary(NamedTuple):
-    """How to ask for each option. One that is empty cannot be asked for."""
+    """How the reader asks for each option. An empty string means that there is no way."""
 
     ignore_dtype: str = "check_dtype=False"
     equal_nan: str = "equal_nan=True"
@@ -63,9 +70,17 @@ class Vocabulary(NamedTuple):
     rename: str = ""
     check_kernel: str = "tensorprint.harness.check_kernel"
     ignore: str = "ignore={}"
+    long_report: str = "long_report=True"
 
 
 KEYWORDS = Vocabulary()
 FLAGS = Vocabulary(
-    "--ignore-dtype", "--equal-nan", "", "--rel-l2 {}", "--rename {}", "", "--ignore {}"
+    ignore_dtype="--ignore-dtype",
+    equal_nan="--equal-nan",
+    broadcast="",
+    relative_l2="--rel-l2 {}",
+    rename="--rename {}",
+    check_kernel="",
+    ignore="--ignore {}",
+    long_report="--long-report",
 )

@@ -110,17 +110,14 @@ def test_values_that_differ_never_read_the_same(value, style):
     report = tp.compare([value, np.nextafter(value, 0)], [value, value], atol=0).format(
         float_format=style, line_width=1000
     )
-    left, right = re.search(
-        r"Worst at \[1\]: (\S+) against (\S+) ", " ".join(report.split())
-    ).groups()
+    left, right = (line.split()[-1].rstrip("*") for line in report.splitlines()[1:3])
     assert left != right
 
 
 def test_nans_that_differ_in_bits_show_them():
     quiet, payload = np.uint32([[0x7FC00000], [0x7FC00001]]).view(np.float32)
-    assert "nan(0x7fc00001) against nan(0x7fc00000)" in str(
-        tp.compare(payload, quiet, tp.Bitwise())
-    )
+    report = str(tp.compare(payload, quiet, tp.Bitwise()))
+    assert "actual    nan(0x7fc00001)*\n  expected  nan(0x7fc00000)" in report
 
 
 def test_a_share_is_never_rounded_to_none_or_all():
@@ -164,8 +161,8 @@ def test_the_listing_refuses_different_shapes():
 
 
 def test_the_digits_show_the_size_of_the_gap():
-    assert "1000.4 against 1000.6 " in str(tp.compare([1000.4], [1000.6]))
-    assert "16777216 against 16777217 " in str(tp.compare(np.float32([2**24]), [2**24 + 1], atol=0))
+    assert "1000.4*\n  expected  1000.6\n" in str(tp.compare([1000.4], [1000.6]))
+    assert "16777216*\n  expected  16777217\n" in str(tp.compare(np.float32([2**24]), [2**24 + 1], atol=0))
 
 
 def test_a_pass_on_nothing_but_nan_says_so():

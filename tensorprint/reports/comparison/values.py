@@ -1,0 +1,294 @@
+"""The parts of a report that show values: two rows, two tables, or a list of mismatches."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tensorprint import nditer
+from tensorprint.comparison.elements import find_offset
+from tensorprint.comparison.result import Corner, Element, Patch, TensorResult
+from tensorprint.config import TensorPrintConfig
+from tensorprint.formatting import text
+from tensorprint.formatting.axes import Axes
+from tensorprint.formatting.pairs import PairFormat, with_bits
+from tensorprint.formatting.styles import Line, Span, aligned, folded, line_width, stripped
+from tensorprint.nditer import Index, Region, Shown
+
+_LISTED = 3  # mismatches, unless all of them are known
+_MIN_SIDE_BY_SIDE = 3  # columns; if fewer fit beside each other, the two tables are stacked
+_TABLE_GAP = "    "
+_LABELS = ("  actual    ", "  expected  ")
+_INDEX_LABEL = "  index     "
+_ELISION = "..."
+
+
+class ShownValues(NamedTuple):
+    """Lines that show some elements of both tensors."""
+
+    lines: list[Line]
+    mismatches: set[Index]  # the indices of the mismatches among them
+
+
+class _Plane(NamedTuple):
+    """The rows and columns of a region that a table shows."""
+
+    row_axis: int | None  # None if the tensor has only one axis that is longer than 1
+    column_axis: int
+    rows: Sequence[int]
+    columns: Sequence[int]
+    centre: Index  # gives the index along every other axis
+
+    def list_indices(self, columns: Sequence[int]) -> list[Index]:
+        """Return the indices of the cells in these columns, row by row."""
+        indices, index = [], list(self.centre)
+        for row in self.rows:
+            if self.row_axis is not None:
+                index[self.row_axis] = row
+            for column in columns:
+                index[self.column_axis] = column
+                indices.append(tuple(index))
+        return indices
+
+
+def format_elements(
+    elements: Sequence[Element], config: TensorPrintConfig
+) -> list[tuple[str, str]]:
+    """Return the texts of actual and expected for each of these mismatches."""
+    actual = Patch.concatenate([element.actual for element in elements]).to_array()
+    expected = Patch.concatenate([element.expected for element in elements]).to_array()
+    texts = PairFormat(actual, expected, config).format_significant()
+    return with_bits(texts, actual, expected, [True] * len(elements))
+
+
+def format_rows(result: TensorResult, config: TensorPrintConfig, width: int) -> ShownValues | None:
+    """Return a row of values for each side, with a star on each mismatch.
+
+    The tensors must have been kept whole, or have one long axis. A long row is cut around the
+    worst element, under a row of indices. Rows of a matrix are joined by bars, and never cut.
+    Return None if that does not fit.
+    """
+    assert result.neighbourhood is not None and result.worst is not None
+    region, actual, expected, is_mismatch = result.neighbourhood
+    sides, marks = (actual.to_array(), expected.to_array()), is_mismatch.tolist()
+    pairs = with_bits(PairFormat(*sides, config).format_significant(), *sides, marks)
+    columns = [_align_signs(pair) for pair in pairs]
+    for column, is_marked in zip(columns, marks, strict=True):
+        if is_marked:
+            column[0] += "*"
+    shape, count = result.actual.shape, len(columns)
+    long_axes = [axis for axis, length in enumerate(shape) if length > 1]
+
+    def collect(offsets: range) -> set[Index]:
+        return {_index_at(offset, region) for offset in offsets if marks[offset]}
+
+    if count == result.size:
+        row_length = shape[long_axes[-1]] if long_axes else 1
+        lines = _join_columns(_add_bars(columns, row_length), _LABELS)
+        if max(map(line_width, lines)) <= width:
+            return ShownValues(lines, collect(range(count)))
+    if len(long_axes) != 1:
+        return None
+
+    start, length = region[long_axes[0]].start, shape[long_axes[0]]
+    centre = result.worst.index[long_axes[0]] - start
+    indexed = [[str(start + offset), *column] for offset, column in enumerate(columns)]
+    widths = [max(map(text.display_width, column)) + 2 for column in indexed]
+    for shown in range(count, 0, -1):
+        offsets = Shown.around(count, shown, centre).head
+        before = [["", _ELISION, _ELISION]] if start + offsets.start > 0 else []
+        after = [["", _ELISION, _ELISION]] if start + offsets.stop < length else []
+        needed = sum(widths[offsets.start : offsets.stop]) + (len(_ELISION) + 2) * len(
+            before + after
+        )
+        if len(_INDEX_LABEL) + needed - 2 <= width:
+            chosen = [*before, *indexed[offsets.start : offsets.stop], *after]
+            return ShownValues(_join_columns(chosen, (_INDEX_LABEL, *_LABELS)), collect(offsets))
+    return None
+
+
+def format_tables(
+    result: TensorResult, axes: Axes, config: TensorPrintConfig, width: int, max_rows: int
+) -> ShownValues:
+    """Return a table for each side around the worst element: side by side, or else stacked."""
+    assert result.neighbourhood is not None and result.worst is not None
+    region, actual, expected, is_mismatch = result.neighbourhood
+    plane = _choose_plane(region, result.worst.index, axes, max_rows)
+    indices = plane.list_indices(plane.columns)
+    offsets = _find_offsets(indices, region)
+    sides = actual.select(offsets).to_array(), expected.select(offsets).to_array()
+    marks = is_mismatch[offsets].tolist()
+    pairs = with_bits(PairFormat(*sides, config).format_aligned(), *sides, marks)
+    cells = {
+        index: (Span(f"{left}*", "bad") if is_marked else Span(f"{left} "), Span(f"{right} "))
+        for index, (left, right), is_marked in zip(indices, pairs, marks, strict=True)
+    }
+
+    centre = plane.centre[plane.column_axis] - plane.columns[0]
+    stacked: ShownValues | None = None
+    for count in range(len(plane.columns), 0, -1):
+        chosen = Shown.around(len(plane.columns), count, centre).head
+        columns = plane.columns[chosen.start : chosen.stop]
+        shown = plane.list_indices(columns)
+        mismatches = {index for index in shown if cells[index][0].role == "bad"}
+        left, right = (
+            _format_table(title, plane, columns, [cells[index][side] for index in shown])
+            for side, title in enumerate(("actual", "expected"))
+        )
+        # The lines of one table are equally wide. Its last character is a star or a blank.
+        left_width, right_width = line_width(left[0]), line_width(right[0]) - 1
+        fits_beside = left_width + len(_TABLE_GAP) + right_width <= width
+        if fits_beside and count >= min(len(plane.columns), _MIN_SIDE_BY_SIDE):
+            lines = [[*a, Span(_TABLE_GAP), *e] for a, e in zip(left, right, strict=True)]
+            return ShownValues(_finish_tables(lines, plane, axes, width), mismatches)
+        if stacked is None:
+            left = [[Span("  "), *line] for line in left]  # "expected" is two letters longer.
+            if max(left_width + 2, right_width) <= width:
+                stacked = ShownValues(_finish_tables(left + right, plane, axes, width), mismatches)
+    return stacked or ShownValues([], set())
+
+
+def format_corner_rows(result: TensorResult, config: TensorPrintConfig, width: int) -> list[Line]:
+    """Return each of two small tensors of different shapes as one row, or nothing if too wide."""
+    assert result.corners is not None
+    lines = []
+    for label, corner in zip(_LABELS, result.corners, strict=True):
+        if corner is None:
+            lines.append([Span(label), Span("(empty)")])
+            continue
+        values = corner.patch.to_array()
+        columns = [[left] for left, _ in PairFormat(values, values, config).format_significant()]
+        row_length = nditer.region_shape(corner.region)[-1] if corner.region else 1
+        lines += _join_columns(_add_bars(columns, row_length), [label])
+    return lines if max(map(line_width, lines)) <= width else []
+
+
+def format_corner_table(
+    title: str, corner: Corner, config: TensorPrintConfig, width: int, max_rows: int
+) -> list[Line]:
+    """Return a table of the first rows and columns of one tensor."""
+    region = corner.region or (slice(0, 1),)
+    shape = nditer.region_shape(region)
+    plane = _choose_plane(region, (0,) * len(shape), Axes(shape, (None,) * len(shape)), max_rows)
+    for count in range(len(plane.columns), 0, -1):
+        columns = plane.columns[:count]
+        values = corner.patch.select(_find_offsets(plane.list_indices(columns), region)).to_array()
+        cells = [
+            Span(f"{left} ") for left, _ in PairFormat(values, values, config).format_aligned()
+        ]
+        lines = list(map(stripped, _format_table(title.rjust(8), plane, columns, cells)))
+        if max(map(line_width, lines)) <= width:
+            return lines
+    return []
+
+
+def format_listing(result: TensorResult, config: TensorPrintConfig, width: int) -> list[Line]:
+    """Return a table of the first few mismatches, or nothing if their values are too wide."""
+    elements = result.first_mismatches
+    if result.mismatches > len(elements):
+        elements = elements[:_LISTED]
+    texts = format_elements(elements, config)
+    rows = [[Span("  index", "heading"), Span("actual", "heading"), Span("expected", "heading")]]
+    for element, (actual, expected) in zip(elements, texts, strict=True):
+        rows.append([Span(f"  {text.index_text(element.index)}"), Span(actual), Span(expected)])
+    lines = aligned(rows, "<>>")
+    if max(map(line_width, lines)) > width:
+        return []
+    title = "Mismatches"
+    if result.mismatches > len(elements):
+        total = text.count(result.mismatches, config.thousands_sep)
+        title = f"The first {len(elements)} of {total} mismatches"
+    return [*folded("", f"{title}:", width), *lines]
+
+
+def _align_signs(pair: tuple[str, str]) -> list[str]:
+    """Return two texts for one left-aligned column, so that their digits start together."""
+    left, right = pair
+    if left.startswith("-") == right.startswith("-"):
+        return [left, right]
+    return [value if value.startswith("-") else f" {value}" for value in pair]
+
+
+def _add_bars(columns: list[list[str]], row_length: int) -> list[list[str]]:
+    """Return the columns of a flattened matrix, with a bar where each of its rows ends."""
+    barred = []
+    for offset, column in enumerate(columns):
+        if offset and offset % row_length == 0:
+            barred.append(["|"] * len(column))
+        barred.append(column)
+    return barred
+
+
+def _join_columns(columns: Sequence[Sequence[str]], labels: Sequence[str]) -> list[Line]:
+    """Return a line for each label, with that row's cell of each column aligned to the left."""
+    widths = [max(map(text.display_width, column)) + 2 for column in columns]
+    lines = []
+    for row, label in enumerate(labels):
+        cells = [
+            text.left_aligned(column[row], width)
+            for column, width in zip(columns, widths, strict=True)
+        ]
+        if label == _INDEX_LABEL:
+            lines.append([Span((label + "".join(cells)).rstrip(), "faint")])
+        elif label == _LABELS[0]:
+            spans = [
+                Span(cell, "bad" if column[row].endswith("*") else "plain")
+                for cell, column in zip(cells, columns, strict=True)
+            ]
+            lines.append(stripped([Span(label), *spans]))
+        else:
+            lines.append([Span((label + "".join(cells)).rstrip())])
+    return lines
+
+
+def _choose_plane(region: Region, centre: Index, axes: Axes, max_rows: int) -> _Plane:
+    """Choose the axes that `plane=` names, or else the last two that are longer than 1."""
+    long_axes = [axis for axis, length in enumerate(axes.shape) if length > 1]
+    *row_axes, column_axis = axes.plane or long_axes[-2:] or [len(region) - 1]
+    columns = range(region[column_axis].start, region[column_axis].stop)
+    if not row_axes:
+        return _Plane(None, column_axis, [0], columns, centre)
+    start, stop = region[row_axes[0]].start, region[row_axes[0]].stop
+    chosen = Shown.around(stop - start, max_rows, centre[row_axes[0]] - start).head
+    rows = range(start + chosen.start, start + chosen.stop)
+    return _Plane(row_axes[0], column_axis, rows, columns, centre)
+
+
+def _format_table(
+    title: str, plane: _Plane, columns: Sequence[int], cells: Sequence[Span]
+) -> list[Line]:
+    """Return lines of equal width: the column numbers, then the cells, given row by row."""
+    labels = [f"{column} " for column in columns]
+    cell_width = 1 + max(text.display_width(cell) for cell in [*labels, *(c.text for c in cells)])
+    margin = 2 + max(len(title), len(str(plane.rows[-1])))
+    heading = "".join(label.rjust(cell_width) for label in labels)
+    lines = [[Span(title.rjust(margin), "heading"), Span(heading, "faint")]]
+    for nth, row in enumerate(plane.rows):
+        label = "" if plane.row_axis is None else str(row)
+        line = [Span(label.rjust(margin), "faint")]
+        for cell in cells[nth * len(columns) : (nth + 1) * len(columns)]:
+            line.append(Span(text.right_aligned(cell.text, cell_width), cell.role))
+        lines.append(line)
+    return lines
+
+
+def _finish_tables(lines: list[Line], plane: _Plane, axes: Axes, width: int) -> list[Line]:
+    """Strip the lines, and say which axes they show unless those are the last two."""
+    lines = list(map(stripped, lines))
+    rank = len(axes.shape)
+    is_usual = (plane.row_axis, plane.column_axis) == (rank - 2, rank - 1)
+    if plane.row_axis is None or (is_usual and not axes.plane):
+        return lines
+    note = f"({axes.label(plane.row_axis)} down, {axes.label(plane.column_axis)} across)"
+    return [*folded(" ", note, width), *lines]
+
+
+def _find_offsets(indices: Sequence[Index], region: Region) -> list[int]:
+    """Return the row-major offsets within a region of indices that lie in it."""
+    return [find_offset(index, region) or 0 for index in indices]
+
+
+def _index_at(offset: int, region: Region) -> Index:
+    """Return the tensor's index of the element at a row-major offset within a region."""
+    local = nditer.unravel(offset, nditer.region_shape(region))
+    return tuple(part.start + n for part, n in zip(region, local, strict=True))
