@@ -23,8 +23,8 @@ from tensorprint.formatting.styles import Line
 from tensorprint.reports.comparison import trees
 from tensorprint.reports.comparison.failure import WIDTH
 from tensorprint.reports.comparison.records import FLAGS, Leaf, Record
-from tensorprint.sources.readers.files import Archive, Contents
 from tensorprint.reports.comparison.verdict import unread_clauses
+from tensorprint.sources.readers.files import Archive, Contents
 from tensorprint.sources.readers.folders import contents_of
 from tensorprint.sources.readers.unread import obstacles
 from tensorprint.sources.suffixes import STANDARD_INPUT

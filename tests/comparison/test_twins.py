@@ -4,7 +4,6 @@ import bisect
 import functools
 import itertools
 import math
-import re
 from fractions import Fraction
 
 import ml_dtypes
@@ -18,6 +17,7 @@ from support import BF16, NARROW_FLOATS, NUMPY_INTS, as_floats, every_code, fill
 import tensorprint as tp
 from tensorprint.comparison.fast.screen import arrays_surely_pass, surely_passes
 from tensorprint.comparison.options import CompareOptions, prepare
+from tensorprint.reports.comparison.advice import find_passing_tolerances
 
 TOLERANCES = [
     (0, 0),
@@ -102,12 +102,13 @@ def test_any_pair_in_any_layout_and_the_suggestions_pass(
     expected = data.draw(arrays(dtype, shape))
     actual = np.where(data.draw(arrays(bool, shape)), data.draw(arrays(dtype, shape)), expected)
     comparison = check(data.draw(relaid(actual)), data.draw(relaid(expected)), *tolerance)
-    advice = re.search(r"Would pass with (.*)\.\n", str(comparison))
-    for keyword in advice[1].split(" or ") if advice else []:
-        name, amount = keyword.split("=")
-        assert tp.compare(
-            actual, expected, **{name: int(amount) if amount.isdigit() else float(amount)}
-        ).ok
+    result = comparison._record.result
+    if not result.max_abs_error or result.nonfinite_mismatches:
+        return
+    for name, amount in find_passing_tolerances(result)._asdict().items():
+        if amount is not None:
+            tolerance = {name: int(amount) if amount.isdigit() else float(amount)}
+            assert tp.compare(actual, expected, **tolerance, equal_nan=result.accepts_nans).ok
 
 
 @pytest.mark.parametrize("tolerance", TOLERANCES)

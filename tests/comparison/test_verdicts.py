@@ -135,7 +135,7 @@ def test_the_worst_is_furthest_beyond_its_allowance_and_nonfinite_first():
         (1,),
         INF,
     )
-    assert "Worst finite at [0]" in str(comparison)
+    assert "Worst finite at [0]" in comparison.format(long_report=True)
 
 
 @pytest.mark.parametrize(

@@ -64,7 +64,7 @@ def test_large_float32_blocks(scale, factor, changed, rng):
 def test_the_figures_are_reported_for_tensors_and_trees():
     found = tp.compare([3j, 0], [3j, 4])
     assert (found.rel_l2_error, found.cosine, found.to_dict()["cosine"]) == (0.8, 0.6, 0.6)
-    assert "relative L2 error 0.8, cosine 0.6000" in str(found)
+    assert "relative L2 error 0.8, cosine 0.6000" in found.format(long_report=True)
     tree = tp.compare({"a": [3.0], "b": [3.0, 0]}, {"a": [3.0], "b": [3.0, 4]})
     assert tree.rel_l2_error == pytest.approx(4 / 34**0.5)
     assert "rel L2 0.8, cosine 0.6000" in str(tree)
@@ -85,9 +85,11 @@ def test_the_rule_is_on_the_whole_tensor(size, cli):
     np.save("e", expected)
     status, out, _ = cli("diff", "a.npy", "e.npy", "--rel-l2", edge / 2)
     assert status == 1
-    assert (
-        cli("diff", "a.npy", "e.npy", *re.search(r"with (--rel-l2 \S+)\.", out)[1].split())[0] == 0
-    )
+    advice = re.search(r"with (--rel-l2 \S+)\.", out)
+    if size == 2:  # An error of 35% is no rounding.
+        assert advice is None
+    else:
+        assert cli("diff", "a.npy", "e.npy", *advice[1].split())[0] == 0
 
 
 @pytest.mark.parametrize(
@@ -133,7 +135,7 @@ def test_a_pass_under_a_large_atol_says_that_it_shows_little(rng):
 def test_every_printed_digit_of_a_mean_is_right(make, precision, rng):
     values = make(rng.normal(size=2**20))
     true = math.fsum(values.astype(float).tolist()) / values.size
-    report = tp.compare(values, values).format(float_precision=precision)
+    report = tp.compare(values, values).format(float_precision=precision, long_report=True)
     for said in (report, tp.format_summary(values, float_precision=precision)):
         shown = re.search(r"mean (\S+)", said)[1]
         digits = len(shown.partition("e")[0].replace(".", "").lstrip("-0"))
@@ -176,13 +178,15 @@ def test_a_sequence_of_arrays_faces_one_array_as_stacked():
 @pytest.mark.parametrize(
     ("actual", "expected", "rule"),
     [
-        (np.float32([-1]), np.int64([2**60]), None),
-        (np.float32([1, 2]), np.float64([1, 3]), None),
-        (np.array([np.nan, 2]), np.array([np.nan, 3]), tp.ErrorSpec(0)),
+        (np.float32([2**60 + 2**45]), np.int64([2**60]), None),
+        (np.float32([1, 2]), np.float64([1, 2.0003]), None),
+        (np.array([np.nan, 2]), np.array([np.nan, 2.0003]), tp.ErrorSpec(0)),
     ],
 )
 def test_a_printed_tolerance_passes_with_all_that_it_names(actual, expected, rule):
-    said = re.search(r"Would pass with (.*)\.", str(tp.compare(actual, expected, rule)))[1]
+    said = re.search(
+        r"Would pass with (.*)\.", tp.compare(actual, expected, rule).format(line_width=200)
+    )[1]
     choices, _, needs = said.partition(", given ")
     for choice in choices.split(" or "):
         assert tp.compare(actual, expected, **eval(f"dict({choice}, {needs.replace(' and', ',')})"))

@@ -210,7 +210,7 @@ def test_a_rare_nan_and_inf_are_both_named_whichever_the_sample_holds(seed):
 
 
 def said(actual, expected, *rule):
-    return " ".join(str(tp.compare(actual, expected, *rule)).split())
+    return " ".join(tp.compare(actual, expected, *rule).format(long_report=True).split())
 
 
 @pytest.mark.parametrize("seed", range(3))

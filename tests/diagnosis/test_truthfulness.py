@@ -19,7 +19,8 @@ def normal(*shape, seed=0):
 
 
 def said(actual, expected, *rule, **keywords):
-    return " ".join(str(tp.compare(actual, expected, *rule, **keywords)).split())
+    report = tp.compare(actual, expected, *rule, **keywords).format(long_report=True)
+    return " ".join(report.split())
 
 
 def any_order(e, rng):

@@ -50,7 +50,7 @@ class Case(unittest.TestCase):
     result.assert_outcomes(failed=9)
     found = sections(result)
     assert "outside rtol=0.25, atol=0.5" in found["test_allclose"]
-    assert "40 of 40 elements (100%) are not equal" in found["test_equal"]
+    assert "40 of 40 elements are not equal" in found["test_equal"]
     assert "39 of 40" in found["test_scalar"]
     assert "1 of 2" in found["test_lists"]
     assert "outside rtol=1e-05, atol=1e-09" in found["test_bare"]

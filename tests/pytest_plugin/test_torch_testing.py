@@ -70,7 +70,7 @@ def test_stride(): torch.testing.assert_close(a[::2], a[::2].contiguous(), check
     result.assert_outcomes(failed=5)
     result.stdout.fnmatch_lines([
         "Tensors differ: 39 of 40 * outside rtol=0.016, atol=1e-05", "Likely cause: * times 0.5*",
-        "First difference: k[[]0]", "Tensors differ: * outside rtol=0.25, atol=0",
-        "Tensors differ: * outside rtol=1e-05, atol=0.5", "Tensors differ: * not equal",
+        "First difference: k[[]0]", "Tensors differ: * outside rtol=0.25, atol=0*",
+        "Tensors differ: * outside rtol=1e-05, atol=0.5*", "Tensors differ: * not equal*",
     ])  # fmt: skip
     assert result.stdout.str().count("- tensorprint -") == 4

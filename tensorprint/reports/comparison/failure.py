@@ -162,7 +162,7 @@ class _ReportWriter:
         if result.mismatches > 1:
             listing = values.format_listing(result, config, self.width)
             parts.append(_Part(listing, _LISTING, starts_paragraph=True))
-        if len(shown.mismatches) < result.mismatches:
+        if result.size > _SMALL_TENSOR or len(shown.mismatches) < result.mismatches:
             lines = mismatch_map.format_map(result, self.axes, self.width, long=True)
             parts.append(_Part(lines, _MAP, starts_paragraph=True))
         return parts

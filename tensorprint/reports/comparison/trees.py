@@ -170,7 +170,8 @@ def _describe_pattern(pattern: Pattern) -> str:
     """Say which names of actual go with which of expected, and how the values were moved."""
     (actual, expected, (axis_order, row_split, is_reshaped), shift, _) = pattern
     names = [
-        text.escaped(part.name) + text.unbroken(part.view.subscript()) for part in (actual, expected)
+        text.escaped(part.name) + text.unbroken(part.view.subscript())
+        for part in (actual, expected)
     ]
     phrases = [" = ".join(names)]
     if axis_order:

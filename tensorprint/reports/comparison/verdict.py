@@ -131,11 +131,11 @@ def _describe_pass(result: TensorResult, separator: str) -> str:
 def _describe_mismatches(result: TensorResult, separator: str) -> str:
     """Say how many elements fail the rule."""
     size, count = result.actual.size, result.mismatches
-    if count == size:
+    if size == 1:
         subject = _name_all_elements(size, separator)
     else:
         subject = f"{text.count(count, separator)} of {text.counted(size, 'element', separator)}"
-        if size >= _PERCENT_FROM:
+        if size >= _PERCENT_FROM and count < size:
             subject += f" ({text.percent(count, size)})"
         subject += " is" if count == 1 else " are"
     if result.is_over_norm_limit:
@@ -144,12 +144,10 @@ def _describe_mismatches(result: TensorResult, separator: str) -> str:
         clause = f"{subject} NaN, inf, masked or text, and unlike the other side"
     elif result.strictness == "close":
         clause = f"{subject} outside {result.rule}"
+    elif result.strictness == "equal":
+        clause = f"{subject} not equal"
     else:
-        # "All are not equal" could be read as "not all are equal".
-        relation = "unequal" if count == size > 1 else "not equal"
-        clause = f"{subject} {relation}"
-        if result.strictness == "bitwise":
-            clause += " bit for bit"
+        clause = f"{subject} not identical bit for bit"
     if result.allowed_outliers:
         clause += f", with {text.counted(result.allowed_outliers, 'outlier', separator)} allowed"
         if result.nonfinite_mismatches:

@@ -162,7 +162,9 @@ def test_the_listing_refuses_different_shapes():
 
 def test_the_digits_show_the_size_of_the_gap():
     assert "1000.4*\n  expected  1000.6\n" in str(tp.compare([1000.4], [1000.6]))
-    assert "16777216*\n  expected  16777217\n" in str(tp.compare(np.float32([2**24]), [2**24 + 1], atol=0))
+    assert "16777216*\n  expected  16777217\n" in str(
+        tp.compare(np.float32([2**24]), [2**24 + 1], atol=0)
+    )
 
 
 def test_a_pass_on_nothing_but_nan_says_so():
@@ -193,8 +195,8 @@ def test_a_tree_of_any_size_fits_one_screen_and_one_budget(prefix, rng):
 def test_rows_of_the_map_end_where_slices_end(shape):
     for nth in range(shape[0]):
         rows = re.findall(
-            r"^  \[(\d+), .*\] +([.#:+]+)$",
-            str(tp.compare(changed(np.zeros(shape), nth, 1), np.zeros(shape))),
+            r"^  \[(\d+)[:,\]].* ([.#:+]+)$",
+            tp.compare(changed(np.zeros(shape), nth, 1), np.zeros(shape)).format(long_report=True),
             re.M,
         )
         marked = {(int(first), cells[0]) for first, cells in rows if cells[0] != "."}
