@@ -11,22 +11,23 @@ test: programs .venv/dev.stamp .venv/oracle.stamp
 	$(BIN)/python -m pytest -n auto --maxprocesses 4
 	$(BIN)/python -m pytest -n auto --maxprocesses 4 tests/devices/test_devices.py
 
-# The browser tests need Chromium, and those of torch.compile and gdb a C++ compiler.
-PACKAGES := chromium fonts-dejavu-core g++ gdb python3-venv python3-dev
+# The browser tests need Chromium, and those of torch.compile and gdb a C++ compiler. Lint needs npm.
+PACKAGES := chromium fonts-dejavu-core g++ gdb npm python3-venv python3-dev
 AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo)
 programs:
-	@for program in chromium g++ gdb; do command -v $$program >/dev/null || missing=yes; done; \
+	@for program in chromium g++ gdb npm; do command -v $$program >/dev/null || missing=yes; done; \
 	$(PYTHON) -c 'import ensurepip' 2>/dev/null || missing=yes; \
 	if [ -z "$$missing" ]; then exit 0; fi; \
-	command -v apt-get >/dev/null || { echo 'Install Chromium, g++ and gdb, then run this again.'; exit 1; }; \
+	command -v apt-get >/dev/null || { echo 'Install Chromium, g++, gdb and npm, then run this again.'; exit 1; }; \
 	$(AS_ROOT) apt-get update -qq && \
 	$(AS_ROOT) env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq $(PACKAGES)
 
-lint: .venv/dev.stamp
+lint: .venv/dev.stamp .venv/typescript.stamp
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	.venv/typescript/node_modules/.bin/tsc --project tsconfig.json
 
 bench: .venv/dev.stamp .venv/bench.stamp .venv/oracle.stamp
 	$(BIN)/python -m benchmarks $(ONLY)
@@ -38,6 +39,11 @@ $(BIN)/python:
 .venv/oracle.stamp: | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --no-deps --no-warn-script-location \
 		--prefix .venv/oracle tosa-tools==2026.8.0
+	touch $@
+
+# It checks the JSDoc types of the page's script.
+.venv/typescript.stamp: | $(BIN)/python programs
+	npm install --silent --no-audit --no-fund --prefix .venv/typescript typescript@5.9.3
 	touch $@
 
 .venv/core.stamp: pyproject.toml | $(BIN)/python

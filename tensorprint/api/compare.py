@@ -91,7 +91,8 @@ def assert_close(
         return
     prepared = PairedTree.of(actual, expected, compare_options, _globs(ignore))
     if not prepared.surely_passes():
-        raise_unless_ok(Comparison._of(prepared.examined(diagnose=diagnose)), msg, config)
+        record = prepared.examined(diagnose=diagnose, pictures="never")
+        raise_unless_ok(Comparison._of(record), msg, config)
 
 
 def assert_equal(

@@ -3,39 +3,37 @@
 from __future__ import annotations
 
 import dataclasses
-import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tensorprint.api.calls import named_arguments, untraced
 from tensorprint.config import TensorPrintConfig, resolve
-from tensorprint.formatting import html, styles, text
-from tensorprint.formatting.axes import Axes, fitting
+from tensorprint.formatting import html, styles
+from tensorprint.formatting.axes import fitting
+from tensorprint.formatting.styles import Line
 from tensorprint.formatting.table import Table, table_text
-from tensorprint.formatting.window import Window
-from tensorprint.reports.page import explorer
-from tensorprint.reports.show.header import heading
+from tensorprint.reports.page.tensor import limit_table, write_tensor_page
+from tensorprint.reports.page.tree import write_tree_page
 from tensorprint.reports.show.objects import NamedValue, lines_of, resolved
 from tensorprint.reports.show.tensor import WIDTH, ShowOptions
-from tensorprint.sources.base import Absent, Source
+from tensorprint.sources.base import Source
 from tensorprint.sources.resolve import as_source
-from tensorprint.summary.inspection import Inspection, channel_axis, inspect_tensor
+from tensorprint.summary.inspection import inspect_tensor
 
-_MOST_CELLS = 2500  # A page with more is slow, and bloats the saved notebook.
-_MOST_SLICES = 32
-# By name, so that no framework is imported.
-_DISPLAYED = (
+# The types that the extension displays. They are given by name, so that no framework is imported.
+_DISPLAYED_TYPES = (
     "numpy.ndarray",
     "torch.Tensor",
     "jaxlib._jax.ArrayImpl",
     "tensorprint.api.loading.LoadedTensor",
 )
-_replaced: dict[object, dict[str, object]] = {}  # by shell: the formatters from before ours
+# For each shell, the formatters that ours replaced.
+_previous_formatters: dict[object, dict[str, object]] = {}
 
 
 class View:
-    """A tensor as it was when `view` was called. It holds text only, not the tensor."""
+    """A tensor or a tree as it was when `view` was called. It holds text only, and no tensor."""
 
     def __init__(self, page: str, text: str) -> None:
         self._page, self._text = page, text
@@ -49,99 +47,98 @@ class View:
 
 @untraced
 def view(*args: Any, config: TensorPrintConfig | None = None, **options: Any) -> View:
-    """A tensor to explore in a notebook: `view([name,] tensor[, config])`. It reads all of it.
+    """Return a tensor, a module or a tree to explore in a notebook: `view([name,] x[, config])`.
+
+    It reads all the values, also those of a lazy tensor.
 
     >>> "<table>" in view(np.eye(3))._repr_html_()
     True
     """
-    name, tensor, config = named_arguments(args, config, options)
-    source = as_source(tensor)
-    page = _page(
-        name,
-        inspect_tensor(source, config.float_precision, read_all=True),
-        config,
-        ShowOptions(given=options.keys()),
-    )
-    plain = dataclasses.replace(_bounded(source, config), show_indices=config.show_indices)
-    return View(page, "".join(table_text(Table(name, source, plain), color=False)))
-
-
-def _page(
-    name: str | None, seen: Inspection, config: TensorPrintConfig, choice: ShowOptions
-) -> str:
-    source = seen.source
-    if isinstance(source, Absent):
-        return html.fragment(html.preformatted(heading(name, seen, None, config), wrap=True))
-    axes, bounded = Axes.of(source.shape, config, source.dims), config
-    if not choice.sets(config, "slice_limit"):
-        bounded = dataclasses.replace(bounded, slice_limit=1)
-    if not axes.plane and (channel := channel_axis(source)) is not None:
-        bounded = dataclasses.replace(
-            bounded, plane=[k for k in range(len(axes.shape))[-3:] if k != channel]
-        )
-    around = seen.notes.first_fault if choice.at is choice.around is None else choice.around
-    table = Table(name, source, _bounded(source, bounded), choice.at, around, brief=True)
-    table.title = text.escaped(name or "Tensor")
-    return html.fragment(
-        html.preformatted(heading(name, seen, axes, config), wrap=True),
-        explorer.of_tensor(seen, axes, config),
-        "" if table.remark else html.table_html(table),
-    )
-
-
-def _shown(thing: NamedValue, config: TensorPrintConfig, choice: ShowOptions) -> View:
-    config = dataclasses.replace(config, line_width=config.line_width or WIDTH)
-    lines, source = lines_of([thing], config, choice, color=False), resolved(thing.value)
-    page = html.fragment(html.preformatted(lines))
-    if isinstance(source, Source) and source.size > 1 and not (choice.top or source.dtype.names):
-        page = _page(thing.name, inspect_tensor(source, config.float_precision), config, choice)
-    return View(page, styles.to_text(lines, color=False))
+    name, value, config = named_arguments(args, config, options)
+    show_options = ShowOptions(given=options.keys())
+    leaves = resolved(value)
+    if isinstance(leaves, dict):
+        lines = _write_text(NamedValue(name, value), config, show_options)
+        page = _write_tree_page(NamedValue(name, value), leaves, config, read_all=True)
+        return View(page, styles.to_text(lines, color=False))
+    source = leaves if isinstance(leaves, Source) else as_source(value)
+    inspection = inspect_tensor(source, config.float_precision, read_all=True)
+    page = write_tensor_page(name, inspection, config, show_options)
+    text_config = dataclasses.replace(limit_table(source, config), show_indices=config.show_indices)
+    return View(page, "".join(table_text(Table(name, source, text_config), color=False)))
 
 
 def is_open() -> bool:
-    """Whether IPython is running, with a front end that shows HTML."""
+    """Return whether IPython is running, with a front end that shows HTML."""
     shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
     return shell is not None and "text/html" in shell.display_formatter.active_types
 
 
-def display(things: Sequence[NamedValue], config: TensorPrintConfig, choice: ShowOptions) -> None:
+def display(values: Sequence[NamedValue], config: TensorPrintConfig, options: ShowOptions) -> None:
+    """Display each of the values that `show` was given as an output of its own."""
     from IPython.display import display
 
-    for thing in things:
-        kind = resolved(thing.value)
-        is_one_of_many = len(things) > 1 and isinstance(kind, Source)
-        own = fitting(config, kind.shape, kind.dims) if is_one_of_many else config  # type: ignore[union-attr]
-        display(_shown(thing, own, choice))
+    for named in values:
+        source = resolved(named.value)
+        own_config = config
+        if len(values) > 1 and isinstance(source, Source):
+            own_config = fitting(config, source.shape, source.dims)
+        display(_make_view(named, own_config, options))
 
 
 def load_extension(shell: Any) -> None:
+    """Make a view the display of every NumPy, torch and JAX tensor in this IPython shell."""
     formatter = shell.display_formatter.mimebundle_formatter
-    _replaced[shell] = {kind: formatter.for_type(kind, _bundle) for kind in _DISPLAYED}
+    _previous_formatters[shell] = {
+        type_name: formatter.for_type(type_name, _make_mime_bundle)
+        for type_name in _DISPLAYED_TYPES
+    }
 
 
 def unload_extension(shell: Any) -> None:
+    """Give the shell back the formatters that it had before `load_extension`."""
     formatter = shell.display_formatter.mimebundle_formatter
-    for kind, before in _replaced.pop(shell, {}).items():
-        formatter.pop(kind, None)
-        if before is not None:
-            formatter.for_type(kind, before)
+    for type_name, previous in _previous_formatters.pop(shell, {}).items():
+        formatter.pop(type_name, None)
+        if previous is not None:
+            formatter.for_type(type_name, previous)
 
 
 @untraced
-def _bundle(tensor: object) -> dict[str, str]:
+def _make_mime_bundle(tensor: object) -> dict[str, str]:
     config, source = resolve(None, {}), resolved(tensor)
-    own = fitting(config, source.shape, source.dims) if isinstance(source, Source) else config
-    shown = _shown(NamedValue(None, tensor), own, ShowOptions())
-    return {"text/plain": repr(shown), "text/html": shown._repr_html_()}
+    if isinstance(source, Source):
+        config = fitting(config, source.shape, source.dims)
+    tensor_view = _make_view(NamedValue(None, tensor), config, ShowOptions())
+    return {"text/plain": repr(tensor_view), "text/html": tensor_view._repr_html_()}
 
 
-def _bounded(source: Source, config: TensorPrintConfig) -> TensorPrintConfig:
-    if isinstance(source, Absent):
-        return config
-    limits = [max(length, 1) for length in Window(source, config).shape]
-    limits[0] = min(limits[0], _MOST_SLICES)
-    while math.prod(limits) > _MOST_CELLS:
-        limits[limits.index(max(limits))] //= 2
-    return dataclasses.replace(
-        config, show_indices=True, slice_limit=limits[0], row_limit=limits[1], col_limit=limits[2]
-    )
+def _make_view(named: NamedValue, config: TensorPrintConfig, options: ShowOptions) -> View:
+    """Return what `show` displays. Unlike `view`, it leaves large lazy tensors unread."""
+    lines = _write_text(named, config, options)
+    content = resolved(named.value)
+    if isinstance(content, dict):
+        page = _write_tree_page(named, content, config, read_all=False)
+    elif isinstance(content, str) or content.size < 2 or content.dtype.names or options.top:
+        page = html.write_fragment(html.write_lines(lines), has_script=False)
+    else:
+        inspection = inspect_tensor(content, config.float_precision)
+        page = write_tensor_page(named.name, inspection, config, options)
+    return View(page, styles.to_text(lines, color=False))
+
+
+def _write_text(named: NamedValue, config: TensorPrintConfig, options: ShowOptions) -> list[Line]:
+    config = dataclasses.replace(config, line_width=config.line_width or WIDTH)
+    return lines_of([named], config, options, color=False)
+
+
+def _write_tree_page(
+    tree: NamedValue, leaves: Mapping[str, object], config: TensorPrintConfig, *, read_all: bool
+) -> str:
+    contents: dict[str, Source | str] = {}
+    for path, leaf in leaves.items():
+        content = resolved(leaf)
+        contents[path] = type(leaf).__name__ if isinstance(content, dict) else content
+    is_plain = type(tree.value) in (dict, list, tuple)
+    title_parts = [tree.name, None if is_plain else type(tree.value).__name__]
+    return write_tree_page(" ".join(filter(None, title_parts)), contents, config, read_all=read_all)

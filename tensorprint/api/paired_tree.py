@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from tensorprint.api.calls import untraced
+from tensorprint.api.pictures import PictureMode, add_pictures
 from tensorprint.api.tensor_pairs import pair_tensors
 from tensorprint.comparison.examine import examine
 from tensorprint.comparison.fast.screen import surely_passes
@@ -22,7 +22,6 @@ from tensorprint.sources.readers.unread import obstacles
 if TYPE_CHECKING:
     from tensorprint.comparison.by_value.patterns import Pattern
 
-_PICTURED_LEAVES = 8  # Pictures of every leaf of a large model would take hundreds of MB.
 # A diagnosis costs about as much as looking at this many elements, and at up to 2^17 more.
 _FIXED_COST, _LARGEST_COST = 2**15, 2**15 + 2**17
 _BUDGET = 16 * _LARGEST_COST  # about a second
@@ -105,10 +104,17 @@ class PairedTree(NamedTuple):
         )
 
     @untraced
-    def examined(self, *, diagnose: bool) -> Record:
-        budget, leaves, failures = _Budget(), {}, 0
+    def examined(
+        self, *, diagnose: bool, diagnose_all: bool = False, pictures: PictureMode = "auto"
+    ) -> Record:
+        """Compare every leaf in full. `diagnose_all` lifts the tree's budget for diagnosis."""
+        record = self._examine_leaves(diagnose, diagnose_all)
+        return add_pictures(record, self.tensor_pairs, pictures if diagnose else "never")
+
+    def _examine_leaves(self, diagnose: bool, diagnose_all: bool) -> Record:
+        budget, leaves = _Budget(), {}
         for path, tensor_pair in self.tensor_pairs.items():
-            outcome, measurement = examine(tensor_pair, pictures=failures < _PICTURED_LEAVES)
+            outcome, measurement = examine(tensor_pair, pictures=False)
             diagnosis: Diagnosis | None = Diagnosis()
             if diagnose and not outcome.values_pass:
                 from tensorprint.diagnosis.search import (
@@ -117,15 +123,12 @@ class PairedTree(NamedTuple):
 
                 diagnosis = (
                     find_causes(tensor_pair, outcome, measurement)
-                    if budget.spent_on(outcome)
+                    if diagnose_all or budget.spent_on(outcome)
                     else None
                 )
             if path is None:
                 return Leaf(outcome, diagnosis, self.unread)
-            if outcome.values_pass:
-                outcome = dataclasses.replace(outcome, pictures=None)
             leaves[path] = Leaf(outcome, diagnosis)
-            failures += not outcome.values_pass
         return Tree(
             leaves,
             self.only_in_actual,

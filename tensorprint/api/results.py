@@ -14,7 +14,7 @@ from tensorprint.comparison.norms import Norms
 from tensorprint.comparison.result import Element, TensorResult
 from tensorprint.config import TensorPrintConfig, resolve
 from tensorprint.diagnosis.findings import Cause
-from tensorprint.formatting import html, styles, text
+from tensorprint.formatting import styles, text
 from tensorprint.formatting.styles import Line
 from tensorprint.reports import json
 from tensorprint.reports.comparison import trees
@@ -258,6 +258,12 @@ class Comparison(ReportedResult):
     def _report_lines(self, config: TensorPrintConfig) -> list[Line]:
         return trees.report(self._record, config, KEYWORDS)
 
+    @untraced
+    def _html(self, config: TensorPrintConfig) -> str:
+        from tensorprint.reports.page.comparison import write_comparison_page
+
+        return write_comparison_page(self._record, config, KEYWORDS)
+
     def _failed_comparison(self) -> Comparison:
         return self
 
@@ -327,8 +333,6 @@ def raise_unless(is_ok: bool, report: str, comparison: Comparison | None) -> Non
 @untraced
 def report_html(lines: Iterable[Line], pictured: Leaf | None, config: TensorPrintConfig) -> str:
     """Return a report as HTML, followed by the pictures of one pair of tensors."""
-    from tensorprint.reports.page import explorer
+    from tensorprint.reports.page.comparison import write_report_page
 
-    return html.fragment(
-        html.preformatted(lines), explorer.of_comparison(pictured and pictured.result, config)
-    )
+    return write_report_page(lines, pictured, config)

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from tensorprint.api.calls import untraced
 from tensorprint.api.compare import mismatch_rows
 from tensorprint.api.files import written_whole
 from tensorprint.api.paired_tree import PairedTree
@@ -111,7 +112,14 @@ def run(args: argparse.Namespace) -> int:
     with output.progress_bar(size, enabled=not args.quiet):
         if args.quiet and args.html is None and prepared.surely_passes():
             return 0
-        record = prepared.examined(diagnose=args.html is not None or not (args.quiet or args.list))
+        if args.html is None:
+            record = prepared.examined(diagnose=not (args.quiet or args.list), pictures="never")
+        else:
+            record = prepared.examined(diagnose=True, diagnose_all=True, pictures="always")
+    if args.html is not None:
+        from tensorprint.reports.page.comparison import write_comparison_page
+
+        _save_page(args, untraced(write_comparison_page)(record, config, FLAGS))
     comparison = Comparison._of(record)
     if args.list:
         output.emit(_listing(prepared, record, config))
@@ -140,17 +148,23 @@ def _run_trace(
             "--trace finds its own allowance, and of the rules takes only --rel-l2; nor does it --list"
         )
     result = compare_traces(sides[0], sides[1], noise=args.rel_l2 or 0)
+    if args.html is not None:
+        from tensorprint.reports.page.port import write_port_page
+
+        _save_page(args, untraced(write_port_page)(result._run, config, FLAGS))
     _write(args, result, traces.report(result._run, config, FLAGS), config)
     return 0 if result.ok else 1
+
+
+def _save_page(args: argparse.Namespace, body: str) -> None:
+    page = html.write_document(f"{args.actual} against {args.expected}", body)
+    with written_whole(args.html) as file:
+        file.write(page.encode(errors="replace"))
 
 
 def _write(
     args: argparse.Namespace, result: Any, report: list[Line], config: TensorPrintConfig
 ) -> None:
-    if args.html is not None:
-        page = html.page(f"{args.actual} against {args.expected}", result._html(config))
-        with written_whole(args.html) as file:
-            file.write(page.encode(errors="replace"))
     if args.json:
         output.emit([json.dumps(result.to_dict(), indent=2, allow_nan=False)])
     elif not (args.list or args.quiet):

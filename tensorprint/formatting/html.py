@@ -1,80 +1,123 @@
-"""Lines and tables as HTML. All text is escaped here, last."""
+"""Lines and tables as HTML. All text is escaped here, as the last step."""
 
 from __future__ import annotations
 
-import functools
 import itertools
 import json
 from collections.abc import Iterable, Mapping
 from html import escape
-from pathlib import Path
 from typing import Any
 
+from tensorprint.formatting import bundle
 from tensorprint.formatting.styles import Line, Role, Span
 from tensorprint.formatting.table import Table, body_lines
 
-
-@functools.cache
-def _asset(name: str) -> str:
-    return (Path(__file__).parent / "assets" / name).read_text("utf-8")
+# The last two keep a notebook from reading a name between dollar signs as a formula.
+_ROOT_CLASSES = "tp tex2jax_ignore mathjax_ignore"
 
 
-def fragment(*parts: str) -> str:
-    return f'<div class="tp"><style>{_asset("view.css")}</style>{"".join(parts)}</div>'
+def write_element(tag: str, content: str, attributes: Mapping[str, object] | None = None) -> str:
+    """Return an element around `content`, which is HTML. Attributes that are None are left out."""
+    written = "".join(
+        f' {name}="{escape(str(value))}"'
+        for name, value in (attributes or {}).items()
+        if value is not None
+    )
+    return f"<{tag}{written}>{content}</{tag}>"
 
 
-def explorer(data: Mapping[str, Any]) -> str:
-    """The place where `assets/view.js` draws `data`. With scripts off it stays empty."""
-    encoded = escape(json.dumps(data, separators=(",", ":"), allow_nan=False))
-    return f'<div class="tp-view" data-tp="{encoded}"></div><script>{_asset("view.js")}</script>'
+def write_text(tag: str, text: str, attributes: Mapping[str, object] | None = None) -> str:
+    """Return an element that holds plain text."""
+    return write_element(tag, escape(text), attributes)
 
 
-def page(title: str, body: str) -> str:
+def write_fragment(*parts: str, has_script: bool = True) -> str:
+    """Return parts of HTML with the style sheet and the script, for a notebook or for a page."""
+    content = f"<style>{bundle.read_style_sheet()}</style>{''.join(parts)}"
+    if has_script:
+        content += f"<script>{bundle.build_script()}</script>"
+    return write_element("div", content, {"class": _ROOT_CLASSES})
+
+
+def write_document(title: str, body: str) -> str:
+    """Return a whole page, which follows the reader's light or dark theme."""
     return (
         '<!doctype html><html lang="en"><meta charset="utf-8">'
-        f'<meta name="color-scheme" content="light dark"><title>{escape(title)}</title>'
+        '<meta name="viewport" content="width=device-width, initial-scale=1">'
+        f'<meta name="color-scheme" content="light dark">{write_text("title", title)}'
         f"<body>{body}</body></html>\n"
     )
 
 
-def preformatted(lines: Iterable[Line], *, wrap: bool = False) -> str:
-    def written(span: Span) -> str:
-        return escape(span.text) if span.role == "plain" else _element("span", span.text, span.role)
+def write_explorer(data: Mapping[str, Any]) -> str:
+    """Return the element in which the script draws `data`. With scripts off it stays empty."""
+    attributes = {
+        "class": "tp-view",
+        "data-lm-suppress-shortcuts": "true",  # JupyterLab then leaves our keys alone.
+        "data-tp": json.dumps(data, separators=(",", ":"), allow_nan=False),
+    }
+    return write_element("div", "", attributes)
 
-    body = "\n".join("".join(map(written, line)) for line in lines)
-    return f'<pre style="white-space:pre-wrap">{body}</pre>' if wrap else f"<pre>{body}</pre>"
 
-
-def table_html(table: Table) -> str:
-    """One `<table>` for each shown slice."""
-    sections = (
-        rows
-        for is_filled, rows in itertools.groupby(body_lines(table, styled=True), bool)
-        if is_filled
+def write_spans(line: Iterable[Span]) -> str:
+    """Return one line of styled text."""
+    return "".join(
+        escape(span.text)
+        if span.role == "plain"
+        else write_text("span", span.text, {"class": _name_class(span.role)})
+        for span in line
     )
-    tables = (f"<table>{''.join(map(_row_html, rows))}</table>" for rows in sections)
-    return f'<div class="tp-tables">{"".join(tables)}</div>'
 
 
-def _row_html(line: Line) -> str:
+def write_lines(lines: Iterable[Line], *, wrap: bool = False) -> str:
+    """Return a `<pre>`. Unless `wrap` is set, its lines stay whole and it scrolls."""
+    content = "\n".join(map(write_spans, lines))
+    return write_element("pre", content, {"class": "tp-wrap"} if wrap else None)
+
+
+def write_vector(cells: Iterable[Span]) -> str:
+    """Return the values of a vector under their indices, in as many rows as the width needs."""
+    written = (
+        write_element("span", write_text("small", str(index)) + write_spans([cell]))
+        for index, cell in enumerate(cells)
+    )
+    return write_element("div", "".join(written), {"class": "tp-numbers"})
+
+
+def write_table(table: Table) -> str:
+    """Return one `<table>` for each slice that is shown."""
+    tables = [
+        write_element("table", "".join(map(_write_row, lines)))
+        for is_filled, lines in itertools.groupby(body_lines(table, styled=True), bool)
+        if is_filled
+    ]
+    return write_element("div", "".join(tables), {"class": "tp-tables"})
+
+
+def _write_row(line: Line) -> str:
     if line[0].role == "title":
-        return _element("caption", line[0].text)
-    cells, edge = [], ""
+        return write_text("caption", line[0].text)
+    cells = []
+    follows_rule = False
     for span in line:
         if span.role == "rule":
-            edge = ' style="border-left:1px solid #888"'
+            follows_rule = True
         elif span.role != "gap":
-            is_label = span.role == "faint" or span.text.isspace()
-            cell = (
-                _element("th", span.text.strip())
-                if is_label
-                else _element("td", span.text.strip(), span.role)
-            )
-            cells.append(cell[:3] + edge + cell[3:])
-            edge = ""
-    return f"<tr>{''.join(cells)}</tr>" if cells else '<tr class="tp-rule"></tr>'
+            cells.append(_write_cell(span, follows_rule))
+            follows_rule = False
+    return write_element("tr", "".join(cells), None if cells else {"class": "tp-rule"})
 
 
-def _element(tag: str, text: str, role: Role = "plain") -> str:
-    looks = "" if role == "plain" else f' class="tp-{role}"'
-    return f"<{tag}{looks}>{escape(text)}</{tag}>"
+def _write_cell(span: Span, follows_rule: bool) -> str:
+    is_label = span.role == "faint" or span.text.isspace()
+    classes = []
+    if not is_label and span.role != "plain":
+        classes.append(_name_class(span.role))
+    if follows_rule:
+        classes.append("tp-edge")
+    tag = "th" if is_label else "td"
+    return write_text(tag, span.text.strip(), {"class": " ".join(classes) or None})
+
+
+def _name_class(role: Role) -> str:
+    return f"tp-{role}"

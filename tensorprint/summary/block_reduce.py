@@ -1,4 +1,4 @@
-"""Small results from a block of any array library: one for each cell of a grid, or the box around flags."""
+"""Small results from a region of a tensor in any array library: one per grid cell, or a bounding box."""
 
 from __future__ import annotations
 
@@ -10,48 +10,73 @@ from tensorprint.sources.devices import first_true
 
 
 def folded(xp: Any, operation: Any, values: Any, region: Region, cell: Shape) -> Any:
-    """The values of a region, reduced over each cell that it touches."""
+    """Reduce the values of a region with `operation`, to one result for each cell that it touches."""
     for axis, (part, step) in enumerate(zip(region, cell, strict=True)):
-        values = (
-            _fold(xp, operation, values, axis, -part.start % step, step) if step > 1 else values
-        )
+        if step > 1:
+            values = _reduce_axis(xp, operation, values, axis, split_into_runs(part, step))
     return values
 
 
 def counted(xp: Any, flags: Any, region: Region, cell: Shape) -> Any:
-    def total(runs: Any, axis: int) -> Any:
-        # Counting is quick only in a narrow type.
-        is_short = runs.dtype == xp.int8 and runs.shape[axis] < 2**15
-        return xp.sum(runs, axis=axis, dtype=xp.int16 if is_short else xp.int32)
+    """Count the true flags of a region in each cell that it touches."""
 
-    return folded(xp, total, flags.view(xp.int8), region, cell)
+    def add_up(runs: Any, axis: int) -> Any:
+        # Counting is quick only in a narrow type.
+        fits_int16 = runs.dtype == xp.int8 and runs.shape[axis] < 2**15
+        return xp.sum(runs, axis=axis, dtype=xp.int16 if fits_int16 else xp.int32)
+
+    return folded(xp, add_up, flags.view(xp.int8), region, cell)
 
 
 def cells_under(region: Region, cell: Shape) -> Region:
-    return tuple(slice(p.start // n, -(-p.stop // n)) for p, n in zip(region, cell, strict=True))
+    """Return the slices of the grid of cells that a region of the tensor touches."""
+    return tuple(
+        slice(part.start // step, -(-part.stop // step))
+        for part, step in zip(region, cell, strict=True)
+    )
 
 
 def box_ends(xp: Any, flags: Any) -> tuple[list[Any], Any]:
-    """For each axis, the first and the last index with a flag; and the flags of the last two axes."""
+    """Return the bounding box of the true flags, and the flags projected onto the last two axes.
+
+    The box is a flat list: the first and the last flagged index of axis 0, then of axis 1, and so on.
+    """
     ends, matrix = [], flags
-    for _ in range(flags.ndim):  # Each axis is the first in turn, which is the quick one to reduce.
+    # Each axis becomes the first in turn, since that is the quick one to reduce.
+    for _ in range(flags.ndim):
         lines = xp.reshape(flags, (flags.shape[0], -1))
-        used = xp.any(lines, axis=1) if lines.shape[1] > 1 else lines[:, 0]
-        ends += [first_true(xp, used), used.shape[0] - 1 - first_true(xp, xp.flip(used))]
-        matrix, flags = flags if flags.ndim == 2 else matrix, xp.any(flags, axis=0)
+        has_flag = xp.any(lines, axis=1) if lines.shape[1] > 1 else lines[:, 0]
+        ends.append(first_true(xp, has_flag))
+        ends.append(has_flag.shape[0] - 1 - first_true(xp, xp.flip(has_flag)))
+        if flags.ndim == 2:
+            matrix = flags
+        flags = xp.any(flags, axis=0)
     return ends, matrix
 
 
-def _fold(xp: Any, operation: Any, values: Any, axis: int, lead: int, step: int) -> Any:
-    """Reduce runs of `step` along an axis, after a shorter run of `lead`."""
-    shape, length = tuple(values.shape), values.shape[axis]
-    lead = min(lead, length)
-    parts = []
-    for start, stop in itertools.pairwise((0, lead, length - (length - lead) % step, length)):
-        if stop > start:
-            runs = values[(*[slice(None)] * axis, slice(start, stop), ...)]
-            runs = xp.reshape(
-                runs, (*shape[:axis], -1, min(step, stop - start), *shape[axis + 1 :])
-            )
-            parts.append(operation(runs, axis=axis + 1))
-    return xp.concat(parts, axis=axis)
+def split_into_runs(part: slice, step: int) -> list[tuple[slice, int]]:
+    """Split part of an axis into a partial cell, a run of whole cells, and another partial cell.
+
+    Return those that are not empty, each as its slice within the part and the length of its cells.
+    """
+    length = part.stop - part.start
+    head = min(-part.start % step, length)
+    edges = (0, head, length - (length - head) % step, length)
+    return [
+        (slice(start, stop), min(step, stop - start))
+        for start, stop in itertools.pairwise(edges)
+        if stop > start
+    ]
+
+
+def _reduce_axis(
+    xp: Any, operation: Any, values: Any, axis: int, runs: list[tuple[slice, int]]
+) -> Any:
+    """Reduce each cell along one axis, given the result of `split_into_runs` for that axis."""
+    shape = tuple(values.shape)
+    results = []
+    for run, step in runs:
+        part = values[(*[slice(None)] * axis, run, ...)]
+        cells = xp.reshape(part, (*shape[:axis], -1, step, *shape[axis + 1 :]))
+        results.append(operation(cells, axis=axis + 1))
+    return xp.concat(results, axis=axis)

@@ -1,96 +1,223 @@
-"""A whole tensor scaled down to a picture in which no NaN, inf or outlier is averaged away."""
+"""Passes over a whole tensor that reduce it to the size of a picture."""
 
+from __future__ import annotations
+
+import dataclasses
 import functools
-import itertools
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
 from tensorprint import dtypes, nditer
 from tensorprint.dtypes import Array
 from tensorprint.nditer import Region, Shape
-from tensorprint.sources import map_reduce
-from tensorprint.sources.base import Source
+from tensorprint.sources import devices, map_reduce
+from tensorprint.sources.base import Source, split_mask
+from tensorprint.summary import extremes
 from tensorprint.summary.block_reduce import cells_under, folded
+from tensorprint.summary.extremes import RowGroups, Tiling
+from tensorprint.summary.picture import Elements
+
+# Gives the mismatch mask of a region from its arrays, or None if it is known to have no mismatch.
+FindMismatches = Callable[[Region, Sequence[Array]], "Array | None"]
+
+# Slices are merged only once the maps have an eighth as many blocks a side as there are slices.
+_PLANE_WEIGHT = 8
+# Regions that cut through blocks each give candidates. Past this many, a merge thins them out.
+_MAX_CANDIDATES = 2**18
 
 
-class Overview(NamedTuple):
-    block: Shape  # what one cell covers
-    values: Array
+def choose_block(shape: Shape, max_blocks: int, plane: Sequence[int], least: Shape) -> Shape:
+    """Return the smallest multiple of the block `least` that divides a shape into `max_blocks` or fewer.
+
+    Its sides grow by powers of two, so that blocks line up with the tiles of a kernel.
+    """
+    weights = [_PLANE_WEIGHT if axis in plane else 1 for axis in range(len(shape))]
+    block = list(least)
+    while math.prod(grid := nditer.grid_of(shape, block)) > max(max_blocks, 1):
+        longest = max(range(len(shape)), key=lambda axis: (grid[axis] - 1) * weights[axis])
+        block[longest] *= 2
+    return tuple(block)
+
+
+def downsample(
+    sources: Sequence[Source],
+    block: Shape,
+    find_mismatches: FindMismatches | None = None,
+    keep_all_up_to: int = 0,
+) -> Elements:
+    """Return the elements that stand for each block, by the rule in `extremes`, in row-major order.
+
+    `sources` is one tensor; or, with `find_mismatches`, two and any operands of their rule.
+    """
+    source = sources[0]
+    job = _DownsampleJob(source.shape, block, find_mismatches, keep_all_up_to)
+    is_single = find_mismatches is None
+    if is_single and (entries := source.entries()) is not None:
+        candidates = [_list_sparse_elements(*entries, source.shape, block)]
+    elif is_single and (device := devices.device_for(sources)) is not None:
+        candidates = _downsample_on_device(device, source, job)
+    else:
+        candidates = map_reduce.run(sources, job, job.merge)
+    return job.thin_out(candidates)
+
+
+def read_region(
+    sources: Sequence[Source], region: Region, find_mismatches: FindMismatches | None = None
+) -> Elements:
+    """Return every element of a region, flattened and without positions."""
+    elements = _to_elements(region, [source.read(region) for source in sources], find_mismatches)
+    return elements.take(np.arange(elements.size))
+
+
+def compute_block_means(source: Source, block: Shape) -> Array:
+    """Return the mean of each block, as float64."""
+    sums = np.zeros(nditer.grid_of(source.shape, block))
+    partial_sums = map_reduce.reduced(
+        [source],
+        functools.partial(_sum_blocks, block),
+        functools.partial(_place_sums, block),
+        _merge_sums,
+    )
+    for ranges, partial_sum in partial_sums.items():
+        sums[tuple(slice(*ends) for ends in ranges)] += partial_sum
+    side_lengths = [
+        np.diff(np.arange(0, length, step), append=length)
+        for length, step in zip(source.shape, block, strict=True)
+    ]
+    means: Array = sums / math.prod(np.ix_(*side_lengths))
+    return means
+
+
+@dataclasses.dataclass(frozen=True)
+class _DownsampleJob:
+    """The work on one region of a pass. Its result is a list of candidates for the picture."""
+
+    shape: Shape
+    block: Shape
+    find_mismatches: FindMismatches | None
+    keep_all_up_to: int
+
+    def __call__(self, region: Region, arrays: Sequence[Array]) -> list[Elements]:
+        elements = _to_elements(region, arrays, self.find_mismatches)
+        tilings = Tiling.cover(region, self.block)
+        return [self._choose_candidates(elements, tiling) for tiling in tilings]
+
+    def merge(self, parts: Sequence[list[Elements]]) -> list[Elements]:
+        candidates = [elements for part in parts for elements in part]
+        # The first is left out of the count, since it may be the result of the last thinning.
+        if sum(elements.size for elements in candidates[1:]) > _MAX_CANDIDATES:
+            return [self.thin_out(candidates)]
+        return candidates
+
+    def thin_out(self, candidates: Sequence[Elements]) -> Elements:
+        joined = Elements.concatenate(candidates)
+        return extremes.thin_out(joined, self.shape, self.block, self.keep_all_up_to)
+
+    def _choose_candidates(self, elements: Elements, tiling: Tiling) -> Elements:
+        rows = elements.apply(functools.partial(tiling.to_rows, np))
+        groups = RowGroups(np, rows.values[0])
+        offsets = extremes.choose_offsets(groups, rows, self.keep_all_up_to)
+        return rows.take(offsets)._replace(positions=tiling.to_positions(offsets, self.shape))
+
+
+def _to_elements(
+    region: Region, arrays: Sequence[Array], find_mismatches: FindMismatches | None
+) -> Elements:
+    values, masks = zip(*map(split_mask, arrays[:2]), strict=True)
+    mismatches = None if find_mismatches is None else find_mismatches(region, arrays)
+    return Elements(values, masks, mismatches, None)
+
+
+def _downsample_on_device(
+    device: devices.Device, source: Source, job: _DownsampleJob
+) -> list[Elements]:
+    """Choose the candidates on the device, so that only their offsets and values cross to the host."""
+    xp = device.xp
+
+    def choose_offsets(region: Region, blocks: list[devices.DeviceBlock]) -> list[Any]:
+        values, offsets = blocks[0].widened(), []
+        for tiling in Tiling.cover(region, job.block):
+            rows = tiling.to_rows(xp, values)
+            chosen, _ = extremes.choose_from_side(xp, RowGroups(xp, rows), rows, None)
+            offsets.append(xp.concat(chosen))
+        return offsets
+
+    def fetch_elements(region: Region, offsets: Sequence[Array]) -> list[Elements]:
+        tilings = zip(Tiling.cover(region, job.block), offsets, strict=True)
+        positions = nditer.distinct(
+            *(tiling.to_positions(chosen, source.shape) for tiling, chosen in tilings)
+        )
+        return [Elements((source.take(positions),), (None,), None, positions)]
+
+    return map_reduce.on_device(device, [source], choose_offsets, fetch_elements, job, job.merge)
+
+
+def _list_sparse_elements(positions: Array, values: Array, shape: Shape, block: Shape) -> Elements:
+    """Return a sparse tensor's stored elements, and one unstored zero of each block that has any."""
+    grid = nditer.grid_of(shape, block)
+    block_count = math.prod(grid)
+    # A block's first gap comes after the leading stored elements whose offsets count 0, 1, 2...
+    labels = extremes.find_blocks(positions, shape, block)
+    block_indices = nditer.unravel_all(np.arange(block_count), grid)
+    origins = [index * step for index, step in zip(block_indices, block, strict=True)]
+    sides = [np.minimum(block[axis], shape[axis] - origins[axis]) for axis in range(len(shape))]
+    offsets = np.zeros(positions.shape, np.int64)
+    for index, origin, side in zip(
+        nditer.unravel_all(positions, shape), origins, sides, strict=True
+    ):
+        offsets = offsets * side[labels] + index - origin[labels]
+    order = np.argsort(labels, kind="stable")
+    labels, offsets = labels[order], offsets[order]
+    ranks = np.arange(labels.size) - labels.searchsorted(labels)
+    gaps = np.bincount(labels[offsets == ranks], minlength=block_count)
+
+    has_gap = gaps < math.prod(sides)
+    indices = []
+    for origin, side in zip(origins[::-1], sides[::-1], strict=True):
+        gaps, within = np.divmod(gaps, side)
+        indices.append(origin + within)
+    zero_positions = nditer.ravel_all(indices[::-1], shape)[has_gap]
+    return Elements(
+        (np.concatenate([values, np.zeros(zero_positions.size, values.dtype)]),),
+        (None,),
+        None,
+        np.concatenate([positions, zero_positions]),
+    )
+
+
+# Sums for a range of blocks, by that range's start and stop along each axis.
+_PartialSums = dict[tuple[tuple[int, int], ...], "Array"]
+
+
+def _sum_blocks(block: Shape, xp: Any, region: Region, arrays: Sequence[Any]) -> list[Any]:
+    values = arrays[0]
+    if not xp.isdtype(values.dtype, "real floating"):
+        values = xp.astype(values, xp.float32)
+    return [folded(xp, xp.sum, values, region, block)]
+
+
+def _place_sums(block: Shape, region: Region, sums: Sequence[Array]) -> _PartialSums:
+    ranges = tuple((part.start, part.stop) for part in cells_under(region, block))
+    return {ranges: sums[0].astype(np.float64)}
+
+
+def _merge_sums(parts: Sequence[_PartialSums]) -> _PartialSums:
+    merged: _PartialSums = {}
+    for part in parts:
+        for ranges, sums in part.items():
+            merged[ranges] = merged.get(ranges, 0) + sums
+    return merged
 
 
 def drawable(values: Array) -> Array:
-    """Values as the float64 that pictures are drawn from; complex ones by magnitude."""
+    """Return the values as float64, and complex ones as their magnitudes."""
     wide = dtypes.widen(values)
     with np.errstate(all="ignore"):
         return (np.abs(wide) if wide.dtype.kind == "c" else wide).astype(np.float64)
 
 
-def block_for(shape: Shape, most_cells: int, weights: Mapping[int, float]) -> Shape:
-    """Powers of two, so that cells line up with tiles. An axis of more weight is reduced sooner."""
-    block = [1] * len(shape)
-    while math.prod(cells := nditer.grid_of(shape, block)) > most_cells:
-        block[max(range(len(shape)), key=lambda k: (cells[k] - 1) * weights.get(k, 1))] *= 2
-    return tuple(block)
-
-
-def overview(source: Source, block: Shape, *, mean: bool = False) -> Overview:
-    """For each cell, NaN if it has one, or else its value of the largest magnitude; or its mean."""
-    grid = nditer.grid_of(source.shape, block)
-    merge = functools.partial(_merge, mean)
-    if mean or (entries := source.entries()) is None:
-        pieces = map_reduce.reduced(
-            [source],
-            functools.partial(_folds, block, mean),
-            functools.partial(_placed, block),
-            merge,
-        )
-        reach = np.zeros((2, *grid))
-        for place, piece in pieces:
-            reach[place] = (np.add if mean else np.maximum)(reach[place], piece)
-    else:
-        reach = _sparse_reach(*entries, source.shape, block)
-    if not mean:
-        return Overview(block, np.where(reach[1] > reach[0], -reach[1], reach[0]))
-    edges = [
-        np.diff(np.arange(0, n, step), append=n)
-        for n, step in zip(source.shape, block, strict=True)
-    ]
-    return Overview(block, reach[0] / math.prod(np.ix_(*edges)))
-
-
-def _sparse_reach(flat: Array, values: Array, shape: Shape, block: Shape) -> Array:
-    cells = tuple(c // n for c, n in zip(nditer.unravel_all(flat, shape), block, strict=True))
-    reach = np.zeros((2, *nditer.grid_of(shape, block)))
-    for side, sign in zip(reach, (1, -1), strict=True):
-        np.maximum.at(side, cells, sign * drawable(values))
-    return reach
-
-
-def _folds(block: Shape, mean: bool, xp: Any, region: Region, arrays: Sequence[Any]) -> list[Any]:
-    values = arrays[0]
-    if not xp.isdtype(values.dtype, "real floating"):
-        values = (
-            xp.abs(values)
-            if xp.isdtype(values.dtype, "complex floating")
-            else xp.astype(values, xp.float32)
-        )
-    return [
-        folded(xp, each, values, region, block) for each in ([xp.sum] if mean else [xp.max, xp.min])
-    ]
-
-
-def _placed(block: Shape, region: Region, found: Sequence[Array]) -> list[tuple[Any, Array]]:
-    """How far each cell reaches above zero and below it, and where those cells lie."""
-    return [((slice(None), *cells_under(region, block)), np.stack([found[0], -found[-1]]))]
-
-
-def _merge(mean: bool, parts: Sequence[list[tuple[Any, Array]]]) -> list[tuple[Any, Array]]:
-    merged: dict[str, tuple[Any, Array]] = {}
-    for place, piece in itertools.chain.from_iterable(parts):
-        if (key := repr(place)) in merged:
-            piece = (np.add if mean else np.maximum)(merged[key][1], piece, dtype=np.float64)
-        merged[key] = place, piece
-    return list(merged.values())
+def block_for(shape: Shape, most_cells: int, weights: Any) -> Shape:
+    return choose_block(shape, most_cells, list(weights), (1,) * len(shape))

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from tensorprint import dtypes
 from tensorprint.dtypes import Array
 from tensorprint.nditer import Shape
 
@@ -46,18 +45,22 @@ class Elements(NamedTuple):
     def size(self) -> int:
         return self.values[0].size
 
-    def take(self, offsets: Array) -> Elements:
-        """Return a flat copy of the elements at these row-major offsets into the arrays."""
+    def apply(self, function: Callable[[Array], Array]) -> Elements:
+        """Return these elements with `function` applied to each of their arrays."""
 
-        def take_optional(array: Array | None) -> Array | None:
-            return None if array is None else array.reshape(-1)[offsets]
+        def apply_if_present(array: Array | None) -> Array | None:
+            return None if array is None else function(array)
 
         return Elements(
-            tuple(side.reshape(-1)[offsets] for side in self.values),
-            tuple(map(take_optional, self.masks)),
-            take_optional(self.mismatches),
-            take_optional(self.positions),
+            tuple(map(function, self.values)),
+            tuple(map(apply_if_present, self.masks)),
+            apply_if_present(self.mismatches),
+            apply_if_present(self.positions),
         )
+
+    def take(self, offsets: Array) -> Elements:
+        """Return a flat copy of the elements at these row-major offsets into the arrays."""
+        return self.apply(lambda array: array.reshape(-1)[offsets])
 
 
 class Picture(NamedTuple):
@@ -70,10 +73,3 @@ class Picture(NamedTuple):
     shape: Shape
     block: Shape  # all ones if every element is kept
     elements: Elements  # in row-major order
-
-
-def to_float64(values: Array) -> Array:
-    """Return the values as float64, and complex ones as their magnitudes."""
-    wide = dtypes.widen(values)
-    with np.errstate(all="ignore"):
-        return (np.abs(wide) if wide.dtype.kind == "c" else wide).astype(np.float64)

@@ -5,11 +5,12 @@ from __future__ import annotations
 import dataclasses
 from typing import Any
 
+from tensorprint.api.calls import untraced
 from tensorprint.api.results import Comparison, Finding, ReportedResult
 from tensorprint.config import TensorPrintConfig
 from tensorprint.formatting.styles import Line
 from tensorprint.reports import json
-from tensorprint.reports.comparison.records import KEYWORDS, Leaf
+from tensorprint.reports.comparison.records import KEYWORDS
 from tensorprint.reports.harness import traces
 from tensorprint.reports.harness.trace_records import Culprit, Pairing, TraceRun
 
@@ -61,8 +62,11 @@ class TraceComparison(ReportedResult):
     def _failed_comparison(self) -> Comparison | None:
         return None if self._run.leaf is None else Comparison._of(self._run.leaf)
 
-    def _pictured_leaf(self) -> Leaf | None:
-        return self._run.leaf
+    @untraced
+    def _html(self, config: TensorPrintConfig) -> str:
+        from tensorprint.reports.page.port import write_port_page
+
+        return write_port_page(self._run, config, KEYWORDS)
 
 
 def _make_step_finding(run: TraceRun, culprit: Culprit) -> Finding:

@@ -11,6 +11,7 @@ from tensorprint.sources.readers.unread import obstacles
 
 if TYPE_CHECKING:
     from tensorprint.comparison.by_value.patterns import Pattern
+    from tensorprint.summary.picture import Picture
 
 
 class Leaf(NamedTuple):
@@ -19,6 +20,7 @@ class Leaf(NamedTuple):
     result: TensorResult
     diagnosis: Diagnosis | None = None  # None where a tree's budget for it had run out
     unread: Mapping[str, str] = {}  # what the files hold besides, and why it was not compared
+    picture: Picture | None = None  # the elements that its page draws
 
     @property
     def ok(self) -> bool:

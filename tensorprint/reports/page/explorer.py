@@ -1,124 +1,162 @@
-"""The data from which `formatting/assets/view.js` draws a tensor, or the two sides of a comparison."""
+"""The data from which the page's script draws one tensor, or the two sides of a comparison.
+
+`formatting/assets/data.js` lists its fields.
+"""
 
 from __future__ import annotations
 
-import base64
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from tensorprint import dtypes, nditer
-from tensorprint.comparison.locations import Points
 from tensorprint.comparison.result import TensorResult
 from tensorprint.config import TensorPrintConfig
-from tensorprint.dtypes import Array
-from tensorprint.formatting import html
+from tensorprint.formatting import html, text
 from tensorprint.formatting.axes import Axes, fitting
 from tensorprint.nditer import Index, Shape
-from tensorprint.sources.base import split_mask
-from tensorprint.summary.downsample import block_for, drawable, overview
-from tensorprint.summary.inspection import Inspection, channel_axis, image_levels
+from tensorprint.reports.comparison.records import Leaf
+from tensorprint.reports.page.encoding import encode_array, encode_counts, encode_side
+from tensorprint.reports.show.pictures import describe_image
+from tensorprint.sources.base import Source
+from tensorprint.summary.color_scale import ColorScale
+from tensorprint.summary.downsample import drawable
+from tensorprint.summary.fit_picture import can_draw, choose_plane, fit_picture
+from tensorprint.summary.images import ImageLayout, find_image_layout
+from tensorprint.summary.picture import Picture
+from tensorprint.summary.tensor_stats import TensorStats
 
-_MOST_BYTES = 1_200_000  # As base64, beside the script and a table, this is under 2 MB.
-_MOST_REDUCED = 2**17  # cells: more than a screen shows at once
-_PLANE_WEIGHT = 8  # Slices are merged only once the maps are small.
-
-
-def of_tensor(seen: Inspection, axes: Axes, config: TensorPrintConfig) -> str:
-    source, profile = seen.source.with_values(), seen.profile
-    described = dtypes.info(source.dtype)
-    if profile is None or described.kind == "text" or source.size < 2:
-        return ""
-    channel = None if axes.plane else channel_axis(source)
-    plane = (
-        axes.drawn if channel is None else [k for k in range(len(axes.shape))[-3:] if k != channel]
-    )
-    data: dict[str, Any] = {
-        "channel": channel,
-        "levels": image_levels(profile) if channel is not None else None,
-    }
-    data["meaning"] = "magnitude" * (described.kind == "complex")
-    block = (1,) * len(axes.shape)
-    if source.size * (min(described.wide.itemsize, 8) + bool(profile.masked)) <= _MOST_BYTES:
-        values, mask = split_mask(source.read(nditer.whole(source.shape)))
-        data |= {
-            "hidden": None if mask is None else _encoded(mask),
-            "bool": described.kind == "bool",
-        }
-    else:
-        weights = dict.fromkeys(plane, _PLANE_WEIGHT) | ({} if channel is None else {channel: 0})
-        block = block_for(source.shape, _MOST_REDUCED, weights)
-        values = overview(source, block, mean=channel is not None).values
-        values = (
-            values.astype(np.float32)
-            if described.wide.itemsize <= 4 and described.kind != "int"
-            else values
-        )
-        data["meaning"] = "largest" if channel is None else "mean"
-        how = (
-            "any NaN, or else the value of the largest magnitude" if channel is None else "the mean"
-        )
-        data["note"] = (
-            f"The values are reduced: each cell shows {how}, of a block of {_size(block)}."
-        )
-    start = seen.notes.first_fault or (0,) * len(block)
-    return _drawn(axes, plane, block, start, {"": values}, config, data)
+_COUNTS_NOTE = (
+    "This map counts the mismatches of the whole comparison, in blocks of {block}. The values were"
+    " not kept. For tensors in memory or in files, compare() in a notebook and diff --html keep them."
+)
+_IMAGE_EVIDENCE = {
+    "axis name": "the name of its axis",
+    "uint8": "its shape and type",
+    "smooth": "its shape and smooth values",
+}
 
 
-def of_comparison(outcome: TensorResult | None, config: TensorPrintConfig) -> str:
-    if outcome is None or outcome.pictures is None or outcome.actual.size < 2:
-        return ""
-    shape, (block, layers) = outcome.actual.shape, outcome.pictures
-    grid, points = nditer.grid_of(shape, block), Points.joined(layers)
-    coordinates = zip(nditer.unravel_all(points.flat, shape), block, strict=True)
-    order = np.zeros(math.prod(grid), np.intp)
-    np.maximum.at(
-        order, nditer.ravel_all([c // n for c, n in coordinates], grid), np.arange(points.flat.size)
-    )
-    shown = points.subset(order)
-    data: dict[str, Any] = {"channel": None}
-    if math.prod(block) > 1:
-        data["positions"] = _encoded(shown.flat)
-        data["note"] = (
-            f"The values are reduced: each cell shows one element of a block of {_size(block)},"
-            " a mismatch where one was sampled."
-        )
-    axes = Axes.of(shape, fitting(config, shape, outcome.dims), outcome.dims)
-    start = outcome.worst.index if outcome.worst else (0,) * len(shape)
-    sides = dict(zip(("actual", "expected"), shown.values, strict=True))
-    return _drawn(axes, axes.drawn, block, start, sides, config, data)
-
-
-def _drawn(
+def draw_tensor(
+    source: Source,
+    stats: TensorStats,
     axes: Axes,
-    plane: Sequence[int],
-    block: Shape,
-    start: Index,
-    panels: Mapping[str, Array],
+    start: Index | None,
     config: TensorPrintConfig,
-    more: Mapping[str, Any],
+    max_bytes: int,
 ) -> str:
-    layout = {
-        "shape": axes.shape,
-        "names": axes.names,
-        "plane": plane,
-        "block": block,
-        "start": start,
+    """Return the explorer of one tensor, opened at the index `start`. It reads the whole tensor."""
+    source = source.with_values()
+    if not can_draw(source):
+        return ""
+    image = None if axes.plane else find_image_layout(source, stats, axes.names)
+    plane = axes.plane or choose_plane(source.shape)
+    start = start or (0,) * len(source.shape)
+    favoured_plane = image.plane if image is not None and image.evidence else plane
+    picture = fit_picture([source], max_bytes, favoured_plane, focus=start)
+    data = _describe_layout(axes, picture.block, plane, start, config) | _encode_picture(picture)
+    data["totals"] = {"nan": stats.nans, "inf": stats.infs}
+    if image is not None and picture.block[image.channel_axis] == 1:
+        data["image"] = _describe_image_layout(image, axes)
+    return html.write_explorer(data)
+
+
+def draw_comparison(leaf: Leaf | None, config: TensorPrintConfig) -> str:
+    """Return the explorer of a pair: both sides and their mismatches, or else the mismatches alone."""
+    if leaf is None:
+        return ""
+    result, picture = leaf.outcome, leaf.picture
+    shape = result.actual.shape
+    if result.shapes_differ or result.actual.size < 2:
+        return ""
+    axes = Axes.of(shape, fitting(config, shape, result.dims), result.dims)
+    start = (0,) * len(shape) if result.worst is None else result.worst.index
+    if picture is None:
+        return _draw_mismatch_counts(result, axes, start, config)
+    plane = axes.plane or choose_plane(shape)
+    data = _describe_layout(axes, picture.block, plane, start, config) | _encode_picture(picture)
+    data["totals"] = {
+        "mismatch": result.mismatches,
+        "nan": max(result.actual.nans, result.expected.nans),
+        "inf": max(result.actual.infs, result.expected.infs),
     }
-    encoded = [{"title": title, **_encoded(values)} for title, values in panels.items()]
-    return html.explorer({**layout, "tile": config.tile, "panels": encoded, **more})
+    return html.write_explorer(data)
 
 
-def _size(block: Shape) -> str:
-    return " x ".join(map(str, block))
+def _draw_mismatch_counts(
+    result: TensorResult, axes: Axes, start: Index, config: TensorPrintConfig
+) -> str:
+    if result.grid is None or result.counts is None:
+        return ""
+    block = result.grid.cell
+    plane = choose_plane(nditer.grid_of(axes.shape, block))
+    if not plane:
+        return ""
+    data = _describe_layout(axes, block, plane, start, config)
+    data["sides"] = []
+    data["counts"] = encode_counts(result.counts.reshape(-1))
+    data["totals"] = {"mismatch": result.mismatches}
+    data["note"] = _COUNTS_NOTE.format(block=_format_block(block, axes.shape))
+    return html.write_explorer(data)
 
 
-def _encoded(values: Array) -> dict[str, str]:
-    """As one of JavaScript's typed arrays."""
-    wide = dtypes.widen(values)
-    if wide.dtype.kind == "c" or wide.itemsize > 8:
-        wide = drawable(wide)
-    code = "u1" if wide.dtype.kind == "b" else wide.dtype.str[1:]
-    return {"type": code, "data": base64.b64encode(wide.astype(f"<{code}").tobytes()).decode()}
+def _describe_layout(
+    axes: Axes, block: Shape, plane: Sequence[int], start: Index, config: TensorPrintConfig
+) -> dict[str, Any]:
+    return {
+        "shape": axes.shape,
+        "names": [text.escaped(name) if name else None for name in axes.names],
+        "block": block,
+        "plane": plane,
+        "start": [int(entry) for entry in start],
+        "tile": config.tile,
+    }
+
+
+def _encode_picture(picture: Picture) -> dict[str, Any]:
+    elements = picture.elements
+    data: dict[str, Any] = {
+        "sides": list(map(encode_side, elements.values, elements.masks)),
+        "scale": _fit_scale(picture)._asdict(),
+    }
+    if elements.mismatches is not None:
+        data["mismatches"] = encode_array(elements.mismatches)
+    if elements.positions is not None:
+        data["positions"] = encode_counts(elements.positions)
+        kinds = "NaN or inf" if len(elements.values) == 1 else "NaN, inf or mismatch"
+        data["note"] = (
+            f"The values are reduced: of each block of {_format_block(picture.block, picture.shape)},"
+            f" the page keeps the minimum, the maximum and any {kinds}, and draws the most unusual."
+        )
+    return data
+
+
+def _fit_scale(picture: Picture) -> ColorScale:
+    """Return the one scale that all sides of a picture share."""
+    sides = picture.elements.values
+    if all(dtypes.info(side.dtype).kind == "bool" for side in sides):
+        return ColorScale(low=0, high=1, median=0, min=0, max=1)
+    visible = [
+        side if mask is None else side[~mask]
+        for side, mask in zip(sides, picture.elements.masks, strict=True)
+    ]
+    return ColorScale.fit(np.concatenate([drawable(side) for side in visible]))
+
+
+def _describe_image_layout(image: ImageLayout, axes: Axes) -> dict[str, Any]:
+    reason = f", because of {_IMAGE_EVIDENCE[image.evidence]}" if image.evidence else ""
+    return {
+        "channelAxis": image.channel_axis,
+        "plane": image.plane,
+        "levels": image.levels,
+        "note": f"Shown as an image{reason}: {describe_image(axes, image.channel_axis, image.levels)}.",
+        "isDefault": image.evidence is not None,
+    }
+
+
+def _format_block(block: Shape, shape: Shape) -> str:
+    if math.prod(block) == 1:
+        return "one element"
+    return " x ".join(str(min(step, length)) for step, length in zip(block, shape, strict=True))

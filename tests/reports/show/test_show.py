@@ -13,8 +13,7 @@ from hypothesis import strategies as st
 
 import tensorprint as tp
 from tensorprint.formatting.text import display_width
-from tensorprint.sources.base import ArraySource, SlicedSource
-from tensorprint.summary.downsample import overview
+from tensorprint.sources.base import SlicedSource
 
 ANSI = re.compile("\x1b[^m]*m")
 
@@ -146,22 +145,6 @@ def test_each_note_is_checked_on_all_the_data(values, note, small_blocks):
     spoiled[..., 3, 28] += 1
     assert note not in shown(spoiled)
     assert "not contiguous" in shown(values.T) and "contiguous" not in shown(values)
-
-
-@given(
-    st.lists(st.tuples(st.integers(1, 9), st.integers(1, 5)), min_size=1, max_size=3), st.booleans()
-)
-def test_an_overview_against_a_loop(axes, mean):
-    shape, block = zip(*axes, strict=True)
-    values = random_tensor(shape, "f8")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("tensorprint.sources.map_reduce.TASK_SIZE", 14)
-        found = overview(ArraySource(values), block, mean=mean).values
-    for cell in np.ndindex(found.shape):
-        part = values[
-            tuple(slice(n * step, (n + 1) * step) for n, step in zip(cell, block, strict=True))
-        ]
-        assert found[cell] == pytest.approx(part.mean() if mean else max(part.ravel(), key=abs))
 
 
 def test_pictures():

@@ -1,0 +1,126 @@
+"""Adding pictures to the record of a comparison. They take a pass of their own over the tensors."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Literal, TypeAlias
+
+import numpy as np
+
+from tensorprint import nditer
+from tensorprint.comparison.comparators import Comparator
+from tensorprint.comparison.options import TensorPair
+from tensorprint.dtypes import Array
+from tensorprint.nditer import Index, Region
+from tensorprint.reports.comparison.records import Leaf, Record
+from tensorprint.reports.page.budget import MAX_COMPARISON_PAGE_BYTES, share_picture_bytes
+from tensorprint.sources import devices
+from tensorprint.sources.base import Source
+from tensorprint.summary.fit_picture import MAX_PICTURE_BYTES, can_draw, choose_plane, fit_picture
+
+# "auto" draws in a notebook, and elsewhere only as far as that is quick.
+PictureMode: TypeAlias = Literal["auto", "always", "never"]
+
+# The elements that one comparison draws when nobody may ever look: about a tenth of a second.
+_MAX_UNASKED_SIZE = 2**22
+# A pass is worth drawing only if that costs next to nothing.
+_MAX_PASSING_SIZE = 2**16
+# A sparse pair of more elements was compared by its entries, and is too large to read densely.
+_MAX_SPARSE_SIZE = 2**24
+_RULE_BLOCK_SIZE = 2**16
+
+
+def add_pictures(
+    record: Record, tensor_pairs: Mapping[str | None, TensorPair], mode: PictureMode
+) -> Record:
+    """Return the record with a picture on each leaf that differs, all within the size of one page.
+
+    Tensors that would have to be computed again, or to leave their device, get none. The page of
+    a leaf without a picture draws the comparison's own counts of mismatches.
+    """
+    if mode == "never":
+        return record
+    size_left = math.inf if mode == "always" or _is_in_notebook() else _MAX_UNASKED_SIZE
+    if isinstance(record, Leaf):
+        if mode == "auto" and record.outcome.values_pass:
+            size_left = _MAX_PASSING_SIZE
+        if record.outcome.size <= size_left and _is_cheap_to_draw(tensor_pairs[None]):
+            return _add_picture(record, tensor_pairs[None], MAX_PICTURE_BYTES)
+        return record
+
+    sizes = {}
+    for path, leaf in record.leaves.items():
+        size = leaf.outcome.size
+        if (
+            not leaf.outcome.values_pass
+            and size <= size_left
+            and _is_cheap_to_draw(tensor_pairs[path])
+        ):
+            sizes[path] = size
+            size_left -= size
+    leaves = dict(record.leaves)
+    for path, max_bytes in share_picture_bytes(sizes, MAX_COMPARISON_PAGE_BYTES).items():
+        leaves[path] = _add_picture(leaves[path], tensor_pairs[path], max_bytes)
+    return record._replace(leaves=leaves)
+
+
+def _is_in_notebook() -> bool:
+    if "IPython" not in sys.modules:
+        return False
+    from tensorprint.api import notebook  # Only now, since it imports all of `show`.
+
+    return notebook.is_open()
+
+
+def _is_cheap_to_draw(tensor_pair: TensorPair) -> bool:
+    sides = (tensor_pair.actual, tensor_pair.expected)
+    if tensor_pair.shapes_differ or not all(map(can_draw, sides)):
+        return False
+    return devices.device_for(sides) is None and all(map(_is_cheap_to_read_again, sides))
+
+
+def _is_cheap_to_read_again(source: Source) -> bool:
+    if source.on_device() is not None:
+        return source.nbytes <= devices.LEAST_BYTES
+    if source.size > _MAX_SPARSE_SIZE and source.entries() is not None:
+        return False
+    return not source.is_lazy or source.portable
+
+
+def _add_picture(leaf: Leaf, tensor_pair: TensorPair, max_bytes: int) -> Leaf:
+    result = leaf.outcome
+    picture = fit_picture(
+        tensor_pair.sources,
+        max_bytes,
+        choose_plane(result.actual.shape),
+        focus=None if result.worst is None else result.worst.index,
+        find_mismatches=_MismatchFinder(tensor_pair.judge, result.box),
+    )
+    return leaf._replace(picture=picture)
+
+
+@dataclasses.dataclass(frozen=True)
+class _MismatchFinder:
+    """Applies the comparison's own rule to the part of a region that lies in the mismatches' box."""
+
+    comparator: Comparator
+    box: tuple[Index, Index] | None
+
+    def __call__(self, region: Region, arrays: Sequence[Array]) -> Array | None:
+        if self.box is None:
+            return None
+        overlap = []
+        for part, low, high in zip(region, *self.box, strict=True):
+            if part.stop <= low or part.start > high:
+                return None
+            overlap.append(slice(max(low - part.start, 0), high + 1 - part.start))
+        mismatches = np.zeros(arrays[0].shape, bool)
+        boxed = [array[tuple(overlap)] for array in arrays]
+        # In small parts, since the rule may work in several float64 buffers.
+        for piece in nditer.row_major_blocks(boxed[0].shape, _RULE_BLOCK_SIZE):
+            pieces = [array[piece] for array in boxed]
+            mismatches[tuple(overlap)][piece] = self.comparator.mismatches(pieces)
+        return mismatches

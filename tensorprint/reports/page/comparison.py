@@ -1,0 +1,111 @@
+"""The page of a comparison: its report, and the maps of each pair of tensors that differs."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable
+
+from tensorprint.comparison.result import TensorResult
+from tensorprint.config import TensorPrintConfig
+from tensorprint.formatting import html, numbers, text
+from tensorprint.formatting.axes import fitting
+from tensorprint.formatting.styles import Line
+from tensorprint.reports.comparison import failure, trees
+from tensorprint.reports.comparison.records import Leaf, Record, Tree, Vocabulary
+from tensorprint.reports.page.budget import MAX_COMPARISON_PAGE_BYTES
+from tensorprint.reports.page.explorer import draw_comparison
+from tensorprint.reports.page.tensor_list import Cell, Column, Row, write_tensor_list
+
+_COLUMNS = (
+    Column("verdict"),
+    Column("cause"),
+    Column("mismatches", is_numeric=True),
+    Column("max abs", is_numeric=True),
+    Column("rel L2", is_numeric=True),
+    Column("worst at"),
+    Column("type"),
+)
+
+
+def write_comparison_page(record: Record, config: TensorPrintConfig, words: Vocabulary) -> str:
+    """Return the HTML of two tensors or of two trees, with its advice in the given words."""
+    if isinstance(record, Leaf):
+        return write_report_page(failure.report(record, config, words), record, config)
+    overview = html.write_lines(trees.report(record, config, words))
+    rows = _list_rows(record, config, words)
+    table = write_tensor_list(_COLUMNS, rows, "only those that fail", MAX_COMPARISON_PAGE_BYTES)
+    return html.write_fragment(overview, table)
+
+
+def write_report_page(
+    lines: Iterable[Line], leaf: Leaf | None, config: TensorPrintConfig, plot: str = ""
+) -> str:
+    """Return a report as HTML, followed by any plot and by the maps of one pair of tensors."""
+    explorer = draw_comparison(leaf, config)
+    return html.write_fragment(html.write_lines(lines), plot, explorer, has_script=bool(explorer))
+
+
+def _list_rows(tree: Tree, config: TensorPrintConfig, words: Vocabulary) -> list[Row]:
+    featured = tree.featured
+    rows = []
+    for path, leaf in tree.leaves.items():
+        row = Row(path, _list_cells(leaf, config))
+        if not leaf.ok:
+            write_details = functools.partial(_write_details, leaf, config, words)
+            row = row._replace(
+                is_flagged=True, write_details=write_details, starts_open=path == featured
+            )
+        rows.append(row)
+    for side, paths in (("actual", tree.only_in_actual), ("expected", tree.only_in_expected)):
+        cells = [Cell("FAIL", role="bad"), Cell(f"only in {side}", role="cause")]
+        cells += [Cell()] * (len(_COLUMNS) - len(cells))
+        rows += [Row(path, cells, is_flagged=True) for path in paths]
+    return rows
+
+
+def _list_cells(leaf: Leaf, config: TensorPrintConfig) -> list[Cell]:
+    result = leaf.outcome
+    verdict = Cell("ok", role="good") if leaf.ok else Cell("FAIL", role="bad")
+    mismatches = Cell(text.count(result.mismatches, config.thousands_sep), result.mismatches)
+    return [
+        verdict,
+        Cell(_name_causes(leaf), role="cause"),
+        Cell() if result.shapes_differ else mismatches,
+        _make_error_cell(result.max_abs_error),
+        _make_error_cell(result.norms.relative_error if result.max_abs_error else None),
+        Cell("" if result.worst is None else text.bracketed(result.worst.index)),
+        Cell(_describe_types(result)),
+    ]
+
+
+def _name_causes(leaf: Leaf) -> str:
+    result = leaf.outcome
+    names = []
+    if result.shapes_differ:
+        names.append("shapes differ")
+    if result.dtypes_differ:
+        names.append("dtypes differ")
+    if leaf.diagnosis is not None:
+        names += [cause.kind for cause in leaf.diagnosis.causes]
+    elif not result.values_pass:
+        names.append("not diagnosed")
+    return ", ".join(names)
+
+
+def _make_error_cell(error: float | None) -> Cell:
+    if error is None:
+        return Cell()
+    # An error between huge integers may be too large to become a float.
+    return Cell(numbers.significant(error, 3), float(min(error, 2**1023)))
+
+
+def _describe_types(result: TensorResult) -> str:
+    sides = (result.actual, result.expected)
+    descriptions = [f"{side.dtype}{text.bracketed(side.shape)}" for side in sides]
+    return ", not ".join(dict.fromkeys(descriptions))
+
+
+def _write_details(leaf: Leaf, config: TensorPrintConfig, words: Vocabulary) -> str:
+    own_config = fitting(config, leaf.outcome.actual.shape, leaf.outcome.dims)
+    report = html.write_lines(failure.report(leaf, own_config, words))
+    return report + draw_comparison(leaf, own_config)

@@ -1,0 +1,105 @@
+"""The page of one tensor: its heading, its picture, and a table that needs no script."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+
+from tensorprint import dtypes, nditer
+from tensorprint.config import TensorPrintConfig
+from tensorprint.formatting import html, text
+from tensorprint.formatting.axes import Axes
+from tensorprint.formatting.cells import CellFormat, roles
+from tensorprint.formatting.styles import Span
+from tensorprint.formatting.table import Table
+from tensorprint.formatting.window import Window
+from tensorprint.nditer import Index
+from tensorprint.reports.page.explorer import draw_tensor
+from tensorprint.reports.show.header import heading
+from tensorprint.reports.show.tensor import ShowOptions
+from tensorprint.sources.base import Absent, Source
+from tensorprint.summary.fit_picture import MAX_PICTURE_BYTES, choose_plane
+from tensorprint.summary.inspection import Inspection
+
+_MAX_TABLE_CELLS = 2500  # A page with more is slow, and bloats the saved notebook.
+_MAX_TABLE_SLICES = 32
+_MAX_SPELLED_SIZE = 256  # A tensor of up to this many elements has all its numbers shown.
+_MIN_INTEGER_MAP_SIDE = 8  # Small integer tensors with a shorter side are ids, and not patterns.
+_LIMITS = ("slice_limit", "row_limit", "col_limit")
+
+
+def write_tensor_page(
+    name: str | None, inspection: Inspection, config: TensorPrintConfig, options: ShowOptions
+) -> str:
+    """Return the HTML of one tensor."""
+    source = inspection.source
+    overview = write_overview(name, inspection, config, MAX_PICTURE_BYTES)
+    if isinstance(source, Absent):
+        return html.write_fragment(overview, has_script=False)
+    return html.write_fragment(overview, write_values(name, inspection, config, options))
+
+
+def write_overview(
+    name: str | None, inspection: Inspection, config: TensorPrintConfig, max_picture_bytes: int
+) -> str:
+    """Return a tensor's heading, and its picture if it has been read and is worth one."""
+    source, stats = inspection.source, inspection.profile
+    axes = None if isinstance(source, Absent) else Axes.of(source.shape, config, source.dims)
+    title = html.write_lines(heading(name, inspection, axes, config), wrap=True)
+    if axes is None or stats is None or not max_picture_bytes or _is_few_integers(source):
+        return title
+    start: Index | None = inspection.notes.first_fault
+    return title + draw_tensor(source, stats, axes, start, config, max_picture_bytes)
+
+
+def write_values(
+    name: str | None, inspection: Inspection, config: TensorPrintConfig, options: ShowOptions
+) -> str:
+    """Return the numbers of a small tensor, or a table of part of a large one."""
+    source = inspection.source
+    is_chosen = options.at is not None or options.around is not None
+    is_whole = is_small(source) and not is_chosen and not options.sets(config, *_LIMITS)
+    if is_whole and inspection.profile is not None and len(choose_plane(source.shape)) == 1:
+        return _write_vector(source, config)
+    if is_whole:
+        config = dataclasses.replace(config, slice_limit=None, row_limit=None, col_limit=None)
+    elif not options.sets(config, "slice_limit"):
+        config = dataclasses.replace(config, slice_limit=1)
+    around = options.around if is_chosen else inspection.notes.first_fault
+    table = Table(name, source, limit_table(source, config), options.at, around, brief=True)
+    table.title = text.escaped(name or "Tensor")
+    return "" if table.remark else html.write_table(table)
+
+
+def is_small(source: Source) -> bool:
+    """Return whether a page shows all the numbers of a tensor."""
+    return 0 < source.size <= _MAX_SPELLED_SIZE
+
+
+def limit_table(source: Source, config: TensorPrintConfig) -> TensorPrintConfig:
+    """Return the options with limits that keep a table small enough for a notebook."""
+    if isinstance(source, Absent):
+        return config
+    limits = [max(length, 1) for length in Window(source, config).shape]
+    if not is_small(source):
+        limits[0] = min(limits[0], _MAX_TABLE_SLICES)
+    while math.prod(limits) > _MAX_TABLE_CELLS:
+        limits[limits.index(max(limits))] //= 2
+    slices, rows, columns = limits
+    return dataclasses.replace(
+        config, show_indices=True, slice_limit=slices, row_limit=rows, col_limit=columns
+    )
+
+
+def _is_few_integers(source: Source) -> bool:
+    """Return whether a tensor is like a few token ids, whose sizes a picture need not compare."""
+    if dtypes.info(source.dtype).kind != "int" or not is_small(source):
+        return False
+    sides = [source.shape[axis] for axis in choose_plane(source.shape)]
+    return len(sides) < 2 or min(sides) < _MIN_INTEGER_MAP_SIDE
+
+
+def _write_vector(source: Source, config: TensorPrintConfig) -> str:
+    values = source.read(nditer.whole(source.shape)).reshape(-1)
+    texts = CellFormat(config, lambda: [values]).texts(values)
+    return html.write_vector(map(Span, texts, roles(values)))

@@ -1,0 +1,47 @@
+"""The range of values that a picture's colours, or a plot's height, stand for."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from tensorprint.dtypes import Array
+
+# Values past a gap of this many times the range of all others would leave those one flat colour.
+# Scores that are masked with -1e4, -1e9 or finfo.min are the usual case.
+_OFF_SCALE_GAP = 100
+
+
+class ColorScale(NamedTuple):
+    """All its fields are finite. Values outside `low` to `high` get a colour of their own."""
+
+    low: float
+    high: float
+    median: float  # Of several values under one pixel, the one furthest from this is drawn.
+    min: float
+    max: float
+
+    @classmethod
+    def fit(cls, values: Array) -> ColorScale:
+        """Return the scale for float64 values, of which those that are not finite are ignored."""
+        ordered = np.sort(values[np.isfinite(values)])
+        if not ordered.size:
+            return cls(0, 0, 0, 0, 0)
+        on_scale = _drop_far_values(ordered)
+        ends = on_scale[0], on_scale[-1], on_scale[on_scale.size // 2], ordered[0], ordered[-1]
+        return cls(*map(float, ends))
+
+
+def _drop_far_values(ordered: Array) -> Array:
+    """Return sorted values without those that lie beyond a huge gap, on the side away from zero."""
+    magnitudes = np.sort(np.abs(ordered))
+    with np.errstate(all="ignore"):
+        is_gap = (magnitudes[1:] / _OFF_SCALE_GAP > magnitudes[:-1]) & (magnitudes[:-1] > 0)
+    for last in np.flatnonzero(is_gap)[::-1]:
+        inner = ordered[np.abs(ordered) <= magnitudes[last]]
+        # What stays must need a scale, and be more than the odd tiny value. A row of a mask
+        # for padding can hide nearly all of its scores, so a small share is enough.
+        if inner[0] < inner[-1] and inner.size * _OFF_SCALE_GAP >= ordered.size:
+            return inner
+    return ordered

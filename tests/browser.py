@@ -1,0 +1,106 @@
+"""Opening our HTML in Chromium, alone or under JupyterLab's style sheet, and reading what it shows."""
+
+import contextlib
+import functools
+import importlib.util
+import io
+import re
+import shutil
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+from playwright.sync_api import sync_playwright
+
+HOSTILE_NAME = "</script></template><img src=x onerror=\"document.title='ran'\">"
+# The elements that JupyterLab puts around an output, with a prompt beside it.
+_JUPYTERLAB_BODY = """<body class="jp-ThemedContainer" style="background: var(--jp-layout-color0)">
+<div class="jp-Notebook"><div class="jp-Cell jp-CodeCell"><div class="jp-Cell-outputWrapper">
+<div class="jp-OutputArea jp-Cell-outputArea"><div class="jp-OutputArea-child">
+<div class="jp-OutputPrompt jp-OutputArea-prompt">[1]:</div>
+<div class="jp-RenderedHTMLCommon jp-RenderedHTML jp-OutputArea-output">{}</div>
+</div></div></div></div></div></body>"""
+
+
+@contextlib.contextmanager
+def launch_chromium():
+    names = ("chromium", "chromium-browser", "google-chrome")
+    path = next(filter(None, map(shutil.which, names)), None)
+    assert path, "these tests need Chromium on PATH"
+    with sync_playwright() as playwright:
+        chromium = playwright.chromium.launch(executable_path=path)
+        yield chromium
+        chromium.close()
+
+
+@contextlib.contextmanager
+def open_html(
+    chromium, html, *, theme="light", width=1024, density=1, scripts=True, in_jupyterlab=False
+):
+    """Yield a page, and then check that it fetched nothing, raised nothing and ran no name."""
+    page = chromium.new_page(
+        color_scheme=theme,
+        viewport={"width": width, "height": 900},
+        device_scale_factor=density,
+        java_script_enabled=scripts,
+        offline=True,
+    )
+    requests, errors = [], []
+    page.on("pageerror", lambda error: errors.append(error.stack))
+    page.on("request", lambda request: requests.append(request.url))
+    if in_jupyterlab:
+        html = f"<style>{read_jupyterlab_styles(theme)}</style>{_JUPYTERLAB_BODY.format(html)}"
+    page.set_content(f'<!doctype html><meta name="color-scheme" content="light dark">{html}')
+    assert not errors
+    yield page
+    assert [url for url in requests if not url.startswith("data:")] == []
+    assert page.title() != "ran" and not errors
+    page.close()
+
+
+@functools.cache
+def read_jupyterlab_styles(theme):
+    """Return JupyterLab's rules for notebooks and their outputs, which lie in its script bundle."""
+    package = Path(importlib.util.find_spec("jupyterlab").origin).parent
+    bundle = next(package.glob("static/jlab_core.*.js")).read_text("utf-8")
+    sheets = re.findall(r'\.push\(\[\w+\.id,`(.*?)`,""\]\)', bundle, re.DOTALL)
+    wanted = re.compile(r"\.jp-(RenderedHTMLCommon|OutputArea|ThemedContainer)")
+    rules = "\n".join(filter(wanted.search, sheets))
+    assert ".jp-OutputArea-output pre" in rules, "JupyterLab now bundles its styles in another way"
+    colors = package / "themes" / "@jupyterlab" / f"theme-{theme}-extension" / "index.css"
+    return colors.read_text("utf-8") + rules
+
+
+def take_pixels(element, *, with_overlays=False):
+    """Return what the screen shows of an element, as integers of shape (row, column, 3)."""
+    style = None if with_overlays else ".tp-cursor, .tp-ring, .tp-readout { display: none }"
+    picture = Image.open(io.BytesIO(element.screenshot(style=style)))
+    return np.asarray(picture.convert("RGB")).astype(int)
+
+
+def has_color(pixels, color):
+    return (pixels == color).all(axis=-1)
+
+
+def point_at(page, canvas, index, shape):
+    """Move the pointer to an element of a map that shows `shape`, and return the readout's lines."""
+    canvas.scroll_into_view_if_needed()
+    box = canvas.bounding_box()
+    down, across = (np.add(index, 0.5) / shape).tolist()
+    page.mouse.move(box["x"] + across * box["width"], box["y"] + down * box["height"])
+    return page.locator(".tp-readout:visible").inner_text().split("\n")
+
+
+def type_index(page, text):
+    """Type into the index box, and return the line that says what is selected."""
+    page.locator(".tp-index").fill(text)
+    page.keyboard.press("Enter")
+    return read_selection(page)
+
+
+def read_selection(page):
+    return page.locator(".tp-status").inner_text()
+
+
+def press_button(page, name):
+    page.get_by_role("button", name=name, exact=True).click()
