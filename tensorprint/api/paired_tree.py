@@ -114,7 +114,7 @@ class PairedTree(NamedTuple):
     def _examine_leaves(self, diagnose: bool, diagnose_all: bool) -> Record:
         budget, leaves = _Budget(), {}
         for path, tensor_pair in self.tensor_pairs.items():
-            outcome, measurement = examine(tensor_pair, pictures=False)
+            outcome, measurement = examine(tensor_pair)
             diagnosis: Diagnosis | None = Diagnosis()
             if diagnose and not outcome.values_pass:
                 from tensorprint.diagnosis.search import (

@@ -45,17 +45,17 @@ def add_pictures(
         return record
     size_left = math.inf if mode == "always" or _is_in_notebook() else _MAX_UNASKED_SIZE
     if isinstance(record, Leaf):
-        if mode == "auto" and record.outcome.values_pass:
+        if mode == "auto" and record.result.values_pass:
             size_left = _MAX_PASSING_SIZE
-        if record.outcome.size <= size_left and _is_cheap_to_draw(tensor_pairs[None]):
+        if record.result.size <= size_left and _is_cheap_to_draw(tensor_pairs[None]):
             return _add_picture(record, tensor_pairs[None], MAX_PICTURE_BYTES)
         return record
 
     sizes = {}
     for path, leaf in record.leaves.items():
-        size = leaf.outcome.size
+        size = leaf.result.size
         if (
-            not leaf.outcome.values_pass
+            not leaf.result.values_pass
             and size <= size_left
             and _is_cheap_to_draw(tensor_pairs[path])
         ):
@@ -91,7 +91,7 @@ def _is_cheap_to_read_again(source: Source) -> bool:
 
 
 def _add_picture(leaf: Leaf, tensor_pair: TensorPair, max_bytes: int) -> Leaf:
-    result = leaf.outcome
+    result = leaf.result
     picture = fit_picture(
         tensor_pair.sources,
         max_bytes,

@@ -2,38 +2,33 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import math
-import operator
 from typing import Any
 
 import numpy as np
 
 from tensorprint import dtypes, nditer
 from tensorprint.comparison.elements import read_corner, read_elements
-from tensorprint.comparison.locations import Points
 from tensorprint.comparison.measure import DiffStats, measure
 from tensorprint.comparison.options import TensorPair
-from tensorprint.comparison.result import Pictures, TensorResult
+from tensorprint.comparison.result import TensorResult
 from tensorprint.comparison.rules import Ulp
 from tensorprint.comparison.tolerance import as_float
 from tensorprint.dtypes import Array
 from tensorprint.nditer import Shape
 from tensorprint.sources.base import ArraySource, Source
-from tensorprint.summary.downsample import block_for
 from tensorprint.summary.grid import Grid
 from tensorprint.summary.statistics import statistics
 from tensorprint.summary.tensor_stats import TensorStats
 
 _SAMPLE_SIZE = 8192  # elements; a share is then known to about 1%
 _GRID_CELLS = 128  # along each side of the grid that counts mismatches
-_PICTURE_CELLS = 2**14  # Each is picked out in the measuring pass, so more would slow it.
 # Whether two strided views overlap is an NP-complete question. Ordinary views take a few steps.
 _MAX_OVERLAP_STEPS = 1000
 
 
-def examine(tensor_pair: TensorPair, *, pictures: bool = True) -> tuple[TensorResult, DiffStats]:
+def examine(tensor_pair: TensorPair) -> tuple[TensorResult, DiffStats]:
     """Compare two tensors. Also return the raw figures, whose samples diagnosis starts from."""
     if tensor_pair.shapes_differ:
         return _examine_different_shapes(tensor_pair), DiffStats()
@@ -44,11 +39,6 @@ def examine(tensor_pair: TensorPair, *, pictures: bool = True) -> tuple[TensorRe
     has_floats = types[0].format is not None or types[1].format is not None
 
     grid, positions = _make_grid(shape), sample_positions(size)
-    pictures = pictures and is_numeric and size > 0
-    if pictures:
-        block = block_for(shape, _PICTURE_CELLS, {len(shape) - 1: 4, len(shape) - 2: 4})
-        if positions.size < size:
-            positions = nditer.distinct(positions, _lattice(shape, block))
     stats = measure(tensor_pair, grid, positions)
 
     fields = _describe_pair(tensor_pair)
@@ -83,8 +73,6 @@ def examine(tensor_pair: TensorPair, *, pictures: bool = True) -> tuple[TensorRe
         grid=grid,
         **fields,
     )
-    if pictures:
-        result = dataclasses.replace(result, pictures=Pictures(block, _layers(stats, result)))
     return result, stats
 
 
@@ -173,23 +161,3 @@ def _share_memory(actual: Source, expected: Source) -> bool:
         return bool(np.shares_memory(actual.array, expected.array, _MAX_OVERLAP_STEPS))  # type: ignore[arg-type]
     except (np.exceptions.TooHardError, OverflowError):
         return False
-
-
-def _lattice(shape: Shape, block: Shape) -> Array:
-    """The row-major position of each cell's first element."""
-    flat = np.zeros(1, np.int64)
-    for length, step in zip(shape, block, strict=True):
-        flat = (flat[:, None] * length + np.arange(0, length, step)).ravel()
-    return flat
-
-
-def _layers(stats: DiffStats, result: TensorResult) -> tuple[Points, ...]:
-    """Each cell shows any of its elements, or better a mismatch, or best the worst one."""
-    assert stats.probes is not None
-    layers = [stats.probes, *([] if stats.locations is None else [stats.locations.sample])]
-    strides = nditer.row_major_strides(result.actual.shape)
-    for element in (result.worst_finite, result.worst):
-        if element is not None:
-            flat = np.array([sum(map(operator.mul, element.index, strides))])
-            layers.append(Points(flat, (element.actual.values, element.expected.values)))
-    return tuple(Points(layer.flat, layer.values[:2]) for layer in layers)

@@ -9,10 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensorprint import dtypes
-from tensorprint.comparison.locations import Points
 from tensorprint.comparison.norms import Norms
 from tensorprint.dtypes import Array, FloatFormat
-from tensorprint.nditer import Index, Region, Shape
+from tensorprint.nditer import Index, Region
 from tensorprint.sources.base import masked, split_mask
 from tensorprint.summary.grid import Grid
 from tensorprint.summary.tensor_stats import TensorStats
@@ -100,13 +99,6 @@ class Corner(NamedTuple):
     patch: Patch
 
 
-class Pictures(NamedTuple):
-    """Elements to draw both sides from. Of those in one cell, the last counts."""
-
-    block: Shape
-    layers: tuple[Points, ...]
-
-
 @dataclasses.dataclass(frozen=True, eq=False)
 class TensorResult:
     """The verdict on two tensors, its figures, and the few elements that a report shows."""
@@ -156,7 +148,6 @@ class TensorResult:
     counts: Array | None = None  # of the mismatches in each cell of the grid
     nonfinite_counts: Array | None = None
     box: tuple[Index, Index] | None = None  # the lowest and highest index of any mismatch
-    pictures: Pictures | None = None
 
     @property
     def size(self) -> int:

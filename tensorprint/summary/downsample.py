@@ -217,7 +217,3 @@ def drawable(values: Array) -> Array:
     wide = dtypes.widen(values)
     with np.errstate(all="ignore"):
         return (np.abs(wide) if wide.dtype.kind == "c" else wide).astype(np.float64)
-
-
-def block_for(shape: Shape, most_cells: int, weights: Any) -> Shape:
-    return choose_block(shape, most_cells, list(weights), (1,) * len(shape))

@@ -31,7 +31,7 @@ def write_comparison_page(record: Record, config: TensorPrintConfig, words: Voca
     """Return the HTML of two tensors or of two trees, with its advice in the given words."""
     if isinstance(record, Leaf):
         return write_report_page(failure.report(record, config, words), record, config)
-    overview = html.write_lines(trees.report(record, config, words))
+    overview = html.write_lines(trees.overview(record, config, words), wrap=True)
     rows = _list_rows(record, config, words)
     table = write_tensor_list(_COLUMNS, rows, "only those that fail", MAX_COMPARISON_PAGE_BYTES)
     return html.write_fragment(overview, table)
@@ -64,7 +64,7 @@ def _list_rows(tree: Tree, config: TensorPrintConfig, words: Vocabulary) -> list
 
 
 def _list_cells(leaf: Leaf, config: TensorPrintConfig) -> list[Cell]:
-    result = leaf.outcome
+    result = leaf.result
     verdict = Cell("ok", role="good") if leaf.ok else Cell("FAIL", role="bad")
     mismatches = Cell(text.count(result.mismatches, config.thousands_sep), result.mismatches)
     return [
@@ -79,7 +79,7 @@ def _list_cells(leaf: Leaf, config: TensorPrintConfig) -> list[Cell]:
 
 
 def _name_causes(leaf: Leaf) -> str:
-    result = leaf.outcome
+    result = leaf.result
     names = []
     if result.shapes_differ:
         names.append("shapes differ")
@@ -106,6 +106,6 @@ def _describe_types(result: TensorResult) -> str:
 
 
 def _write_details(leaf: Leaf, config: TensorPrintConfig, words: Vocabulary) -> str:
-    own_config = fitting(config, leaf.outcome.actual.shape, leaf.outcome.dims)
+    own_config = fitting(config, leaf.result.actual.shape, leaf.result.dims)
     report = html.write_lines(failure.report(leaf, own_config, words))
     return report + draw_comparison(leaf, own_config)

@@ -67,7 +67,7 @@ def draw_comparison(leaf: Leaf | None, config: TensorPrintConfig) -> str:
     """Return the explorer of a pair: both sides and their mismatches, or else the mismatches alone."""
     if leaf is None:
         return ""
-    result, picture = leaf.outcome, leaf.picture
+    result, picture = leaf.result, leaf.picture
     shape = result.actual.shape
     if result.shapes_differ or result.actual.size < 2:
         return ""
