@@ -18,25 +18,26 @@ MAX_RANK = 64  # NumPy's own limit.
 
 
 def integers(name: str, values: Iterable[SupportsIndex]) -> tuple[int, ...]:
+    """Return `values` as a tuple of ints. `name` is the argument's name, for the error message."""
     try:
-        return tuple(operator.index(value) for value in values)
+        return tuple(map(operator.index, values))
     except TypeError:
         raise BadTypeError(f"{name} must be a sequence of integers, not {values!r}") from None
 
 
 def checked_position(position: int, axis: int, shape: Shape) -> int:
-    """A position along an axis, with a negative one counted from the end."""
+    """Check a position along `axis`, and return it with a negative one counted from the end."""
     length = shape[axis]
     if not -length <= position < length:
-        way = f"use {-length} to {length - 1}" if length else "that axis is empty"
+        advice = f"use {-length} to {length - 1}" if length else "that axis is empty"
         raise BadIndexError(
-            f"index {position} is out of range for axis {axis} of shape {list(shape)}; {way}"
+            f"index {position} is out of range for axis {axis} of shape {list(shape)}; {advice}"
         )
     return position % length
 
 
 def checked_index(index: Iterable[SupportsIndex] | SupportsIndex, shape: Shape) -> Index:
-    """One element's index, with no negative entries."""
+    """Check the index of one element, and return it with no negative entries."""
     is_single = not isinstance(index, Iterable) or getattr(index, "ndim", 1) == 0
     entries: Any = [index] if is_single else index
     positions = integers("an index", entries)
@@ -50,7 +51,7 @@ def checked_index(index: Iterable[SupportsIndex] | SupportsIndex, shape: Shape) 
 
 @dataclasses.dataclass(frozen=True, init=False)
 class Layout:
-    """The arithmetic behind `TensorDescriptor`. Strides count elements."""
+    """A dtype, a shape and strides in elements: the arithmetic behind `TensorDescriptor`."""
 
     dtype: DType
     lengths: Shape
@@ -84,11 +85,13 @@ class Layout:
     @property
     def space(self) -> int:
         """The number of element slots from the lowest address to the highest."""
-        return 1 + sum((n - 1) * abs(step) for n, step in self._axes()) if self.size else 0
+        if 0 in self.lengths:
+            return 0
+        return 1 + sum((length - 1) * abs(step) for length, step in self._axes())
 
     @property
     def nbytes(self) -> int:
-        """The bytes in `space`."""
+        """The number of bytes from the lowest address to the end of the highest element."""
         return self.space * self.dtype.itemsize
 
     @property
@@ -102,16 +105,19 @@ class Layout:
         return True
 
     def offset(self, index: Iterable[SupportsIndex]) -> int:
-        """Where an element lies, in elements from the lowest address."""
+        """Return the distance of an element from the lowest address, in elements."""
         positions = checked_index(index, self.lengths)
         lowest = sum((n - 1) * step for n, step in self._axes() if step < 0)
         return sum(map(operator.mul, positions, self.strides)) - lowest
 
     def view(self, buffer: Any, offset: int = 0) -> Array:
-        """Raw memory as the tensor that this describes; `offset` is in bytes, to its lowest address."""
+        """View raw memory as a tensor with this layout.
+
+        `offset` is the number of bytes from the start of `buffer` to the tensor's lowest address.
+        """
         if self.dtype.hasobject:
             raise BadTypeError("raw memory cannot be viewed as Python objects; name a number type")
-        memory = _bytes_of(buffer)
+        memory = _view_as_bytes(buffer)
         (offset,) = integers("offset", [offset])
         if offset < 0:
             raise BadValueError(f"offset {offset} is negative; count bytes from the buffer's start")
@@ -123,24 +129,25 @@ class Layout:
             )
         if not self.size:
             return np.empty(self.lengths, self.dtype)
-        item = self.dtype.itemsize
-        if self.size * item >= 2**63:
+        itemsize = self.dtype.itemsize
+        if self.size * itemsize >= 2**63:
             raise BadValueError(
                 f"lengths {list(self.lengths)} are more than a NumPy array can have"
             )
-        start = offset + item * self.offset([0] * len(self.lengths))
-        byte_strides = [step * item if length > 1 else 0 for length, step in self._axes()]
+        start = offset + itemsize * self.offset([0] * len(self.lengths))
+        byte_strides = [step * itemsize if length > 1 else 0 for length, step in self._axes()]
         return np.ndarray(self.lengths, self.dtype, memory.data, start, byte_strides)
 
     def _axes(self) -> Iterable[tuple[int, int]]:
+        """Return the length and the stride of each axis."""
         return zip(self.lengths, self.strides, strict=True)
 
 
-def _bytes_of(buffer: Any) -> Array:
+def _view_as_bytes(buffer: Any) -> Array:
     try:
         if not isinstance(buffer, np.ndarray):
             return np.frombuffer(buffer, np.uint8)
-        if buffer.flags.forc:  # Narrow types refuse the buffer protocol, so go by a view.
+        if buffer.flags.forc:  # ml_dtypes' types do not support the buffer protocol.
             return np.asarray(buffer).ravel("K").view(np.uint8)
         reason = "the array has gaps; pass the array that it is a view of"
     except (TypeError, ValueError, BufferError) as error:

@@ -22,10 +22,10 @@ class FloatFormat(NamedTuple):
     short_name: str
     bits: int
     mantissa_bits: int
-    min_exponent: int  # of the smallest normal value
+    min_exponent: int  # the exponent of the smallest normal value
     largest: float
     has_infinity: bool = True
-    nan_codes: Literal["none", "one", "signed"] = "signed"
+    nan_codes: Literal["none", "one", "signed"] = "signed"  # "signed": both signs have NaNs
     signed: bool = True
 
     @property
@@ -37,18 +37,18 @@ class FloatFormat(NamedTuple):
         return 2.0**self.min_exponent
 
     def spacing(self, values: Array) -> Array:
-        """The gap above each magnitude, as if the format's range had no upper end."""
+        """Return the size of one ulp at each value, as if the format had no largest value."""
         if values.dtype == np.float64:  # Masking the mantissa off is much quicker than frexp.
             binade = (values.view(np.uint64) & np.uint64(0x7FF << 52)).view(np.float64)
-            quick: Array = np.maximum(binade, self.smallest_normal) * self.epsilon
-            return quick
+            ulps: Array = np.maximum(binade, self.smallest_normal) * self.epsilon
+            return ulps
         exponent = np.where(values == 0, self.min_exponent, np.frexp(values)[1] - 1)
         exponent = np.maximum(exponent, self.min_exponent) - self.mantissa_bits
-        gaps: Array = np.ldexp(np.ones((), values.dtype), exponent)
-        return gaps
+        ulps = np.ldexp(np.ones((), values.dtype), exponent)
+        return ulps
 
     def rounded(self, values: Array, *, truncate: bool = False) -> Array:
-        """float64 `values` rounded once to this precision. Overflow is left to the caller."""
+        """Round float64 `values` to this format's precision. The caller handles overflow."""
         gap = self.spacing(values)
         with np.errstate(all="ignore"):
             result = (np.trunc if truncate else np.rint)(values / gap) * gap
@@ -74,7 +74,7 @@ FLOAT_FORMATS = {
     "float4_e2m1fn": FloatFormat("FP4", 4, 1, 0, 6.0, False, "none"),
 }
 _COMPLEX_PARTS = {"complex32": "float16", "bcomplex32": "bfloat16"}
-_LOOKUP_RUN = 2**17
+_LOOKUP_BATCH = 2**17  # elements; their indices take 1 MB, which stays in the cache
 _INTEGER_WIDTHS = (1, 2, 4, 8, 16, 32, 64)
 _NAMES_BY_SHORT_NAME = {
     **{fmt.short_name: name for name, fmt in FLOAT_FORMATS.items()},
@@ -86,21 +86,21 @@ _NAMES_BY_SHORT_NAME = {
     "BOOL": "bool",
 }
 _SHORT_NAMES = {name: short for short, name in _NAMES_BY_SHORT_NAME.items()}
-# NumPy counts bytes where kernel writers count bits. Each spelling goes to those who use it.
+# In "i4" NumPy counts bytes, while in "I8" kernel writers count bits. Both use "i8", so it is refused.
 _NUMPY_SPELLINGS = ("i1", "i2", "i4", "u1", "u2", "u4")
-_SPELLINGS_OF_BOTH = {"i8": "int", "u8": "uint"}
-_KERNEL_SPELLINGS = {"F16": "float16", "F32": "float32", "F64": "float64"}
+_AMBIGUOUS_SPELLINGS = {"i8": "int", "u8": "uint"}
+_ALIASES = _NAMES_BY_SHORT_NAME | {"F16": "float16", "F32": "float32", "F64": "float64"}
 
 
 class TypeInfo(NamedTuple):
-    """What the rest of the library needs to know of a dtype."""
+    """The facts about a dtype that the rest of the library needs."""
 
     name: str
     kind: Kind
     bits: int
     wide: DType  # a native NumPy type that holds every value exactly and is fast to work in
-    format: FloatFormat | None = None  # of a float, or of a complex number's parts
-    extension: bool = False  # defined by ml_dtypes
+    format: FloatFormat | None = None  # for a float, or for the parts of a complex number
+    extension: bool = False  # whether ml_dtypes defines the type
 
     @property
     def short_name(self) -> str:
@@ -108,6 +108,7 @@ class TypeInfo(NamedTuple):
 
     @property
     def integer_range(self) -> tuple[int, int]:
+        """The smallest and the largest value of an integer or boolean type."""
         if self.wide.kind in "ub":
             return 0, 2**self.bits - 1
         return -(2 ** (self.bits - 1)), 2 ** (self.bits - 1) - 1
@@ -115,7 +116,7 @@ class TypeInfo(NamedTuple):
 
 @cache
 def info(dtype: DType) -> TypeInfo:
-    """Look a dtype up. `dtype.kind` will not do: it is "V" for most types of ml_dtypes."""
+    """Return the facts about a dtype. Use this, since `dtype.kind` is "V" for most of ml_dtypes."""
     extension = dtype.type.__module__.startswith("ml_dtypes")
     name = dtype.type.__name__ if extension else dtype.name
     bits = dtype.itemsize * 8
@@ -146,21 +147,20 @@ def info(dtype: DType) -> TypeInfo:
 
 
 def parse_dtype(spec: object) -> DType:
-    """A dtype from a NumPy name, a short name ("BF16"), or a NumPy, JAX or torch dtype."""
+    """Return the dtype for a NumPy name, a short name ("BF16"), or a NumPy, JAX or torch dtype."""
     if type(spec).__module__ == "torch":
         spec = str(spec).removeprefix("torch.")
     if spec is None:  # NumPy would make it float64.
         raise BadTypeError("dtype is None; name one, such as 'float32' or 'BF16'")
     wanted: Any = spec
-    if isinstance(spec, str) and (kind := _SPELLINGS_OF_BOTH.get(spec)):
+    if isinstance(spec, str) and (kind := _AMBIGUOUS_SPELLINGS.get(spec)):
         raise BadValueError(
             f"dtype {spec!r} could be {kind}8 or NumPy's {kind}64; write one of those"
         )
     if isinstance(spec, str) and spec not in _NUMPY_SPELLINGS:
-        names = _NAMES_BY_SHORT_NAME | _KERNEL_SPELLINGS
-        wanted = names.get(spec.upper(), spec)
+        wanted = _ALIASES.get(spec.upper(), spec)
         if wanted in _SHORT_NAMES and not hasattr(np, wanted):
-            import ml_dtypes  # Only now: it takes several times as long to import as NumPy.
+            import ml_dtypes  # Imported late: it takes several times as long as NumPy.
 
             wanted = getattr(ml_dtypes, wanted, wanted)
     try:
@@ -175,13 +175,13 @@ def parse_dtype(spec: object) -> DType:
 
 
 def native(values: Array) -> Array:
-    """`values` in this machine's byte order, with every bit kept."""
+    """Return `values` in this machine's byte order, with every bit kept."""
     dtype = values.dtype
     if dtype.isnative:
         return values
     if not info(dtype).extension:
         return values.astype(dtype.newbyteorder("="))
-    # Older ml_dtypes swap wrongly, so swap the codes. All its wide types are 16-bit words.
+    # Older ml_dtypes swap bytes wrongly. All of its multi-byte types are made of 16-bit words.
     if dtype.itemsize == 1:
         return values.view(dtype.type)
     words = np.ascontiguousarray(values.view(f"u{dtype.itemsize}")).view(np.uint16)
@@ -189,47 +189,48 @@ def native(values: Array) -> Array:
 
 
 def native_dtype(dtype: DType) -> DType:
+    """Return `dtype` in this machine's byte order."""
     return dtype if dtype.isnative else native(np.empty(1, dtype)).dtype
 
 
 def codes(values: Array) -> Array:
-    """The stored bits of each element, as unsigned integers. For items of up to 8 bytes."""
+    """View the bits of each element as an unsigned integer. Elements may have up to 8 bytes."""
     return values.view(f"u{values.dtype.itemsize}")
 
 
 def widen(values: Array, buffer: str | None = None) -> Array:
-    """Native-order `values` as `info(dtype).wide`: exact, and a copy only for narrow types.
+    """Convert native-order `values` exactly to `info(dtype).wide`, copying only narrow types.
 
-    The copy is made in the scratch buffer of that name, if one is given.
+    If `buffer` is given, the copy is made in the scratch buffer of that name.
     """
-    described = info(values.dtype)
-    if values.dtype == described.wide:
+    type_info = info(values.dtype)
+    if values.dtype == type_info.wide:
         return values
-    if described.kind != "float":
+    if type_info.kind != "float":
         with np.errstate(invalid="ignore"):
-            return values.astype(described.wide)
-    wide, stored = scratch(buffer, values.size, np.float32), codes(values).ravel()
-    if described.name == "bfloat16":
+            return values.astype(type_info.wide)
+    wide = scratch(buffer, values.size, np.float32)
+    stored = codes(values).ravel()
+    if type_info.name == "bfloat16":
         np.left_shift(stored, 16, out=wide.view(np.uint32), dtype=np.uint32)
         return wide.reshape(values.shape)
     table, target = code_values(values.dtype), wide
-    if values.itemsize == 1 and values.size >= _LOOKUP_RUN and not values.size % 2:
-        table, stored, target = (
-            _code_pair_values(values.dtype),
-            stored.view(np.uint16),
-            wide.view(np.uint64),
-        )
-    for start in range(0, stored.size, _LOOKUP_RUN):
-        run = stored[start : start + _LOOKUP_RUN]
-        indices = scratch("indices", run.size, np.intp)  # Or `take` would allocate them.
-        indices[...] = run
-        table.take(indices, out=target[start : start + _LOOKUP_RUN], mode="clip")
+    if values.itemsize == 1 and values.size >= _LOOKUP_BATCH and not values.size % 2:
+        # Looking up two 8-bit codes at once halves the work.
+        table = _code_pair_values(values.dtype)
+        stored = stored.view(np.uint16)
+        target = wide.view(np.uint64)
+    for start in range(0, stored.size, _LOOKUP_BATCH):
+        batch = stored[start : start + _LOOKUP_BATCH]
+        indices = scratch("indices", batch.size, np.intp)  # `take` would allocate its own.
+        indices[...] = batch
+        table.take(indices, out=target[start : start + _LOOKUP_BATCH], mode="clip")
     return wide.reshape(values.shape)
 
 
 @cache
 def code_values(dtype: DType) -> Array:
-    """The float32 value of every code of an 8- or 16-bit float: faster than casting."""
+    """Return the float32 value of every code of an 8- or 16-bit float. A look-up beats a cast."""
     every_code = np.arange(256**dtype.itemsize, dtype=f"u{dtype.itemsize}")
     with np.errstate(invalid="ignore"):
         return every_code.view(dtype).astype(np.float32)
@@ -237,12 +238,12 @@ def code_values(dtype: DType) -> Array:
 
 @cache
 def _code_pair_values(dtype: DType) -> Array:
-    """`code_values` for two 8-bit codes at once, which halves the look-ups."""
+    """Return the two float32 values of every pair of 8-bit codes, packed in a uint64."""
     return code_values(dtype)[np.arange(2**16, dtype=np.uint16).view(np.uint8)].view(np.uint64)
 
 
 def unpack_bits(packed: Array, bits: int) -> Array:
-    """One byte per element, from a uint8 stream that is filled from the lowest bit up."""
+    """Unpack a uint8 stream of `bits`-wide values, lowest bit first, to one byte per value."""
     group_bytes = math.lcm(bits, 8) // 8
     padded = np.zeros(-(-packed.size // group_bytes) * group_bytes, np.uint32)
     padded[: packed.size] = packed.ravel()

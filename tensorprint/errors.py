@@ -1,8 +1,15 @@
-"""The errors that a caller's input can cause. Each is also the fitting built-in."""
+"""The errors that a caller's input can cause. Each also subclasses the matching built-in."""
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable
+
+# The least similarity of a suggested name. One wrong letter in four gives 0.75.
+_MIN_SIMILARITY = 0.72
+# A shorter name occurs inside other names by chance.
+_MIN_SUBSTRING_LENGTH = 3
+_MAX_QUOTED_LENGTH = 200  # characters
 
 
 class TensorPrintError(Exception):
@@ -37,11 +44,11 @@ class UnknownNameError(TensorPrintError, KeyError):
 
 
 class MissingFileError(TensorPrintError, FileNotFoundError):
-    """A path leads nowhere."""
+    """No file exists at a path."""
 
 
 class UnreadableFileError(TensorPrintError, OSError):
-    """The operating system will not let us use a file."""
+    """The operating system refuses to read or write a file."""
 
 
 class MissingExtraError(TensorPrintError, ImportError):
@@ -53,15 +60,22 @@ class NoDataError(TensorPrintError, ValueError):
 
 
 def did_you_mean(name: str, known: Iterable[str], most: int = 1) -> str:
-    """A clause that lists the near matches of `name`, or "" if there are none."""
+    """Return a clause that suggests up to `most` known names near `name`, or "" if none is near."""
     import difflib
 
-    known = list(known)
-    near = difflib.get_close_matches(name, known, most)
-    near += [candidate for candidate in known if name in candidate and candidate not in near]
-    return f"; did you mean {' or '.join(map(repr, near[:most]))}?" if near else ""
+    # Leading dashes are dropped, because they would make any two short flags look alike.
+    stem = name.lstrip("-").lower()
+    by_stem = {candidate.lstrip("-").lower(): candidate for candidate in known}
+    near = difflib.get_close_matches(stem, by_stem, most, cutoff=_MIN_SIMILARITY)
+    if len(stem) >= _MIN_SUBSTRING_LENGTH:
+        at_word_start = re.compile(rf"(?<![a-z]){re.escape(stem)}")
+        near += [other for other in by_stem if other not in near and at_word_start.search(other)]
+    if not near:
+        return ""
+    suggestions = " or ".join(repr(by_stem[other]) for other in near[:most])
+    return f"; did you mean {suggestions}?"
 
 
 def first_line(error: BaseException) -> str:
-    """Another library's error, short enough to quote inside one of ours."""
-    return str(error).strip().partition("\n")[0][:200] or type(error).__name__
+    """Return the first line of another library's error, short enough to quote in one of ours."""
+    return str(error).strip().partition("\n")[0][:_MAX_QUOTED_LENGTH] or type(error).__name__

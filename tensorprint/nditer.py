@@ -29,14 +29,16 @@ class Shown(NamedTuple):
 
     @classmethod
     def edges(cls, length: int, limit: int | None) -> Shown:
-        """The first `(limit + 1) // 2` and the last `limit // 2`, or all if they fit."""
+        """Show the first `(limit + 1) // 2` and the last `limit // 2` positions, or all if they
+        fit.
+        """
         if limit is None or length <= limit:
             return cls(range(length))
         return cls(range((limit + 1) // 2), range(length - limit // 2, length), length - limit)
 
     @classmethod
     def around(cls, length: int, limit: int | None, centre: int) -> Shown:
-        """`limit` positions with `centre` in the middle, moved inwards at an edge."""
+        """Show `limit` positions with `centre` in the middle, or as near it as the ends allow."""
         size = length if limit is None else min(length, limit)
         start = min(max(centre - size // 2, 0), length - size)
         return cls(range(start, start + size))
@@ -46,30 +48,33 @@ class Shown(NamedTuple):
         return len(self.head) + len(self.tail)
 
     def position(self, nth: int) -> int:
-        """The position along the axis of the nth shown one."""
+        """Return the position along the axis of the nth shown element."""
         return self.head[nth] if nth < len(self.head) else self.tail[nth - len(self.head)]
 
     def runs(self, part: slice) -> list[range]:
-        """The unbroken runs of positions that make up a part of the shown ones."""
+        """Return the contiguous ranges of the axis that a slice of the shown positions covers."""
         split = len(self.head)
         tail = self.tail[max(part.start - split, 0) : max(part.stop - split, 0)]
         return [run for run in (self.head[part], tail) if run]
 
 
 def whole(shape: Shape) -> Region:
-    return tuple(slice(0, length) for length in shape)
+    """Return the region that covers all of a tensor."""
+    return tuple([slice(0, length) for length in shape])
 
 
 def part_of(array: Array, region: Region) -> Array:
-    """A view of a region. Plain indexing would give a scalar at rank 0."""
+    """Return a view of a region of `array`. Plain indexing would give a scalar at rank 0."""
     return array[region] if region else array
 
 
 def region_shape(region: Region) -> Shape:
-    return tuple(len(range(part.start, part.stop, part.step or 1)) for part in region)
+    """Return the shape of the array that `region` selects."""
+    return tuple([len(range(part.start, part.stop, part.step or 1)) for part in region])
 
 
 def row_major_strides(shape: Shape) -> tuple[int, ...]:
+    """Return the strides, in elements, of a C-contiguous tensor."""
     strides = [1] * len(shape)
     for axis in range(len(shape) - 1, 0, -1):
         strides[axis - 1] = strides[axis] * max(shape[axis], 1)
@@ -77,11 +82,12 @@ def row_major_strides(shape: Shape) -> tuple[int, ...]:
 
 
 def column_major_strides(shape: Shape) -> tuple[int, ...]:
+    """Return the strides, in elements, of a Fortran-contiguous tensor."""
     return row_major_strides(shape[::-1])[::-1]
 
 
 def unravel(flat: int, shape: Shape) -> Index:
-    """The index of the element at a row-major position. Unlike NumPy's, for any rank and size."""
+    """Convert a flat row-major position to an index. Unlike NumPy's, any rank and size work."""
     index = []
     for length in reversed(shape):
         flat, position = divmod(flat, length)
@@ -90,7 +96,7 @@ def unravel(flat: int, shape: Shape) -> Index:
 
 
 def unravel_all(flat: Array, shape: Shape) -> list[Array]:
-    """`unravel` for many positions: one array of coordinates per axis."""
+    """Convert an array of flat row-major positions to one array of coordinates per axis."""
     coordinates = []
     for length in shape[:0:-1]:
         outer = flat // length
@@ -100,7 +106,7 @@ def unravel_all(flat: Array, shape: Shape) -> list[Array]:
 
 
 def ravel_all(coordinates: Sequence[Array], shape: Shape) -> Array:
-    """The row-major positions of coordinates, which broadcast against each other."""
+    """Convert arrays of coordinates, which may broadcast, to flat row-major positions."""
     flat: Array = np.zeros((), np.int64)
     for along, length in zip(coordinates, shape, strict=True):
         flat = flat * length + along
@@ -108,57 +114,62 @@ def ravel_all(coordinates: Sequence[Array], shape: Shape) -> Array:
 
 
 def scattered(size: int, count: int) -> Array:
-    """Up to `count` distinct positions below `size`: ascending, spread evenly, the same every time.
+    """Return up to `count` distinct positions below `size`, ascending and the same every time.
 
-    Each lies at a hashed place in its own stretch, so they fall in with no period of the data.
+    The range is cut into `count` equal intervals, and a hash picks one position in each. A fixed
+    step could line up with a period of the data, and miss a pattern.
     """
     if count >= size:
         return np.arange(size)
-    nth = np.arange(count + 1)
-    edges = nth * (size // count) + nth * (size % count) // count
-    mixed = (nth[:-1] + size).astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
-    mixed = (mixed ^ (mixed >> np.uint64(32))) * np.uint64(0xD6E8FEB86659FD93)
-    positions: Array = edges[:-1] + (mixed >> np.uint64(16)).astype(np.int64) % np.diff(edges)
+    intervals = np.arange(count + 1)
+    edges = intervals * (size // count) + intervals * (size % count) // count
+    hashes = (intervals[:-1] + size).astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+    hashes = (hashes ^ (hashes >> np.uint64(32))) * np.uint64(0xD6E8FEB86659FD93)
+    positions: Array = edges[:-1] + (hashes >> np.uint64(16)).astype(np.int64) % np.diff(edges)
     return positions
 
 
-def distinct(*runs: Array) -> Array:
-    """Ascending, and each once. NumPy's `unique` hashes, which takes many times as long."""
-    ordered = np.sort(np.concatenate(runs, axis=None))
+def distinct(*arrays: Array) -> Array:
+    """Return the sorted unique values of some arrays. `np.unique` takes many times as long."""
+    ordered = np.sort(np.concatenate(arrays, axis=None))
     is_new = np.ones(ordered.size, bool)
     is_new[1:] = ordered[1:] != ordered[:-1]
     return ordered[is_new]
 
 
-def boxes(shape: Shape, run: range) -> Iterator[Region]:
-    """A few regions that, in order, hold exactly a run of row-major positions."""
+def boxes(shape: Shape, positions: range) -> Iterator[Region]:
+    """Yield a few regions that, in order, hold exactly a range of flat row-major positions."""
     if not shape:
-        yield from [()] * len(run)
+        yield from (() for _ in positions)
         return
     strides = row_major_strides(shape)
-    start = run.start
-    while start < run.stop:
+    start = positions.start
+    while start < positions.stop:
         index = unravel(start, shape)
-        left = run.stop - start
-        axis = next(k for k, stride in enumerate(strides) if start % stride == 0 and stride <= left)
-        steps = min(left // strides[axis], shape[axis] - index[axis])
+        remaining = positions.stop - start
+        # Advance along the outermost axis of which a whole step starts here and still fits.
+        axis = next(
+            k for k, stride in enumerate(strides) if start % stride == 0 and stride <= remaining
+        )
+        steps = min(remaining // strides[axis], shape[axis] - index[axis])
         fixed = (slice(i, i + 1) for i in index[:axis])
         yield (*fixed, slice(index[axis], index[axis] + steps), *whole(shape[axis + 1 :]))
         start += steps * strides[axis]
 
 
 def memory_order(strides: Sequence[int]) -> tuple[int, ...]:
-    """The axes from the slowest in memory to the fastest. Broadcast axes count as slowest."""
+    """Return the axes by falling stride, with broadcast axes (stride 0) first."""
     return tuple(sorted(range(len(strides)), key=lambda axis: -abs(strides[axis] or math.inf)))
 
 
 def block_shape(
     shape: Shape, limit: int, orders: Sequence[Sequence[int]] = (), unit: Shape | None = None
 ) -> Shape:
-    """The shape of blocks of about `limit` elements that are cheap to read in every order given.
+    """Choose a shape for blocks of about `limit` elements that are cheap to read.
 
-    Orders that disagree grow their fastest axes in turn, which gives tiles. A block is a whole
-    number of `unit`s (a storage chunk), even if one unit is over the limit.
+    `orders` has the `memory_order` of each tensor that will be read. If they disagree, the fastest
+    axis of each grows in turn, which gives tiles. A block is a whole number of `unit`s (storage
+    chunks), even if one unit is over the limit.
     """
     block = [
         min(step, length) for step, length in zip(unit or [1] * len(shape), shape, strict=True)
@@ -175,12 +186,15 @@ def block_shape(
 
 
 def grid_of(shape: Shape, block: Sequence[int]) -> Shape:
-    """How many blocks lie along each axis, a partial one included."""
+    """Return the number of blocks along each axis, counting a partial block at the end."""
     return tuple(-(-length // step) for length, step in zip(shape, block, strict=True))
 
 
 def blocks(shape: Shape, block: Shape, order: Sequence[int] | None = None) -> Iterator[Region]:
-    """Regions of shape `block`, smaller at the edges, that cover `shape` once, lazily."""
+    """Yield regions of shape `block`, smaller at the edges, that cover `shape` once.
+
+    `order` lists the axes from the one that changes slowest to the one that changes fastest.
+    """
     if 0 in shape:
         return
     starts = [0] * len(shape)
@@ -200,44 +214,58 @@ def blocks(shape: Shape, block: Shape, order: Sequence[int] | None = None) -> It
 
 
 def row_major_blocks(shape: Shape, limit: int) -> Iterator[Region]:
-    """Regions of at most `limit` elements that visit the elements in row-major order."""
+    """Return regions of at most `limit` elements that visit all elements in row-major order."""
     return blocks(shape, block_shape(shape, limit))
 
 
 def matching_runs(old: Shape, new: Shape) -> list[tuple[slice, slice]]:
-    """The shortest runs of axes of two shapes of one size that hold the same elements."""
-    ends = [{math.prod(shape[:end]): end for end in range(len(shape) + 1)} for shape in (old, new)]
-    shared = [(0, 0)] + [(end, ends[1][size]) for size, end in ends[0].items() if size in ends[1]]
+    """Split a reshape into the smallest groups of old axes and new axes that hold the same elements.
+
+    >>> matching_runs((2, 3, 4), (6, 4))
+    [(slice(0, 2, None), slice(0, 1, None)), (slice(2, 3, None), slice(1, 2, None))]
+    """
+    # A group ends wherever the leading axes of both shapes have the same product.
+    old_ends = {math.prod(old[:end]): end for end in range(len(old) + 1)}
+    new_ends = {math.prod(new[:end]): end for end in range(len(new) + 1)}
+    ends = [(0, 0)] + [(end, new_ends[size]) for size, end in old_ends.items() if size in new_ends]
     return [
-        (slice(a, c), slice(b, d))
-        for (a, b), (c, d) in itertools.pairwise(shared)
-        if (a, b) != (c, d)
+        (slice(start[0], stop[0]), slice(start[1], stop[1]))
+        for start, stop in itertools.pairwise(ends)
+        if start != stop
     ]
 
 
 def covering(shape: Shape, first: int, last: int) -> tuple[Region, int]:
-    """The smallest region that is one run of positions and holds these two, and where it starts."""
+    """Return the smallest contiguous region that holds two flat positions, and its flat start."""
     low, high = unravel(first, shape), unravel(last, shape)
-    cut = next((axis + 1 for axis in range(len(shape)) if low[axis] != high[axis]), len(shape))
-    outer = (slice(a, b + 1) for a, b in zip(low[:cut], high[:cut], strict=True))
-    return (*outer, *whole(shape[cut:])), first - first % math.prod(shape[cut:])
+    # The axes after the first one on which the indices differ have to be taken whole.
+    split = next((axis + 1 for axis in range(len(shape)) if low[axis] != high[axis]), len(shape))
+    outer = (slice(low[axis], high[axis] + 1) for axis in range(split))
+    return (*outer, *whole(shape[split:])), first - first % math.prod(shape[split:])
 
 
 def overlap(part: slice, held: range) -> tuple[slice, slice]:
-    """The indices of `part` that a block holds: their place in the result, and in the block."""
+    """Intersect the slice `part` of an axis with the range that one block holds of that axis.
+
+    Return where the common elements lie in the slice's result, and where they lie in the block.
+    """
     wanted = range(part.start, part.stop, part.step or 1)
-    first, end = (
-        len(range(wanted.start, min(n, wanted.stop), wanted.step)) for n in (held.start, held.stop)
-    )
+    first = len(range(wanted.start, min(held.start, wanted.stop), wanted.step))
+    end = len(range(wanted.start, min(held.stop, wanted.stop), wanted.step))
     common = wanted[first:end]
-    return slice(first, end), slice(
-        common.start - held.start, common.stop - held.start, common.step
+    in_block = slice(common.start - held.start, common.stop - held.start, common.step)
+    return slice(first, end), in_block
+
+
+def offset_region(outer: Region, inner: Region) -> Region:
+    """Convert a region that is relative to the corner of `outer` to the whole tensor's indices."""
+    return tuple(
+        slice(corner.start + part.start, corner.start + part.stop, part.step)
+        for corner, part in zip(outer, inner, strict=True)
     )
 
 
 def within(region: Region, limit: int) -> Iterator[Region]:
-    """`row_major_blocks` of a region, in the indices of the whole."""
+    """Split a region into regions of at most `limit` elements, in row-major order."""
     for part in row_major_blocks(region_shape(region), limit):
-        yield tuple(
-            slice(r.start + p.start, r.start + p.stop) for r, p in zip(region, part, strict=True)
-        )
+        yield offset_region(region, part)

@@ -18,25 +18,29 @@ Partial = TypeVar("Partial")
 Job = Callable[[Region, Sequence[Array]], Partial]
 Merge = Callable[[Sequence[Partial]], Partial]
 Reduction = Callable[[Any, Region, Sequence[Any]], Sequence[Any]]  # (namespace, region, blocks)
-_TAKE_BLOCK = 2**16
+_TAKE_BLOCK = 2**16  # elements; `take` reads at most this many to get at one
+_TAKE_BATCH = 2**21  # elements that `take` holds at a time
 
 
 class Digits(NamedTuple):
-    """The most that a text gives a number. Each is None where the text cannot have been cut to it."""
+    """The most decimal places and significant digits that the numbers in a text have.
+
+    A field is None if the numbers cannot have been rounded in that way.
+    """
 
     decimals: int | None
     significant: int | None
 
 
 class Printing(NamedTuple):
-    """What is known of values that were read from text."""
+    """What is known about values that were parsed from text."""
 
-    is_typed: bool  # False if nobody named the dtype, which then says nothing of the tensor
+    is_typed: bool  # False if neither the text nor the user named the dtype
     digits: Digits | None
 
 
 class PrintedArray(np.ndarray[Any, np.dtype[Any]]):
-    """An array that was read from text. Its parts remember that; what is computed from it is plain."""
+    """An array that was parsed from text. Views of it keep `printing`; computed arrays do not."""
 
     printing: Printing | None = None
 
@@ -100,59 +104,55 @@ class Device:
 
 
 class Source:
-    """A tensor behind a narrow interface. A subclass sets the attributes and defines `read`."""
+    """A tensor from any framework or file. A subclass sets the attributes and defines `read`."""
 
     shape: Shape
-    dtype: DType  # of what `read` returns
+    dtype: DType  # the dtype of the arrays that `read` returns
     device: str | None = None  # None for the host
     strides: tuple[float, ...] | None = None  # in elements, if the tensor has any
-    storage: str | None = None  # how the values are kept, if not plainly: "sparse", "Q4_K"
-    chunks: Shape | None = None  # the least that can be read at once
+    storage: str | None = None  # a special form of storage, such as "sparse" or "Q4_K"
+    chunks: Shape | None = None  # the shape of its chunks, if it is stored in chunks
     dims: tuple[str | None, ...] | None = None  # the names of its axes
-    ticks: Mapping[int | str, Any] = {}  # coordinates: by axis, or by name where they have none
-    rounding: Source | None = None  # if it is quantised: how far that may have moved each element
-    unread: Mapping[str, str] = {}  # what else its file holds, and why that is not read
+    ticks: Mapping[int | str, Any] = {}  # coordinate labels, by axis or else by their own name
+    rounding: Source | None = None  # if it is quantised: a bound on each element's error
+    unread: Mapping[str, str] = {}  # the other contents of its file: name -> why not read
     printing: Printing | None = None  # if it was read from text
     thread_safe = False  # whether reads from several threads are safe and useful
     random_access = False  # whether `take` costs only the elements taken
     requires_grad = False
-    may_be_masked = True  # unless it is known that `read` gives plain arrays
+    may_be_masked = True  # False if `read` never returns a masked array
     is_lazy = False  # whether reading it means computing it, or fetching it from a file
     portable = False  # whether it is cheap to pickle and can be read in another process
 
     def read(self, region: Region) -> Array:
-        """The elements of a region, in native byte order with their bits intact. May be masked."""
+        """Return the elements of a region in native byte order, perhaps as a masked array."""
         raise NotImplementedError
 
     def read_many(self, regions: Sequence[Region]) -> list[Array]:
-        """`read` for each region; overridden where one trip is cheaper than several."""
+        """Read several regions. A subclass overrides this if one trip is cheaper than several."""
         return [self.read(region) for region in regions]
 
     def take(self, flat: Array) -> Array:
-        """The elements at row-major positions, given in a 1-D array, for rank 1 and up."""
+        """Return the elements at a 1-D array of flat row-major positions. The rank must be over 0.
+
+        The positions are grouped by block, and the bounding box of each group is read once.
+        """
         coordinates = nditer.unravel_all(flat, self.shape)
         block = nditer.block_shape(self.shape, _TAKE_BLOCK, [self.order], self.chunks)
-        grid = nditer.grid_of(self.shape, block)
-        cells = nditer.ravel_all(
-            [c // step for c, step in zip(coordinates, block, strict=True)], grid
-        )
-        by_cell = np.argsort(cells, kind="stable")
-        groups = np.split(by_cell, np.flatnonzero(np.diff(cells[by_cell])) + 1) if flat.size else []
+        groups = _group_by_block(coordinates, self.shape, block) if flat.size else []
         taken = np.empty(flat.shape, self.dtype)
-        batch_size = max(1, 2**21 // math.prod(block))
+        batch_size = max(1, _TAKE_BATCH // math.prod(block))
         for start in range(0, len(groups), batch_size):
             batch = groups[start : start + batch_size]
-            wanted = [[along[group] for along in coordinates] for group in batch]
-            regions = [
-                tuple(slice(int(c.min()), int(c.max()) + 1) for c in each) for each in wanted
-            ]
-            for group, each, values in zip(batch, wanted, self.read_many(regions), strict=True):
-                inside = nditer.ravel_all([c - c.min() for c in each], values.shape)
-                taken[group] = np.asarray(values).reshape(-1)[inside]
+            indices = [[along[group] for along in coordinates] for group in batch]
+            boxes = self.read_many([_bounding_box(index) for index in indices])
+            for group, index, box in zip(batch, indices, boxes, strict=True):
+                offsets = nditer.ravel_all([along - along.min() for along in index], box.shape)
+                taken[group] = np.asarray(box).reshape(-1)[offsets]
         return taken
 
     def entries(self) -> tuple[Array, Array] | None:
-        """Of a sparse tensor: the ascending row-major positions that it stores, and their values."""
+        """Return a sparse tensor's ascending flat positions and their values; None if dense."""
         return None
 
     def native_slice(self, region: Region) -> Source | None:
@@ -164,7 +164,10 @@ class Source:
         return None
 
     def with_values(self, role: str = "the tensor") -> Source:
-        """This source, ready for a pass over all of it."""
+        """Return a source for reading all of this tensor, or raise if it has no values.
+
+        `role` is what the error calls the tensor.
+        """
         return self
 
     def run_remotely(
@@ -187,19 +190,31 @@ class Source:
 
     @property
     def nbytes(self) -> int:
-        """The bytes that the values take where they are stored."""
+        """The number of bytes that the values take where they are stored."""
         return self.size * self.dtype.itemsize
 
     @property
     def read_unit(self) -> Shape | None:
-        """Reading less than a block of this shape costs as much as reading it all."""
+        """The shape of the smallest block that can be read without decoding more, if any."""
         return self.chunks
 
     @property
     def order(self) -> tuple[int, ...]:
-        """The axes from the slowest to read along to the fastest."""
+        """The axes, from the slowest to read along to the fastest."""
         strides: Any = self.strides
         return nditer.memory_order(strides) if strides else tuple(range(len(self.shape)))
+
+
+def _group_by_block(coordinates: Sequence[Array], shape: Shape, block: Shape) -> list[Array]:
+    """Group elements by the block that holds them. A group lists indices into the coordinates."""
+    in_grid = [along // length for along, length in zip(coordinates, block, strict=True)]
+    block_numbers = nditer.ravel_all(in_grid, nditer.grid_of(shape, block))
+    order = np.argsort(block_numbers, kind="stable")
+    return np.split(order, np.flatnonzero(np.diff(block_numbers[order])) + 1)
+
+
+def _bounding_box(coordinates: Sequence[Array]) -> Region:
+    return tuple(slice(int(along.min()), int(along.max()) + 1) for along in coordinates)
 
 
 class ArraySource(Source):
@@ -209,21 +224,20 @@ class ArraySource(Source):
     random_access = True
 
     def __init__(self, array: Array, storage: str | None = None) -> None:
-        self.array = np.asarray(array)  # Drops subclasses: np.matrix would stay 2-D.
-        # Checked by attribute, because numpy.ma is slow to import.
-        mask = getattr(array, "mask", None)
-        has_mask = isinstance(mask, np.ndarray | np.generic) and mask is not np.False_
-        # A record may have a field of that name.
-        has_mask = has_mask and hasattr(type(array), "mask")
-        self.mask = (
-            np.broadcast_to(mask, self.array.shape) if has_mask and mask is not None else None
-        )
-        self.shape, self.may_be_masked = self.array.shape, self.mask is not None
-        dtype = self.array.dtype
-        self.dtype = native_dtype(dtype)
-        item = dtype.itemsize or 1
-        self.strides = tuple(s / item if s % item else s // item for s in self.array.strides)
+        self.array = np.asarray(array)  # This drops subclasses: np.matrix would stay 2-D.
+        self.shape = self.array.shape
+        self.dtype = native_dtype(self.array.dtype)
         self.storage = storage
+        self.mask = None if type(array) is np.ndarray else _get_mask(array)
+        self.may_be_masked = self.mask is not None
+        # A field of a structured array can have a stride that is not a whole number of elements.
+        itemsize = self.dtype.itemsize or 1
+        self.strides = tuple(
+            [
+                step / itemsize if step % itemsize else step // itemsize
+                for step in self.array.strides
+            ]
+        )
         if isinstance(array, PrintedArray):
             self.printing = array.printing
 
@@ -245,8 +259,17 @@ class ArraySource(Source):
         return native(squeezed[tuple(nditer.unravel_all(flat, squeezed.shape))])
 
 
+def _get_mask(array: Any) -> Array | None:
+    """Return the mask of a masked array, without importing `numpy.ma`, which is slow to load."""
+    # The class is asked, because a record array may have a field named "mask".
+    mask = array.mask if hasattr(type(array), "mask") else None
+    if not isinstance(mask, np.ndarray | np.generic) or mask is np.False_:
+        return None
+    return np.broadcast_to(mask, np.shape(array))
+
+
 class SlicedSource(Source):
-    """A lazy array that gives a region when asked with slices."""
+    """A lazy array, such as an HDF5 dataset. `fetch(region)` returns the values of a region."""
 
     is_lazy = True
 
@@ -265,7 +288,10 @@ class SlicedSource(Source):
 
 
 class Absent(Source):
-    """A tensor that has a shape and a type but no values that can be read."""
+    """A tensor that has a shape and a type but no readable values, for the given `reason`.
+
+    If `recover` is given, `with_values` calls it to get a readable source at some cost.
+    """
 
     def __init__(
         self,
@@ -276,6 +302,7 @@ class Absent(Source):
         device: str | None = None,
         recover: Callable[[], Source] | None = None,
     ) -> None:
+        # Unlike `shape`, this may be unknown or hold symbolic lengths.
         self.described_shape = None if shape is None else tuple(shape)
         self.shape = tuple(n if isinstance(n, int) else 0 for n in shape or ())
         self.dtype = np.dtype("V0") if isinstance(dtype, str) else dtype
@@ -302,11 +329,12 @@ class Absent(Source):
 
 
 def masked(values: Array, mask: Array) -> Array:
+    """Return a masked array, in which the elements where `mask` is true are hidden."""
     return np.ma.MaskedArray(values, mask)
 
 
 def split_mask(values: Array) -> tuple[Array, Array | None]:
-    """The data of what `read` returned, and its mask if any element is masked."""
+    """Return the plain data of an array, and its mask, or None if no element is masked."""
     if type(values) is np.ndarray:
         return values, None
     mask: Any = np.ma.getmaskarray(values)

@@ -1,7 +1,7 @@
-"""IEEE arithmetic for the length of a call, whatever mode the caller's thread is in.
+"""Running a function with IEEE arithmetic, whatever floating-point mode the thread is in.
 
 XLA's callbacks, `torch.set_flush_denormal` and libraries built with -ffast-math make the processor
-take subnormals for zero. Then 1e-40 equals 0, and prints as 0.
+flush subnormals to zero. Then 1e-40 equals 0, and prints as 0.
 """
 
 from __future__ import annotations
@@ -14,19 +14,19 @@ from typing import Any, TypeVar
 from tensorprint.errors import TensorPrintError
 
 _Result = TypeVar("_Result")
-_LEAST_NORMAL = sys.float_info.min
+_SMALLEST_NORMAL = sys.float_info.min
 _UNDER_HALF_AN_ULP = sys.float_info.epsilon / 8  # on either side of 1
 _ENVIRONMENT_BYTES = 512  # More than any platform's fenv_t.
 _WINDOWS_MODE_BITS = 0x03000300  # _MCW_DN | _MCW_RC, all of which are 0 by default
 
 
 def is_standard() -> bool:
-    """Whether this thread keeps subnormals, and rounds to the nearest."""
-    return _LEAST_NORMAL / 2 > 0 and 1 + _UNDER_HALF_AN_ULP == 1 - _UNDER_HALF_AN_ULP
+    """Return whether this thread keeps subnormals and rounds to the nearest value."""
+    return _SMALLEST_NORMAL / 2 > 0 and 1 + _UNDER_HALF_AN_ULP == 1 - _UNDER_HALF_AN_ULP
 
 
 def in_standard_mode(function: Callable[..., _Result], /, *args: Any, **kwargs: Any) -> _Result:
-    """Call the function, and leave the thread's mode as it was."""
+    """Call `function` in the default floating-point mode, then restore the thread's mode."""
     __tracebackhide__ = True
     if is_standard():
         return function(*args, **kwargs)
@@ -43,10 +43,10 @@ def in_standard_mode(function: Callable[..., _Result], /, *args: Any, **kwargs: 
 
 
 def _reset() -> Callable[[], object]:
-    """Set the default mode. Returns what undoes that."""
+    """Set the default floating-point mode, and return a function that restores the old one."""
     import ctypes
 
-    library = _c_library()
+    library = _load_c_library()
     if sys.platform == "win32":
         before = library._controlfp(0, 0)
         library._controlfp(0, _WINDOWS_MODE_BITS)
@@ -60,7 +60,7 @@ def _reset() -> Callable[[], object]:
 
 
 @functools.cache
-def _c_library() -> Any:
+def _load_c_library() -> Any:
     import ctypes.util
 
     if sys.platform == "win32":

@@ -1,4 +1,4 @@
-"""A temporary copy of a compressed tensor, for a pass that would cut across its chunks."""
+"""Copying a compressed tensor to a temporary file, so that each chunk is decompressed once."""
 
 from __future__ import annotations
 
@@ -18,43 +18,44 @@ from tensorprint.nditer import Index, Region, Shape
 from tensorprint.sources.base import Source
 from tensorprint.sources.readers.stored import FileStore, StoredSource
 
-_MOST_REREADS = 2  # A copy costs one read of the source, and about as much again.
+_MAX_REREADS = 2  # A copy costs one read of the source, and about as much again.
 
 
 def is_cut_across(source: Source, block: Shape) -> bool:
-    """Whether reading it in such blocks would decompress each part over and over."""
+    """Return whether reading `source` in blocks of this shape decompresses its chunks many times."""
     if source.read_unit is None or dtypes.info(source.dtype).kind == "text":
         return False
-    sizes = zip(block, source.read_unit, source.shape, strict=True)
-    touched = math.prod(
-        min(-(-wanted // read_unit) * read_unit, length) for wanted, read_unit, length in sizes
+    axes = zip(block, source.read_unit, source.shape, strict=True)
+    decompressed = math.prod(
+        min(-(-wanted // unit) * unit, length) for wanted, unit, length in axes
     )
-    return touched > _MOST_REREADS * math.prod(block)
+    return decompressed > _MAX_REREADS * math.prod(block)
 
 
 @contextmanager
 def spooled(source: Source, limit: int) -> Iterator[Source]:
-    """It is read once, in blocks of about `limit` elements that suit it."""
-    block = nditer.block_shape(source.shape, limit, [source.order], source.read_unit)
-    order, places = source.order, {}
+    """Yield an uncompressed copy of `source` on disk, made in blocks of about `limit` elements."""
+    order = source.order
+    block = nditer.block_shape(source.shape, limit, [order], source.read_unit)
+    written: dict[Index, tuple[Layout, int]] = {}  # by a block's corner: its layout and offset
     with tempfile.TemporaryDirectory(prefix="tensorprint-") as folder:
         path = Path(folder, "spool")
         with path.open("wb") as file:
             for region in nditer.blocks(source.shape, block, order):
                 values = np.ascontiguousarray(source.read(region).transpose(order))
-                strides = [
-                    step // values.itemsize for step in values.transpose(np.argsort(order)).strides
-                ]
+                byte_strides = values.transpose(np.argsort(order)).strides
+                strides = [step // values.itemsize for step in byte_strides]
                 layout = Layout(source.dtype, nditer.region_shape(region), strides)
-                places[tuple(part.start for part in region)] = layout, file.tell()
+                written[tuple(part.start for part in region)] = layout, file.tell()
                 file.write(values.view(np.uint8).data)
         store = FileStore(path)
-        yield _Blocks(
-            source, block, {at: StoredSource(store, *place) for at, place in places.items()}
-        )
+        parts = {corner: StoredSource(store, *location) for corner, location in written.items()}
+        yield _BlockGrid(source, block, parts)
 
 
-class _Blocks(Source):
+class _BlockGrid(Source):
+    """A tensor that is assembled from equal blocks, each a source keyed by its first index."""
+
     thread_safe = True
 
     def __init__(self, like: Source, block: Shape, parts: Mapping[Index, Source]) -> None:
@@ -64,12 +65,13 @@ class _Blocks(Source):
     def read(self, region: Region) -> Array:
         shape, order = nditer.region_shape(region), self.order
         values = np.empty([shape[axis] for axis in order], self.dtype).transpose(np.argsort(order))
-        steps = list(zip(region, self._block, strict=True))
-        for corner in itertools.product(*(range(p.start // n * n, p.stop, n) for p, n in steps)):
-            places = (
-                nditer.overlap(p, range(at, at + n))
-                for (p, n), at in zip(steps, corner, strict=True)
+        axes = list(zip(region, self._block, strict=True))
+        starts = [range(part.start // step * step, part.stop, step) for part, step in axes]
+        for corner in itertools.product(*starts):
+            overlaps = (
+                nditer.overlap(part, range(start, start + step))
+                for (part, step), start in zip(axes, corner, strict=True)
             )
-            target, local = zip(*places, strict=True)
-            values[target] = self._parts[corner].read(local)
+            in_result, in_block = zip(*overlaps, strict=True)
+            values[in_result] = self._parts[corner].read(in_block)
         return values

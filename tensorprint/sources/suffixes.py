@@ -1,4 +1,4 @@
-"""The file formats by suffix. Kept apart from the readers, so that it costs no import."""
+"""The file formats by suffix. This is separate from the readers, so that it is cheap to import."""
 
 # suffix -> the module in `readers`, and its function
 READERS = {
@@ -8,6 +8,6 @@ READERS = {
     ".pb": "onnx.read_message", ".h5": "hdf5.read", ".hdf5": "hdf5.read", ".zarr": "zarr.read",
 }  # fmt: skip
 RAW = (".bin", ".raw", ".dat", ".dump")
-TEXT = (".txt", ".log", ".csv", ".tsv")  # Text under any other name is told by what it holds.
+TEXT = (".txt", ".log", ".csv", ".tsv")  # Other text files are recognised by their contents.
 TENSOR_FILES = (*READERS, *RAW, *TEXT)
 STANDARD_INPUT = "-"

@@ -1,4 +1,4 @@
-"""Sources that are another source seen differently. None of them copies it."""
+"""Lazy views of a source: slices, transposes, reshapes, casts and the like. None copies data."""
 
 from __future__ import annotations
 
@@ -17,34 +17,31 @@ from tensorprint.sources.base import ArraySource, Source, masked
 
 
 class _View(Source):
+    """The base class of views on one or more sources of one shape."""
+
     def __init__(self, *inner: Source) -> None:
         first = inner[0]
-        if any(each.shape != first.shape for each in inner):
-            raise BadFileError(
-                f"the parts of one tensor have shapes {[each.shape for each in inner]}"
-            )
-        self._inner, self.shape, self.dtype, self.device = (
-            inner,
-            first.shape,
-            first.dtype,
-            first.device,
-        )
-        self.thread_safe = all(each.thread_safe for each in inner)
-        self.is_lazy = any(each.is_lazy for each in inner)
-        self.may_be_masked = isinstance(self, Masked) or any(each.may_be_masked for each in inner)
+        if any(source.shape != first.shape for source in inner):
+            shapes = [source.shape for source in inner]
+            raise BadFileError(f"the parts of one tensor have shapes {shapes}")
+        self._inner = inner
+        self.shape, self.dtype, self.device = first.shape, first.dtype, first.device
+        self.thread_safe = all(source.thread_safe for source in inner)
+        self.is_lazy = any(source.is_lazy for source in inner)
+        self.may_be_masked = any(source.may_be_masked for source in inner)
 
 
-class Part(_View):
+class _Slice(_View):
+    """A region of another source."""
+
     def __init__(self, inner: Source, region: Region) -> None:
         super().__init__(inner)
-        self.shape, self.strides, self._region = nditer.region_shape(region), inner.strides, region
-        self.storage, self.printing = inner.storage, inner.printing
+        self._region = region
+        self.shape = nditer.region_shape(region)
+        self.strides, self.storage, self.printing = inner.strides, inner.storage, inner.printing
 
     def read(self, region: Region) -> Array:
-        pairs = zip(self._region, region, strict=True)
-        return self._inner[0].read(
-            tuple(slice(o.start + p.start, o.start + p.stop, p.step) for o, p in pairs)
-        )
+        return self._inner[0].read(nditer.offset_region(self._region, region))
 
 
 class Retyped(_View):
@@ -54,7 +51,7 @@ class Retyped(_View):
         super().__init__(inner)
         if dtype.itemsize != inner.dtype.itemsize or dtype.hasobject:
             raise BadFileError(f"{inner.dtype_name} elements cannot be read as {dtype}")
-        self._as, self.dtype = dtype, dtypes.native_dtype(dtype)
+        self._stored_dtype, self.dtype = dtype, dtypes.native_dtype(dtype)
         self.strides, self.chunks = inner.strides, inner.chunks
         self.portable, self.random_access = inner.portable, inner.random_access
         self.unread = inner.unread
@@ -64,17 +61,22 @@ class Retyped(_View):
         return self._inner[0].read_unit
 
     def read(self, region: Region) -> Array:
-        return dtypes.native(self._inner[0].read(region).view(self._as))
+        return dtypes.native(self._inner[0].read(region).view(self._stored_dtype))
 
     def take(self, flat: Array) -> Array:
-        return dtypes.native(self._inner[0].take(flat).view(self._as))
+        return dtypes.native(self._inner[0].take(flat).view(self._stored_dtype))
 
 
 class Masked(_View):
-    """Data, and a mask that is true where it is hidden."""
+    """A source of data, combined with a source that is true where the data is hidden."""
+
+    def __init__(self, data: Source, mask: Source) -> None:
+        super().__init__(data, mask)
+        self.may_be_masked = True
 
     def read(self, region: Region) -> Array:
-        return masked(*(each.read(region) for each in self._inner))
+        data, mask = self._inner
+        return masked(data.read(region), mask.read(region))
 
 
 class Computed(_View):
@@ -85,11 +87,11 @@ class Computed(_View):
         self._function, self.dtype = function, dtype
 
     def read(self, region: Region) -> Array:
-        return self._function(*(each.read(region) for each in self._inner))
+        return self._function(*(source.read(region) for source in self._inner))
 
 
-class Field(_View):
-    """One field of records. If it is itself an array, its axes follow theirs."""
+class _Field(_View):
+    """One field of a structured array. If the field is itself an array, its axes come last."""
 
     def __init__(self, inner: Source, name: str) -> None:
         super().__init__(inner)
@@ -99,44 +101,51 @@ class Field(_View):
     def read(self, region: Region) -> Array:
         rank = len(self._inner[0].shape)
         records: Any = self._inner[0].read(region[:rank])
+        # The extra axis keeps a 0-D array of records from decaying to a scalar.
         values: Array = records[None][self._name][(0, ..., *region[rank:])]
         return dtypes.native(values)
 
 
 class Transposed(_View):
+    """Another source with its axes permuted, as by `np.transpose`."""
+
     def __init__(self, inner: Source, axes: Sequence[int]) -> None:
         super().__init__(inner)
         self._axes, self.storage, self.printing = tuple(axes), inner.storage, inner.printing
-        self.shape = self._permuted(inner.shape)
-        self.strides = self._permuted(inner.strides or nditer.row_major_strides(inner.shape))
-        self.chunks = inner.chunks and self._permuted(inner.chunks)
+        self.shape = self._permute(inner.shape)
+        self.strides = self._permute(inner.strides or nditer.row_major_strides(inner.shape))
+        self.chunks = inner.chunks and self._permute(inner.chunks)
 
     @property
     def read_unit(self) -> Shape | None:
-        return (read_unit := self._inner[0].read_unit) and self._permuted(read_unit)
+        unit = self._inner[0].read_unit
+        return None if unit is None else self._permute(unit)
 
     def read(self, region: Region) -> Array:
         stored = tuple(region[self._axes.index(axis)] for axis in range(len(region)))
         return self._inner[0].read(stored).transpose(self._axes)
 
-    def _permuted(self, values: Sequence[Any]) -> tuple[Any, ...]:
+    def _permute(self, values: Sequence[Any]) -> tuple[Any, ...]:
         return tuple(values[axis] for axis in self._axes)
 
 
 class Reshaped(_View):
-    """The same elements in row-major order. Each run of axes that merges or splits is read by
-    the smallest box that covers what is wanted of it."""
+    """Another source with a new shape, in row-major order.
+
+    For each group of axes that the reshape merges or splits, a read fetches the smallest contiguous
+    region that covers the wanted elements, and then picks them out of it.
+    """
 
     def __init__(self, inner: Source, shape: Shape) -> None:
         super().__init__(inner)
         self.shape, self.storage, self.printing = shape, inner.storage, inner.printing
-        self._runs = nditer.matching_runs(inner.shape, shape)
+        self._axis_groups = nditer.matching_runs(inner.shape, shape)
 
     def read(self, region: Region) -> Array:
         if 0 in (shape := nditer.region_shape(region)):
             return np.empty(shape, self.dtype)
         covers, picks = [], []
-        for old, new in self._runs:
+        for old, new in self._axis_groups:
             ranges = [np.arange(part.start, part.stop, part.step) for part in region[new]]
             flat = nditer.ravel_all(np.ix_(*ranges), self.shape[new]).ravel()
             cover, start = nditer.covering(self._inner[0].shape[old], int(flat[0]), int(flat[-1]))
@@ -150,7 +159,7 @@ class Reshaped(_View):
 
 
 class Stacked(Source):
-    """Sources of one shape and dtype, along a new first axis."""
+    """Sources of one shape and dtype, stacked along a new first axis."""
 
     def __init__(self, parts: Sequence[Source]) -> None:
         self._parts, self.shape, self.dtype = parts, (len(parts), *parts[0].shape), parts[0].dtype
@@ -164,7 +173,11 @@ class Stacked(Source):
 
 
 class _Expanded(_View):
-    """Each `block` of values comes from `stored` neighbours along the last axis of the inner one."""
+    """The base class of views that turn a few stored elements into a block of values.
+
+    Each block of shape `block` comes from `stored` adjacent elements along the inner source's last
+    axis. A subclass defines `_expand`.
+    """
 
     def __init__(self, inner: Source, shape: Shape, block: Shape, stored: int = 1) -> None:
         super().__init__(inner)
@@ -178,6 +191,7 @@ class _Expanded(_View):
         return list(map(self._expand, regions, pieces))
 
     def _cover(self, region: Region) -> Region:
+        """Return the region of the inner source that is needed to compute `region`."""
         cover = [
             part if size == 1 else slice(part.start // size, -(-part.stop // size))
             for part, size in zip(region, self._block, strict=True)
@@ -187,11 +201,12 @@ class _Expanded(_View):
         return tuple(cover)
 
     def _expand(self, region: Region, piece: Array) -> Array:
+        """Compute the values of `region` from `piece`, the stored elements that cover it."""
         raise NotImplementedError
 
 
 class Stretched(_Expanded):
-    """Each element repeated over a block, as a scale applies to all of its block."""
+    """Another source with each element repeated over a block, as a scale covers its block."""
 
     def _expand(self, region: Region, piece: Array) -> Array:
         for axis, (part, size) in enumerate(zip(region, self._block, strict=True)):
@@ -202,7 +217,7 @@ class Stretched(_Expanded):
 
 
 class Decoded(_Expanded):
-    """Bytes along the last axis, of which each `stored` decode to `values` elements of `dtype`."""
+    """A source of bytes, decoded along the last axis: each `stored` bytes give `values` elements."""
 
     def __init__(
         self,
@@ -226,24 +241,25 @@ class Decoded(_Expanded):
             return np.empty(shape, self.dtype)
         with np.errstate(all="ignore"):
             values = self._decode(np.ascontiguousarray(piece)).reshape(*shape[:-1], -1)
-        last, lead = region[-1], region[-1].start % self._block[-1]
+        last = region[-1]
+        lead = last.start % self._block[-1]  # values of the first block that are not wanted
         return values[..., lead : lead + last.stop - last.start : last.step].view(self.dtype)
 
 
 def slice_source(source: Source, region: Region) -> Source:
     """Return a region of `source` without reading it. The region's steps must be 1."""
-    return source.native_slice(region) or Part(source, region)
+    return source.native_slice(region) or _Slice(source, region)
 
 
 def split_fields(source: Source) -> Mapping[Hashable, Source] | None:
     """Return a source for each field of a structured array or column of a mixed data frame."""
     if source.dtype.names:
-        return {name: Field(source, name) for name in source.dtype.names}
+        return {name: _Field(source, name) for name in source.dtype.names}
     return source.columns()
 
 
-def unpacked(packed: Source, dtype: DType) -> Source:
-    """Bytes whose last axis holds narrower values, from the lowest bit up."""
+def unpack(packed: Source, dtype: DType) -> Source:
+    """View bytes as the sub-byte values that are packed along their last axis, lowest bit first."""
     bits = dtypes.info(dtype).bits
     group = math.lcm(bits, 8)
     decode = functools.partial(dtypes.unpack_bits, bits=bits)
@@ -251,16 +267,21 @@ def unpacked(packed: Source, dtype: DType) -> Source:
 
 
 def squeezed(source: Source) -> Source:
+    """Return `source` without its axes of length 1."""
     return Reshaped(source, tuple(length for length in source.shape if length != 1))
 
 
 def can_broadcast(shape: Shape, target: Shape) -> bool:
-    """As NumPy would, but never to nothing: that would pass with no element compared."""
+    """Return whether NumPy would broadcast `shape` to `target` without losing all elements.
+
+    Broadcasting to an empty shape is refused, since a comparison would pass with nothing compared.
+    """
     fits = all(n in (1, wanted) for n, wanted in zip(shape[::-1], target[::-1], strict=False))
     return fits and len(shape) <= len(target) and (0 in shape or 0 not in target)
 
 
 def broadcast(source: Source, shape: Shape) -> Source:
+    """Return `source` broadcast to `shape`, as by `np.broadcast_to`."""
     if isinstance(source, ArraySource) and source.mask is None:
         spread = ArraySource(np.broadcast_to(source.array, shape))
         spread.printing = source.printing

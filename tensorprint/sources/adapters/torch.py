@@ -20,7 +20,7 @@ from tensorprint.nditer import Region
 from tensorprint.sources.adapters import torch_memory
 from tensorprint.sources.adapters.torch_memory import plain_torch
 from tensorprint.sources.base import Absent, ArraySource, Device, Source, masked
-from tensorprint.sources.views import Masked, Transposed, unpacked
+from tensorprint.sources.views import Masked, Transposed, unpack
 
 _CARRIERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
 _SIGNED = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -91,9 +91,7 @@ def _unpacked_fp4(tensor: Any) -> Source:
         return _absent(tensor, "no axis has stride 1, so the one that holds the pairs is unknown")
     # An axis has the stride of the one inside it only if that has length 1.
     packed = min(reversed(adjacent), key=lambda k: pairs.shape[k])
-    values = unpacked(
-        DeviceTensor(pairs.transpose(packed, -1)), dtypes.parse_dtype("float4_e2m1fn")
-    )
+    values = unpack(DeviceTensor(pairs.transpose(packed, -1)), dtypes.parse_dtype("float4_e2m1fn"))
     if packed != axes[-1]:
         values = Transposed(values, [{packed: axes[-1], axes[-1]: packed}.get(k, k) for k in axes])
     values.storage = _dtype_name(tensor)

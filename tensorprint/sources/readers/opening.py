@@ -151,7 +151,7 @@ def _typed(source: Source, bits: Bits | None, label: str, carriers: str, *, insi
             )
         if insist or (bits.fits(source.dtype) and is_bare):
             try:
-                return bits.of(source, label)
+                return bits.reinterpret(source, label)
             except BadValueError as error:
                 if insist:
                     raise

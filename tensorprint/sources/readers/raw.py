@@ -50,7 +50,7 @@ def read(
         layout = Layout(dtype, lengths, strides)
         # torch's shapes count bytes.
         if bits.is_packed and layout.nbytes == available and not is_part:
-            return bits.of(StoredSource(store, Layout("uint8", lengths)), path)
+            return bits.reinterpret(StoredSource(store, Layout("uint8", lengths)), path)
         packing = bits.width if _is_packed(path, store, bits, layout, available, is_part) else None
     checked_shape(path, layout.lengths)
     needed = stored_size(layout, packing)
@@ -80,6 +80,6 @@ def _is_packed(
     if is_packed and not is_part and layout.nbytes == available and layout.size > 1:
         raise BadValueError(
             f"{path} has a byte for each value of shape {list(layout.lengths)}, but their high bits are in use;"
-            f" {bits.ways}"
+            f" {bits.packing_advice}"
         )
     return is_packed
