@@ -44,8 +44,8 @@ class FloatFormat(NamedTuple):
             return ulps
         exponent = np.where(values == 0, self.min_exponent, np.frexp(values)[1] - 1)
         exponent = np.maximum(exponent, self.min_exponent) - self.mantissa_bits
-        ulps = np.ldexp(np.ones((), values.dtype), exponent)
-        return ulps
+        gaps: Array = np.ldexp(np.ones((), values.dtype), exponent)
+        return gaps
 
     def rounded(self, values: Array, *, truncate: bool = False) -> Array:
         """Round float64 `values` to this format's precision. The caller handles overflow."""
