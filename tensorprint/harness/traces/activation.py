@@ -42,6 +42,7 @@ class Activation:
         self.consumers: list[int] = []
         self.returned_by: list[int] = []  # from the innermost step outwards
         self._samples: dict[View, Array] = {}
+        self._sample_matrices: dict[tuple[View, ...], Array] = {}
         distinct_values = np.unique(self.sample(WHOLE)).size
         is_nearly_constant = distinct_values < min(_MIN_DISTINCT_VALUES, self.size)
         # Indices, masks and constants are trivial: their matching says little about the run.
@@ -56,16 +57,17 @@ class Activation:
         return np.where(self.padding, np.zeros((), values.dtype), values)
 
     def sample(self, view: View) -> Array:
-        """Return a fixed sample of `view`. Views of equal size sample corresponding elements.
-
-        The values are signed square roots, so that a few massive ones do not make all tensors
-        look alike.
-        """
+        """Return a fixed sample of `view`. Views of equal size sample corresponding elements."""
         if view not in self._samples:
-            values = self._read_sample(view)
-            values = np.where(np.isfinite(values), values, 0)
-            self._samples[view] = np.sign(values) * np.sqrt(np.abs(values))
+            self._samples[view] = _compress(self._read_sample(view))
         return self._samples[view]
+
+    def sample_views(self, views: tuple[View, ...]) -> Array:
+        """Return a matrix that has the sample of each of `views` as a row."""
+        if views not in self._sample_matrices:
+            indices = np.array([sample_indices(self.shape, view, SAMPLE_SIZE) for view in views])
+            self._sample_matrices[views] = _compress(to_float64(self.array.reshape(-1)[indices]))
+        return self._sample_matrices[views]
 
     @functools.cached_property
     def inferred_epsilon(self) -> float:
@@ -84,6 +86,12 @@ class Activation:
 
     def _read_sample(self, view: View) -> Array:
         return to_float64(self.array.reshape(-1)[sample_indices(self.shape, view, SAMPLE_SIZE)])
+
+
+def _compress(values: Array) -> Array:
+    """Return signed square roots, so that a few massive values do not make all samples look alike."""
+    values = np.where(np.isfinite(values), values, 0)
+    return np.asarray(np.sign(values) * np.sqrt(np.abs(values)))
 
 
 def _read(source: Source) -> Array:

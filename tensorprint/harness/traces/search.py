@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -99,12 +99,12 @@ class CandidateSearch:
 
     def find_reshaped(self, actual: Activation) -> list[Pair]:
         """Return the activations that have about the same elements in the same order."""
-        return self._find_nearest(actual, [WHOLE], permute_expected=False)
+        return self._find_nearest(actual, (WHOLE,), permute_expected=False)
 
     def find_permuted(self, actual: Activation) -> list[Pair]:
         """Return the activations that are near once the axes of one side are permuted."""
         pairs = self._find_nearest(actual, axis_permutations(actual.shape), permute_expected=False)
-        pairs += self._find_nearest(actual, [WHOLE], permute_expected=True)
+        pairs += self._find_nearest(actual, (WHOLE,), permute_expected=True)
         return sort_by_distance(pairs)[:_MAX_CANDIDATES]
 
     def find_fused(self, actual: Activation, *, around: int, interleaved: bool) -> list[Pair]:
@@ -122,13 +122,13 @@ class CandidateSearch:
         return sort_by_distance(best_by_part.values())
 
     def _find_nearest(
-        self, actual: Activation, views: Sequence[View], *, permute_expected: bool
+        self, actual: Activation, views: tuple[View, ...], *, permute_expected: bool
     ) -> list[Pair]:
         """Return the nearest pairs between `views` of `actual` and activations of the same size."""
         entries, table = self._get_table(actual.size, permute_expected)
         if not entries or not views:
             return []
-        samples = _stack_samples(actual, views)
+        samples = actual.sample_views(views)
         estimates = _estimate_distances(samples, table)
         count = min(_MAX_CANDIDATES, estimates.size)
         nearest = np.sort(np.argpartition(estimates, count - 1, axis=None)[:count])
@@ -162,11 +162,12 @@ def _pair_with_parts(actual: Activation, expected: Activation, interleaved: bool
     if small.is_trivial or small.size < MIN_TELLING_SIZE or not parts:
         return []
     orders = (WHOLE, *axis_permutations(small.shape))
-    estimates = _estimate_distances(_stack_samples(large, parts), _stack_samples(small, orders))
+    part_samples, order_samples = large.sample_views(parts), small.sample_views(orders)
+    estimates = _estimate_distances(part_samples, order_samples)
     pairs = []
     for row, column in np.argwhere(estimates < _MAX_CANDIDATE_DISTANCE):
         part, order = parts[row], orders[column]
-        distance = _measure_distance(large.sample(part), small.sample(order))
+        distance = _measure_distance(part_samples[row], order_samples[column])
         actual_view, expected_view = (part, order) if large is actual else (order, part)
         pairs.append(Pair(actual, expected, actual_view, expected_view, distance))
     return pairs
@@ -195,10 +196,6 @@ def align_axes(
         pairs.append(Pair(actual, expected, actual_view, expected_view, distance))
     best = min(pairs, key=lambda pair: pair.distance)
     return best if best.distance < UNRELATED_DISTANCE else pairs[0]
-
-
-def _stack_samples(activation: Activation, views: Iterable[View]) -> Array:
-    return np.array([activation.sample(view) for view in views])
 
 
 def _measure_distance(left: Array, right: Array) -> float:
