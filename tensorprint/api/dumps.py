@@ -20,12 +20,12 @@ from tensorprint.sources.resolve import as_leaf_source
 
 
 def write_dump(path: Path, tensors: Mapping[str, object], fields: Mapping[str, Any]) -> None:
-    """`fields` go into the manifest. A tensor that has several names is written once."""
+    """Write the tensors, with `fields` in the manifest. One with several names is stored once."""
     with written_whole(path) as file, zipfile.ZipFile(file, "w") as archive:
         saved: dict[int, dict[str, Any]] = {}
         for name, leaf in tensors.items():
             if id(leaf) not in saved:
-                saved[id(leaf)] = _save(archive, f"arr_{len(saved)}", name, leaf)
+                saved[id(leaf)] = _save_tensor(archive, f"arr_{len(saved)}", name, leaf)
         entries = [saved[id(leaf)] | {"name": name} for name, leaf in tensors.items()]
         archive.writestr(
             DUMP_MANIFEST,
@@ -33,33 +33,39 @@ def write_dump(path: Path, tensors: Mapping[str, object], fields: Mapping[str, A
         )
 
 
-def _save(archive: zipfile.ZipFile, member: str, name: str, leaf: object) -> dict[str, Any]:
+def _save_tensor(archive: zipfile.ZipFile, member: str, name: str, leaf: object) -> dict[str, Any]:
+    """Write one tensor, and its mask if it has one. Return its entry in the manifest."""
     source = as_leaf_source(leaf).with_values()
-    if source.dtype.hasobject:  # As text, since pickles are never read back.
+    if source.dtype.hasobject:  # Objects are saved as text, since pickles are never read back.
         objects = np.asarray(source.read(nditer.whole(source.shape))).astype(object)
         source = ArraySource(np.array([str(x) for x in objects.ravel()], str).reshape(source.shape))
-    entry, stored = {"name": name, "member": member}, source.dtype
-    if dtypes.info(stored).extension:
-        entry["dtype"], stored = dtypes.info(stored).name, np.dtype(f"u{stored.itemsize}")
-    if _write(archive, member, source, stored, lambda values: np.asarray(values).view(stored)):
+    entry = {"name": name, "member": member}
+    stored_dtype = source.dtype
+    if dtypes.info(source.dtype).extension:  # .npy cannot name these types, so it holds their bits.
+        entry["dtype"] = dtypes.info(source.dtype).name
+        stored_dtype = np.dtype(f"u{source.dtype.itemsize}")
+    is_masked = _write_npy(
+        archive, member, source, stored_dtype, lambda block: np.asarray(block).view(stored_dtype)
+    )
+    if is_masked:
         entry["mask"] = f"{member}_mask"
-        _write(archive, entry["mask"], source, np.dtype(bool), _mask)
+        _write_npy(archive, entry["mask"], source, np.dtype(bool), _get_mask)
     return entry
 
 
-def _mask(values: Array) -> Array:
+def _get_mask(values: Array) -> Array:
     mask = split_mask(values)[1]
     return np.zeros(values.shape, bool) if mask is None else mask
 
 
-def _write(
+def _write_npy(
     archive: zipfile.ZipFile,
     member: str,
     source: Source,
     dtype: DType,
     convert: Callable[[Array], Array],
 ) -> bool:
-    """Write one .npy block by block. Whether any block was masked."""
+    """Write `convert` of each block to one .npy member. Return whether any block was masked."""
     is_masked = False
     with archive.open(f"{member}.npy", "w", force_zip64=True) as file:
         header = {

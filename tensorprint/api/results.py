@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import os
 import shutil
 import sys
 from collections.abc import Iterable, Mapping
@@ -96,8 +97,8 @@ def fit_to_terminal(config: TensorPrintConfig) -> TensorPrintConfig:
     try:
         is_terminal = sys.stdout.isatty()
     except (AttributeError, ValueError):  # Standard output may be None, replaced or closed.
-        return config
-    if not is_terminal:
+        is_terminal = False
+    if not is_terminal and "COLUMNS" not in os.environ:
         return config
     return dataclasses.replace(config, line_width=min(shutil.get_terminal_size().columns, WIDTH))
 

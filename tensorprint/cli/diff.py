@@ -12,7 +12,7 @@ from tensorprint.api.calls import untraced
 from tensorprint.api.compare import mismatch_rows
 from tensorprint.api.files import written_whole
 from tensorprint.api.paired_tree import PairedTree
-from tensorprint.api.results import Comparison
+from tensorprint.api.results import Comparison, fit_to_terminal
 from tensorprint.cli import flags, output, rule_flags
 from tensorprint.comparison.names import chosen_members, pair_files
 from tensorprint.comparison.options import CompareOptions
@@ -22,7 +22,6 @@ from tensorprint.errors import BadFileError, BadValueError
 from tensorprint.formatting import html, text
 from tensorprint.formatting.styles import Line
 from tensorprint.reports.comparison import trees
-from tensorprint.reports.comparison.failure import WIDTH
 from tensorprint.reports.comparison.records import FLAGS, Leaf, Record
 from tensorprint.reports.comparison.verdict import unread_clauses
 from tensorprint.sources.readers.files import Archive, Contents
@@ -94,12 +93,10 @@ examples:
 
 
 def run(args: argparse.Namespace) -> int:
-    compare_options = rule_flags.compare_options(args)
+    compare_options = rule_flags.read_compare_options(args)
     if args.html is not None:
         _check_not_an_input(args.html, args.actual, args.expected)
-    config = TensorPrintConfig(
-        **flags.given_options(args), line_width=min(output.terminal_width() or WIDTH, WIDTH)
-    )
+    config = fit_to_terminal(TensorPrintConfig(**flags.given_options(args)))
     opened = (_opened(args), (args.actual, args.expected), args.rename, args.only, args.ignore)
     if args.trace:
         return _run_trace(args, chosen_members(*opened), compare_options, config)

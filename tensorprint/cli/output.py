@@ -15,23 +15,28 @@ from tensorprint.formatting.styles import Line
 
 
 def emit(chunks: Iterable[str]) -> None:
-    """Write to standard output. A reader that leaves early, as `head` does, is no trouble."""
+    """Write the chunks and a newline to standard output. A closed pipe, as by `head`, is no error."""
     try:
         write(sys.stdout, chunks)
         sys.stdout.flush()
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes at exit.
+        os.dup2(
+            os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno()
+        )  # Python flushes again at exit.
 
 
 def rendered(lines: Iterable[Line], config: TensorPrintConfig) -> str:
+    """Return the lines as text, in colour if standard output takes it."""
     return styles.to_text(lines, styles.wants_color(config, sys.stdout))
 
 
 def terminal_width() -> int | None:
+    """Return the width of the terminal, or None if standard output is not one."""
     return shutil.get_terminal_size().columns if sys.stdout.isatty() else None
 
 
 def note(message: str) -> None:
+    """Write a remark to standard error."""
     print(f"tensorprint: {text.escaped(message)}", file=sys.stderr)
 
 

@@ -9,13 +9,13 @@ from tensorprint.comparison.options import CompareOptions
 from tensorprint.comparison.rules import Bitwise, RelativeL2, Rule, Ulp
 
 
-def _count_or_share(text: str) -> float:
+def _parse_count_or_share(text: str) -> float:
     try:
-        return (
-            int(text)
-            if text.isdecimal()
-            else float(Decimal(text[:-1]) / 100 if text.endswith("%") else text)
-        )
+        if text.isdecimal():
+            return int(text)
+        if text.endswith("%"):
+            return float(Decimal(text[:-1]) / 100)
+        return float(text)
     except (ValueError, ArithmeticError):
         raise argparse.ArgumentTypeError(
             f"{text!r} is not a count, or a share such as 0.01 or 1%"
@@ -23,12 +23,13 @@ def _count_or_share(text: str) -> float:
 
 
 def add_rule_flags(parser: argparse.ArgumentParser) -> None:
+    """Add the flags that `read_compare_options` reads."""
     group = parser.add_argument_group(
         "what counts as equal (default: torch's tolerances for the dtype)"
     )
     group.add_argument("--rtol", type=float, help="allow rtol * |expected|; alone, it makes atol 0")
     group.add_argument(
-        "--atol", type=_number, help="allow this absolute error; alone, it makes rtol 0"
+        "--atol", type=_parse_number, help="allow this absolute error; alone, it makes rtol 0"
     )
     group.add_argument("--ulp", type=int, metavar="N", help="allow N representable values")
     group.add_argument(
@@ -41,7 +42,7 @@ def add_rule_flags(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--equal-nan", action="store_true", help="NaN equals NaN")
     group.add_argument(
         "--outliers",
-        type=_count_or_share,
+        type=_parse_count_or_share,
         default=0,
         metavar="N",
         help="let a count, or a share such as 0.01, of finite mismatches pass",
@@ -51,24 +52,30 @@ def add_rule_flags(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _number(text: str) -> float:
-    """An integer stays one: 2^64 - 1 is no float."""
+def _parse_number(text: str) -> float:
+    """Parse a number. An integer is kept as one, since a float would round 2^64 - 1."""
     try:
         return int(text) if text.isdecimal() else float(text)
     except ValueError:
         raise argparse.ArgumentTypeError(f"{text!r} is not a number") from None
 
 
-def compare_options(args: argparse.Namespace) -> CompareOptions:
-    rules: list[Rule] = [Bitwise()] * args.bitwise
-    rules += [] if args.ulp is None else [Ulp(args.ulp)]
-    rules += [] if args.rel_l2 is None else [RelativeL2(args.rel_l2)]
-    if len(rules) + (args.rtol is not None or args.atol is not None) > 1:
+def read_compare_options(args: argparse.Namespace) -> CompareOptions:
+    """Return the options that the flags give. Exit with a usage error if they give two rules."""
+    rules: list[Rule] = []
+    if args.bitwise:
+        rules.append(Bitwise())
+    if args.ulp is not None:
+        rules.append(Ulp(args.ulp))
+    if args.rel_l2 is not None:
+        rules.append(RelativeL2(args.rel_l2))
+    has_tolerance = args.rtol is not None or args.atol is not None
+    if len(rules) > 1 or (rules and has_tolerance):
         args.parser.error(
             "--rtol and --atol, --ulp, --rel-l2 and --bitwise are four rules; choose one"
         )
     return CompareOptions.checked(
-        next(iter(rules), None),
+        rules[0] if rules else None,
         args.rtol,
         args.atol,
         args.equal_nan,

@@ -73,7 +73,7 @@ def _dim(word: str) -> tuple[str, int]:
 
 
 def run(args: argparse.Namespace) -> int:
-    compare_options = rule_flags.compare_options(args)._replace(equal_nan=True)
+    compare_options = rule_flags.read_compare_options(args)._replace(equal_nan=True)
     model = open_model(args.model)
     nodes: dict[str, str] = {}
     if args.layers:

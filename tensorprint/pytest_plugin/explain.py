@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import shlex
 import sys
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,98 +20,108 @@ from tensorprint.pytest_plugin.dumps import save_failure
 from tensorprint.sources.readers.opening import RawOptions, open_path
 from tensorprint.sources.resolve import is_tensor
 
+_EAGER_PACKAGES = ("numpy", "ml_dtypes", "torch", "jaxlib")  # Their tensors hold their values.
+_DEFAULT_KEYWORDS = {"rule": None, "rtol": None, "atol": None, "equal_nan": False}
 
-def explain(call: FailedCall, test_id: str, dump_folder: Path | None) -> str:
-    sides, parts = (call.actual, call.expected), []
+
+def explain(
+    call: FailedCall, test_id: str, dump_folder: Path | None, print_options: Mapping[str, Any]
+) -> str:
+    """Return the report, unless the failure has one, and where both sides were saved, if asked."""
+    sides, paragraphs = (call.actual, call.expected), []
     if not call.has_report:
-        if not all(map(_is_inert, sides)):
+        if not all(map(_is_safe_to_read, sides)):
             return ""
-        sides = _as_compared(call)
-        comparison = compare(*sides, **call.compare_options)
+        sides = _broadcast_as_called(call)
+        comparison = compare(*sides, **call.keywords)
         if comparison.ok:  # It failed on something that we do not judge, such as the device.
             return ""
-        parts.append(comparison.format(color=False))
+        paragraphs.append(comparison.format(color=False, **print_options))
     if dump_folder is not None:
         try:
-            parts.append(_saved(dump_folder, test_id, sides, call.compare_options))
+            paragraphs.append(_save_and_describe(dump_folder, test_id, sides, call.keywords))
         except Exception as error:  # The report is worth having all the same.
-            parts.append(f"Not saved: {error}")
-    return "\n\n".join(parts)
+            paragraphs.append(f"Not saved: {error}")
+    return "\n\n".join(paragraphs)
 
 
-def _saved(folder: Path, test_id: str, sides: tuple[Any, Any], keywords: dict[str, Any]) -> str:
-    """Save both sides, and give the command that judges them as the test did."""
-    compare_options = CompareOptions.checked(
-        **{"rule": None, "rtol": None, "atol": None, "equal_nan": False, **keywords}
-    )
-    # A Python list has no dtype of its own, but its dump will.
-    if (tensor_pair := PairedTree.of(*sides, compare_options).tensor_pairs.get(None)) is not None:
+def _save_and_describe(
+    folder: Path, test_id: str, sides: tuple[Any, Any], keywords: dict[str, Any]
+) -> str:
+    """Save both sides, and return a note with the command that judges them as the test did."""
+    options = CompareOptions.checked(**(_DEFAULT_KEYWORDS | keywords))
+    tensor_pair = PairedTree.of(*sides, options).tensor_pairs.get(None)
+    if tensor_pair is not None:
+        # A Python list has no dtype, but its dump will. So fix the rule that was chosen for it,
+        # and check the dtypes only if the test did.
         sides = tensor_pair.actual, tensor_pair.expected
-        check_dtype = (
-            tensor_pair.dtypes_differ or tensor_pair.actual.dtype == tensor_pair.expected.dtype
-        )
-        compare_options = compare_options._replace(rule=tensor_pair.rule, check_dtype=check_dtype)
+        check_dtype = tensor_pair.dtypes_differ or sides[0].dtype == sides[1].dtype
+        options = options._replace(rule=tensor_pair.rule, check_dtype=check_dtype)
     paths = save_failure(folder, test_id, *sides)
-    dumped = [open_path(path, RawOptions()) for path in paths]
-    if (
-        PairedTree.of_paired(pair_files(dumped, paths, (), ()), compare_options)
-        .examined(diagnose=False)
-        .ok
-    ):
-        return (
-            f"Both sides are saved in {paths[0].parent}, but what differs is not in their tensors."
-        )
-    rule_flags = [] if compare_options.rule is None else compare_options.rule._flags()
-    command = shlex.join(
-        ["tensorprint", "diff", *map(str, paths), *(rule_flags or ()), *_flags(compare_options)]
-    )
-    caveat = (
-        f", by the default rule ({compare_options.rule!r} has no flags)"
-        if rule_flags is None
-        else ""
-    )
-    return f"Both sides are saved. To look again{caveat}:\n  {command}"
+    if _dumps_pass(paths, options):
+        folder = paths[0].parent
+        return f"Both sides are saved in {folder}, but what differs is not in their tensors."
+
+    rule_flags = [] if options.rule is None else options.rule._flags()
+    caveat = ""
+    if rule_flags is None:
+        rule_flags, caveat = [], f", by the default rule ({options.rule!r} has no flags)"
+    command = ["tensorprint", "diff", *map(str, paths), *rule_flags, *_list_other_flags(options)]
+    return f"Both sides are saved. To look again{caveat}:\n  {shlex.join(command)}"
 
 
-def _is_inert(value: object) -> bool:
-    """Whether reading it runs no code of the user's, as a lazy array or a container might."""
-    if type(value).__module__ in ("builtins", "collections") or isinstance(value, tuple):
-        if isinstance(value, dict | list | tuple) and not trees.is_literal(value):
-            return all(map(_is_inert, value.values() if isinstance(value, dict) else value))
-        return isinstance(value, str | None) or trees.is_literal(value)
-    return type(value).__module__.partition(".")[0] in (
-        "numpy",
-        "ml_dtypes",
-        "torch",
-        "jaxlib",
-    ) and (is_tensor(value) or isinstance(value, np.generic))
+def _dumps_pass(paths: Sequence[Path], options: CompareOptions) -> bool:
+    """Return whether `tensorprint diff` would find no difference between the two dumps."""
+    contents = [open_path(path, RawOptions()) for path in paths]
+    paired = PairedTree.of_paired(pair_files(contents, paths, (), ()), options)
+    return paired.examined(diagnose=False).ok
 
 
-def _as_compared(call: FailedCall) -> tuple[Any, Any]:
-    """The two sides as the function that failed saw them."""
-    sides = [call.actual, call.expected]
+def _list_other_flags(options: CompareOptions) -> list[str]:
+    """Return the flags of `tensorprint diff` for all options but the rule."""
+    flags = []
+    if options.equal_nan:
+        flags.append("--equal-nan")
+    if not options.check_dtype:
+        flags.append("--ignore-dtype")
+    if options.outliers:
+        flags.append(f"--outliers={options.outliers}")
+    return flags
+
+
+def _is_safe_to_read(value: object) -> bool:
+    """Return whether reading a value runs no code of the user's, as a lazy array's would."""
+    module = type(value).__module__
+    if module in ("builtins", "collections") or isinstance(value, tuple):
+        if isinstance(value, str | None) or trees.is_literal(value):
+            return True
+        if isinstance(value, dict):
+            return all(map(_is_safe_to_read, value.values()))
+        return isinstance(value, list | tuple) and all(map(_is_safe_to_read, value))
+    if module.partition(".")[0] not in _EAGER_PACKAGES:
+        return False
+    return is_tensor(value) or isinstance(value, np.generic)
+
+
+def _broadcast_as_called(call: FailedCall) -> tuple[Any, Any]:
+    """Return the two sides as the function that failed saw them: broadcast, and masked alike."""
     if call.broadcasts == "never":
-        return sides[0], sides[1]
+        return call.actual, call.expected
     torch = sys.modules.get("torch")
-    if torch and all(isinstance(side, torch.Tensor) for side in sides):
-        left, right = torch.broadcast_tensors(*sides)
-        return left, right
-    left, right = map(np.asanyarray, sides)
-    if left.shape != right.shape and (call.broadcasts == "always" or 0 in (left.ndim, right.ndim)):
-        shape = np.broadcast_shapes(left.shape, right.shape)
-        left, right = (
-            side if side.shape == shape else np.broadcast_to(side, shape) for side in (left, right)
-        )
-    if left.shape == right.shape and (np.ma.is_masked(left) or np.ma.is_masked(right)):
-        either = np.ma.getmaskarray(left) | np.ma.getmaskarray(right)  # NumPy passes over those.
-        left, right = (np.ma.MaskedArray(np.asarray(side), either) for side in (left, right))
-    return left, right
+    if torch and isinstance(call.actual, torch.Tensor) and isinstance(call.expected, torch.Tensor):
+        actual, expected = torch.broadcast_tensors(call.actual, call.expected)
+        return actual, expected
 
-
-def _flags(compare_options: CompareOptions) -> list[str]:
-    switches = {
-        "--equal-nan": compare_options.equal_nan,
-        "--ignore-dtype": not compare_options.check_dtype,
-        f"--outliers={compare_options.outliers}": compare_options.outliers,
-    }
-    return [flag for flag, is_on in switches.items() if is_on]
+    actual, expected = np.asanyarray(call.actual), np.asanyarray(call.expected)
+    if call.broadcasts == "always" or actual.ndim == 0 or expected.ndim == 0:
+        shape = np.broadcast_shapes(actual.shape, expected.shape)
+        if actual.shape != shape:
+            actual = np.broadcast_to(actual, shape)
+        if expected.shape != shape:
+            expected = np.broadcast_to(expected, shape)
+    if actual.shape == expected.shape and (np.ma.is_masked(actual) or np.ma.is_masked(expected)):
+        # NumPy's assertions skip an element that is masked on either side.
+        mask = np.ma.getmaskarray(actual) | np.ma.getmaskarray(expected)
+        actual = np.ma.MaskedArray(np.asarray(actual), mask)
+        expected = np.ma.MaskedArray(np.asarray(expected), mask)
+    return actual, expected

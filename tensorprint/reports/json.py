@@ -11,7 +11,7 @@ FORMAT_VERSION = 1
 
 
 def strict(value: Any) -> Any:
-    """`value` in JSON's types. JSON has no NaN or inf, so those become "nan", "inf" and "-inf"."""
+    """Return a value in JSON's types. NaN and the infinities become "nan", "inf" and "-inf"."""
     if isinstance(value, dict):
         return {key: strict(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -21,5 +21,7 @@ def strict(value: Any) -> Any:
     if isinstance(value, complex | np.complexfloating):
         return {"real": strict(value.real), "imag": strict(value.imag)}
     if isinstance(value, float | np.floating):
-        return float(value) if math.isfinite(value) and float(value) == value else str(value)
+        # A longdouble that no float64 holds keeps its digits as a string.
+        is_exact = math.isfinite(value) and float(value) == value
+        return float(value) if is_exact else str(value)
     return value if isinstance(value, int | str | None) else str(value)

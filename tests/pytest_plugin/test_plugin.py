@@ -25,6 +25,24 @@ def sections(result):
     }
 
 
+def test_reports_fit_the_terminal_and_are_long_with_vv(run, monkeypatch):
+    body = """
+import tensorprint as tp
+x = np.sin(np.arange(600.0)).reshape(20, 30)
+def test_theirs(): np.testing.assert_allclose(-x, x)
+def test_ours(): tp.assert_close(-x, x, msg="layer 3")
+"""
+    monkeypatch.setenv("COLUMNS", "60")
+    result = run(body, "--tb=short", "-rN")
+    result.assert_outcomes(failed=2)
+    theirs = sections(result)["test_theirs"].partition("\n___")[0]
+    ours = result.stdout.str().partition("MismatchError: layer 3\n")[2].partition("\n===")[0]
+    for report in (theirs, ours):
+        assert "Worst at" in report and "mean" not in report
+        assert max(map(len, report.splitlines())) <= 60
+    assert run(body, "-vv", "-rN").stdout.str().count("The first 3 of 599 mismatches") == 2
+
+
 def test_each_kind_of_call_gets_a_report_with_its_own_tolerances(run):
     result = run("""
 import unittest, numpy
