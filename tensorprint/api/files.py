@@ -1,4 +1,4 @@
-"""Writing a file that is either whole or absent."""
+"""Writing a file atomically, so that it is either complete or absent."""
 
 from __future__ import annotations
 
@@ -13,9 +13,10 @@ from tensorprint.errors import UnreadableFileError
 
 @contextmanager
 def written_whole(path: Path) -> Iterator[IO[bytes]]:
+    """Yield a temporary file that replaces `path` once the block has ended without an error."""
     draft = path.parent / f".tensorprint-{os.urandom(6).hex()}.part"
     try:
-        if path.exists() and not path.is_file():  # Replacing /dev/null would be no favour.
+        if path.exists() and not path.is_file():  # A device such as /dev/null must not be replaced.
             raise OSError(0, "it is not a regular file")
         try:
             with draft.open("xb") as file:

@@ -60,23 +60,27 @@ class LoadedTensor(Backed):
         return self.transpose()
 
     def transpose(self, *axes: Any) -> LoadedTensor:
-        """As NumPy's, and still lazy."""
-        given = _arguments("axes", axes) if axes and axes[0] is not None else range(self.ndim)[::-1]
-        order = [axis + self.ndim * (axis < 0) for axis in given]
+        """Permute the axes as `ndarray.transpose` does, without reading anything."""
+        given = (
+            _parse_integers("axes", axes)
+            if axes and axes[0] is not None
+            else range(self.ndim)[::-1]
+        )
+        order = [axis + self.ndim if axis < 0 else axis for axis in given]
         if sorted(order) != list(range(self.ndim)):
             raise BadValueError(f"axes {order} do not name each of the {self.ndim} axes once")
-        return self._viewed(Transposed(self._source, order))
+        return self._wrap_view(Transposed(self._source, order))
 
     def reshape(self, *shape: Any) -> LoadedTensor:
-        """As NumPy's in row-major order, and still lazy. One length may be -1."""
-        given = _arguments("shape", shape)
-        known = -math.prod(given)
+        """Reshape in row-major order, without reading anything. One length may be -1."""
+        given = _parse_integers("shape", shape)
+        known = -math.prod(given)  # With one -1, this is the product of the other lengths.
         lengths = [self.size // known if n == -1 and known > 0 else n for n in given]
         if math.prod(lengths) != self.size or min(lengths, default=0) < 0 or given.count(-1) > 1:
             raise BadValueError(f"shape {list(self.shape)} cannot be reshaped to {list(given)}")
-        return self._viewed(Reshaped(self._source, Layout(self.dtype, lengths).lengths))
+        return self._wrap_view(Reshaped(self._source, Layout(self.dtype, lengths).lengths))
 
-    def _viewed(self, view: Source) -> LoadedTensor:
+    def _wrap_view(self, view: Source) -> LoadedTensor:
         view.unread = self._source.unread
         return LoadedTensor(view, self._origin)
 
@@ -96,14 +100,15 @@ class LoadedTensor(Backed):
         return f"<{self._source.dtype_name}{text.shape_text(self._source)} {self._origin}>"
 
 
-def _arguments(name: str, given: tuple[Any, ...]) -> tuple[int, ...]:
+def _parse_integers(name: str, given: tuple[Any, ...]) -> tuple[int, ...]:
+    """Return integers that were passed either one by one or as a single sequence."""
     return integers(name, given[0] if len(given) == 1 and isinstance(given[0], Iterable) else given)
 
 
 class LoadedArchive(Mapping[str, LoadedTensor]):
-    """The tensors of a file, by name."""
+    """The tensors of a file or folder, as a read-only mapping from their names."""
 
-    _members: dict[str, Source] = {}  # noqa: RUF012 - On the class too, where trees look for it.
+    _members: dict[str, Source] = {}  # noqa: RUF012 - `trees` looks for this on the class.
 
     def __init__(self, path: Path, members: dict[str, Source]) -> None:
         self._path, self._members = path, members
@@ -167,10 +172,11 @@ def dequantize(
     dtype: object = None,
     block: int | Iterable[int] | None = None,
 ) -> LoadedTensor:
-    """Quantised values times their scales, as a lazy tensor.
+    """Return quantised values times their scales, as a lazy tensor.
 
-    `dtype` names what bare bytes are. `block` is what one scale covers, along the last axes, where
-    the shapes do not tell. Scales of uint8 are read as e8m0.
+    `dtype` names the type of values that are given as raw bytes. `block` is the shape that one
+    scale covers along the last axes, and is needed only if the shapes do not imply it. Scales of
+    uint8 are read as e8m0.
 
     >>> fp4 = dequantize(np.uint8([0x72] * 16), np.uint8([128]), dtype="float4_e2m1fn")
     >>> fp4, fp4[:4]
@@ -180,6 +186,6 @@ def dequantize(
         lasting_source(values).with_values("values"),
         lasting_source(scales).with_values("scales"),
         None if dtype is None else Bits.named(dtype),
-        None if block is None else _arguments("block", (block,)),
+        None if block is None else _parse_integers("block", (block,)),
     )
     return LoadedTensor(source, "dequantised")

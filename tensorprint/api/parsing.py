@@ -1,4 +1,4 @@
-"""`parse`."""
+"""`parse`, which reads a tensor from text."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from tensorprint.sources.text import parsing
 
 @untraced
 def parse(text: str | bytes, *, dtype: object = None) -> Array:
-    """The one tensor in a text: a printed array, an MLIR or XLA literal, or rows of numbers.
+    """Read the one tensor in a text: a printed array, an MLIR or XLA literal, or rows of numbers.
 
     Its dtype is the one that the text names, or `dtype`. With neither, it is the widest of its
     kind, and comparisons go by its values alone.
@@ -24,7 +24,7 @@ def parse(text: str | bytes, *, dtype: object = None) -> Array:
     True
     """
     if not isinstance(text, str | bytes):
-        advice = "; open a file with tp.load" * isinstance(text, os.PathLike)
+        advice = "; open a file with tp.load" if isinstance(text, os.PathLike) else ""
         raise BadTypeError(f"parse takes text, not {type(text).__name__}{advice}")
     named = None if dtype is None else dtypes.native_dtype(dtypes.parse_dtype(dtype))
     if isinstance(text, bytes):

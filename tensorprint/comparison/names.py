@@ -1,18 +1,18 @@
-"""Pairing the contents of two files: choosing and changing their names."""
+"""Pairing the contents of two files, after applying `--rename`, `--only` and `--ignore`."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Sequence
 
+from tensorprint import trees
 from tensorprint.comparison.pairing import TreeMatch, pair
 from tensorprint.errors import BadValueError, did_you_mean
 from tensorprint.formatting import text
 from tensorprint.sources.base import Source
 from tensorprint.sources.readers.files import Archive, Contents, Unopened
-from tensorprint.sources.readers.folders import lone, unwrapped
-from tensorprint.sources.readers.unread import IGNORED
-from tensorprint.trees import fits
+from tensorprint.sources.readers.folders import extract_only_tensor, is_unnamed_tensor
+from tensorprint.sources.readers.unread import IGNORED, MISSING
 
 
 def pair_files(
@@ -22,17 +22,18 @@ def pair_files(
     globs: Sequence[str],
     ignore: Sequence[str] = (),
 ) -> TreeMatch:
-    """A lone tensor pairs with any name."""
+    """Pair the tensors of two files by name. A tensor that has no name pairs with any one tensor.
+
+    The arguments are those of `chosen_members`.
+    """
     actual, expected = chosen_members(sides, labels, renames, globs, ignore)
     if isinstance(actual, Archive) and isinstance(expected, Archive):
         if not (actual or expected):
             raise BadValueError("neither side holds a tensor")
-        if all(unwrapped(each) is each for each in (actual, expected)) or {
-            len(actual),
-            len(expected),
-        } != {1}:
+        is_unnamed = is_unnamed_tensor(actual) or is_unnamed_tensor(expected)
+        if not (is_unnamed and len(actual) == len(expected) == 1):
             return pair(actual, expected)
-    return pair(_lone(labels[0], actual), _lone(labels[1], expected), ignore)
+    return pair(_only_tensor(actual, labels[0]), _only_tensor(expected, labels[1]), ignore)
 
 
 def chosen_members(
@@ -42,99 +43,116 @@ def chosen_members(
     globs: Sequence[str],
     ignore: Sequence[str] = (),
 ) -> list[Contents]:
+    """Return both sides with only the tensors that are to be compared, under their final names.
+
+    `sides` are actual and expected, and `labels` name them in errors. `renames` are rules of the
+    form `OLD=NEW` for actual. A name is kept if it matches one of `globs`, or there are none, and
+    matches none of `ignore`.
+    """
     actual, expected = sides
     if isinstance(actual, Archive) and isinstance(expected, Archive):
         if actual.shards and actual.shards == expected.shards and labels[0] != labels[1]:
             raise BadValueError(
                 f"{labels[0]} and {labels[1]} are shards of one model, and each opens all of it"
             )
-        # Two models pair whatever their files are called, unless the caller names the files.
-        prefixes = {
-            name.partition("/")[0] for s in (actual, expected) if s.sole_model for name in s
-        }
-        names_file = any(f"{prefix}/" in word for prefix in prefixes for word in (*renames, *globs))
-        if (
-            not actual.keys() & expected.keys()
-            and not names_file
-            and not any(rule.partition("=")[0] in prefixes for rule in renames)
+        # Two models pair whatever their files are called, unless the user names the files.
+        if actual.keys().isdisjoint(expected) and not _mentions_file(
+            (actual, expected), renames, globs
         ):
             actual, expected = actual.sole_model or actual, expected.sole_model or expected
     if isinstance(actual, Archive):
-        actual = actual.holding(_renamed(actual, renames))
-    archives = [side for side in (actual, expected) if isinstance(side, Archive)]
-    known = [name for side in archives for name in side]
-    chosen = [
-        _without(_selected(side, globs), ignore) if isinstance(side, Archive) else side
-        for side in (actual, expected)
-    ]
-    for member in (each for s in chosen if isinstance(s, Archive) for each in s.values()):
-        if isinstance(member, Unopened):
-            member.with_values()  # It says why that file does not open.
-    for glob in globs:  # A misspelt one must not pass by comparing less.
-        if not any(fits(name, glob) for name in known):
+        for rule in renames:
+            actual = _rename(actual, rule)
+    known: list[str] = []
+    chosen = []
+    for side in (actual, expected):
+        if isinstance(side, Archive):
+            known += side
+            side = _drop_ignored(_select(side, globs), ignore)
+            for source in side.values():
+                if isinstance(source, Unopened):
+                    source.with_values()  # This raises the error that the file gave.
+        chosen.append(side)
+    for glob in globs:  # A misspelt glob must not cause a pass by leaving tensors out.
+        if not any(trees.fits(name, glob) for name in known):
             raise BadValueError(f"no tensor fits --only {glob!r}{did_you_mean(glob, known)}")
     return chosen
 
 
-def _lone(label: object, contents: Contents) -> Source:
-    if isinstance(contents, Archive) and len(contents) != 1:
+def _mentions_file(
+    archives: Sequence[Archive], renames: Sequence[str], globs: Sequence[str]
+) -> bool:
+    """Return whether a rule or glob uses the file name that prefixes a folder's only model."""
+    prefixes = {name.partition("/")[0] for side in archives if side.sole_model for name in side}
+    if any(f"{prefix}/" in argument for prefix in prefixes for argument in (*renames, *globs)):
+        return True
+    return any(rule.partition("=")[0] in prefixes for rule in renames)
+
+
+def _only_tensor(contents: Contents, label: object) -> Source:
+    if not isinstance(contents, Archive):
+        return contents
+    if len(contents) != 1:
         raise BadValueError(
             f"{label} gives {text.counted(len(contents), 'tensor')} and the other side one;"
             " pick one with --only NAME"
         )
-    return lone(contents) if isinstance(contents, Archive) else contents
+    return extract_only_tensor(contents)
 
 
-def _renamed(named: dict[str, Source], rules: Sequence[str]) -> dict[str, Source]:
-    """Apply each `OLD=NEW` in turn: to a name's start, or with `*`s, to the whole name."""
-    for rule in rules:
-        old, equals, new = rule.partition("=")
-        if not equals or new.count("*") > old.count("*"):
-            raise BadValueError(
-                f"--rename {rule!r} is not OLD=NEW with at most as many * in NEW as in OLD"
-            )
-        if "*" not in old:
-            old, new = f"{old}*", f"{new}*"
-        pattern = re.compile("(.*)".join(map(re.escape, old.split("*"))), re.DOTALL)
-        if not any(map(pattern.fullmatch, named)):
-            raise BadValueError(
-                f"--rename {rule!r} fits no name in ACTUAL{did_you_mean(old.strip('*'), named)}"
-            )
-        result = {}
-        for name, source in named.items():
-            if match := pattern.fullmatch(name):
-                first, *rest = new.split("*")
-                name = first + "".join(
-                    part + piece for part, piece in zip(match.groups(), rest, strict=False)
-                )
-            if name in result:
-                raise BadValueError(f"--rename {rule!r} gives two tensors the name {name!r}")
-            result[name] = source
-        named = result
-    return named
+def _rename(archive: Archive, rule: str) -> Archive:
+    """Apply the rule `OLD=NEW` to the start of each name, or, if it has stars, to the whole name."""
+    old, equals, new = rule.partition("=")
+    if not equals or new.count("*") > old.count("*"):
+        raise BadValueError(
+            f"--rename {rule!r} is not OLD=NEW with at most as many * in NEW as in OLD"
+        )
+    if "*" not in old:
+        old, new = f"{old}*", f"{new}*"
+    pattern = re.compile("(.*)".join(map(re.escape, old.split("*"))), re.DOTALL)
+    if not any(map(pattern.fullmatch, archive)):
+        raise BadValueError(
+            f"--rename {rule!r} fits no name in ACTUAL{did_you_mean(old.strip('*'), archive)}"
+        )
+    before_stars, *after_stars = new.split("*")
+    renamed = {}
+    for name, source in archive.items():
+        if match := pattern.fullmatch(name):
+            filled = zip(match.groups(), after_stars, strict=False)
+            name = before_stars + "".join(matched + literal for matched, literal in filled)
+        if name in renamed:
+            raise BadValueError(f"--rename {rule!r} gives two tensors the name {name!r}")
+        renamed[name] = source
+    return archive.with_tensors(renamed)
 
 
-def _selected(members: Archive, globs: Sequence[str]) -> Archive:
-    """Those that fit any of the globs, or all if there are none."""
+def _select(archive: Archive, globs: Sequence[str]) -> Archive:
+    """Keep the tensors that match any of the globs, and the unread items that may hide a match."""
+    if not globs:
+        return archive.in_order()
+    literal_starts = [re.split(r"[*?[]", glob)[0] for glob in globs]
 
-    def may_hide_one(name: str) -> bool:
-        starts = (re.split(r"[*?[]", glob)[0] for glob in globs or "*")
-        return any(name.startswith(start) or start.startswith(name) for start in starts)
+    def may_hide_match(name: str) -> bool:
+        return any(name.startswith(start) or start.startswith(name) for start in literal_starts)
 
     def is_wanted(name: str) -> bool:
-        is_closed = isinstance(members[name], Unopened)
-        return may_hide_one(name) if is_closed else any(fits(name, glob) for glob in globs or "*")
+        if isinstance(archive[name], Unopened):
+            return may_hide_match(name)
+        return any(trees.fits(name, glob) for glob in globs)
 
-    chosen = members.holding({name: members[name] for name in filter(is_wanted, members)})
-    chosen.unread = {
-        name: why for name, why in members.unread.items() if may_hide_one(name) or why == "missing"
+    selected = archive.with_tensors({name: archive[name] for name in filter(is_wanted, archive)})
+    selected.unread = {
+        name: reason
+        for name, reason in archive.unread.items()
+        if may_hide_match(name) or reason == MISSING
     }
-    return chosen.in_order()
+    return selected.in_order()
 
 
-def _without(members: Archive, globs: Sequence[str]) -> Archive:
-    ignored = [n for n in (*members, *members.unread) if any(fits(n, glob) for glob in globs)]
-    account = dict.fromkeys(ignored, IGNORED)
-    kept = members.holding({name: members[name] for name in members if name not in account})
-    kept.unread = members.unread | account
+def _drop_ignored(archive: Archive, globs: Sequence[str]) -> Archive:
+    """Remove the tensors that match any of the globs, and record all that match as ignored."""
+    names = (*archive, *archive.unread)
+    ignored = {name: IGNORED for name in names if any(trees.fits(name, glob) for glob in globs)}
+    kept = archive.with_tensors({name: archive[name] for name in archive if name not in ignored})
+    kept.unread = archive.unread | ignored
     return kept

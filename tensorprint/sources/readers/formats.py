@@ -1,4 +1,4 @@
-"""Telling a file's format, and handing it to the reader of that."""
+"""Detecting a file's format, and calling that format's reader."""
 
 import importlib
 import re
@@ -9,6 +9,7 @@ from tensorprint.sources.readers import zarr
 from tensorprint.sources.readers.files import Contents, reading
 from tensorprint.sources.suffixes import READERS, STANDARD_INPUT, TEXT
 
+# The formats in which a model may be split over several files.
 SHARDED = (".safetensors", ".pt", ".pth", ".ckpt", ".gguf")
 _HDF5 = b"\x89HDF\r\n\x1a\n"
 _SIGNATURES = {
@@ -16,23 +17,24 @@ _SIGNATURES = {
     b"\x80\x02\x8a\x0a\x6c\xfc\x9c\x46": ".pt",
 }  # fmt: skip
 _LFS_POINTER = b"version https://git-lfs"
-_GLANCE = 4096  # bytes that tell text from binary data
+_SAMPLE_BYTES = 4096  # the start of a file from which text is told from binary data
 _CONTROL = re.compile(rb"[\0-\x08\x0e-\x1a\x1c-\x1f\x7f]")
-_PARTED_NUMBER = re.compile(rb"(?i)(?:\d\.?|inf|nan|true|false)[\s,;\]})>]")
+_DELIMITED_NUMBER = re.compile(rb"(?i)(?:\d\.?|inf|nan|true|false)[\s,;\]})>]")
 _HIGH_BYTES = bytes(range(128, 256))
-# Of its bytes, text has a few above ASCII in a title, and floats have a quarter or more.
-_MOST_HIGH = 0.2
+# Text has a few bytes above ASCII, in a title. In binary floats, a quarter or more are.
+_MAX_HIGH_SHARE = 0.2
 
 
 def format_of(path: Path) -> str | None:
-    """The usual suffix of a path's format, by what it holds or else by its name."""
-    return signed_format(path) or (
-        path.suffix.lower() if path.suffix.lower() in READERS and path.is_file() else None
-    )
+    """Return the usual suffix of a file's format, going by its contents or else by its name."""
+    if suffix := detect_by_signature(path):
+        return suffix
+    suffix = path.suffix.lower()
+    return suffix if suffix in READERS and path.is_file() else None
 
 
-def signed_format(path: Path) -> str | None:
-    """The format that a file itself says that it has."""
+def detect_by_signature(path: Path) -> str | None:
+    """Return the usual suffix of the format that a file's own signature shows, if any."""
     if str(path) == STANDARD_INPUT:
         return None
     with reading(path):
@@ -49,10 +51,11 @@ def signed_format(path: Path) -> str | None:
                 raise BadFileError(f"{path} is a Git LFS pointer, not the data; run 'git lfs pull'")
             for magic, suffix in _SIGNATURES.items():
                 if start.startswith(magic):
-                    return _zipped_format(path) if suffix == ".npz" else suffix
+                    return _detect_zip_format(path) if suffix == ".npz" else suffix
+            # safetensors has no signature, but starts with a length and then a JSON object.
             if start[8:10] == b'{"' and int.from_bytes(start[:8], "little") < size:
                 return ".safetensors"
-            for power in range(9, size.bit_length()):  # HDF5 may follow a block of the user's.
+            for power in range(9, size.bit_length()):  # HDF5 may start after a user block.
                 file.seek(2**power)
                 if file.read(len(_HDF5)) == _HDF5:
                     return ".h5"
@@ -60,27 +63,28 @@ def signed_format(path: Path) -> str | None:
 
 
 def is_named_as_text(path: Path) -> bool:
-    """A JSON object is not: it may be an index of shards."""
+    """Return whether a path's name marks it as text. A JSON object may index shards instead."""
     if path.suffix.lower() == ".json":
-        return not _start(path).lstrip().startswith(b"{")
+        return not _read_start(path).lstrip().startswith(b"{")
     return str(path) == STANDARD_INPUT or path.suffix.lower() in TEXT
 
 
 def looks_like_text(path: Path) -> bool:
-    """Whether it starts as lines of text with numbers would, and as binary floats hardly can."""
-    start = _start(path).removeprefix(b"\xef\xbb\xbf")
+    """Return whether a file starts like lines of text with numbers, and unlike binary floats."""
+    start = _read_start(path).removeprefix(b"\xef\xbb\xbf")
     high = len(start) - len(start.translate(None, _HIGH_BYTES))
-    if _CONTROL.search(start) or high > _MOST_HIGH * len(start):
+    if _CONTROL.search(start) or high > _MAX_HIGH_SHARE * len(start):
         return False
-    return b"\n" in start or _PARTED_NUMBER.search(start) is not None
+    return b"\n" in start or _DELIMITED_NUMBER.search(start) is not None
 
 
-def _start(path: Path) -> bytes:
+def _read_start(path: Path) -> bytes:
     with reading(path), path.open("rb") as file:
-        return file.read(_GLANCE)
+        return file.read(_SAMPLE_BYTES)
 
 
-def _zipped_format(path: Path) -> str:
+def _detect_zip_format(path: Path) -> str:
+    """Return whether a zip file is a torch checkpoint, a zarr store or an .npz, as a suffix."""
     import zipfile
 
     if not zipfile.is_zipfile(path):
@@ -102,6 +106,7 @@ def _zipped_format(path: Path) -> str:
 
 
 def read_as(path: Path, suffix: str) -> Contents:
+    """Open a file with the reader of the format `suffix`."""
     module, function = READERS[suffix].split(".")
     reader = getattr(importlib.import_module(f"{__package__}.{module}"), function)
     with reading(path, f"read as {suffix}"):

@@ -1,4 +1,4 @@
-"""The data inside objects that a torch file names, found without importing or running anything."""
+"""Finding the data inside pickled objects in a torch file, without importing or running anything."""
 
 from __future__ import annotations
 
@@ -13,16 +13,16 @@ from tensorprint.dtypes import DType
 from tensorprint.sources.resolve import is_tensor
 
 
-class Inert:
-    """Stands in for a class or function that a file names."""
+class Placeholder:
+    """A harmless stand-in for a class or function that a pickle names. It records what it is given."""
 
     arguments: Any = None
     state: Any = None
 
-    def __new__(cls, *arguments: object) -> Inert:
-        made = super().__new__(cls)
-        made.arguments = arguments
-        return made
+    def __new__(cls, *arguments: object) -> Placeholder:
+        instance = super().__new__(cls)
+        instance.arguments = arguments
+        return instance
 
     def __setstate__(self, state: object) -> None:
         self.state = state
@@ -31,46 +31,53 @@ class Inert:
         return f"<{type(self).__name__}>"
 
 
-def data_in(foreign: Inert, name: str, inside: set[int]) -> tuple[dict[str, Any], bool]:
-    """Its tensors and lists of numbers by path, and whether all the rest is plain settings."""
-    if type(foreign).__name__.startswith("numpy.") and (array := _as_array(foreign)) is not None:
+def extract_data(
+    placeholder: Placeholder, name: str, visited: set[int]
+) -> tuple[dict[str, Any], bool]:
+    """Return the tensors and lists of numbers inside a pickled object, by paths that start `name`.
+
+    Also return whether all the rest of it is plain settings, and so cannot hide data. `visited` has
+    the ids of the objects seen so far, since objects may refer to each other.
+    """
+    class_name = type(placeholder).__name__
+    if class_name.startswith("numpy.") and (array := _rebuild_array(placeholder)) is not None:
         return {name: array}, True
-    inside.add(id(foreign))
-    state: dict[Any, Any] = (
-        foreign.state if isinstance(foreign.state, dict) else {"state": foreign.state}
-    )
-    parts = {**dict(enumerate(foreign.arguments or ())), **state}
-    found: dict[str, Any] = {}
-    is_plain = not type(foreign).__name__.endswith("._reconstruct")  # an array of objects
+    visited.add(id(placeholder))
+    state: Any = placeholder.state
+    attributes = state if isinstance(state, dict) else {"state": state}
+    parts = {**dict(enumerate(placeholder.arguments or ())), **attributes}
+    data: dict[str, Any] = {}
+    is_plain = not class_name.endswith("._reconstruct")  # That is a NumPy array of objects.
     for key, leaf in trees.leaves(parts, is_tensor).items():
-        path = name + "." * (not key.startswith("[")) + key
+        path = name + key if key.startswith("[") else f"{name}.{key}"
         if is_tensor(leaf) or (isinstance(leaf, list | tuple) and leaf):
-            found[path] = leaf
-        elif isinstance(leaf, Inert) and id(leaf) not in inside:
-            more, is_rest_plain = data_in(leaf, path, inside)
-            found |= more
-            is_plain &= is_rest_plain
+            data[path] = leaf
+        elif isinstance(leaf, Placeholder) and id(leaf) not in visited:
+            inner_data, is_inner_plain = extract_data(leaf, path, visited)
+            data |= inner_data
+            is_plain &= is_inner_plain
         elif isinstance(leaf, bytes | bytearray):
             is_plain = False
-    return found, is_plain
+    return data, is_plain
 
 
-def _as_array(foreign: Inert) -> Any:
-    """A NumPy array or scalar, from the bytes that NumPy pickles it as; None if it is anything else."""
-    kind = type(foreign).__name__.rpartition(".")[2]
+def _rebuild_array(placeholder: Placeholder) -> Any:
+    """Rebuild a pickled NumPy array or scalar from its bytes. Return None for anything else."""
+    kind = type(placeholder).__name__.rpartition(".")[2]
     with suppress(TypeError, ValueError, AttributeError, IndexError):
         if kind == "scalar":
-            dtype, data = foreign.arguments
-            return np.frombuffer(data, _as_dtype(dtype)).reshape(())
+            dtype, data = placeholder.arguments
+            return np.frombuffer(data, _rebuild_dtype(dtype)).reshape(())
         if kind == "_reconstruct":
-            _version, shape, dtype, is_fortran, data = foreign.state
-            values = np.frombuffer(data, _as_dtype(dtype), math.prod(shape))
+            _version, shape, dtype, is_fortran, data = placeholder.state
+            values = np.frombuffer(data, _rebuild_dtype(dtype), math.prod(shape))
             return values.reshape(shape, order="F" if is_fortran else "C")
     return None
 
 
-def _as_dtype(foreign: Inert) -> DType:
-    code, byte_order = foreign.arguments[0], foreign.state[1]
+def _rebuild_dtype(placeholder: Placeholder) -> DType:
+    """Rebuild a pickled NumPy dtype, or raise `TypeError` unless it is a number or string type."""
+    code, byte_order = placeholder.arguments[0], placeholder.state[1]
     if isinstance(code, type):  # such as ml_dtypes.bfloat16
         return dtypes.parse_dtype(code.__name__.rpartition(".")[2])
     dtype: DType = np.dtype(str(code))

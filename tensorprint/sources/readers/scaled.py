@@ -1,5 +1,8 @@
-"""Joining a checkpoint's quantised weights to their scales, where names, types and shapes all fit
-a known layout. Any other codes that have something like a scale beside them are refused."""
+"""Joining a checkpoint's quantised weights to their scales.
+
+A weight is joined only if its names, dtypes and shapes all fit a known layout. Any other quantised
+tensor that has something like a scale beside it is refused.
+"""
 
 from __future__ import annotations
 
@@ -21,11 +24,14 @@ from tensorprint.sources.views import Retyped
 
 
 class _Convention(NamedTuple):
-    """The endings of names. The scales multiply, "inv" or not."""
+    """The suffixes that one tool gives the names of a weight's values and scales.
+
+    The first scales always multiply, even if their name says "inv".
+    """
 
     values: str
     scales: str
-    second: str | None = None  # a scale for the whole tensor
+    second: str | None = None  # a second scale, for the whole tensor
     second_divides: bool = False
 
 
@@ -41,37 +47,44 @@ _COMFY_MARK = "comfy_quant"
 _SCALE_FOLDERS = ("scale", "scales")
 # These two are matched against the last part of a name.
 _SCALE_LIKE = re.compile(rf"scal[ei]|a(bs)?max|zero|g_idx|(^|_)(scb|sf|zp)$|{_COMFY_MARK}", re.I)
-_OF_ACTIVATIONS = re.compile(
+_ACTIVATION_SCALE = re.compile(
     r"(^|_)(input|output|act|activation)(_|$)|^(q|k|v|kv|prob)_(scale|zero_point)$"
 )
 
 
 class _Join(NamedTuple):
-    name: str  # of the result
+    """The scales that belong to one tensor of quantised values."""
+
+    name: str  # the name of the dequantised weight
     scales: list[str]
     convention: _Convention
 
 
-def joined(members: Archive, label: object) -> dict[str, Source]:
-    """Each weight takes the place of its values, and its scales go."""
-    joins = {name: join for name in members if (join := _join(name, members))}
+def join_scales(archive: Archive, label: object) -> dict[str, Source]:
+    """Return an archive's tensors, with each dequantised weight in place of its values and scales."""
+    joins = {name: join for name in archive if (join := _find_join(name, archive))}
     used = {scale for join in joins.values() for scale in join.scales}
-    spare = _Spare(members.keys() - used, members.keys() | {each.name for each in joins.values()})
-    found: dict[str, Source] = {}
-    for name, source in members.items():
-        join = joins.get(name)
+    all_names = archive.keys() | {join.name for join in joins.values()}
+    unused_scales = _UnusedScales(archive.keys() - used, all_names)
+    tensors: dict[str, Source] = {}
+    for name, source in archive.items():
         if name in used:
             continue
-        stem = name if join is None else join.name
-        if stem != name and stem in members:
-            raise BadFileError(f"{label} holds both {name!r} and {stem!r}, so one would be hidden")
-        beside = spare.beside(stem, is_joined=join is not None)
-        unused = next((each for each in beside if not (join and each.endswith(_COMFY_MARK))), None)
+        join = joins.get(name)
+        new_name = name if join is None else join.name
+        if new_name != name and new_name in archive:
+            raise BadFileError(
+                f"{label} holds both {name!r} and {new_name!r}, so one would be hidden"
+            )
+        nearby = unused_scales.find_near(new_name, is_joined=join is not None)
+        unused = next(
+            (scale for scale in nearby if not (join and scale.endswith(_COMFY_MARK))), None
+        )
         try:
-            if unused is not None and (join or _are_codes(name, source, members)):
+            if unused is not None and (join or _is_quantised(name, source, archive)):
                 raise BadValueError(f"these codes have {unused!r} beside them, in no known layout")
             if join is not None:
-                source = _weight(members, name, join)
+                source = _dequantize_weight(archive, name, join)
         except TensorPrintError as error:
             scale = join.scales[0] if join else unused
             advice = (
@@ -79,111 +92,127 @@ def joined(members: Archive, label: object) -> dict[str, Source]:
                 f" call tp.dequantize(file[{name!r}], file[{scale!r}], dtype=..., block=...)"
             )
             source = Refused(None, "quantised", f"{label}, {name!r}", f"{error}; {advice}")
-        found[stem] = source
-    return found
+        tensors[new_name] = source
+    return tensors
 
 
-def _join(name: str, members: Mapping[str, Source]) -> _Join | None:
-    is_gguf = members[name].storage == "NVFP4"
+def _find_join(name: str, tensors: Mapping[str, Source]) -> _Join | None:
+    """Return the scales of the tensor `name`, by the first naming convention that fits."""
+    is_gguf = tensors[name].storage == "NVFP4"
+    # A float32 `layer` beside a `layer_scale` is two ordinary parameters.
+    if not is_gguf and tensors[name].dtype.itemsize != 1:
+        return None
     for convention in (_LLAMA_CPP,) if is_gguf else _CONVENTIONS:
         stem = name.removesuffix(convention.values)
-        is_named = name.endswith(convention.values) and stem + convention.scales in members
-        # A float32 `layer` beside a `layer_scale` is two ordinary parameters.
-        if is_named and (is_gguf or members[name].dtype.itemsize == 1):
-            endings = filter(None, (convention.scales, convention.second))
-            scales = [stem + ending for ending in endings if stem + ending in members]
+        if name.endswith(convention.values) and stem + convention.scales in tensors:
+            suffixes = filter(None, (convention.scales, convention.second))
+            scales = [stem + suffix for suffix in suffixes if stem + suffix in tensors]
             return _Join(name if is_gguf else stem, scales, convention)
     return None
 
 
-def _split(name: str) -> tuple[str, str]:
-    """Its module, and its last part."""
+def _split_name(name: str) -> tuple[str, str]:
+    """Split a name into its module, with the separator, and its last component."""
     start = max(name.rfind("."), name.rfind("/")) + 1
     return name[:start], name[start:]
 
 
-class _Spare:
-    """The members that look like scales, and that no join has used."""
+class _UnusedScales:
+    """An index of the tensors that are named like scales, and that no join has used."""
 
-    def __init__(self, names: Iterable[str], owners: Container[str]) -> None:
-        self._by_owner: dict[str, list[str]] = defaultdict(list)
-        self._by_module: dict[str, list[str]] = defaultdict(list)
-        self._by_rest: dict[str, str] = {}  # as `scales.w` is to `codes.w`
-        for name in sorted(names):
-            self._by_rest |= {rest: name for part, rest in _parts(name) if part in _SCALE_FOLDERS}
-            if _is_scale_like(name):
-                starts = (name[: end.start()] for end in re.finditer(r"[._/]", name))
-                owner = [each for each in starts if each in owners and not _is_scale_like(each)]
-                (self._by_owner[owner[-1]] if owner else self._by_module[_split(name)[0]]).append(
-                    name
-                )
+    def __init__(self, unused: Iterable[str], all_names: Container[str]) -> None:
+        self._by_owner: dict[str, list[str]] = defaultdict(list)  # "w" -> ["w.absmax"]
+        self._by_module: dict[str, list[str]] = defaultdict(list)  # "fc." -> ["fc.scales"]
+        self._by_remainder: dict[str, str] = {}  # ".w" -> "scales.w", which "codes.w" also gives
+        for name in sorted(unused):
+            for component, remainder in _drop_each_component(name):
+                if component in _SCALE_FOLDERS:
+                    self._by_remainder[remainder] = name
+            if not _is_scale_like(name):
+                continue
+            prefixes = (name[: separator.start()] for separator in re.finditer(r"[._/]", name))
+            owners = [
+                owner for owner in prefixes if owner in all_names and not _is_scale_like(owner)
+            ]
+            if owners:
+                self._by_owner[owners[-1]].append(name)
+            else:
+                self._by_module[_split_name(name)[0]].append(name)
 
-    def beside(self, name: str, *, is_joined: bool) -> Iterator[str]:
-        """Those that are named after no tensor may belong to any in their module."""
-        module, last = _split(name)
+    def find_near(self, name: str, *, is_joined: bool) -> Iterator[str]:
+        """Yield the unused scales that may belong to the tensor `name`.
+
+        A scale that is named after no tensor may belong to any tensor in its module.
+        """
+        module, last = _split_name(name)
         yield from self._by_owner.get(name, ())
-        if last == "weight":  # A layer also keeps the scales of what passes through it.
-            in_module = self._by_module.get(module, ())
-            yield from (each for each in in_module if not _OF_ACTIVATIONS.search(_split(each)[1]))
-        elif not is_joined:
-            yield from self._by_module.get(module, ())
-        for part, rest in _parts(name):
-            if part not in _SCALE_FOLDERS and rest in self._by_rest:
-                yield self._by_rest[rest]
+        for scale in self._by_module.get(module, ()):
+            if last == "weight":
+                # A layer also keeps scales for its activations, which do not affect its weight.
+                if not _ACTIVATION_SCALE.search(_split_name(scale)[1]):
+                    yield scale
+            elif not is_joined:
+                yield scale
+        for component, remainder in _drop_each_component(name):
+            if component not in _SCALE_FOLDERS and remainder in self._by_remainder:
+                yield self._by_remainder[remainder]
 
 
-def _parts(name: str) -> Iterator[tuple[str, str]]:
-    """Each part but the last, and the name without it."""
-    for part in re.finditer(r"[^./]+(?=[./])", name):
-        yield part[0], name[: part.start()] + name[part.end() :]
+def _drop_each_component(name: str) -> Iterator[tuple[str, str]]:
+    """Yield each component of a name except the last, with the name that is left without it."""
+    for component in re.finditer(r"[^./]+(?=[./])", name):
+        yield component[0], name[: component.start()] + name[component.end() :]
 
 
 def _is_scale_like(name: str) -> bool:
-    return bool(_SCALE_LIKE.search(_split(name)[1]))
+    return bool(_SCALE_LIKE.search(_split_name(name)[1]))
 
 
-def _are_codes(name: str, source: Source, members: Container[str]) -> bool:
+def _is_quantised(name: str, source: Source, names: Container[str]) -> bool:
+    """Return whether a tensor may hold quantised values, which mean nothing without their scales."""
     if _is_scale_like(name) or source.dtype == np.bool_:
         return False
     # Wider integers may be packed codes, but also counters, shapes and indices.
     is_packed = source.dtype.kind in "iu" and source.dtype.itemsize <= 4 and len(source.shape) > 1
-    is_disguised = f"{name}.absmax" in members  # bitsandbytes stores its bytes as any type.
-    return source.dtype.itemsize == 1 or is_packed or is_disguised or source.rounding is not None
+    is_bitsandbytes = f"{name}.absmax" in names  # That library stores its bytes as any dtype.
+    return source.dtype.itemsize == 1 or is_packed or is_bitsandbytes or source.rounding is not None
 
 
-def _weight(members: Archive, name: str, join: _Join) -> Source:
-    values, first, *second = (members[each].with_values() for each in (name, *join.scales))
-    is_comfy = _split(name)[0] + _COMFY_MARK in members or COMFY_METADATA in members.unread
+def _dequantize_weight(archive: Archive, name: str, join: _Join) -> Source:
+    """Multiply the values `name` by their scales, or raise an error if their layout is in doubt."""
+    values, scales, *second_scales = (archive[key].with_values() for key in (name, *join.scales))
+    is_comfy = _split_name(name)[0] + _COMFY_MARK in archive or COMFY_METADATA in archive.unread
     is_integer = dtypes.info(values.dtype).kind == "int"
-    # One scale for floats leaves a writer no choice of layout.
-    if is_comfy and (is_integer or first.size > 1):
+    # Floats with a single scale are safe, since they leave a writer no choice of layout.
+    if is_comfy and (is_integer or scales.size > 1):
         raise BadValueError(
             "it is in ComfyUI's layout, which may swap nibbles, tile scales and rotate values"
         )
-    if join.convention is _LLAMA_CPP:  # One for the tensor, or for each expert.
-        return dequantized(values, first, None, values.shape[1:] if first.size > 1 else None)
-    if values.dtype.kind in "iu" and (
-        values.dtype == np.uint8 or first.dtype.itemsize == 1 or join.convention.values
-    ):
-        weight = _fp4(values, first, has_second=bool(second))
-    elif first.dtype != np.uint8 and dtypes.info(first.dtype).kind != "float":
-        raise BadValueError(f"its scales are {first.dtype_name}, which may be the bits of any type")
+    if join.convention is _LLAMA_CPP:  # There is one scale for the tensor, or one for each expert.
+        return dequantized(values, scales, None, values.shape[1:] if scales.size > 1 else None)
+    may_be_fp4 = values.dtype == np.uint8 or scales.dtype.itemsize == 1 or join.convention.values
+    if values.dtype.kind in "iu" and may_be_fp4:
+        weight = _dequantize_fp4(values, scales, has_second=bool(second_scales))
+    elif scales.dtype != np.uint8 and dtypes.info(scales.dtype).kind != "float":
+        raise BadValueError(
+            f"its scales are {scales.dtype_name}, which may be the bits of any type"
+        )
     else:
-        # A torch weight has a scale for each row, even where it is square. A kernel may not.
-        by_row = len(values.shape) == 2 and first.shape == values.shape[:1]
-        by_row = by_row and _split(join.name)[1] == "weight"
-        weight = dequantized(values, first, None, values.shape[1:] if by_row else None)
-    for scale in second:
+        # torch's `weight` has a scale for each row, even if it is square. Flax's `kernel` may not.
+        fits_rows = len(values.shape) == 2 and scales.shape == values.shape[:1]
+        is_by_row = fits_rows and _split_name(join.name)[1] == "weight"
+        weight = dequantized(values, scales, None, values.shape[1:] if is_by_row else None)
+    for scale in second_scales:
         weight = dequantized(weight, scale, None, None, divide=join.convention.second_divides)
     return weight
 
 
-def _fp4(pairs: Source, scales: Source, *, has_second: bool) -> Source:
-    """Bytes are taken for fp4 only with the scales of MXFP4 or NVFP4, in that format's block."""
+def _dequantize_fp4(packed: Source, scales: Source, *, has_second: bool) -> Source:
+    """Dequantise bytes as pairs of fp4 values, if the scales fit MXFP4 or NVFP4 in type and count."""
     if scales.dtype == np.uint8:
         name = "float8_e4m3fn" if has_second else "float8_e8m0fnu"
         scales = Retyped(scales, dtypes.parse_dtype(name))
     block = STANDARD_BLOCKS.get(scales.dtype_name)
-    if block is None or scales.size * block != 2 * pairs.size:
+    if block is None or scales.size * block != 2 * packed.size:
         raise BadValueError("the file does not tell what its bytes are")
-    return dequantized(pairs, scales, Bits.named("float4_e2m1fn_x2"), (block,))
+    return dequantized(packed, scales, Bits.named("float4_e2m1fn_x2"), (block,))

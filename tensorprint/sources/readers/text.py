@@ -1,4 +1,4 @@
-"""A file of text, or standard input."""
+"""Reading a tensor from a text file, or from standard input."""
 
 from __future__ import annotations
 
@@ -17,7 +17,11 @@ from tensorprint.sources.text import parsing, words
 def read(
     path: Path, dtype: DType | None = None, shape: list[int] | None = None, *, strict: bool = True
 ) -> Source:
-    """`shape` folds rows of numbers. Unless `strict`, it and `dtype` apply only where they can."""
+    """Parse the one tensor in a text file. Plain rows of numbers are reshaped to `shape`.
+
+    With `strict`, a `dtype` or `shape` that contradicts the text is an error. Otherwise it is
+    ignored.
+    """
     is_piped = str(path) == STANDARD_INPUT
     label = "standard input" if is_piped else path
     try:
@@ -29,13 +33,13 @@ def read(
                 parsing.check_size(path.stat().st_size)
                 data = path.read_bytes()
         array, states_shape = parsing.parsed(parsing.decoded(data), dtype, insist=strict)
+    except words.ParseError as error:
+        raise BadFileError(f"{label}, {error}") from None
     except BadValueError as error:
-        raise BadFileError(
-            f"{label}{',' if str(error).startswith('line') else ':'} {error}"
-        ) from None
+        raise BadFileError(f"{label}: {error}") from None
     if shape is None:
         return ArraySource(array)
-    known = -math.prod(shape)
+    known = -math.prod(shape)  # With one -1 in the shape, this is the product of the other lengths.
     lengths = tuple(array.size // known if n == -1 and known > 0 else n for n in shape)
     fits = math.prod(lengths) == array.size and min(lengths, default=0) >= 0
     if fits and not states_shape:

@@ -42,8 +42,19 @@ class Found(NamedTuple):
     dtype: DType | None = None  # if the text names one
 
 
+class ParseError(BadValueError):
+    """A text cannot be read as a tensor, because of something on a certain line."""
+
+    def __init__(self, line: int, cause: str) -> None:
+        super().__init__(line, cause)
+
+    def __str__(self) -> str:
+        line, cause = self.args
+        return f"line {line}: {cause}"
+
+
 def refusal(line: int, cause: str) -> BadValueError:
-    return BadValueError(f"line {line}: {cause}")
+    return ParseError(line, cause)
 
 
 def elided(line: int) -> BadValueError:
