@@ -45,7 +45,7 @@ def read(path: Path) -> Contents:
     for group in groups:  # The list grows as subgroups are found.
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # zarr warns of other files, which are listed below.
-            nodes = dict(sorted(group.archive()))
+            nodes = dict(sorted(group.members()))
         for node in nodes.values():
             if isinstance(node, zarr.Array):
                 archive[node.path] = _open_array(node, path, f"{path}, array {node.path!r}")

@@ -121,7 +121,7 @@ def test_shards(tmp_path):
 @pytest.mark.parametrize(("is_zip", "large"), [(True, False), (True, True), (False, False)])
 def test_torch_files(tmp_path, is_zip, large, monkeypatch):
     if large:
-        monkeypatch.setattr("tensorprint.sources.readers.torch._LARGE", 0)
+        monkeypatch.setattr("tensorprint.sources.readers.torch._MIN_LAZY_SIZE", 0)
     weight = torch.tensor(NUMBERS).bfloat16()
     saved = {"first": torch.ones(3), "model": {"w": weight, "view": weight[2:, 1:].T}, "epoch": 3}
     torch.save(saved, tmp_path / "model.bin", _use_new_zipfile_serialization=is_zip)
@@ -286,7 +286,7 @@ def test_a_checkpoint_zipped_again(large, tmp_path, monkeypatch):
                 new.writestr(name, old.read(name)[: cut if name.endswith("data/0") else None])
         return tp.load(tmp_path / "y.pt")
 
-    monkeypatch.setattr("tensorprint.sources.readers.torch._LARGE", large)
+    monkeypatch.setattr("tensorprint.sources.readers.torch._MIN_LAZY_SIZE", large)
     torch.save(
         {"w": torch.ones(1000), "b": torch.arange(9), "depths": [[1], [1, 2]]}, tmp_path / "x.pt"
     )
@@ -299,7 +299,7 @@ def test_a_checkpoint_zipped_again(large, tmp_path, monkeypatch):
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_a_large_quantized_checkpoint(tmp_path, monkeypatch):
-    monkeypatch.setattr("tensorprint.sources.readers.torch._LARGE", 0)
+    monkeypatch.setattr("tensorprint.sources.readers.torch._MIN_LAZY_SIZE", 0)
     torch.save(
         {"q": torch.quantize_per_tensor(torch.ones(2), 0.5, 0, torch.qint8)}, tmp_path / "q.pt"
     )
