@@ -10,8 +10,8 @@ from tensorprint.api.calls import destination, untraced, write
 from tensorprint.api.paired_tree import PairedTree
 from tensorprint.api.results import Comparison, MismatchError
 from tensorprint.api.tensor_pairs import pair_tensors
-from tensorprint.comparison.fast.screen import arrays_surely_pass
 from tensorprint.comparison.listing import mismatching_values
+from tensorprint.comparison.measure import proves_arrays_close
 from tensorprint.comparison.options import CompareOptions, TensorPair
 from tensorprint.comparison.rules import Rule, Tolerance
 from tensorprint.config import TensorPrintConfig, resolve
@@ -48,7 +48,7 @@ def compare(
     >>> result.ok, result.mismatches, result.max_abs_error
     (False, 1, 248)
     """
-    compare_options = CompareOptions.checked(
+    compare_options = CompareOptions.from_arguments(
         rule, rtol, atol, equal_nan, check_dtype, outliers, broadcast
     )
     if pair_by not in ("name", "value"):
@@ -83,11 +83,11 @@ def assert_close(
     >>> assert_close(np.float32([0.1 + 0.2]), [0.3])
     """
     __tracebackhide__ = True
-    compare_options = CompareOptions.checked(
+    compare_options = CompareOptions.from_arguments(
         rule, rtol, atol, equal_nan, check_dtype, outliers, broadcast
     )
     config = resolve(config, {})
-    if arrays_surely_pass(actual, expected, compare_options):
+    if proves_arrays_close(actual, expected, compare_options):
         return
     prepared = PairedTree.of(actual, expected, compare_options, _globs(ignore))
     if not prepared.surely_passes():
@@ -143,7 +143,7 @@ def print_mismatches(
     0.000000001, 0.000000000
     """
     tensor_pair = pair_tensors(
-        actual, expected, CompareOptions.checked(rule, rtol, atol, equal_nan)
+        actual, expected, CompareOptions.from_arguments(rule, rtol, atol, equal_nan)
     )
     write(destination(file), mismatch_rows(tensor_pair, limit))
 
@@ -161,7 +161,7 @@ def format_mismatches(
 ) -> str:
     """What `print_mismatches` writes, without the last newline."""
     tensor_pair = pair_tensors(
-        actual, expected, CompareOptions.checked(rule, rtol, atol, equal_nan)
+        actual, expected, CompareOptions.from_arguments(rule, rtol, atol, equal_nan)
     )
     return "".join(mismatch_rows(tensor_pair, limit))
 

@@ -10,7 +10,7 @@ from tensorprint.api.calls import untraced
 from tensorprint.api.pictures import PictureMode, add_pictures
 from tensorprint.api.tensor_pairs import pair_tensors
 from tensorprint.comparison.examine import examine
-from tensorprint.comparison.fast.screen import surely_passes
+from tensorprint.comparison.measure import proves_close
 from tensorprint.comparison.options import CompareOptions, TensorPair
 from tensorprint.comparison.pairing import TreeMatch, pair
 from tensorprint.comparison.result import TensorResult
@@ -100,7 +100,7 @@ class PairedTree(NamedTuple):
         if self.only_in_actual or self.only_in_expected or obstacles(self.unread):
             return False
         return bool(self.tensor_pairs) and in_standard_mode(
-            all, map(surely_passes, self.tensor_pairs.values())
+            all, map(proves_close, self.tensor_pairs.values())
         )
 
     @untraced

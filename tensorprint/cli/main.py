@@ -6,7 +6,7 @@ import argparse
 import importlib
 import sys
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from tensorprint import __version__
 from tensorprint.errors import TensorPrintError, did_you_mean
@@ -29,12 +29,28 @@ class _Parser(argparse.ArgumentParser):
         )
 
 
+class _PrintVersion(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *arguments: Any, **keywords: Any) -> None:
+        from tensorprint.reduce import native  # Only now, so that --help need not load NumPy.
+
+        if native.instruction_set:
+            print(f"tensorprint {__version__} (compiled core, {native.instruction_set})")
+        else:
+            print(f"tensorprint {__version__} (no compiled core: NumPy does the arithmetic)")
+        parser.exit()
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     parser = _Parser(
         prog="tensorprint", description="Print and compare N-D tensors.", allow_abbrev=False
     )
-    parser.add_argument("--version", action="version", version=f"tensorprint {__version__}")
+    parser.add_argument(
+        "--version",
+        action=_PrintVersion,
+        nargs=0,
+        help="show the version and the arithmetic in use",
+    )
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     for name, purpose in _COMMANDS.items():
         # No abbreviations: a later flag would break the scripts that used them.

@@ -1,18 +1,20 @@
-"""Rules with an allowance for each element, such as a quantised format's own rounding."""
+"""A rule with a tolerance for each element, such as a quantised format's own rounding error."""
 
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 
 import numpy as np
 
 from tensorprint import dtypes
-from tensorprint.comparison.block_diff import BlockDiff
-from tensorprint.comparison.comparators import Comparator
+from tensorprint.comparison.comparators import Comparator, nan_policy
 from tensorprint.comparison.rules import Rule
-from tensorprint.dtypes import Array
 from tensorprint.formatting import numbers
+from tensorprint.reduce.block_diff import BlockDiff
+from tensorprint.reduce.exact import BlockVerdict, verdict_from_excess
+from tensorprint.reduce.rule import ElementRule
 from tensorprint.sources.base import Source
 from tensorprint.sources.rounding import Rounding, magnitudes
 from tensorprint.sources.views import Computed
@@ -20,60 +22,75 @@ from tensorprint.sources.views import Computed
 
 @dataclasses.dataclass(frozen=True)
 class PerElementTolerance(Rule):
-    """Each element has an allowance of its own. A `breach` fails the tensor as a whole."""
+    """Each element may be off by its value in `bounds`. A `global_failure` fails the whole tensor."""
 
     name: str
     bounds: Source
-    breach: str = ""
+    global_failure: str = ""
 
     def _bind(self, actual: Source, expected: Source, equal_nan: bool) -> Comparator:
-        return _Bounded(self, equal_nan)
+        return _BoundsComparator(
+            self.name,
+            functools.partial(_test_bounds, equal_nan),
+            checks_dtype=False,
+            is_adjustable=False,
+            operands=(self.bounds,),
+            global_failure=self.global_failure,
+        )
 
 
-class _Bounded(Comparator):
-    checks_dtype = is_adjustable = False
+@dataclasses.dataclass(frozen=True, eq=False)
+class _BoundsComparator(Comparator):
+    global_failure: str = ""
 
-    def __init__(self, rule: PerElementTolerance, equal_nan: bool) -> None:
-        super().__init__(rule.name, equal_nan)
-        self.operands, self._breach = [rule.bounds], rule.breach
+    def global_failures(self, rule_sums: Sequence[float], size: int) -> list[str]:
+        return [self.global_failure] if self.global_failure else []
 
-    def excess(self, pair: BlockDiff) -> Array:
-        return np.asarray(pair.error - np.nan_to_num(pair.operands[0], posinf=0))
-
-    def breaches(self, tally: Sequence[float], size: int) -> list[str]:
-        return [self._breach] if self._breach else []
-
-    def bound(self, pair: BlockDiff) -> str:
+    def describe_bound(self, pair: BlockDiff) -> str:
         return f"{numbers.significant(float(pair.operands[0][0]), 2)} is allowed"
 
+    def for_predictions(self) -> Comparator:
+        return dataclasses.replace(self, rule=functools.partial(_test_bounds, True))
 
-def allowance(quantised: Source, original: Source) -> Source | None:
-    """For the rounding of a tensor, if it has any, by the range of what it is compared with."""
-    if not isinstance(rounding := quantised.rounding, Rounding):
+
+def _test_bounds(equal_nan: bool, pair: BlockDiff) -> BlockVerdict:
+    # A bound that is NaN or infinite allows nothing.
+    excess = pair.error if pair.is_text else pair.error - np.nan_to_num(pair.operands[0], posinf=0)
+    return verdict_from_excess(pair, excess, ElementRule(nan_equals=nan_policy(equal_nan)))
+
+
+def rounding_bounds(quantised: Source, original: Source) -> Source | None:
+    """Return how far quantising `original` may have moved each element; None if not quantised."""
+    if not isinstance(quantised.rounding, Rounding):
         return None
-    is_alike = original.shape == quantised.shape and dtypes.info(original.dtype).kind != "text"
-    return rounding.given(original) if is_alike else None
+    if original.shape != quantised.shape or dtypes.info(original.dtype).kind == "text":
+        return None
+    return quantised.rounding.given(original)
 
 
-def reach(source: Source) -> Source:
-    """Stands for the original in `allowance`. If it is quantised too, that may have been larger."""
-    own = allowance(source, source)
-    return (
-        source if own is None else Computed(lambda x, y: magnitudes(x) + y, own.dtype, source, own)
-    )
+def largest_original(source: Source) -> Source:
+    """Return the largest magnitudes that a tensor may have had before it was quantised.
+
+    A tensor that is not quantised is returned as it is.
+    """
+    bounds = rounding_bounds(source, source)
+    if bounds is None:
+        return source
+    return Computed(lambda values, error: magnitudes(values) + error, bounds.dtype, source, bounds)
 
 
-def own_rounding(sides: Sequence[Source], bounds: Sequence[Source | None]) -> Rule | None:
-    """For two sides and the `allowance` of each, if either has one."""
-    known = [each for each in bounds if each is not None]
+def rounding_rule(sides: Sequence[Source], bounds: Sequence[Source | None]) -> Rule | None:
+    """Return the rule that allows the sum of two sides' `rounding_bounds`, if either has any."""
+    known = [side_bounds for side_bounds in bounds if side_bounds is not None]
     if not known or sides[0].shape != sides[1].shape:
         return None
-    formats = " and ".join(
+    formats = [
         side.storage or "its format"
-        for side, each in zip(sides, bounds, strict=True)
-        if each is not None
-    )
-    return PerElementTolerance(
-        f"the rounding of {formats}",
-        known[0] if len(known) == 1 else Computed(np.add, known[0].dtype, *known),
-    )
+        for side, side_bounds in zip(sides, bounds, strict=True)
+        if side_bounds is not None
+    ]
+    total = known[0] if len(known) == 1 else Computed(np.add, known[0].dtype, *known)
+    return PerElementTolerance(f"the rounding of {' and '.join(formats)}", total)
+
+
+allowance, reach, own_rounding = rounding_bounds, largest_original, rounding_rule  # OLD NAME

@@ -1,4 +1,4 @@
-"""From a caller's arguments to one matchup: two sources, a rule, and how strictly to apply it."""
+"""From a caller's arguments to a `TensorPair`: two sources, and a rule that is bound to them."""
 
 from __future__ import annotations
 
@@ -21,14 +21,16 @@ from tensorprint.sources.resolve import as_leaf_source, as_source
 
 
 class CompareOptions(NamedTuple):
+    """The arguments of a comparison, other than the tensors."""
+
     rule: Rule | None = None  # None for the dtypes' defaults
     equal_nan: bool = False
     check_dtype: bool = True
-    outliers: float = 0
+    outliers: float = 0  # an int is a count, and a float is a share
     broadcast: bool = False
 
     @classmethod
-    def checked(
+    def from_arguments(
         cls,
         rule: Rule | None,
         rtol: float | None,
@@ -38,27 +40,25 @@ class CompareOptions(NamedTuple):
         outliers: Any = 0,
         broadcast: bool = False,
     ) -> CompareOptions:
+        """Check a caller's arguments, and turn `rtol` and `atol` into a rule."""
         if rule is not None and not isinstance(rule, Rule):
             raise BadTypeError(
-                f"rule={rule!r} is not a rule such as tp.Tolerance(rtol, atol); give rtol= and atol= by keyword"
+                f"rule={rule!r} is not a rule such as tp.Tolerance(rtol, atol);"
+                " give rtol= and atol= by keyword"
             )
         if rtol is not None or atol is not None:
             if rule is not None:
                 raise BadValueError(f"both {rule!r} and rtol or atol were given; keep one")
             rule = Tolerance(0 if rtol is None else rtol, 0 if atol is None else atol)
-        if not bool is type(equal_nan) is type(check_dtype) is type(broadcast):
-            flags = {"equal_nan": equal_nan, "check_dtype": check_dtype, "broadcast": broadcast}
-            if arrays := [name for name, flag in flags.items() if getattr(flag, "ndim", 0)]:
-                raise BadTypeError(f"{arrays[0]} must be True or False, not an array")
-        if getattr(outliers, "ndim", 0) or outliers != 0:
-            is_count = isinstance(outliers, numbers.Integral)
-            is_number = isinstance(outliers, numbers.Real) and not isinstance(outliers, bool)
-            if not is_number or not 0 <= outliers < (math.inf if is_count else 1):
-                raise BadValueError(
-                    f"outliers={outliers!r} is not allowed; use a count, or a share below 1"
-                )
-            outliers = int(outliers) if is_count else float(outliers)
-        return cls(rule, bool(equal_nan), bool(check_dtype), outliers, bool(broadcast))
+        return cls(
+            rule,
+            _check_flag("equal_nan", equal_nan),
+            _check_flag("check_dtype", check_dtype),
+            _check_outliers(outliers),
+            _check_flag("broadcast", broadcast),
+        )
+
+    checked = from_arguments  # OLD NAME
 
 
 class TensorPair(NamedTuple):
@@ -67,83 +67,112 @@ class TensorPair(NamedTuple):
     actual: Source
     expected: Source
     rule: Rule
-    judge: Comparator
-    dtypes_differ: bool  # and it matters
+    comparator: Comparator
+    dtypes_differ: bool  # False if the dtypes are not to be checked
     allowed_outliers: int
     label_faults: tuple[str, ...] = ()
 
     @property
     def sources(self) -> list[Source]:
-        return [self.actual, self.expected, *self.judge.operands]
+        return [self.actual, self.expected, *self.comparator.operands]
 
     @property
     def shapes_differ(self) -> bool:
         return self.actual.shape != self.expected.shape
 
+    @property
+    def judge(self) -> Comparator:  # OLD NAME
+        return self.comparator  # OLD NAME
+
 
 def prepare(
-    actual: object, expected: object, compare_options: CompareOptions, path: str | None = None
+    actual: object, expected: object, options: CompareOptions, path: str | None = None
 ) -> TensorPair:
-    """`path` names the leaf, if the two are leaves of trees."""
+    """Wrap two tensors as sources, and bind the rule. `path` names them, if they are in trees."""
     convert, where = (as_source, "") if path is None else (as_leaf_source, f" at {path}")
-    sides = convert(actual), convert(expected)
-    left, right = sides[0].with_values(f"actual{where}"), sides[1].with_values(f"expected{where}")
-    left_is_python, right_is_python = _is_python(actual), _is_python(expected)
-    deciding = (left.dtype, right.dtype)
+    labelled = convert(actual), convert(expected)
+    left = labelled[0].with_values(f"actual{where}")
+    right = labelled[1].with_values(f"expected{where}")
+
+    # Python's numbers have no dtype of their own, so they take the other side's.
+    left_is_python, right_is_python = _is_python_literal(actual), _is_python_literal(expected)
+    default_dtypes = (left.dtype, right.dtype)
     if left_is_python and not right_is_python:
-        left, deciding = _as_floats_of(actual, left, right.dtype), (right.dtype, right.dtype)
+        default_dtypes = (right.dtype, right.dtype)
+        left = _round_python_floats(actual, left, right.dtype)
     elif right_is_python and not left_is_python:
-        right, deciding = _as_floats_of(expected, right, left.dtype), (left.dtype, left.dtype)
-    rule = compare_options.rule or default_tolerance(*deciding)
-    if (
-        compare_options.broadcast
-        and left.shape != right.shape
-        and views.can_broadcast(right.shape, left.shape)
-    ):
+        default_dtypes = (left.dtype, left.dtype)
+        right = _round_python_floats(expected, right, left.dtype)
+    needs_broadcast = options.broadcast and left.shape != right.shape
+    if needs_broadcast and views.can_broadcast(right.shape, left.shape):
         right = views.broadcast(right, left.shape)
-    judge = rule._bind(left, right, compare_options.equal_nan)
-    dtypes_matter = (
-        compare_options.check_dtype
-        and judge.checks_dtype
-        and not (left_is_python or right_is_python)
-    )
-    are_strings = left.dtype.kind == right.dtype.kind and left.dtype.kind in "SU"
-    outliers = compare_options.outliers
+
+    rule = options.rule or default_tolerance(*default_dtypes)
+    comparator = rule._bind(left, right, options.equal_nan)
+    has_python_side = left_is_python or right_is_python
+    checks_dtype = options.check_dtype and comparator.checks_dtype and not has_python_side
+    has_labels = labelled[0].dims or labelled[0].ticks
     return TensorPair(
         left,
         right,
         rule,
-        judge,
-        dtypes_matter and left.dtype != right.dtype and not are_strings,
-        # By its decimal text, so that 0.29 of 100 is 29.
-        outliers if isinstance(outliers, int) else int(Fraction(repr(outliers)) * left.size),
-        label_faults(*sides) if sides[0].dims or sides[0].ticks else (),
+        comparator,
+        checks_dtype and _dtypes_differ(left.dtype, right.dtype),
+        _count_outliers(options.outliers, left),
+        label_faults(*labelled) if has_labels else (),
     )
 
 
-def _is_python(value: object) -> bool:
-    return not isinstance(value, np.generic) and trees.is_literal(value)
+def _check_flag(name: str, flag: object) -> bool:
+    if type(flag) is not bool and getattr(flag, "ndim", 0):
+        raise BadTypeError(f"{name} must be True or False, not an array")
+    return bool(flag)
 
 
-def _as_floats_of(given: object, literal: Source, dtype: DType) -> Source:
-    """Python floats, rounded as the other side would store them."""
-    target, own = dtypes.info(dtype), dtypes.info(literal.dtype)
-    if target.format is None or own.format is None or not isinstance(literal, ArraySource):
-        return literal
-    fmt, values = (
-        target.format,
-        literal.array.reshape(-1).astype(np.result_type(literal.dtype, np.float64)),
-    )
+def _check_outliers(outliers: Any) -> float:
+    if not getattr(outliers, "ndim", 0) and outliers == 0:
+        return 0
+    is_count = isinstance(outliers, numbers.Integral)
+    is_number = isinstance(outliers, numbers.Real) and not isinstance(outliers, bool)
+    if not is_number or not 0 <= outliers < (math.inf if is_count else 1):
+        raise BadValueError(
+            f"outliers={outliers!r} is not allowed; use a count, or a share below 1"
+        )
+    return int(outliers) if is_count else float(outliers)
+
+
+def _count_outliers(outliers: float, source: Source) -> int:
+    if isinstance(outliers, int):
+        return outliers
+    return int(Fraction(repr(outliers)) * source.size)  # By its digits, so 0.29 of 100 is 29.
+
+
+def _dtypes_differ(left: DType, right: DType) -> bool:
+    """Strings that differ only in their greatest length count as one dtype."""
+    return left != right and not (left.kind == right.kind and left.kind in "SU")
+
+
+def _is_python_literal(value: object) -> bool:
+    return not isinstance(value, np.ndarray | np.generic | Source) and trees.is_literal(value)
+
+
+def _round_python_floats(literal: object, source: Source, dtype: DType) -> Source:
+    """Return the `source` of a literal, with its floats rounded as `dtype` would store them."""
+    target, own = dtypes.info(dtype), dtypes.info(source.dtype)
+    if target.format is None or own.format is None or not isinstance(source, ArraySource):
+        return source
+    fmt = target.format
+    values = source.array.reshape(-1).astype(np.result_type(source.dtype, np.float64))
     parts = values.view(values.real.dtype)
     with np.errstate(all="ignore"):
         rounded = fmt.rounded(parts) if fmt.bits < 64 else parts
         # What the format cannot hold stays as it is: 1e10 must not become float16's inf.
         rounded = np.where(np.abs(rounded) <= fmt.largest, rounded, parts).view(values.dtype)
-        # An integer among them is exact, and stays so.
-        is_float = [isinstance(x, float | complex) for x in np.array(given, object).ravel()]
+        # An integer among the floats is exact, and stays so.
+        is_float = [isinstance(x, float | complex) for x in np.array(literal, object).ravel()]
         rounded = np.where(is_float, rounded, values)
         if own.kind == "float" or target.kind == "complex":
             cast = rounded.astype(dtype)
             if np.array_equal(dtypes.widen(cast), rounded, equal_nan=True):
                 rounded = cast
-    return ArraySource(rounded.reshape(literal.shape))
+    return ArraySource(rounded.reshape(source.shape))

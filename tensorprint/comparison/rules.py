@@ -12,13 +12,14 @@ from typing import Any
 import numpy as np
 
 from tensorprint import dtypes
-from tensorprint.comparison.comparators import Comparator, SameBits, WithinTolerance, WithinUlps
-from tensorprint.comparison.norms import Norms, exact_norms
-from tensorprint.comparison.tolerance import ToleranceFormula, as_float
+from tensorprint.comparison.comparators import Comparator, nan_policy
 from tensorprint.dtypes import DType
 from tensorprint.errors import BadTypeError, BadValueError
+from tensorprint.reduce import driver
+from tensorprint.reduce.moments import nearest_float
+from tensorprint.reduce.results import Norms
+from tensorprint.reduce.rule import ElementRule, NanPolicy, as_float
 from tensorprint.sources.base import Source
-from tensorprint.summary.moments import nearest_float
 
 # torch.testing's (rtol, atol), by the format of a float or of a complex number's parts.
 _DEFAULT_TOLERANCES = {
@@ -31,27 +32,26 @@ _DEFAULT_TOLERANCES = {
 
 
 class Rule:
+    """The base class of the rules. A rule is bound once to each pair of tensors that it judges."""
+
     def _bind(self, actual: Source, expected: Source, equal_nan: bool) -> Comparator:
         raise NotImplementedError
 
-    def _for_any_tensors(self, equal_nan: bool) -> Comparator | None:
-        """Its judge, if that is at hand and needs no look at the tensors."""
-        return None
-
     def _flags(self) -> list[str] | None:
-        """The same rule as flags of the command, if it has any."""
+        """Return the same rule as flags of the command, or None if there are none for it."""
         return None
 
 
 def _check_amount(rule: Rule, name: str, *, whole: bool = False, finite: bool = False) -> None:
+    """Check that a rule's field is a number of 0 or more, and store it as an int or a float."""
     value = getattr(rule, name)
-    if type(value) in (int, int if whole else float) and 0 <= value < 1e308:
+    is_plain = type(value) is int or (type(value) is float and not whole)
+    if is_plain and 0 <= value < 1e308:
         return
     if isinstance(value, np.generic) or getattr(value, "shape", None) == ():
         value = value.item()
-    if isinstance(value, bool) or not isinstance(
-        value, numbers.Integral if whole else numbers.Real | np.floating
-    ):
+    allowed_types = numbers.Integral if whole else numbers.Real | np.floating
+    if isinstance(value, bool) or not isinstance(value, allowed_types):
         raise BadTypeError(f"{name}={value!r} is not {'an integer' if whole else 'a number'}")
     amount: Any = value if isinstance(value, int) else float(value)
     if not amount >= 0 or (finite and as_float(amount) == math.inf):
@@ -79,22 +79,22 @@ class Tolerance(Rule):
         _check_amount(self, "atol")
 
     def _bind(self, actual: Source, expected: Source, equal_nan: bool) -> Comparator:
-        return _tolerance_judge(self.rtol, self.atol, equal_nan)
+        return _tolerance_comparator(self.rtol, self.atol, equal_nan)
 
-    def _for_any_tensors(self, equal_nan: bool) -> Comparator:
-        return _shared_judge(self.rtol, self.atol, equal_nan)
+    def _element_rule(self, equal_nan: bool) -> ElementRule:
+        return ElementRule("sum", self.rtol, self.atol, 0, nan_policy(equal_nan))
 
     def _flags(self) -> list[str]:
         return [f"--rtol={self.rtol}", f"--atol={self.atol}"]
 
 
-def _tolerance_judge(rtol: float, atol: float, equal_nan: bool) -> Comparator:
-    name = f"rtol={_amount_text(rtol)}, atol={_amount_text(atol)}"
-    return WithinTolerance(name, equal_nan, ToleranceFormula(rtol, atol))
-
-
-# For the screen alone, which only reads it. What `_bind` returns is the caller's to change.
-_shared_judge = functools.lru_cache(64, typed=True)(_tolerance_judge)
+@functools.lru_cache(64, typed=True)  # The tensors of a checkpoint share a few.
+def _tolerance_comparator(rtol: float, atol: float, equal_nan: bool) -> Comparator:
+    return Comparator(
+        f"rtol={_amount_text(rtol)}, atol={_amount_text(atol)}",
+        Tolerance(rtol, atol)._element_rule(equal_nan),
+        strictness="close" if rtol or atol else "equal",
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -116,9 +116,8 @@ class ErrorSpec(Rule):
 
     def _bind(self, actual: Source, expected: Source, equal_nan: bool) -> Comparator:
         name = f"both abs={_amount_text(self.abs)} and rel={_amount_text(self.rel)}"
-        return WithinTolerance(
-            name, True, ToleranceFormula(self.rel, self.abs, True), self.relaxed_nans
-        )
+        nan_equals: NanPolicy = "anything" if self.relaxed_nans else "nan"
+        return Comparator(name, ElementRule("max", self.rel, self.abs, nan_equals=nan_equals))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -135,7 +134,8 @@ class Ulp(Rule):
         _check_amount(self, "n", whole=True)
 
     def _bind(self, actual: Source, expected: Source, equal_nan: bool) -> Comparator:
-        return WithinUlps(self.n, equal_nan)
+        rule = ElementRule("ulps", max_ulps=self.n, nan_equals=nan_policy(equal_nan))
+        return Comparator(f"{self.n} ulp", rule)
 
     def _flags(self) -> list[str]:
         return [f"--ulp={self.n}"]
@@ -150,7 +150,7 @@ class Bitwise(Rule):
     """
 
     def _bind(self, actual: Source, expected: Source, equal_nan: bool) -> Comparator:
-        return SameBits("the same bits", equal_nan)
+        return Comparator("the same bits", ElementRule("bits"), strictness="bitwise")
 
     def _flags(self) -> list[str]:
         return ["--bitwise"]
@@ -173,14 +173,16 @@ class RelativeL2(Rule):
         _check_amount(self, "limit", finite=True)
 
     def _bind(self, actual: Source, expected: Source, equal_nan: bool) -> Comparator:
-        name, share = f"a relative L2 error of {_amount_text(self.limit)}", math.inf
-        norms = exact_norms(actual, expected) if actual.shape == expected.shape else Norms()
-        allowed = Fraction(self.limit) ** 2 * norms.expected
-        if is_over := norms.difference > allowed:
-            share = nearest_float(allowed / norms.count, root=True)
-        judge = WithinTolerance(name, equal_nan, ToleranceFormula(0, share))
-        judge.norm_limit, judge.is_over_norm_limit, judge.strictness = self.limit, is_over, "close"
-        return judge
+        norms = driver.norms(actual, expected) if actual.shape == expected.shape else Norms()
+        allowed_squares = Fraction(self.limit) ** 2 * norms.expected
+        is_over = norms.difference > allowed_squares
+        atol = nearest_float(allowed_squares / norms.count, root=True) if is_over else math.inf
+        return Comparator(
+            f"a relative L2 error of {_amount_text(self.limit)}",
+            ElementRule(atol=atol, nan_equals=nan_policy(equal_nan)),
+            norm_limit=self.limit,
+            is_over_norm_limit=is_over,
+        )
 
     def _flags(self) -> list[str]:
         return [f"--rel-l2={self.limit}"]
@@ -188,7 +190,7 @@ class RelativeL2(Rule):
 
 @functools.cache
 def default_tolerance(left: DType, right: DType) -> Tolerance:
-    """The looser of the two dtypes' defaults."""
+    """Return the looser of the two dtypes' default tolerances."""
     formats = (dtypes.info(dtype).format for dtype in (left, right))
     defaults = [_DEFAULT_TOLERANCES.get(fmt.short_name if fmt else "", (0, 0)) for fmt in formats]
     return Tolerance(*map(max, zip(*defaults, strict=True)))

@@ -16,98 +16,93 @@ import numpy as np
 
 from tensorprint import dtypes, nditer
 from tensorprint.dtypes import Array
-from tensorprint.nditer import Region, Shape
+from tensorprint.nditer import Region
 from tensorprint.sources.base import Device, Source
 
 BLOCK_SIZE = 2**21  # elements: a dozen float64 temporaries of this size are 200 MB
-# A smaller tensor crosses whole in less time than its reductions take to launch.
+# A smaller tensor is copied to the host in less time than its reductions take to launch.
 LEAST_BYTES = 2**14
+# Within this many binades of float64's subnormals, the difference of two values may be subnormal.
+_FLOAT64_LOW_BINADES = 64
 
 
 class DeviceBlock:
-    """A region of one source, on a device."""
+    """A region of one source, on a device. A source that lives elsewhere is copied there."""
 
     def __init__(self, device: Device, source: Source, region: Region) -> None:
-        self._device, self._xp, self.type, self._dtype = (
-            device,
-            device.xp,
-            dtypes.info(source.dtype),
-            source.dtype,
-        )
-        own = source.on_device()
-        if own is not None and own.place == device.place:
-            self.codes = own.codes(region)
+        self._device, self._dtype = device, source.dtype
+        self.type = dtypes.info(source.dtype)
+        own_device = source.on_device()
+        if own_device is not None and own_device.place == device.place:
+            self.codes = own_device.codes(region)
         else:
             values = np.array(source.read(region), order="C")
             self.codes = device.put(values.view(f"i{values.itemsize}"))
 
     def widened(self) -> Any:
-        """Exact: floats as float32 or float64, and integers as a signed type."""
-        xp, codes, (name, kind, bits, wide, *_) = self._xp, self.codes, self.type
-        if self._dtype.itemsize == 1 and kind != "bool" and name != "int8":
-            table = dtypes.widen(np.arange(256, dtype=np.uint8).view(self._dtype))
-            table = self._device.put(table if kind == "float" else table.astype(np.int16))
-            return xp.reshape(
-                xp.take(table, xp.reshape(xp.astype(codes, xp.int32) & 255, (-1,))), codes.shape
-            )
+        """Return the exact values: floats as float32 or float64, and integers as a signed type."""
+        xp, codes, name = self._device.xp, self.codes, self.type.name
+        is_float = self.type.kind == "float"
+        if self._dtype.itemsize == 1 and name not in ("bool", "int8"):
+            values = dtypes.widen(np.arange(256, dtype=np.uint8).view(self._dtype))
+            table = self._device.put(values if is_float else values.astype(np.int16))
+            indices = xp.reshape(xp.astype(codes, xp.int32) & 255, (-1,))
+            return xp.reshape(xp.take(table, indices), codes.shape)
         if name == "bfloat16":
             return (xp.astype(codes, xp.int32) << 16).view(xp.float32)
-        if kind == "float":
-            return xp.astype(codes.view(getattr(xp, name)), getattr(xp, wide.name), copy=False)
-        return xp.astype(codes, xp.int64) & (2**bits - 1) if name in ("uint16", "uint32") else codes
+        if is_float:
+            wide = getattr(xp, self.type.wide.name)
+            return xp.astype(codes.view(getattr(xp, name)), wide, copy=False)
+        if name in ("uint16", "uint32"):
+            return xp.astype(codes, xp.int64) & (2**self.type.bits - 1)
+        return codes
 
-    def real(self) -> Any:
-        """In the widest float type that the device has."""
-        return self._xp.astype(
-            self.widened(), self._xp.float64 if self._device.has_float64 else self._xp.float32
-        )
+    def as_floats(self) -> Any:
+        """Return the values in the widest float type that the device has."""
+        xp = self._device.xp
+        return xp.astype(self.widened(), xp.float64 if self._device.has_float64 else xp.float32)
 
     def is_inexact(self) -> Any:
-        """Whether `real` would change a value: an integer that is too long, or a subnormal that is flushed."""
-        xp, codes, fmt = self._xp, self.codes, self.type.format
-        digits = 53 if self._device.has_float64 else 24
-        if fmt is None and self.type.bits > digits:
-            is_unsigned = self.type.wide.kind == "u"
-            # Half the range, so that a difference is exact too.
-            return xp.any(
-                (codes >= 2 ** (digits - 1))
-                | (codes < (0 if is_unsigned else -(2 ** (digits - 1))))
-            )
+        """Return whether `as_floats` would round a long integer, or flush a subnormal to zero."""
+        xp, codes, fmt = self._device.xp, self.codes, self.type.format
+        mantissa_digits = 53 if self._device.has_float64 else 24
+        if fmt is None and self.type.bits > mantissa_digits:
+            limit = 2 ** (mantissa_digits - 1)  # Half the range, so that a difference is exact too.
+            lowest = 0 if self.type.wide.kind == "u" else -limit
+            return xp.any((codes >= limit) | (codes < lowest))
         if fmt is None or self._device.keeps_subnormals or fmt.min_exponent > -126:
             return xp.zeros((), dtype=xp.bool, device=self._device.place)
         if not fmt.signed:
             return xp.any(codes == 0)  # e8m0's lowest code is below float32's normal range.
-        size = codes & (2 ** (fmt.bits - 1) - 1)
-        # In float64, the difference of two values that are near the bottom is subnormal too.
-        return xp.any((size > 0) & (size < (64 if fmt.bits == 64 else 1) * 2**fmt.mantissa_bits))
+        magnitudes = codes & (2 ** (fmt.bits - 1) - 1)
+        binades = _FLOAT64_LOW_BINADES if fmt.bits == 64 else 1
+        return xp.any((magnitudes > 0) & (magnitudes < binades * 2**fmt.mantissa_bits))
 
 
 def device_for(sources: Sequence[Source]) -> Device | None:
-    """Where a pass over these can run, if any lives off the host and all hold real numbers."""
+    """Return the device on which a pass over these tensors should run, or None for the host."""
     device = next(filter(None, (source.on_device() for source in sources)), None)
-    if (
-        device is None
-        or max(source.nbytes for source in sources) <= LEAST_BYTES
-        or not sources[0].shape
-    ):
+    if device is None or not sources[0].shape:
         return None
-    widest = 8 if device.has_float64 else 4
-    are_real = all(
-        dtypes.info(s.dtype).kind in ("bool", "int", "float")
-        and s.dtype.itemsize <= (widest if dtypes.info(s.dtype).format else 8)
-        for s in sources
-    )
-    are_plain = all(s.on_device() or not s.may_be_masked for s in sources)
-    return device if are_real and are_plain else None
+    if max(source.nbytes for source in sources) <= LEAST_BYTES:
+        return None
+    return device if all(_can_hold(device, source) for source in sources) else None
+
+
+def _can_hold(device: Device, source: Source) -> bool:
+    """Return whether a tensor is of real numbers that the device has a type for, with no mask."""
+    kind = dtypes.info(source.dtype).kind
+    widest = 4 if kind == "float" and not device.has_float64 else 8
+    if kind not in ("bool", "int", "float") or source.dtype.itemsize > widest:
+        return False
+    return source.on_device() is not None or not source.may_be_masked
 
 
 def regions_of(sources: Sequence[Source]) -> list[Region]:
+    """Return the regions of the blocks that a pass on a device visits."""
     shape = sources[0].shape
-    return list(
-        nditer.blocks(
-            shape, nditer.block_shape(shape, BLOCK_SIZE, [source.order for source in sources])
-        )
-    )
+    block_shape = nditer.block_shape(shape, BLOCK_SIZE, [source.order for source in sources])
+    return list(nditer.blocks(shape, block_shape))
 
 
 def reduce_blocks(
@@ -116,30 +111,27 @@ def reduce_blocks(
     regions: Iterable[Region],
     reduction: Callable[[Region, list[DeviceBlock]], Sequence[Any]],
 ) -> list[list[Array] | None]:
-    """For each region, the small arrays that `reduction` makes of it; None where its values would
-    not be exact."""
+    """Run `reduction` on each region, and fetch the small arrays that it returns in one copy.
+
+    The result for a region is None if the device cannot hold its values exactly.
+    """
     with device.active():
-        results = []
+        launched = []
         for region in regions:
             blocks = [DeviceBlock(device, source, region) for source in sources]
             is_inexact = functools.reduce(operator.or_, (block.is_inexact() for block in blocks))
-            results.append([is_inexact, *reduction(region, blocks)])
-        fetched = iter(
-            device.fetch([each for result in results for each in result]) if results else ()
-        )
-    found = [list(itertools.islice(fetched, len(result))) for result in results]
-    return [None if result[0] else result[1:] for result in found]
+            launched.append([is_inexact, *reduction(region, blocks)])
+        arrays = [array for block_arrays in launched for array in block_arrays]
+        fetched = iter(device.fetch(arrays) if arrays else ())
+    results: list[list[Array] | None] = []
+    for block_arrays in launched:
+        is_inexact, *result = itertools.islice(fetched, len(block_arrays))
+        results.append(None if is_inexact else result)
+    return results
 
 
 def first_true(xp: Any, flags: Any) -> Any:
-    """The row-major offset; 0 if there is none. torch has no argmax of bools."""
-    return xp.argmax(xp.reshape(flags if xp is np else xp.astype(flags, xp.uint8), (-1,)))
-
-
-def position(offset: Any, region: Region, shape: Shape) -> int:
-    """In the whole tensor, of a row-major offset into a region."""
-    index = nditer.unravel(operator.index(offset), nditer.region_shape(region))
-    return sum(
-        (part.start + n) * step
-        for part, n, step in zip(region, index, nditer.row_major_strides(shape), strict=True)
-    )
+    """Return the row-major offset of the first true flag, or 0 if there is none."""
+    if xp is not np:
+        flags = xp.astype(flags, xp.uint8)  # torch has no argmax of bools.
+    return xp.argmax(xp.reshape(flags, (-1,)))

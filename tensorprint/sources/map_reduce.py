@@ -9,12 +9,12 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from tensorprint import nditer
-from tensorprint.dtypes import Array, info, widen
+from tensorprint.dtypes import Array, widen
 from tensorprint.nditer import Region, Shape
 from tensorprint.scratch import scratch
 from tensorprint.sources import devices
@@ -157,67 +157,6 @@ def _thread_count(sources: Sequence[Source]) -> int:
     )
 
 
-class Block(NamedTuple):
-    """Where a flattened block of a task came from."""
-
-    task: Region
-    part: Region  # within the task
-    order: tuple[int, ...]  # its axes as they were flattened, slowest first
-
-    def positions(self, offsets: Array, shape: Shape) -> Array:
-        """The row-major positions, in the whole tensor, of offsets into this block."""
-        lengths = nditer.region_shape(self.part)
-        inside = nditer.unravel_all(offsets, tuple(lengths[axis] for axis in self.order))
-        strides = nditer.row_major_strides(shape)
-        flat = np.zeros(offsets.shape, np.int64)
-        for axis, along in zip(self.order, inside, strict=True):
-            flat += (along + (self.task[axis].start + self.part[axis].start)) * strides[axis]
-        return flat
-
-    def earliest(self, offsets: Array, shape: Shape) -> int:
-        """The least row-major position of ascending offsets."""
-        in_order = list(self.order) == sorted(self.order)
-        return int(self.positions(offsets[:1] if in_order else offsets, shape).min())
-
-    def store(self, flat: Array, target: Array) -> None:
-        """Put one value for each element of this block into an array of the task's shape."""
-        view = nditer.part_of(target, self.part).transpose(self.order)
-        view[...] = flat.reshape(view.shape)
-
-
-def flat_blocks(
-    task: Region, arrays: Sequence[Array], scale: float = 1
-) -> Iterator[tuple[Block, list[Array]]]:
-    """A task's arrays in 1-D blocks of `scale` times the usual size, in the first one's order."""
-    shape = arrays[0].shape
-    orders = [nditer.memory_order(array.strides) for array in arrays]
-    for part in nditer.blocks(
-        shape, nditer.block_shape(shape, int(BLOCK_SIZE * scale), orders), orders[0]
-    ):
-        pieces = [nditer.part_of(array, part).transpose(orders[0]) for array in arrays]
-        yield (
-            Block(task, part, orders[0]),
-            [_flattened(piece, f"flat {nth}") for nth, piece in enumerate(pieces)],
-        )
-
-
-def _flattened(piece: Array, name: str) -> Array:
-    if piece.flags.c_contiguous or info(piece.dtype).kind == "text":
-        return piece.ravel()
-    order = nditer.memory_order(piece.strides)
-    stored = piece.transpose(order)
-    if order[-1] != piece.ndim - 1 and stored.shape[-1] >= 64:
-        # A transposing copy with a power-of-two stride misses the cache at every element.
-        # Going through a padded buffer is several times faster.
-        shape = (*stored.shape[:-1], stored.shape[-1] + 16)
-        padded = scratch("padded", math.prod(shape), piece.dtype).reshape(shape)[..., :-16]
-        padded[...] = stored
-        piece = padded.transpose(np.argsort(order))
-    flat = scratch(name, piece.size, piece.dtype)
-    flat.reshape(piece.shape)[...] = piece
-    return flat
-
-
 def reduced(
     sources: Sequence[Source],
     reduction: Reduction,
@@ -250,19 +189,36 @@ def on_device(
     *,
     until: Callable[[Partial], bool] | None = None,
 ) -> Partial:
-    """A pass on a device. A block that it cannot decide, for which `gather` gives None, goes to `job` here."""
-    regions, parts = devices.regions_of(sources), []
-    left: list[Region] = []
-    for region, found in zip(
-        regions, devices.reduce_blocks(device, sources, regions, reduction), strict=True
-    ):
-        if found is None or (part := gather(region, found)) is None:
-            left += nditer.within(region, TASK_SIZE // 2)
+    """Run `reduction` on each block on a device, and `gather` on what it returns, on the host.
+
+    A block that the device cannot hold exactly, or for which `gather` returns None, is fetched and
+    given to `job`.
+    """
+    regions = devices.regions_of(sources)
+    results = devices.reduce_blocks(device, sources, regions, reduction)
+    partials, undecided = [], []
+    for region, fetched in zip(regions, results, strict=True):
+        partial = None if fetched is None else gather(region, fetched)
+        if partial is None:
+            undecided.append(region)
         else:
-            parts.append(part)
-    if left and not (until and any(map(until, parts))):
-        parts.append(_run_here(sources, job, merge, left, until))
-    return merge(parts)
+            partials.append(partial)
+    if undecided and not (until and any(map(until, partials))):
+        partials.append(run_on_fetched(sources, undecided, job, merge, until))
+    return merge(partials)
+
+
+def run_on_fetched(
+    sources: Sequence[Source],
+    regions: Sequence[Region],
+    job: Job[Partial],
+    merge: Merge[Partial],
+    until: Callable[[Partial], bool] | None = None,
+) -> Partial:
+    """Fetch some blocks from a device, a part at a time, and run a job over them on the host."""
+    # Half a task, since the elements may have 8 bytes.
+    tasks = [task for region in regions for task in nditer.within(region, TASK_SIZE // 2)]
+    return _run_here(sources, job, merge, tasks, until)
 
 
 def _reduced_here(

@@ -7,8 +7,9 @@ from typing import Any, TypeVar
 
 from tensorprint import nditer
 from tensorprint.nditer import Index, Shape
+from tensorprint.reduce.results import PartialStats
 from tensorprint.sources.base import Source
-from tensorprint.summary.statistics import PartialStats
+from tensorprint.summary.statistics import histogram
 
 _Self = TypeVar("_Self", bound="TensorStats")
 
@@ -33,21 +34,22 @@ class TensorStats:
     histogram: tuple[int, ...]
 
     @classmethod
-    def _of(cls: type[_Self], source: Source, found: PartialStats, *, rough: bool = False) -> _Self:
-        first = found.first_nonfinite
+    def _of(cls: type[_Self], source: Source, stats: PartialStats, *, rough: bool = False) -> _Self:
+        """Describe a source. With `rough`, the standard deviation and the histogram are left out."""
+        first = stats.first_nonfinite
         return cls(
             shape=source.shape,
             dtype=source.dtype_name,
             device=source.device or "cpu",
             size=source.size,
-            min=found.low,
-            max=found.high,
-            mean=found.mean,
-            std=None if rough else found.std,
-            zeros=found.zeros,
-            nans=found.nans,
-            infs=found.infs,
-            masked=found.masked,
+            min=stats.low,
+            max=stats.high,
+            mean=stats.mean,
+            std=None if rough else stats.std,
+            zeros=stats.zeros,
+            nans=stats.nans,
+            infs=stats.infs,
+            masked=stats.masked,
             first_nonfinite=None if first is None else nditer.unravel(first, source.shape),
-            histogram=() if rough else found.histogram(),
+            histogram=() if rough else histogram(stats),
         )

@@ -34,14 +34,14 @@ class DotProduct(NamedTuple):
         )
         return cls(fmt, error_limit, variance, checks_bias, False)
 
-    def unit(self, b: Array) -> Array:
+    def error_unit(self, b: Array) -> Array:
         """What an error is measured in."""
         units: Array = np.maximum(b * (self.fmt.epsilon / 2), self.fmt.smallest_normal)
         return units
 
-    def judge(self, x: Array, r: Array, b: Array) -> tuple[Array, Array]:
+    def test_elements(self, x: Array, r: Array, b: Array) -> tuple[Array, Array]:
         """Which elements fail, and the scaled errors."""
-        errors = (x - r) / self.unit(b)
+        errors = (x - r) / self.error_unit(b)
         bad = ~(np.abs(errors) <= self.error_limit)
         special = np.flatnonzero(
             np.isnan(errors) | (b == 0) | ~(b < self._overflow_from() / self._growth() * 0.999)
@@ -60,7 +60,7 @@ class DotProduct(NamedTuple):
         errors[special[np.logical_or.reduce(applies)]] = 0
         return bad, errors
 
-    def breaches(self, total: float, squares: float, size: int) -> list[str]:
+    def global_failures(self, total: float, squares: float, size: int) -> list[str]:
         # The older limit of 2 * sqrt(ks * T) is the same formula, as its variance limit is 0.4 * ks.
         variance_limit = self.variance_limit * size
         bias_limit = math.sqrt(max(10 * variance_limit, 0))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -11,14 +12,15 @@ import numpy as np
 from tensorprint import dtypes
 from tensorprint.api.compare import compare
 from tensorprint.api.results import Comparison
-from tensorprint.comparison.block_diff import BlockDiff
-from tensorprint.comparison.comparators import BlockVerdict, Comparator, WithinTolerance
+from tensorprint.comparison.comparators import Comparator
 from tensorprint.comparison.rules import Bitwise, Rule, Tolerance
-from tensorprint.comparison.tolerance import ToleranceFormula
 from tensorprint.dtypes import Array
 from tensorprint.errors import BadFileError, BadValueError
 from tensorprint.formatting import numbers
 from tensorprint.nditer import Region
+from tensorprint.reduce.block_diff import BlockDiff
+from tensorprint.reduce.exact import BlockVerdict, apply_rule
+from tensorprint.reduce.rule import ElementRule
 from tensorprint.reports.comparison.records import Leaf
 from tensorprint.sources import map_reduce
 from tensorprint.sources.base import Source
@@ -28,26 +30,20 @@ from tensorprint.tosa.files import open_npy
 
 
 @dataclasses.dataclass(frozen=True)
-class _Within(Tolerance):
+class _CheckerTolerance(Tolerance):
     """The checker's own rule, whose relative part is of the result and not of the reference."""
 
     def _bind(self, actual: Source, expected: Source, equal_nan: bool) -> Comparator:
-        relative = f"{self.atol} + {self.rtol} * |result|"
-        name = relative if self.rtol else f"a tolerance of {self.atol}"
-        judge = _Swapped(name, True, ToleranceFormula(self.rtol, self.atol))
-        judge.sure, judge.is_just_sure, judge.strictness = (
-            ToleranceFormula(0, self.atol),
-            False,
-            "close",
-        )
-        return judge
+        rule = self._element_rule(equal_nan=True)
+        # It is not adjustable, since the advice is given in the checker's flags instead.
+        if not self.rtol:
+            return Comparator(f"a tolerance of {self.atol}", rule, is_adjustable=False)
+        name = f"{self.atol} + {self.rtol} * |result|"
+        return Comparator(name, functools.partial(_test_swapped, rule), is_adjustable=False)
 
 
-class _Swapped(WithinTolerance):
-    is_adjustable = False  # The advice is in the checker's flags instead.
-
-    def __call__(self, pair: BlockDiff) -> BlockVerdict:
-        return super().__call__(BlockDiff(pair.expected, pair.actual))
+def _test_swapped(rule: ElementRule, pair: BlockDiff) -> BlockVerdict:
+    return apply_rule(rule, BlockDiff(pair.expected, pair.actual))
 
 
 def check(
@@ -63,10 +59,13 @@ def check(
     reference, result = (_opened(path, bf16) for path in (ref_path, imp_path))
     if reference.shape != result.shape:
         reference, result = squeezed(reference), squeezed(result)
-    rules: dict[str, Rule] = {"int": _Within(0, quantize_tolerance), "bool": _Within(0, 0)}
+    rules: dict[str, Rule] = {
+        "int": _CheckerTolerance(0, quantize_tolerance),
+        "bool": _CheckerTolerance(0, 0),
+    }
     kind = dtypes.info(result.dtype).kind
     is_raw = is_untyped(result.dtype) and result.dtype == reference.dtype
-    rule = Bitwise() if is_raw else rules.get(kind, _Within(1e-5, fp_tolerance))
+    rule = Bitwise() if is_raw else rules.get(kind, _CheckerTolerance(1e-5, fp_tolerance))
     comparison = compare(result, reference, rule, equal_nan=True)
     if comparison.first is None or result.dtype != reference.dtype:
         return comparison, ""

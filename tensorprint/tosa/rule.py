@@ -2,22 +2,30 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from tensorprint import dtypes
-from tensorprint.comparison.block_diff import BlockDiff, as_floats
-from tensorprint.comparison.comparators import BlockVerdict, Comparator
+from tensorprint.comparison.comparators import Comparator
 from tensorprint.comparison.rules import Rule, default_tolerance
 from tensorprint.dtypes import Array
 from tensorprint.errors import BadTypeError, BadValueError
 from tensorprint.formatting.numbers import significant
+from tensorprint.reduce.block_diff import BlockDiff, as_floats
+from tensorprint.reduce.exact import BlockVerdict
 from tensorprint.sources.base import Source
 from tensorprint.sources.resolve import as_source
-from tensorprint.tosa import allowances, settings
+from tensorprint.tosa import tolerances
 from tensorprint.tosa.dot_product import DotProduct
+from tensorprint.tosa.settings import Settings, parse
+
+# A pair within this share of its tolerance passes without the full range check, which rounds
+# differently by a few float64 roundings.
+_WELL_INSIDE = 1 - 2.0**-40
 
 
 class Compliance(Rule):
@@ -31,7 +39,7 @@ class Compliance(Rule):
     """
 
     def __init__(self, entry: Mapping[str, Any], bounds: object = None) -> None:
-        self._settings = settings.parse(entry, "entry")
+        self._settings = parse(entry, "entry")
         self._bounds = bounds
         if self._settings.needs_bounds and bounds is None:
             raise BadValueError(
@@ -42,12 +50,19 @@ class Compliance(Rule):
         return f"<Compliance: {_name(self._settings)}>"
 
     def _bind(self, actual: Source, expected: Source, equal_nan: bool) -> Comparator:
+        name = _name(self._settings)
+        # The dtypes are not checked, since the reference is float64.
         if actual.shape != expected.shape:  # It fails anyway, and the bounds fit only one side.
-            judge = default_tolerance(actual.dtype, expected.dtype)._bind(actual, expected, True)
-            judge.name = _name(self._settings)
-            judge.checks_dtype = judge.is_adjustable = False
-            return judge
-        return _Complies(self._settings, self._operands(actual, expected))
+            rule = default_tolerance(actual.dtype, expected.dtype)._element_rule(equal_nan=True)
+            return Comparator(name, rule, checks_dtype=False, is_adjustable=False)
+        return _ComplianceComparator(
+            name,
+            functools.partial(_test_compliance, self._settings),
+            checks_dtype=False,
+            is_adjustable=False,
+            operands=self._operands(actual, expected),
+            settings=self._settings,
+        )
 
     def _operands(self, actual: Source, expected: Source) -> Sequence[Source]:
         kinds = ("int", "bool") if self._settings.data_type.format is None else ("float",)
@@ -66,98 +81,100 @@ class Compliance(Rule):
         return (bounds,)
 
 
-def _name(own: settings.Settings) -> str:
-    return f"TOSA's {own.mode} bound for {own.type_name}"
+def _name(settings: Settings) -> str:
+    return f"TOSA's {settings.mode} bound for {settings.type_name}"
 
 
-class _Complies(Comparator):
-    passes_equal_values = False  # A negative or NaN bound fails them too.
-    checks_dtype = False  # The reference is float64.
-    is_adjustable = False
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class _ComplianceComparator(Comparator):
+    settings: Settings
 
-    def __init__(self, own: settings.Settings, operands: Sequence[Source]) -> None:
-        super().__init__(_name(own), equal_nan=True)
-        self._settings, self.operands = own, operands
+    def global_failures(self, rule_sums: Sequence[float], size: int) -> list[str]:
+        if not rule_sums:
+            return []
+        total, squares = rule_sums
+        return DotProduct.of(self.settings).global_failures(total, squares, size)
 
-    def __call__(self, pair: BlockDiff) -> BlockVerdict:
-        mode, data_type = self._settings.mode, self._settings.data_type
-        if data_type.format is None:
-            return BlockVerdict(self._integers_fail(pair), as_floats(pair.error))
-        x, r, b = _float64s(pair)
-        if mode == "DOT_PRODUCT":
-            bad, errors = DotProduct.of(self._settings).judge(x, r, b)
-            return BlockVerdict(
-                bad, np.abs(errors), (float(errors.sum()), float(np.square(errors).sum()))
-            )
-        if mode == "FP_SPECIAL":
-            alike = (
-                (np.isinf(x) == np.isinf(r))
-                & (np.signbit(x) == np.signbit(r))
-                & ~np.isnan(x)
-                & ~np.isnan(r)
-            )
-            excused = np.isnan(x) & (np.isnan(r) | np.isnan(b))
-            return BlockVerdict(~(alike | excused | ((x == 0) & (r == 0))), pair.error)
-        if mode == "EXACT" and not data_type.flushes:
-            return BlockVerdict((x != r) & ~(np.isnan(x) & np.isnan(r)), pair.error)
-        towards, away = allowances.allowances(self._settings, r, b)
-        # Most elements are well inside their allowance; only the others take the full check.
-        excess = pair.error - (away if towards is away else np.minimum(towards, away)) * (
-            1 - 2.0**-40
-        )
-        bad = ~(excess <= 0)
-        bad[pair.nonfinite] = True
-        if (doubtful := np.flatnonzero(bad)).size:
-            values = (np.broadcast_to(each, x.shape)[doubtful] for each in (x, r, towards, away))
-            bad[doubtful] = ~allowances.in_range(data_type, *values)
-        return BlockVerdict(bad, excess)
-
-    def _integers_fail(self, pair: BlockDiff) -> Array:
-        x, r, *b = self._integers(pair)
-        fails: Array = (x < r) | (x > b[0]) if b else x != r
-        return fails
-
-    def _integers(self, pair: BlockDiff) -> list[Array]:
-        """Only the bits count, whatever signedness the arrays claim."""
-        kind = "u" if self._settings.numbers.get("unsigned_data") else "i"
-        size = np.dtype(self._settings.data_type.dtype).itemsize
-        stored = map(dtypes.widen, (pair.actual, pair.expected, *pair.operands))
-        return [each.view(f"{kind}{size}") if each.itemsize == size else each for each in stored]
-
-    def breaches(self, tally: Sequence[float], size: int) -> list[str]:
-        return DotProduct.of(self._settings).breaches(tally[0], tally[1], size) if tally else []
-
-    def bound(self, pair: BlockDiff) -> str | None:
-        mode, data_type = self._settings.mode, self._settings.data_type
+    def describe_bound(self, pair: BlockDiff) -> str | None:
+        mode = self.settings.mode
         if mode == "RESCALE_INEXACT":
-            return "allowed {1[0]} to {2[0]}".format(*self._integers(pair))
+            _, lowest, highest = _as_integers(self.settings, pair)
+            return f"allowed {lowest[0]} to {highest[0]}"
         if mode == "FP_SPECIAL":
             return "the sign, and being finite, inf or NaN, must agree"
         if mode == "EXACT":
             return "they must be equal"
-        _, r, b = _float64s(pair)
+        _, reference, bounds = _as_float64(pair)
         if mode == "DOT_PRODUCT":
-            rule = DotProduct.of(self._settings)
-            allowed = float(rule.unit(b)[0] * rule.error_limit) if b[0] else 0.0
-            return f"allowed abs {significant(allowed, 4)}, from a bound of {significant(float(b[0]), 4)}"
-        towards, away = (
-            np.broadcast_to(each, 1) for each in allowances.allowances(self._settings, r, b)
-        )
-        sizes = " towards zero and ".join(
-            dict.fromkeys(significant(float(each[0]), 4) for each in (towards, away))
-        )
-        overflows = np.isinf(allowances.limits(data_type, r, towards, away)[0][0]) and np.isfinite(
-            r[0]
-        )
-        return (
-            f"allowed abs {sizes}"
-            + " away from it" * ("zero" in sizes)
-            + ", and it must overflow" * bool(overflows)
-        )
+            rule, bound = DotProduct.of(self.settings), float(bounds[0])
+            allowed = float(rule.error_unit(bounds)[0] * rule.error_limit) if bound else 0.0
+            return f"allowed abs {significant(allowed, 4)}, from a bound of {significant(bound, 4)}"
+        return _describe_range(self.settings, reference, bounds)
 
 
-def _float64s(pair: BlockDiff) -> tuple[Array, Array, Any]:
-    bounds = (
-        dtypes.widen(pair.operands[0]).astype(np.float64, copy=False) if pair.operands else None
+def _describe_range(settings: Settings, reference: Array, bounds: Any) -> str:
+    """Describe the tolerance of one element, towards zero and away from it."""
+    towards, away = (
+        np.broadcast_to(error, 1)
+        for error in tolerances.allowed_errors(settings, reference, bounds)
     )
+    towards_text, away_text = (significant(float(error[0]), 4) for error in (towards, away))
+    text = f"allowed abs {towards_text}"
+    if away_text != towards_text:
+        text += f" towards zero and {away_text} away from it"
+    lowest, _ = tolerances.allowed_range(settings.data_type, reference, towards, away)
+    if np.isinf(lowest[0]) and np.isfinite(reference[0]):
+        text += ", and it must overflow"
+    return text
+
+
+def _test_compliance(settings: Settings, pair: BlockDiff) -> BlockVerdict:
+    if settings.data_type.format is None:
+        result, reference, *highest = _as_integers(settings, pair)
+        fails = (result < reference) | (result > highest[0]) if highest else result != reference
+        return BlockVerdict(fails, as_floats(pair.error))
+    result, reference, bounds = _as_float64(pair)
+    if settings.mode == "DOT_PRODUCT":
+        fails, errors = DotProduct.of(settings).test_elements(result, reference, bounds)
+        sums = (float(errors.sum()), float(np.square(errors).sum()))
+        return BlockVerdict(fails, np.abs(errors), sums)
+    if settings.mode == "FP_SPECIAL":
+        return BlockVerdict(~_have_same_class(result, reference, bounds), pair.error)
+    if settings.mode == "EXACT" and not settings.data_type.flushes:
+        both_nan = np.isnan(result) & np.isnan(reference)
+        return BlockVerdict((result != reference) & ~both_nan, pair.error)
+
+    towards, away = tolerances.allowed_errors(settings, reference, bounds)
+    excess = pair.error - (away if towards is away else np.minimum(towards, away)) * _WELL_INSIDE
+    fails = ~(excess <= 0)
+    fails[pair.nonfinite] = True
+    if (doubtful := np.flatnonzero(fails)).size:
+        arrays = (result, reference, towards, away)
+        values = (np.broadcast_to(array, result.shape)[doubtful] for array in arrays)
+        fails[doubtful] = ~tolerances.is_in_range(settings.data_type, *values)
+    return BlockVerdict(fails, excess)
+
+
+def _have_same_class(result: Array, reference: Array, bounds: Array) -> Array:
+    """Return a mask of the pairs that agree in sign, and in being finite, infinite or NaN."""
+    are_numbers = ~np.isnan(result) & ~np.isnan(reference)
+    same_sign = np.signbit(result) == np.signbit(reference)
+    are_alike = are_numbers & same_sign & (np.isinf(result) == np.isinf(reference))
+    is_allowed_nan = np.isnan(result) & (np.isnan(reference) | np.isnan(bounds))
+    return np.asarray(are_alike | is_allowed_nan | ((result == 0) & (reference == 0)))
+
+
+def _as_integers(settings: Settings, pair: BlockDiff) -> list[Array]:
+    """Return the result, the reference and any bounds, with the signedness that the settings give."""
+    kind = "u" if settings.numbers.get("unsigned_data") else "i"
+    size = np.dtype(settings.data_type.dtype).itemsize
+    arrays = map(dtypes.widen, (pair.actual, pair.expected, *pair.operands))
+    return [array.view(f"{kind}{size}") if array.itemsize == size else array for array in arrays]
+
+
+def _as_float64(pair: BlockDiff) -> tuple[Array, Array, Any]:
+    """Return the result, the reference, and the bounds or None."""
+    bounds = None
+    if pair.operands:
+        bounds = dtypes.widen(pair.operands[0]).astype(np.float64, copy=False)
     return pair.a.astype(np.float64, copy=False), pair.e.astype(np.float64, copy=False), bounds

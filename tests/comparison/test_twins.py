@@ -15,7 +15,7 @@ from hypothesis.extra.numpy import arrays
 from support import BF16, NARROW_FLOATS, NUMPY_INTS, as_floats, every_code, filled_shapes, relaid
 
 import tensorprint as tp
-from tensorprint.comparison.fast.screen import arrays_surely_pass, surely_passes
+from tensorprint.comparison.measure import proves_arrays_close, proves_close
 from tensorprint.comparison.options import CompareOptions, prepare
 from tensorprint.reports.comparison.advice import find_passing_tolerances
 
@@ -65,7 +65,7 @@ def check(actual, expected, rtol, atol):
     wrong, worst, largest, furthest = slow_figures(*numbers, rtol, atol)
     comparison = tp.compare(actual, expected, rtol=rtol, atol=atol, diagnose=False)
     assert comparison.mismatches == len(wrong)
-    assert surely_passes(prepare(actual, expected, CompareOptions(tp.Tolerance(rtol, atol)))) == (
+    assert proves_close(prepare(actual, expected, CompareOptions(tp.Tolerance(rtol, atol)))) == (
         not wrong
     )
     assert comparison.max_abs_error == largest or largest > 1.79e308
@@ -169,7 +169,7 @@ def test_the_screen_on_codes_clears_only_what_passes(dtype, tolerance, rng):
     for start in {*starts, *rng.integers(0, size, 40).tolist()}:
         for other in ((start + step) % size for step in (-3, -2, -1, 0, 1, 2, 3)):
             wrong = slow_figures([values[other]], [values[start]], rtol, atol)[0]
-            assert surely_passes(prepare(codes[[other]], codes[[start]], compare_options)) == (
+            assert proves_close(prepare(codes[[other]], codes[[start]], compare_options)) == (
                 not wrong
             )
 
@@ -190,7 +190,5 @@ def test_the_screen_by_ratios_clears_only_what_passes(rtol, size, rng):
             actual.view(np.int32)[3] += steps
             wrong = slow_figures([float(actual[3])], [float(expected[3])], rtol, 0)[0]
             compare_options = CompareOptions(tp.Tolerance(rtol, 0))
-            assert surely_passes(prepare(actual, expected, compare_options)) == (not wrong)
-            assert arrays_surely_pass(actual, expected, compare_options) == (
-                not wrong and size == 5
-            )
+            assert proves_close(prepare(actual, expected, compare_options)) == (not wrong)
+            assert proves_arrays_close(actual, expected, compare_options) == (not wrong)

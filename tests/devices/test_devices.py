@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from support import as_floats
 
 import tensorprint as tp
-from tensorprint.comparison.fast.screen import surely_passes
+from tensorprint.comparison.measure import proves_close
 from tensorprint.comparison.options import CompareOptions, prepare
 from tensorprint.sources.resolve import as_source
 
@@ -87,7 +87,7 @@ def assert_same_comparison(sides, moved, rule, equal_nan):
     )
     for figure in ("ok", "mismatches", "max_abs_error", "max_rel_error", "max_ulp_error"):
         assert getattr(there, figure) == getattr(here, figure), figure
-    assert here.ok or not surely_passes(prepare(*moved, CompareOptions(rule, equal_nan=equal_nan)))
+    assert here.ok or not proves_close(prepare(*moved, CompareOptions(rule, equal_nan=equal_nan)))
     found, wanted = there._record.outcome, here._record.outcome
     if here.mismatches:
         assert (there.worst.index, found.box) == (here.worst.index, wanted.box)

@@ -14,7 +14,7 @@ from tensorprint.tosa.settings import Settings
 from tensorprint.tosa.types import DataType
 
 
-def allowances(settings: Settings, r: Array, b: Any) -> tuple[Any, Any]:
+def allowed_errors(settings: Settings, r: Array, b: Any) -> tuple[Any, Any]:
     """How far each element may lie from the reference: towards zero, and away from it."""
     fmt, numbers = settings.data_type.format, settings.numbers
     assert fmt is not None
@@ -73,7 +73,9 @@ def _from_block(fmt: FloatFormat, r: Array, b: Array) -> Array:
     return allowed
 
 
-def limits(data_type: DataType, r: Array, towards: Array, away: Array) -> tuple[Array, Array]:
+def allowed_range(
+    data_type: DataType, r: Array, towards: Array, away: Array
+) -> tuple[Array, Array]:
     """The lowest and highest value that may stand for `|r|`, with overflow allowed for."""
     fmt = data_type.format
     assert fmt is not None
@@ -87,11 +89,11 @@ def limits(data_type: DataType, r: Array, towards: Array, away: Array) -> tuple[
     )
 
 
-def in_range(data_type: DataType, x: Array, r: Array, towards: Array, away: Array) -> Array:
+def is_in_range(data_type: DataType, x: Array, r: Array, towards: Array, away: Array) -> Array:
     fmt = data_type.format
     assert fmt is not None
     has_nan = fmt.nan_codes != "none"
-    low, high = limits(data_type, r, towards, away)
+    low, high = allowed_range(data_type, r, towards, away)
     mirrored = np.where(r < 0, -x, x)
     passes = (low <= mirrored) & (mirrored <= high)
     if data_type.flushes:
