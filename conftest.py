@@ -37,7 +37,7 @@ def _a_broken_diagnosis_fails_the_test(monkeypatch):
     def fail(error):
         pytest.fail(f"the search for a cause raised {error!r}")
 
-    monkeypatch.setattr("tensorprint.diagnosis.search.broken_off", fail)
+    monkeypatch.setattr("tensorprint.diagnosis.search.report_failed_search", fail)
 
 
 @pytest.fixture

@@ -1,53 +1,67 @@
-"""A detector's three answers. Only what was refuted may be reported as ruled out."""
+"""The three answers that a detector can give. Only a refuted cause is reported as ruled out."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, TypeAlias
+import enum
+from collections.abc import Callable
+from typing import NamedTuple, TypeAlias
 
+from tensorprint.diagnosis.explanations import Explanation
+from tensorprint.diagnosis.findings import Kind
 from tensorprint.diagnosis.sample import Sample
 from tensorprint.dtypes import Array
 
+ElementTest: TypeAlias = Callable[[Sample], Array]  # returns a mask over the sample
+
 
 class Hypothesis(NamedTuple):
-    kind: str
-    statement: str
-    holds: Callable[[Sample], Array]  # which of any elements bear it out
-    explained: Array  # `holds`, for `Evidence.wrong`
-    facts: Mapping[str, Any] = {}
-    expression: str = ""  # in NumPy, to be pasted
-    advice: str = ""
-    is_local: bool = False  # True if it does not hold for the elements that are right
-    is_universal: bool = False  # True for a rule that each element could have broken
-    exact_count: int | None = None  # of the mismatches that it explains, if that is known exactly
-    is_sampled: bool = False  # True if only part of `Evidence.wrong` was checked
+    """An explanation that the mismatches support."""
+
+    kind: Kind
+    explanation: Explanation
+    holds: ElementTest
+    explained: Array  # the result of `holds` for `Evidence.failing`
+    is_local: bool = False  # True if it is false for the elements that pass
+    is_universal: bool = False  # True for a rule that every element could have broken
+    exact_count: int | None = None  # of the mismatches that it explains, if the pass counted them
+    is_fully_checked: bool = True  # False if part of `Evidence.failing` was taken on trust
+    can_test_any_element: bool = True  # False if `holds` is valid only for `Evidence.failing`
 
 
-class Refuted:
+class Refuted(enum.Enum):
     """The data contradicts the cause, by more than noise could."""
 
-
-class Untested(NamedTuple):
-    """The cause was neither shown nor refuted."""
-
-    reason: str
+    REFUTED = enum.auto()
 
 
-Answer: TypeAlias = Hypothesis | Refuted | Untested
+class Untested(enum.Enum):
+    """The reason why a cause was neither shown nor refuted."""
 
-REFUTED = Refuted()
-TOO_FEW = Untested("too few elements")
-TOO_COSTLY = Untested("too costly")
-BY_CHANCE = Untested("not told from chance")
-NOT_APPLICABLE = Untested("")
-
-
-def refuted_if(is_contradicted: object) -> Answer:
-    return REFUTED if is_contradicted else BY_CHANCE
+    TOO_FEW = enum.auto()  # There are too few elements to tell.
+    TOO_COSTLY = enum.auto()
+    INCONCLUSIVE = enum.auto()  # Chance or heavy noise could look the same.
+    SKIPPED = enum.auto()  # The figures make the cause unlikely, but do not refute it.
+    NOT_APPLICABLE = enum.auto()  # The dtypes cannot have this cause.
 
 
-def together(*answers: Answer) -> Answer:
-    """For the variants of one cause: the first claim; a refutation only if all are refuted."""
-    return min(
-        answers, key=lambda each: (Hypothesis, Untested, Refuted).index(type(each)), default=REFUTED
-    )
+NoHypothesis: TypeAlias = Refuted | Untested
+Answer: TypeAlias = Hypothesis | NoHypothesis
+
+REFUTED = Refuted.REFUTED
+
+
+def refuted_if(is_contradicted: object) -> NoHypothesis:
+    """Return `REFUTED` if the data contradicts the cause, and `INCONCLUSIVE` otherwise."""
+    return REFUTED if is_contradicted else Untested.INCONCLUSIVE
+
+
+def combine_answers(*answers: Answer) -> Answer:
+    """Merge the answers for the variants of one cause.
+
+    The first hypothesis wins. The cause is refuted only if every variant is.
+    """
+    for wanted in (Hypothesis, Untested):
+        for answer in answers:
+            if isinstance(answer, wanted):
+                return answer
+    return REFUTED

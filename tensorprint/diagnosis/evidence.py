@@ -1,182 +1,235 @@
-"""What detectors work from: the wrong elements, the right ones, and how to test a prediction."""
+"""What detectors work from: the failing and passing elements, and ways to test a prediction."""
 
 from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any, TypeVar
 
 import numpy as np
 
 from tensorprint import dtypes, nditer
-from tensorprint.comparison.block_diff import BlockDiff
 from tensorprint.comparison.comparators import WithinTolerance
 from tensorprint.comparison.examine import sample_positions
 from tensorprint.comparison.measure import DiffStats
 from tensorprint.comparison.options import TensorPair
 from tensorprint.comparison.result import TensorResult
 from tensorprint.comparison.tolerance import ToleranceFormula
-from tensorprint.diagnosis.reader import EXHAUSTIVE_SIZE, Reader
-from tensorprint.diagnosis.sample import Sample, commonest, numbers, share
+from tensorprint.diagnosis.reader import EXPECTED, Reader
+from tensorprint.diagnosis.sample import Sample, most_common, share, spread_indices, to_double
+from tensorprint.diagnosis.thresholds import (
+    EXHAUSTIVE_SIZE,
+    LARGE_SAMPLE,
+    MIN_CHANCE,
+    MIN_MISMATCHES,
+    NEARLY_ALL,
+    SMALL_SAMPLE,
+)
 from tensorprint.dtypes import Array
 
-NEARLY_ALL = 0.95  # The rest may be a second, rare fault, or the tail of the noise.
-MOST = 0.7  # A guess that suits this share of a few elements is worth verifying.
-SIGNIFICANT = 9.0  # A pattern must be e^9 (about 8000) times less likely by chance than not.
-FEWEST_MISMATCHES = 3  # Any two can be fitted.
-GLANCE = 256  # A sample this large gives a share to within a few percent,
-FAIR_SAMPLE = 4096  # and this one to within one.
-LEAST_CHANCE = 0.02  # A sample cannot vouch for a smaller one.
+_TRIAL_SIZE = 12  # Few enough to try thousands of guesses on, and too many to fit one by chance.
+_AGREES_RATIO = (
+    50  # An element this many times nearer to a prediction than to expected bears it out.
+)
+RESEMBLES_RATIO = 4  # An element this many times nearer does at least not contradict it.
+_MAX_TELLING_CHANCE = 0.75  # In nearly constant data, no number of matches shows anything.
+_RANDOM_PARTNERS = 8  # for each mismatch, to estimate the chance that two unrelated elements match
 
-_PROBES = 12  # Few enough to try thousands of guesses on, and too many to suit one by chance.
-_FAR_NEARER = 50  # times nearer to a prediction than to expected: that bears the prediction out
-_NEARER = 4  # And if it is only this much nearer, that still does not contradict it.
-_MATCHES_ANYTHING = 0.75  # as nearly flat data does, where no number of matches tells much
-_SHUFFLES = 8  # random partners for each element, to estimate the chance of a match
-_Worked = TypeVar("_Worked")
+_Result = TypeVar("_Result")
 
 
 class Evidence:
-    """The mismatches that are still to be explained, and the elements that are in order."""
+    """The mismatches that are still to be explained, and the elements that pass.
 
-    def __init__(
-        self, tensor_pair: TensorPair, outcome: TensorResult, measurement: DiffStats
-    ) -> None:
-        located, probed = measurement.locations, measurement.probes
-        assert located is not None and probed is not None
-        self.shape, self.size, self.outcome = (
-            tensor_pair.actual.shape,
-            tensor_pair.actual.size,
-            outcome,
-        )
-        self.types = (
-            dtypes.info(tensor_pair.actual.dtype),
-            dtypes.info(tensor_pair.expected.dtype),
-        )
-        self.printings = (tensor_pair.actual.printing, tensor_pair.expected.printing)
-        self.reader, self.judge = Reader(tensor_pair), tensor_pair.judge.for_predictions()
-        self._memo: dict[Any, Any] = {}
+    Up to `EXHAUSTIVE_SIZE`, `failing` and `passing` together are the whole tensor. Beyond it they
+    are fair samples, and `failing` stands for `mismatch_count` mismatches.
+    """
+
+    def __init__(self, tensor_pair: TensorPair, result: TensorResult, stats: DiffStats) -> None:
+        assert stats.locations is not None
+        actual, expected = tensor_pair.actual, tensor_pair.expected
+        self.result = result
+        self.shape = actual.shape
+        self.size = actual.size
+        self.strides = nditer.row_major_strides(self.shape)
+        self.long_axes = [axis for axis, length in enumerate(self.shape) if length > 1]
+        self.types = (dtypes.info(actual.dtype), dtypes.info(expected.dtype))
+        self.is_complex = any(info.kind == "complex" for info in self.types)
+        self.printings = (actual.printing, expected.printing)
+        self.reader = Reader(tensor_pair)
         self.is_exhaustive = self.size <= EXHAUSTIVE_SIZE
-        self.noise_level = 0.0  # as a share of the values' size, once it has been set aside
-        self.total = float(outcome.mismatches)  # how many mismatches `wrong` stands for
-        self.bounds: tuple[Array, Array] | None = (located.low, located.high)
+        self.mismatch_count = float(result.mismatches)
+        # The exact lowest and highest index of a mismatch on each axis; None for a subset of them.
+        self.bounds: tuple[Array, Array] | None = (stats.locations.low, stats.locations.high)
+        self.noise_level = 0.0  # the relative size of the noise that has been set aside, if any
+        self._rule = tensor_pair.judge
+        self.comparator = self._rule.for_predictions()
+        self._cache: dict[Any, Any] = {}
+
+        # `known` is every element, or a fair sample of all elements.
         if self.is_exhaustive:
-            known = self.reader.every_point()
+            self.known = self.reader.sample_in([nditer.whole(self.shape)])
         else:
-            known = probed.subset(np.argsort(probed.flat))
-            known = known.subset(np.isin(known.flat, sample_positions(self.size)))
-        bad, sample = tensor_pair.judge.mismatches(known.values), located.sample
-        wrong = known.subset(bad) if self.is_exhaustive else sample.subset(np.argsort(sample.flat))
-        self.wrong, self.right = Sample(wrong, self.shape), Sample(known.subset(~bad), self.shape)
-        self.known = Sample(known, self.shape)  # every element, or a fair sample of them
-        self.spread = self.known.thinned(FAIR_SAMPLE)
+            self.known = _spread_sample(stats, self.shape)
+        fails = self.find_mismatches(self.known)
+        self.passing = self.known.select(~fails)
+        if self.is_exhaustive:
+            self.failing = self.known.select(fails)
+        else:
+            positions, stored = stats.locations.sample
+            self.failing = Sample(positions, stored, self.shape).select(np.argsort(positions))
+        self.overview = self.known.thin(LARGE_SAMPLE)  # a fair sample that is quick to work on
 
-    def without(self, explained: Array, *, now_right: bool = False) -> Evidence:
-        """What is left once some mismatches are accounted for."""
-        right = self.right.joined(self.wrong.subset(explained)) if now_right else self.right
-        return self._with(self.wrong.subset(~explained), right, self.total * share(~explained))
+    @property
+    def has_every_mismatch(self) -> bool:
+        """Whether `failing` is complete, and not a sample."""
+        return self.failing.size >= round(self.mismatch_count)
 
-    def strict(self) -> Evidence:
-        """With every element that differs at all as a mismatch, whatever the rule lets pass."""
-        known = self.known.finite
-        differs = known.a != known.e
-        total = self.size * np.count_nonzero(differs) / self.known.size
-        strict = self._with(known.subset(differs), known.subset(~differs), total)
-        strict.judge = WithinTolerance("", True, ToleranceFormula(0, 0))
-        return strict
+    def without(self, explained: Array, *, as_passing: bool = False) -> Evidence:
+        """Return the evidence that is left when a mask of `failing` is explained.
 
-    def _with(self, wrong: Sample, right: Sample, total: float) -> Evidence:
+        With `as_passing`, the explained elements join those that pass.
+        """
+        passing = self.passing.join(self.failing.select(explained)) if as_passing else self.passing
+        count = self.mismatch_count * share(~explained)
+        return self._replace_samples(self.failing.select(~explained), passing, count)
+
+    def with_zero_tolerance(self) -> Evidence:
+        """Return evidence in which every finite element that differs at all is a mismatch."""
+        known = self.known.finite()
+        differs = known.actual != known.expected
+        count = self.size * np.count_nonzero(differs) / self.known.size
+        exact = self._replace_samples(known.select(differs), known.select(~differs), count)
+        exact.comparator = WithinTolerance("", True, ToleranceFormula(0, 0))
+        return exact
+
+    def _replace_samples(self, failing: Sample, passing: Sample, count: float) -> Evidence:
         other = copy.copy(self)
-        other.wrong, other.right, other.total = wrong, right, total
-        other.bounds, other._memo = None, {}
-        vars(other).pop("probes", None)
+        other.failing = failing
+        other.passing = passing
+        other.mismatch_count = count
+        other.bounds = None
+        other._cache = {}
+        vars(other).pop("trial", None)
         return other
 
-    def once(self, work: Callable[..., _Worked], *settings: Any) -> _Worked:
-        """`work(self, *settings)`, kept for the other detectors that need it."""
-        if (key := (work, *settings)) not in self._memo:
-            self._memo[key] = work(self, *settings)
-        worked: _Worked = self._memo[key]
-        return worked
-
-    @property
-    def long_axes(self) -> list[int]:
-        return [axis for axis, length in enumerate(self.shape) if length > 1]
-
-    @property
-    def is_complex(self) -> bool:
-        return any(each.kind == "complex" for each in self.types)
+    def cached(self, function: Callable[..., _Result], *arguments: Any) -> _Result:
+        """Return `function(self, *arguments)`, computed only once for all detectors."""
+        key = (function, *arguments)
+        if key not in self._cache:
+            self._cache[key] = function(self, *arguments)
+        result: _Result = self._cache[key]
+        return result
 
     @cached_property
-    def probes(self) -> Sample:
-        """A few wrong elements to try guesses on. A common value would match anywhere."""
-        some = self.wrong.thinned(GLANCE)
-        telling = some.subset((some.a != commonest(some.a)[0]) & np.isfinite(some.a))
-        return (telling if telling.size >= FEWEST_MISMATCHES else some).thinned(_PROBES)
+    def trial(self) -> Sample:
+        """A dozen mismatches to try guesses on.
+
+        They avoid the most common value of actual, which would match at any position.
+        """
+        failing = self.failing.thin(SMALL_SAMPLE)
+        common_value, _ = most_common(failing.actual)
+        telling = failing.select((failing.actual != common_value) & np.isfinite(failing.actual))
+        return (telling if telling.size >= MIN_MISMATCHES else failing).thin(_TRIAL_SIZE)
 
     @cached_property
     def typical_size(self) -> float:
-        """The root mean square of expected's finite, non-zero values, less their top 1%."""
-        sizes = np.abs(np.concatenate([self.spread.e, self.wrong.thinned(GLANCE // 4).e]))
+        """The root mean square of expected's finite, non-zero values, without the largest 1%."""
+        failing = self.failing.thin(SMALL_SAMPLE // 4)
+        sizes = np.abs(np.concatenate([self.overview.expected, failing.expected]))
         sizes = np.sort(sizes[np.isfinite(sizes) & (sizes > 0)])
         sizes = sizes[: sizes.size - sizes.size // 100]
-        return float(sizes[-1] * np.sqrt(np.mean((sizes / sizes[-1]) ** 2))) if sizes.size else 0.0
+        if not sizes.size:
+            return 0.0
+        scaled = sizes / sizes[-1]  # The squares of the sizes themselves could overflow.
+        return float(sizes[-1]) * math.sqrt(scaled.dot(scaled) / sizes.size)
 
     @cached_property
     def is_small_and_distinct(self) -> bool:
-        """Whether each value names its own position, so that a few matches are no chance."""
-        return self.size <= GLANCE and np.unique(self.known.e).size == self.size
+        """Whether expected has a few values that all differ, so that a few matches are no chance."""
+        return self.size <= SMALL_SAMPLE and most_common(self.known.expected)[1] == 1
 
-    def cloud(self, flat: Array) -> Sample:
-        return Sample(self.reader.points(flat), self.shape)
+    def expected_at(self, positions: Array) -> Array:
+        """Return expected's stored values at row-major positions."""
+        return self.reader.take(EXPECTED, positions)
 
-    def expected_at(self, flat: Array) -> Array:
-        return self.reader.take(1, flat)
+    def find_mismatches(self, sample: Sample) -> Array:
+        """Return a mask of the elements that fail the comparison."""
+        return self._rule.mismatches(sample.stored)
 
-    def passes(self, cloud: Sample, predicted: Array) -> Array:
-        """Where actual meets a prediction by the comparison's rule. It may have several rows."""
-        stored: Sequence[Array] = cloud.points.values
+    def passes(self, sample: Sample, predicted: Array) -> Array:
+        """Return a mask of where actual is close to a prediction by the comparison's own rule.
+
+        `predicted` has one value for each element of the sample, or one row for each of several
+        predictions. The same goes for `agrees` and `resembles`.
+        """
+        actual, _, *operands = sample.stored
         if predicted.ndim > 1:
-            stored = [np.broadcast_to(each, predicted.shape).ravel() for each in stored]
-        pair = BlockDiff(stored[0], predicted.ravel(), stored[2:], transient=True)
-        return ~self.judge(pair).bad.reshape(predicted.shape)
+            rows = predicted.shape[0]
+            actual, *operands = (values[None].repeat(rows, 0) for values in (actual, *operands))
+        return ~self.comparator.mismatches([actual, predicted, *operands])
 
-    def agrees(self, cloud: Sample, predicted: Array, *, computed: bool = False) -> Array:
-        """Where actual passes against a prediction, or is far nearer to it than to expected: the
-        noise on top of a bug may fail the rule by itself. `computed` allows for the bug's rounding."""
-        close, fmt = self.passes(cloud, predicted), self.types[0].format
-        if close.all():
-            return close
-        if fmt is None:
-            return close | (np.abs(cloud.a - predicted) <= 0.5) if computed else close
-        sizes, error = np.abs(cloud.a), np.abs(cloud.a - cloud.e)
-        slack = np.where(np.isfinite(error), np.minimum(error, sizes + self.typical_size), 0)
-        slack /= _FAR_NEARER
+    def agrees(self, sample: Sample, predicted: Array, *, is_computed: bool = False) -> Array:
+        """Return a mask of the elements that bear a prediction out.
+
+        An element does so if it `passes`, or if it is far nearer to the prediction than to
+        expected: the noise on top of a bug may fail the rule by itself. `is_computed` allows for
+        the rounding of a value that the bug computed rather than copied.
+        """
+        passes = self.passes(sample, predicted)
+        is_integer = self.types[0].format is None
+        if (is_integer and not is_computed) or passes.all():
+            return passes
+        slack = 0.5 if is_integer else self._slack(sample, is_computed)
+        agrees: Array = passes | (np.abs(sample.actual - to_double(predicted)) <= slack)
+        return agrees
+
+    def _slack(self, sample: Sample, is_computed: bool) -> Array:
+        """Return how far each float may lie from a prediction and still agree with it."""
+        assert self.types[0].format is not None
+        sizes, errors = np.abs(sample.actual), sample.errors
+        capped = np.where(np.isfinite(errors), np.minimum(errors, sizes + self.typical_size), 0)
+        slack: Array = capped / _AGREES_RATIO
         if self.noise_level:
             slack = np.fmax(slack, self.noise_level * np.maximum(sizes, self.typical_size))
-        if computed:
-            rounding = 2 * fmt.epsilon * np.maximum(sizes, np.abs(cloud.e))
-            slack = np.fmax(slack, np.minimum(rounding, error / 2))
-        agreeing: Array = close | (np.abs(cloud.a - numbers(predicted)) <= slack)
-        return agreeing
+        if is_computed:
+            rounding = 2 * self.types[0].format.epsilon * np.maximum(sizes, np.abs(sample.expected))
+            slack = np.fmax(slack, np.minimum(rounding, errors / 2))
+        return slack
 
-    def resembles(self, cloud: Sample, predicted: Array) -> Array:
-        """Where a prediction is not contradicted: it could be right, under heavy noise."""
-        near: Array = np.abs(cloud.a - numbers(predicted)) * _NEARER <= np.abs(cloud.a - cloud.e)
-        return near
+    def resembles(self, sample: Sample, predicted: Array) -> Array:
+        """Return a mask of the elements for which a prediction could be right under heavy noise."""
+        distances = np.abs(sample.actual - to_double(predicted))
+        resembles: Array = distances * RESEMBLES_RATIO <= sample.errors
+        return resembles
 
-    def is_local(self, holds: Array) -> bool:
-        """Whether a claim fails on too many right elements, given where it `holds` among them."""
-        # Weighed against the mismatches too: in sparse data, most right elements fit any claim.
-        broken = (1 - share(holds)) * (self.size - self.total)
-        return bool(broken > (1 - NEARLY_ALL) * self.total)
+    def is_local(self, holds_for_passing: Array) -> bool:
+        """Return whether a hypothesis is false for too many passing elements to hold throughout."""
+        # The count is weighed against the mismatches, since in sparse data most passing elements
+        # fit any hypothesis.
+        exceptions = (1 - share(holds_for_passing)) * (self.size - self.mismatch_count)
+        return bool(exceptions > (1 - NEARLY_ALL) * self.mismatch_count)
 
-    def surprise(self, count: int, side: int = 1) -> float:
-        """The log of the odds against `count` wrong values each matching some element of a side."""
-        some = self.wrong.thinned(GLANCE)
-        scattered = nditer.scattered(self.spread.size * 2**20, _SHUFFLES * some.size)
-        others = (scattered % self.spread.size).reshape(_SHUFFLES, -1)
-        chance = share(self.agrees(some, self.spread.points.values[side][others]))
-        return -count * math.log(max(chance, LEAST_CHANCE)) if chance < _MATCHES_ANYTHING else 0.0
+    def log_odds_of_matches(self, count: int, side: int = EXPECTED) -> float:
+        """Return the log of the odds against `count` mismatches each matching a random element."""
+        chance = self.cached(Evidence._chance_of_match, side)
+        if chance >= _MAX_TELLING_CHANCE:
+            return 0.0
+        return -count * math.log(max(chance, MIN_CHANCE))
+
+    def _chance_of_match(self, side: int) -> float:
+        failing, pool = self.failing.thin(SMALL_SAMPLE), self.overview.stored[side]
+        # Positions that are spread over a far larger range have remainders that are as if random.
+        partners = spread_indices(pool.size * 2**20, _RANDOM_PARTNERS * failing.size) % pool.size
+        return share(self.agrees(failing, pool[partners.reshape(_RANDOM_PARTNERS, -1)]))
+
+
+def _spread_sample(stats: DiffStats, shape: nditer.Shape) -> Sample:
+    """Return the fair sample among the elements that the measuring pass brought back."""
+    assert stats.probes is not None
+    positions, stored = stats.probes
+    order = np.argsort(positions, kind="stable")  # This sort is quick on a few ascending runs.
+    wanted = positions[order].searchsorted(sample_positions(math.prod(shape)))
+    return Sample(positions, stored, shape).select(order[wanted])

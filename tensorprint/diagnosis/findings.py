@@ -1,40 +1,112 @@
-"""What diagnosis returns. `reports.causes` makes sentences of it."""
+"""The records that diagnosis returns. `reports.comparison.causes` makes sentences of them."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple, TypeAlias
 
-PLACE_KINDS = ("region", "periodic")  # They say where, and not why.
+from tensorprint.nditer import Index, Shape
+
+if TYPE_CHECKING:
+    from tensorprint.diagnosis.explanations import Explanation
+
+# The manual lists these, and JSON results store them.
+Kind: TypeAlias = Literal[
+    "permuted",
+    "shifted",
+    "reversed",
+    "reordered",
+    "repeated",
+    "scaled",
+    "offset",
+    "unwritten",
+    "rounded",
+    "saturated",
+    "wrapped",
+    "nonfinite",
+    "noise",
+    "region",
+    "periodic",
+]
+PLACE_KINDS = ("region", "periodic")  # These say where the mismatches are, and not why.
+
+# A family of causes that a report can list as ruled out or as untested.
+Suspect: TypeAlias = Literal[
+    "rounding",
+    "clamp",
+    "wraparound",
+    "fill",
+    "scale",
+    "offset",
+    "repeated_slice",
+    "flip",
+    "shift",
+    "transpose",
+    "reordering",
+    "noise",
+]
+
+
+class Leftover(NamedTuple):
+    """The mismatches that none of the causes accounts for."""
+
+    number: int
+    accuracy: Literal["exact", "estimate", "at_least"]
+    index: Index  # of the largest error among those that were seen
 
 
 class Cause(NamedTuple):
-    """A claim that held. `statement` and `advice` are templates: see `fitting.words`."""
+    """An explanation that was verified on the data, and how many mismatches it accounts for."""
 
-    kind: str
-    statement: str
-    expression: str
-    advice: str
-    facts: Mapping[str, Any]
-    is_local: bool  # whether it fails for the elements that pass
-    explained: int  # of the mismatches; an estimate if `is_sampled`
+    kind: Kind
+    explanation: Explanation
+    shape: Shape  # of actual
+    explained: int
     mismatches: int
-    is_sampled: bool
-    holds_for: int | None = None  # of all elements, for a rule about them all
+    is_sampled: bool  # True if `explained` is an estimate
+    is_local: bool = False  # True if the explanation is false for the elements that pass
+    holds_for: int | None = None  # the number of all elements that obey it, if they were counted
+    leftover: Leftover | None = None  # given on the last cause that was counted against it
+
+
+class Remark(NamedTuple):
+    """An observation that is no cause but is worth reporting."""
+
+    topic: Literal[
+        "too_few_mismatches",
+        "signed_zeros",
+        "too_costly",
+        "search_failed",  # `error` says how
+        "sizes_differ",  # `figures` are the two sizes
+        "no_reshape_fits",
+        "smooth_error",
+        "low_rank_error",  # `figures` is the rank
+        "correlated_error",  # `figures` is the axis
+        "large_random_error",  # `figures` is the relative size of the errors
+    ]
+    figures: tuple[float, ...] = ()
+    error: str = ""
 
 
 class Diagnosis(NamedTuple):
+    """The causes of a failure, the most telling first. Without a cause, it lists what was tried."""
+
     causes: tuple[Cause, ...] = ()
-    ruled_out: tuple[str, ...] = ()
-    untested: tuple[str, ...] = ()  # neither shown nor ruled out
-    remark: str = ""  # something that is no cause, but worth knowing
+    ruled_out: tuple[Suspect, ...] = ()  # The data contradicts these.
+    untested: tuple[Suspect, ...] = ()  # These were skipped, or the data could not decide.
+    remark: Remark | None = None
 
     @property
     def is_rounding(self) -> bool:
-        """Whether every cause is noise, a rounding or a text's few digits."""
-        return bool(self.causes) and all(c.kind in ("noise", "rounded") for c in self.causes)
+        """Whether the causes are all noise, a rounding or a text's few digits, and leave nothing."""
+        return bool(self.causes) and all(
+            cause.kind in ("noise", "rounded") and cause.leftover is None for cause in self.causes
+        )
 
     @property
     def explains_where(self) -> bool:
-        """Whether the causes account for every mismatch, and so a map of them would add nothing."""
-        return any(c.explained == c.mismatches and not c.is_local for c in self.causes)
+        """Whether one cause accounts for every mismatch, so that a map of them would add nothing."""
+        if any(cause.leftover is not None for cause in self.causes):
+            return False
+        return any(
+            cause.explained == cause.mismatches and not cause.is_local for cause in self.causes
+        )

@@ -1,9 +1,8 @@
-"""Running the detectors in the order that leads to the bug, and keeping what is worth saying."""
+"""Run the detectors, and choose the hypotheses that are worth reporting."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -11,298 +10,261 @@ from tensorprint import dtypes
 from tensorprint.comparison.measure import DiffStats
 from tensorprint.comparison.options import TensorPair
 from tensorprint.comparison.result import TensorResult
-from tensorprint.diagnosis.answers import (
-    NOT_APPLICABLE,
-    REFUTED,
-    TOO_COSTLY,
-    Answer,
-    Hypothesis,
-    Refuted,
-    together,
-)
+from tensorprint.diagnosis.answers import REFUTED, Answer, Hypothesis, Untested, combine_answers
+from tensorprint.diagnosis.coverage import Accepted, count_causes
 from tensorprint.diagnosis.detectors import (
-    located,
+    fill,
+    location,
     noise,
     nonfinite,
-    offset,
-    permuted,
-    printed,
-    reordered,
-    repeated,
-    reshaped,
-    rounded,
-    saturated,
-    scaled,
-    shifted,
-    shuffled,
-    swizzled,
-    unwritten,
-    wrapped,
+    printed_digits,
+    reshape,
 )
-from tensorprint.diagnosis.detectors import reversed as flipped
-from tensorprint.diagnosis.evidence import (
-    FEWEST_MISMATCHES,
-    NEARLY_ALL,
-    Evidence,
-)
-from tensorprint.diagnosis.findings import PLACE_KINDS, Cause, Diagnosis
-from tensorprint.diagnosis.fitting import patterns, precision
+from tensorprint.diagnosis.evidence import Evidence
+from tensorprint.diagnosis.explanations.moves import Shuffle
+from tensorprint.diagnosis.findings import PLACE_KINDS, Diagnosis, Remark, Suspect
+from tensorprint.diagnosis.fitting import error_patterns, error_size
 from tensorprint.diagnosis.fitting.places import find_place
+from tensorprint.diagnosis.precedence import DETECTORS, Detector
 from tensorprint.diagnosis.reader import OverBudgetError
 from tensorprint.diagnosis.sample import share
+from tensorprint.diagnosis.thresholds import MIN_ERRORS_FOR_PATTERN, MIN_MISMATCHES, NEARLY_ALL
+from tensorprint.dtypes import Array
 from tensorprint.errors import first_line
-from tensorprint.formatting import text
 
-Detector = Callable[[Evidence], Answer]
-
-
-class _Row(NamedTuple):
-    names: str  # of the causes that it tests; each is ruled out only if all its rows refute it
-    detect: Detector
-    is_exact: bool = False  # It goes by the stored values, so it sees what float64 would blur.
-    is_slight: bool = False  # It may move most elements by less than the rule allows.
-    yields_to: Detector | None = None  # if that one explains every mismatch, and this does not
-    after_local: str = ""  # It is skipped once a claim of this kind holds in one place.
-    is_vague: bool = False  # Any other claim that holds says more.
-
-
-# The first claim that holds throughout wins; failing that, a fill of part, then a claim that holds
-# in one place, then a vague one. Of two that both hold, the earlier is the more telling: a flush or
-# a clamp also leaves one value, a wrap is also an offset, and a flip is also a reordering.
-_PRECEDENCE = (
-    _Row("rounding", rounded.detect, is_slight=True),
-    _Row("clamping", saturated.detect),
-    _Row("wrap-round", wrapped.detect),
-    _Row("one fill value", unwritten.detect),
-    _Row("a scale", scaled.detect, is_slight=True),
-    # A ramp that was rolled is also offset, but for its end.
-    _Row("an offset", offset.detect, is_exact=True, is_slight=True, yields_to=shifted.detect),
-    _Row("a repeated slice", repeated.detect),
-    _Row("a flip", flipped.detect, is_exact=True),
-    _Row("a shift", shifted.detect, is_exact=True),
-    _Row("a transpose", permuted.detect, is_exact=True),
-    _Row("a reordering", reordered.detect),
-    _Row("a shift", shifted.detect_far),
-    _Row("a reordering", swizzled.detect),
-    _Row("a reordering", reordered.detect_any),
-    # What holds in one place says more than a number for each index, most of them idle.
-    _Row("a scale", scaled.detect_indexed, is_slight=True, after_local="scaled"),
-    _Row("an offset", offset.detect_indexed, is_slight=True, after_local="offset"),
-    _Row("a scale/an offset", scaled.detect_with_offset, is_slight=True, after_local="scaled"),
-    _Row("a reordering", shuffled.detect, is_vague=True),
-    _Row("noise", noise.detect),
-    _Row("a repeated slice", repeated.detect_any),
+_MAX_CAUSES = 3
+# If float64 hides more than this share of the mismatches, only stored values can be trusted.
+_MAX_HIDDEN_BY_FLOAT64 = 0.1
+# The passing elements add evidence only if this many times as many elements differ as fail.
+_MIN_DIFFERING_RATIO = 2
+_MAIN_CAUSE = (
+    0.3  # Beside a move that explains this share of the mismatches, the rest are its edge.
 )
-_MOST_FINDINGS = 3
-_BLURRED = 0.1  # of the mismatches look equal in float64: too many for a detector that works in it
-_MANY_MORE = 2  # times as many elements must differ as fail, for a look at those to add anything
-_MAIN_CAUSE = 0.3  # of the mismatches: beside a move that explains so many, the rest are its edge
-_NOISE_WORTH_TELLING = 0.05  # of the mismatches
+_MIN_REPORTED_NOISE = 0.05  # Noise beside a bug is mentioned if it makes this share of mismatches.
 
 
-def find_causes(
-    tensor_pair: TensorPair, outcome: TensorResult, measurement: DiffStats
-) -> Diagnosis:
-    """Never raises: a failure here must not hide the verdict."""
-    is_text = any(dtypes.info(side.dtype).kind == "text" for side in tensor_pair.sources)
-    if outcome.actual.masked or outcome.expected.masked or is_text or not outcome.mismatches:
+def find_causes(tensor_pair: TensorPair, result: TensorResult, stats: DiffStats) -> Diagnosis:
+    """Return the diagnosis of a failed comparison. It never raises, so it cannot hide a verdict."""
+    is_text = any(dtypes.info(source.dtype).kind == "text" for source in tensor_pair.sources)
+    if result.actual.masked or result.expected.masked or is_text or not result.mismatches:
         return Diagnosis()
     try:
         with np.errstate(all="ignore"):
             if tensor_pair.shapes_differ:
-                return reshaped.diagnose(tensor_pair)
-            return _Inquiry(Evidence(tensor_pair, outcome, measurement)).diagnosis()
+                return reshape.diagnose(tensor_pair)
+            return _Search(Evidence(tensor_pair, result, stats)).run()
     except OverBudgetError:
-        return Diagnosis(
-            remark="No cause was looked for: that would read the tensors many times over."
-        )
+        return Diagnosis(remark=Remark("too_costly"))
     except Exception as error:
-        return broken_off(error)
+        return report_failed_search(error)
 
 
-def broken_off(error: Exception) -> Diagnosis:
-    """Only a bug of ours leads here, so the tests make it raise."""
-    reason = text.escaped(first_line(error)).replace("{", "{{").replace("}", "}}")
-    return Diagnosis(remark=f"The search for a cause failed: {reason}")
+def report_failed_search(error: Exception) -> Diagnosis:
+    """Return a diagnosis that admits a bug in the search. The tests replace this to fail loudly."""
+    return Diagnosis(remark=Remark("search_failed", error=first_line(error)))
 
 
-class _Inquiry:
+class _Search:
+    """One search for causes. It peels explained mismatches off until the rest have no cause."""
+
     def __init__(self, evidence: Evidence) -> None:
-        self._all = evidence
-        self._causes: list[Cause] = []
-        self._answers: dict[_Row, Answer] = {}  # on all the finite mismatches
-        self._judged: Evidence | None = None
-        is_blurred = share(evidence.wrong.a == evidence.wrong.e) > _BLURRED
-        self._rows = [row for row in _PRECEDENCE if row.is_exact or not is_blurred]
+        self._everything = evidence
+        self._finite = evidence  # what is left once NaN and inf are explained
+        self._accepted: list[Accepted] = []
+        self._answers: dict[Detector, Answer] = {}  # those that were given for `_finite`
+        self._detectors: Iterable[Detector] = DETECTORS
+        failing = evidence.failing
+        if share(failing.actual == failing.expected) > _MAX_HIDDEN_BY_FLOAT64:
+            self._detectors = [detector for detector in DETECTORS if detector.uses_stored_values]
 
-    def diagnosis(self) -> Diagnosis:
-        evidence, outcome = self._all, self._all.outcome
-        if outcome.strictness == "bitwise" and not (outcome.hard or outcome.max_abs_error):
-            return Diagnosis(remark="The values are equal: they differ in zeros of opposite sign.")
-        if isinstance(claim := nonfinite.detect(evidence), Hypothesis):
-            evidence = self._explain_nonfinite(evidence, claim)
-        self._judged = evidence
-        if evidence.wrong.size and isinstance(claim := printed.detect(evidence), Hypothesis):
-            self._explain_beside_digits(evidence, claim)
-            return Diagnosis(tuple(self._causes))
-        if evidence.wrong.size >= FEWEST_MISMATCHES:
-            self._explain_with_noise(evidence)
-        elif evidence.wrong.size and (few := self._cause_of_few(evidence)):
-            self._record(few, evidence)
-        causes = tuple(self._causes[:_MOST_FINDINGS])
+    def run(self) -> Diagnosis:
+        result = self._everything.result
+        if result.strictness == "bitwise" and not (
+            result.nonfinite_mismatches or result.max_abs_error
+        ):
+            return Diagnosis(remark=Remark("signed_zeros"))
+        self._finite = evidence = self._explain_nonfinite(self._everything)
+        if evidence.failing.size:
+            self._explain_finite(evidence)
+        causes = count_causes(self._everything, self._accepted[:_MAX_CAUSES])
         if any(cause.kind not in PLACE_KINDS for cause in causes):
             return Diagnosis(causes)
-        if evidence.wrong.size < FEWEST_MISMATCHES:
-            return Diagnosis(
-                remark="No cause named: too few mismatches to tell a pattern from chance."
-            )
-        verdicts: dict[str, Answer] = {}
-        for row in _PRECEDENCE:
-            answer = self._answers.get(row, NOT_APPLICABLE)
-            for name in row.names.split("/"):
-                verdicts[name] = together(verdicts.get(name, REFUTED), answer)
-        return Diagnosis(
-            causes,
-            tuple(name for name, answer in verdicts.items() if isinstance(answer, Refuted)),
-            tuple(name for name, a in verdicts.items() if a not in (REFUTED, NOT_APPLICABLE)),
-            "" if causes else patterns.hint(evidence),
+        if evidence.failing.size < MIN_MISMATCHES:
+            return Diagnosis(remark=Remark("too_few_mismatches"))
+        remark = None if causes else error_patterns.describe_errors(evidence)
+        return Diagnosis(causes, *self._sort_suspects(), remark)
+
+    def _sort_suspects(self) -> tuple[tuple[Suspect, ...], tuple[Suspect, ...]]:
+        """Return the suspects that were ruled out, and those that were left untested."""
+        answers: dict[Suspect, Answer] = {}
+        for detector in DETECTORS:
+            answer = self._answers.get(detector, Untested.SKIPPED)
+            for suspect in detector.suspects:
+                answers[suspect] = combine_answers(answers.get(suspect, REFUTED), answer)
+        ruled_out = tuple(suspect for suspect, answer in answers.items() if answer is REFUTED)
+        untested = tuple(
+            suspect
+            for suspect, answer in answers.items()
+            if answer is not REFUTED and answer is not Untested.NOT_APPLICABLE
         )
+        return ruled_out, untested
 
-    def _explain_nonfinite(self, evidence: Evidence, claim: Hypothesis) -> Evidence:
-        """NaN and inf come first, unless they are a fill, or were only moved with everything else."""
-        profiles = evidence.outcome.actual, evidence.outcome.expected
-        on_both_sides = all(each.nans or each.infs for each in profiles)
-        odd, solid = evidence.wrong.subset(claim.explained), unwritten.SOLID
-        have_moved = share(np.isnan(odd.a) & np.isnan(odd.e)) <= solid
-        could_be_other = have_moved and (on_both_sides or share(claim.explained) > solid)
-        if evidence.wrong.size >= FEWEST_MISMATCHES and could_be_other:
-            other = (
-                self._best(evidence, self._rows) if on_both_sides else unwritten.detect(evidence)
-            )
-            if (
-                isinstance(other, Hypothesis)
-                and not other.is_local
-                and share(other.explained[claim.explained]) > solid
-            ):
-                self._record(other, evidence)
-                return evidence.without(other.explained | (share(other.explained) > _MAIN_CAUSE))
-        self._record(claim, evidence)
-        return evidence.without(claim.explained) if claim.explained.any() else evidence
+    def _accept(self, hypothesis: Hypothesis, evidence: Evidence) -> None:
+        self._accepted.append(Accepted(hypothesis, evidence))
 
-    def _explain_beside_digits(self, evidence: Evidence, claim: Hypothesis) -> None:
-        """What a text's few digits do not explain is the more telling, and so comes first."""
-        rest = evidence.without(claim.explained, now_right=True)
-        if rest.wrong.size >= FEWEST_MISMATCHES:
-            self._explain(rest)
-        del self._causes[_MOST_FINDINGS - 1 :]
-        self._record(claim, evidence)
+    def _explain_nonfinite(self, evidence: Evidence) -> Evidence:
+        """Explain the mismatches that involve NaN or inf, and return the evidence that is left."""
+        hypothesis = nonfinite.detect(evidence)
+        if not isinstance(hypothesis, Hypothesis):
+            return evidence
+        if (better := self._find_cause_of_nonfinite(evidence, hypothesis.explained)) is not None:
+            self._accept(better, evidence)
+            return evidence.without(better.explained | (share(better.explained) > _MAIN_CAUSE))
+        self._accept(hypothesis, evidence)
+        return evidence.without(hypothesis.explained) if hypothesis.explained.any() else evidence
 
-    def _explain_with_noise(self, evidence: Evidence) -> None:
-        """A tolerance that the noise itself fails can bury a real bug among slight mismatches."""
-        if (split := precision.set_noise_aside(evidence)) is None:
+    def _find_cause_of_nonfinite(
+        self, evidence: Evidence, is_nonfinite: Array
+    ) -> Hypothesis | None:
+        """Return a hypothesis if the NaN and inf are a fill, or were moved with the other values."""
+        nonfinite_sample = evidence.failing.select(is_nonfinite)
+        are_both_nan = np.isnan(nonfinite_sample.actual) & np.isnan(nonfinite_sample.expected)
+        if evidence.failing.size < MIN_MISMATCHES or share(are_both_nan) > fill.SOLID:
+            return None
+        sides = (evidence.result.actual, evidence.result.expected)
+        answer: Answer | None = None
+        if all(side.nans or side.infs for side in sides):
+            answer = self._find_best(evidence, self._detectors, keep_answers=False)
+        elif share(is_nonfinite) > fill.SOLID:
+            answer = fill.detect(evidence)
+        if not isinstance(answer, Hypothesis) or answer.is_local:
+            return None
+        return answer if share(answer.explained[is_nonfinite]) > fill.SOLID else None
+
+    def _explain_finite(self, evidence: Evidence) -> None:
+        if isinstance(digits := printed_digits.detect(evidence), Hypothesis):
+            # What a text's few digits do not explain is more telling, so it is reported first.
+            rest = evidence.without(digits.explained, as_passing=True)
+            if rest.failing.size >= MIN_MISMATCHES:
+                self._explain(rest)
+            del self._accepted[_MAX_CAUSES - 1 :]
+            self._accept(digits, evidence)
+        elif evidence.failing.size >= MIN_MISMATCHES:
+            self._explain_under_noise(evidence)
+        else:
+            detectors = [detector for detector in self._detectors if detector.needs_few_mismatches]
+            hypothesis = self._find_slight_cause(evidence) or self._find_best(evidence, detectors)
+            if hypothesis is not None:
+                self._accept(hypothesis, evidence)
+
+    def _explain_under_noise(self, evidence: Evidence) -> None:
+        """Explain the mismatches, setting noise aside first if it would bury a real bug."""
+        parts = error_size.split_off_noise(evidence)
+        if parts is None:
             self._explain(evidence)
             return
-        gross, slight = split
-        # Slight mismatches among the gross ones are more likely the same bug, on small values.
+        gross, slight = parts
+        # Slight mismatches in the same place as the gross ones are likely the same bug, acting on
+        # small values. Then one cause for all of them is tried first.
         place = find_place(gross) if gross.noise_level else None
-        are_apart = place is not None and share(place.contains(slight.wrong)) < 1 / 2
-        if not are_apart and self._explain(evidence):
+        lie_apart = place is not None and share(place.contains(slight.failing)) < 1 / 2
+        if not lie_apart and self._explain(evidence):
             return
-        if self._explain(gross) and slight.total > _NOISE_WORTH_TELLING * evidence.total:
-            claim = noise.detect(slight, beside_bug=True)
-            if isinstance(claim, Hypothesis):
-                self._record(claim, slight)
+        is_worth_reporting = slight.mismatch_count > _MIN_REPORTED_NOISE * evidence.mismatch_count
+        if self._explain(gross) and is_worth_reporting:
+            answer = noise.detect(slight, beside_bug=True)
+            if isinstance(answer, Hypothesis):
+                self._accept(answer, slight)
 
     def _explain(self, evidence: Evidence) -> bool:
-        """Record a cause, or failing that a place. Whether there was either."""
-        claim = self._best(evidence, self._rows)
-        if (claim is None or claim.kind == "noise") and evidence is self._judged:
-            claim = self._cause_of_all(evidence) or claim
-        if claim is not None:
-            self._record(claim, evidence)
-        is_placed = (
-            claim is None or claim.is_local or ("extent" in claim.facts and not claim.expression)
-        )
-        if is_placed and isinstance(place := located.detect(evidence), Hypothesis):
-            self._record(place, evidence)
-            return True
-        if claim is not None and _is_partial(claim) and len(self._causes) < _MOST_FINDINGS:
-            rest = evidence.without(claim.explained)
-            if rest.wrong.size >= FEWEST_MISMATCHES:
+        """Accept a cause, a place, or both. Return whether either was found."""
+        is_main_search = evidence is self._finite
+        hypothesis = self._find_best(evidence, self._detectors, keep_answers=is_main_search)
+        if is_main_search and (hypothesis is None or hypothesis.kind == "noise"):
+            hypothesis = self._find_slight_cause(evidence) or hypothesis
+        if hypothesis is not None:
+            self._accept(hypothesis, evidence)
+        if hypothesis is None or _needs_a_place(hypothesis):
+            place = location.detect(evidence)
+            if isinstance(place, Hypothesis):
+                self._accept(place, evidence)
+                return True
+        if hypothesis is None:
+            return False
+        if _is_partial_fill(hypothesis) and len(self._accepted) < _MAX_CAUSES:
+            rest = evidence.without(hypothesis.explained)
+            if rest.failing.size >= MIN_MISMATCHES:
                 self._explain(rest)
-        return claim is not None
+        return True
 
-    def _cause_of_few(self, evidence: Evidence) -> Hypothesis | None:
-        rows = [row for row in self._rows if row.is_vague or row.detect is noise.detect]
-        return self._cause_of_all(evidence) or self._best(evidence, rows)
-
-    def _cause_of_all(self, evidence: Evidence) -> Hypothesis | None:
-        """What the elements that pass show too, for a fault that only just reaches the rule."""
-        strict = evidence.strict()
-        if strict.total < _MANY_MORE * evidence.total or strict.wrong.size < patterns.FEWEST_TESTED:
+    def _find_slight_cause(self, evidence: Evidence) -> Hypothesis | None:
+        """Return a cause that the passing elements show too, and that only just fails the rule."""
+        needed = _MIN_DIFFERING_RATIO * evidence.mismatch_count
+        if needed > evidence.size:
             return None
-        claim = self._best(strict, [row for row in self._rows if row.is_slight])
-        if claim is None or claim.is_local:
+        differing = evidence.with_zero_tolerance()
+        if differing.mismatch_count < needed or differing.failing.size < MIN_ERRORS_FOR_PATTERN:
             return None
-        explained = claim.holds(evidence.wrong)
-        return claim._replace(explained=explained) if share(explained) >= NEARLY_ALL else None
+        detectors = [detector for detector in self._detectors if detector.finds_slight_errors]
+        hypothesis = self._find_best(differing, detectors)
+        if hypothesis is None or hypothesis.is_local:
+            return None
+        explained = hypothesis.holds(evidence.failing)
+        return hypothesis._replace(explained=explained) if share(explained) >= NEARLY_ALL else None
 
-    def _best(self, evidence: Evidence, rows: Iterable[_Row]) -> Hypothesis | None:
-        lesser: dict[str, Hypothesis | None] = dict.fromkeys(("partial", "local", "vague"))
-        for row in rows:
-            if lesser["local"] and (row.is_vague or lesser["local"].kind == row.after_local):
+    def _find_best(
+        self, evidence: Evidence, detectors: Iterable[Detector], *, keep_answers: bool = False
+    ) -> Hypothesis | None:
+        """Return the first hypothesis that holds throughout the tensor.
+
+        Failing that, return a fill of some mismatches, a local hypothesis, or a vague one.
+        """
+        partial_fill = local = vague = None
+        for detector in detectors:
+            if local is not None and (detector.is_vague or local.kind == detector.redundant_after):
                 continue
-            claim = _asked(row.detect, evidence)
-            if evidence is self._judged:
-                self._answers[row] = claim
-            if not isinstance(claim, Hypothesis):
+            answer = _run_detector(detector, evidence)
+            if keep_answers:
+                self._answers[detector] = answer
+            if not isinstance(answer, Hypothesis):
                 continue
-            standing = (
-                "vague"
-                if row.is_vague
-                else "partial"
-                if _is_partial(claim)
-                else "local" * claim.is_local
-            )
-            if not standing:
-                rival = (
-                    row.yields_to and not claim.explained.all() and _asked(row.yields_to, evidence)
-                )
-                return rival if isinstance(rival, Hypothesis) and rival.explained.all() else claim
-            # A rule that holds only for scattered elements describes them, but is no cause.
-            if standing != "local" or find_place(evidence) is not None:
-                lesser[standing] = lesser[standing] or claim
-        return next(filter(None, lesser.values()), None)
-
-    def _record(self, claim: Hypothesis, evidence: Evidence) -> None:
-        """With its count over all the mismatches, whichever of them it was found on."""
-        everything, total = self._all, self._all.outcome.mismatches
-        is_whole = evidence is everything or claim.kind == "noise"
-        explained = int(
-            np.count_nonzero(claim.explained if is_whole else claim.holds(everything.wrong))
-        )
-        is_sampled = claim.exact_count is None and (
-            claim.is_sampled or not everything.is_exhaustive
-        )
-        holds_for = None
-        if claim.is_universal and not is_sampled:
-            holds_for = explained + int(np.count_nonzero(claim.holds(everything.right)))
-        count = claim.exact_count or round(explained * total / everything.wrong.size)
-        self._causes.append(
-            Cause(
-                claim.kind, claim.statement, claim.expression, claim.advice, claim.facts,
-                claim.is_local, count, total, is_sampled, holds_for,
-            )
-        )  # fmt: skip
+            if detector.is_vague:
+                vague = vague or answer
+            elif _is_partial_fill(answer):
+                partial_fill = partial_fill or answer
+            elif not answer.is_local:
+                return _prefer_complete_rival(answer, detector, evidence)
+            elif local is None and find_place(evidence) is not None:
+                # A rule that holds only for scattered elements describes them, but is no cause.
+                local = answer
+        return partial_fill or local or vague
 
 
-def _asked(detect: Detector, evidence: Evidence) -> Answer:
+def _run_detector(detector: Detector, evidence: Evidence) -> Answer:
     try:
-        return detect(evidence)
+        if detector.precondition and (answer := detector.precondition(evidence)) is not None:
+            return answer
+        return detector.detect(evidence)
     except OverBudgetError:
-        return TOO_COSTLY
+        return Untested.TOO_COSTLY
 
 
-def _is_partial(claim: Hypothesis) -> bool:
-    """Whether it is a fill of only some mismatches: a later cause may explain those and the rest."""
-    return claim.kind == "unwritten" and share(claim.explained) < unwritten.SOLID
+def _prefer_complete_rival(
+    hypothesis: Hypothesis, detector: Detector, evidence: Evidence
+) -> Hypothesis:
+    """Return the hypothesis of `detector.yields_to` if only that one explains every mismatch."""
+    if detector.yields_to is None or hypothesis.explained.all():
+        return hypothesis
+    rival = _run_detector(detector.yields_to, evidence)
+    return rival if isinstance(rival, Hypothesis) and rival.explained.all() else hypothesis
+
+
+def _needs_a_place(hypothesis: Hypothesis) -> bool:
+    """Return whether a hypothesis leaves open where the mismatches are."""
+    explanation = hypothesis.explanation
+    return hypothesis.is_local or (isinstance(explanation, Shuffle) and explanation.formula is None)
+
+
+def _is_partial_fill(hypothesis: Hypothesis) -> bool:
+    """Return whether a fill explains only some mismatches, so that the rest need a second cause."""
+    return hypothesis.kind == "unwritten" and share(hypothesis.explained) < fill.SOLID

@@ -1,1 +1,1 @@
-"""One file for each cause. A detector takes the evidence, and gives one of three answers."""
+"""One file for each cause. A detector takes the `Evidence` and returns an `Answer`."""

@@ -1,4 +1,4 @@
-"""Small errors with no pattern, as rounding or another summation order gives."""
+"""Detect small errors with no pattern, as rounding or another summation order gives."""
 
 from __future__ import annotations
 
@@ -6,99 +6,105 @@ import math
 
 import numpy as np
 
-from tensorprint.diagnosis.answers import (
-    BY_CHANCE,
-    NOT_APPLICABLE,
-    REFUTED,
-    TOO_FEW,
-    Answer,
-    Hypothesis,
-    Untested,
-)
-from tensorprint.diagnosis.evidence import (
-    FAIR_SAMPLE,
-    FEWEST_MISMATCHES,
-    Evidence,
-)
-from tensorprint.diagnosis.fitting import patterns, precision, words
+from tensorprint.diagnosis.answers import REFUTED, Answer, Hypothesis, Untested
+from tensorprint.diagnosis.evidence import Evidence
+from tensorprint.diagnosis.explanations.values import Noise
+from tensorprint.diagnosis.fitting import error_patterns, error_size
+from tensorprint.diagnosis.fitting.error_size import relative_errors
 from tensorprint.diagnosis.fitting.places import find_place
-from tensorprint.diagnosis.sample import Sample, middle, quantile
+from tensorprint.diagnosis.sample import Sample, median, quantile
+from tensorprint.diagnosis.thresholds import LARGE_SAMPLE, MIN_ERRORS_FOR_PATTERN, MIN_MISMATCHES
 from tensorprint.dtypes import Array
 
-# The step in lower precision that leaves errors of up to this size, as a share of the values' size.
-_SOURCES = ((3e-5, "float32"), (1.2e-3, "float16 or tf32"), (2e-2, "bfloat16"))
-_TAIL = 10  # times the level's ceiling may the largest error be,
-_LARGEST = 0.5  # but never more than this share of its value.
-_UNSEEN = 4  # times the sample's largest error is a gross one that the sample missed
-_TOUCHED, _LARGER = 8, 0.9  # passing errors that are needed, and the quantile that stands for them
-# How many times that quantile the mismatches may be, with a place and without.
-_JUST_OVER, _WELL_OVER = 3, 12
-_LAST_BITS = 4  # epsilons: a few such errors need no others to be noise
-_WIDESPREAD = 0.3  # nor do larger ones in this share of the elements
+# The largest relative error level that a step computed in each format leaves.
+_LEVEL_BY_FORMAT = {"float32": 3e-5, "float16": 1.2e-3, "bfloat16": 2e-2}
+_MAX_PEAK = 10  # The largest error may be this many times the highest level that counts as noise,
+_MAX_ERROR = 0.5  # but never more than this share of its value.
+_MISSED_BY_SAMPLE = 4  # A worst error this many times the sample's largest is a separate fault.
+_MIN_DIFFERING = 8  # passing elements with an error, to estimate the noise among them
+_LARGER_ERRORS = 0.9  # the quantile that stands for the larger of those errors
+# The mismatches are the tail of the noise if they are at most this many times those larger errors,
+_JUST_OVER = 3
+_WELL_OVER = 12  # or this many times if they also have no place.
+_LAST_BITS = 4  # Errors of up to this many epsilons are noise even if all other elements are exact.
+_WIDESPREAD = 0.3  # So are larger errors in this share of the elements.
 
 
 def detect(evidence: Evidence, *, beside_bug: bool = False) -> Answer:
-    own = precision.coarser_type(evidence)
-    if own.format is None or any(each.format is None for each in evidence.types):
-        return NOT_APPLICABLE
-    if evidence.size < patterns.FEWEST_TESTED:
-        return TOO_FEW
-    epsilon, level = own.format.epsilon, evidence.once(precision.level)
-    wrong, ceiling = (
-        precision.relative_errors(evidence, evidence.wrong),
-        max(_SOURCES[-1][0], epsilon),
-    )
-    if patterns.has_pattern(evidence):
+    """Return noise as the cause if the errors are small, everywhere, and without a pattern.
+
+    With `beside_bug`, the gross mismatches have been set aside, so the worst element is ignored.
+    """
+    dtype = error_size.coarser_type(evidence)
+    if dtype.format is None or any(info.format is None for info in evidence.types):
+        return Untested.NOT_APPLICABLE
+    if evidence.size < MIN_ERRORS_FOR_PATTERN:
+        return Untested.TOO_FEW
+    if error_patterns.has_pattern(evidence):
         return REFUTED
-    if not (0 < level <= ceiling and wrong.max() <= min(_TAIL * ceiling, _LARGEST)):
-        return Untested("too large to tell from a bug")
-    worst = evidence.outcome.worst_finite
-    if not beside_bug and worst is not None and worst.errors is not None:
-        size = max(abs(worst.expected.item()), evidence.typical_size)
-        if worst.errors[0] > size * _UNSEEN * wrong.max():
-            return BY_CHANCE
-    if not _is_everywhere(evidence, wrong, epsilon) or (
-        level > 2 * epsilon and _drowns_the_signal(evidence, epsilon)
-    ):
-        return BY_CHANCE
-    is_explained, advice = level <= precision.explained_level(evidence), ""
-    statement = f"no pattern was found in the errors, and they are about {words.number(level, 2)}"
-    statement += " of the values' size"
-    if is_explained:
-        statement += f", as rounding in {own.name} or another summation order gives"
-    else:
-        source = next((name for limit, name in _SOURCES if level <= limit), "8 bits")
-        statement += f", which is more than rounding in {own.name} explains"
-        advice = f"A step in {source}, a sum that cancels or a small bug could each give that."
-        if source == own.name:
-            advice = "A long sum in that type or a small bug could each give that."
+    epsilon = dtype.format.epsilon
+    level = evidence.cached(error_size.measure_level)
+    max_level = max(*_LEVEL_BY_FORMAT.values(), epsilon)
+    if not 0 < level <= max_level:
+        return Untested.INCONCLUSIVE
+    errors = relative_errors(evidence, evidence.failing)
+    largest = float(errors.max())
+    if not largest <= min(_MAX_PEAK * max_level, _MAX_ERROR):
+        return Untested.INCONCLUSIVE
+    if not beside_bug and _worst_exceeds(evidence, _MISSED_BY_SAMPLE * largest):
+        return Untested.INCONCLUSIVE
+    if not _is_everywhere(evidence, errors, epsilon):
+        return Untested.INCONCLUSIVE
+    if level > 2 * epsilon and _drowns_the_signal(evidence, epsilon):
+        return Untested.INCONCLUSIVE
 
-    def holds(cloud: Sample) -> Array:
-        return np.asarray(precision.relative_errors(evidence, cloud) <= wrong.max())
+    def holds(sample: Sample) -> Array:
+        return relative_errors(evidence, sample) <= largest
 
-    facts = {"level": level, "within_dtype": is_explained}
-    return Hypothesis("noise", statement, holds, np.ones(wrong.size, bool), facts, advice=advice)
+    explanation = Noise(
+        level,
+        dtype.name,
+        is_within_dtype=level <= error_size.rounding_level(evidence),
+        likely_format=next((name for name, top in _LEVEL_BY_FORMAT.items() if level <= top), None),
+    )
+    explained = np.ones(errors.size, bool)
+    return Hypothesis("noise", explanation, holds, explained, can_test_any_element=False)
 
 
-def _is_everywhere(evidence: Evidence, wrong: Array, epsilon: float) -> bool:
-    """Noise touches the passing elements too, and the mismatches are only its tail."""
-    right = precision.relative_errors(evidence, evidence.right.thinned(2 * FAIR_SAMPLE).finite)
-    touched = right[right > 0]
-    over = middle(wrong) / quantile(touched, _LARGER) if touched.size >= _TOUCHED else math.inf
-    if over <= _JUST_OVER:
+def _worst_exceeds(evidence: Evidence, relative_limit: float) -> bool:
+    """Return whether the relative error of the worst element of the whole tensor is over a limit."""
+    worst = evidence.result.worst_finite
+    if worst is None or worst.errors is None:
+        return False
+    size = max(abs(worst.expected.item()), evidence.typical_size)
+    return bool(worst.errors[0] > size * relative_limit)
+
+
+def _is_everywhere(evidence: Evidence, errors: Array, epsilon: float) -> bool:
+    """Return whether the errors touch the whole tensor, with the mismatches only as their tail."""
+    passing = relative_errors(evidence, evidence.passing.thin(2 * LARGE_SAMPLE).finite())
+    passing = passing[passing > 0]
+    ratio = math.inf
+    if passing.size >= _MIN_DIFFERING:
+        ratio = median(errors) / quantile(passing, _LARGER_ERRORS)
+    if ratio <= _JUST_OVER:
         return True
     is_widespread = (
-        evidence.total > _WIDESPREAD * evidence.size and wrong.size >= patterns.FEWEST_TESTED
+        evidence.mismatch_count > _WIDESPREAD * evidence.size
+        and errors.size >= MIN_ERRORS_FOR_PATTERN
     )
-    are_last_bits = wrong.size > FEWEST_MISMATCHES and wrong.max() <= _LAST_BITS * epsilon
-    return (
-        bool(over <= _WELL_OVER or is_widespread or are_last_bits) and find_place(evidence) is None
-    )
+    are_last_bits = errors.size > MIN_MISMATCHES and errors.max() <= _LAST_BITS * epsilon
+    if ratio <= _WELL_OVER or is_widespread or are_last_bits:
+        return find_place(evidence) is None
+    return False
 
 
 def _drowns_the_signal(evidence: Evidence, epsilon: float) -> bool:
-    """Around a large mean, even unrelated values are near each other."""
-    cloud = evidence.spread.finite
-    spread, error = (np.mean(np.abs(cloud.e - other)) for other in (cloud.e.mean(), cloud.a))
-    # Sums that should all be 1 have no signal to drown.
-    return bool(_LAST_BITS * epsilon * evidence.typical_size < spread < 2 * error)
+    """Return whether the errors are as large as the variation of expected around its mean.
+
+    Around a large mean, even unrelated values are relatively close to each other.
+    """
+    sample = evidence.overview.finite()
+    variation = np.abs(sample.expected - sample.expected.mean()).mean()
+    has_signal = variation > _LAST_BITS * epsilon * evidence.typical_size  # Sums of 1 have none.
+    return bool(has_signal and variation < 2 * sample.errors.mean())

@@ -1,58 +1,59 @@
-"""Plus a constant, or one for each index of an axis."""
+"""Detect an added constant, or one for each index of some axes."""
 
 from __future__ import annotations
 
 import numpy as np
 
-from tensorprint.diagnosis.answers import (
-    Answer,
-)
-from tensorprint.diagnosis.evidence import (
-    FEWEST_MISMATCHES,
-    NEARLY_ALL,
-    Evidence,
-)
-from tensorprint.diagnosis.fitting import linear, words
-from tensorprint.diagnosis.sample import Sample, commonest
+from tensorprint.diagnosis.answers import Answer
+from tensorprint.diagnosis.evidence import Evidence
+from tensorprint.diagnosis.explanations.values import Offset, PerIndexLinear
+from tensorprint.diagnosis.fitting import linear
+from tensorprint.diagnosis.sample import Sample, most_common
+from tensorprint.diagnosis.thresholds import MIN_MISMATCHES, NEARLY_ALL
 from tensorprint.dtypes import Array
 
-_EXACT_BELOW = 2**53  # float64 holds every integer up to here.
-_WRAPPED = 2**62  # A gap that is off by this much has overflowed int64.
+_EXACT_IN_FLOAT64 = 2**53  # float64 holds every integer up to here.
+_OVERFLOW_ERROR = 2**62  # A difference in int64 that is off by this much has overflowed.
 
 
 def detect(evidence: Evidence) -> Answer:
-    fit = _whole_fit(evidence) or linear.constant_fit(evidence, "offset")
+    """Test whether actual is expected plus one constant."""
+    fit = _fit_huge_integers(evidence) or linear.fit_constants(evidence, "offset")
     if not isinstance(fit, linear.Fit):
         return fit
-    expression = f"actual ≈ expected {words.plus(fit.offsets[0], 6)}"
-    return fit.claim("offset", "actual is off by a constant", expression, offset=fit.offsets.item())
+    return fit.to_hypothesis("offset", Offset(fit.offsets.item()))
 
 
-def detect_indexed(evidence: Evidence) -> Answer:
-    fit = linear.indexed_fit(evidence, "offset")
+def detect_per_index(evidence: Evidence) -> Answer:
+    """Test whether actual is expected plus a constant for each index of some axes, as a bias is."""
+    fit = linear.fit_per_index(evidence, "offset")
     if not isinstance(fit, linear.Fit):
         return fit
-    offsets = words.per_index("offset", fit.offsets, fit.axes, evidence.shape)
-    return fit.claim(
-        "offset", f"actual is expected plus {offsets}", offset_range=linear.span(fit.offsets)
+    return fit.to_hypothesis(
+        "offset", PerIndexLinear(fit.axes, None, linear.value_range(fit.offsets))
     )
 
 
-def _whole_fit(evidence: Evidence) -> linear.Fit | None:
-    """For integers, such as timestamps, whose difference float64 would round away."""
-    wrong = evidence.wrong
-    are_integers = {side.dtype.kind for side in wrong.points.values[:2]} <= {"i", "u"}
-    if not are_integers or np.abs(wrong.e).max() < _EXACT_BELOW:
+def _fit_huge_integers(evidence: Evidence) -> linear.Fit | None:
+    """Fit an offset exactly to integers, such as timestamps, that are too large for float64."""
+    failing = evidence.failing
+    are_integers = all(values.dtype.kind in "iu" for values in failing.stored[:2])
+    if not are_integers or np.abs(failing.expected).max() < _EXACT_IN_FLOAT64:
         return None
-
-    def gaps(cloud: Sample) -> Array:
-        return cloud.points.values[0].astype(np.int64) - cloud.points.values[1].astype(np.int64)
-
-    gap, count = commonest(gaps(wrong))
-    has_wrapped = np.abs(wrong.a - wrong.e - gaps(wrong)).max() > _WRAPPED
-    if count < max(FEWEST_MISMATCHES, NEARLY_ALL * wrong.size) or has_wrapped:
+    differences = _subtract_exactly(failing)
+    offset, count = most_common(differences)
+    has_overflowed = np.abs(failing.actual - failing.expected - differences).max() > _OVERFLOW_ERROR
+    if count < max(MIN_MISMATCHES, NEARLY_ALL * failing.size) or has_overflowed:
         return None
-    is_local = evidence.total < NEARLY_ALL * evidence.size
     return linear.Fit(
-        (), np.ones(1), np.array([gap]), lambda c: gaps(c) == gap, gaps(wrong) == gap, is_local
+        axes=(),
+        factors=np.ones(1),
+        offsets=np.array([offset]),
+        holds=lambda sample: _subtract_exactly(sample) == offset,
+        explained=differences == offset,
+        is_local=evidence.mismatch_count < NEARLY_ALL * evidence.size,
     )
+
+
+def _subtract_exactly(sample: Sample) -> Array:
+    return sample.stored[0].astype(np.int64) - sample.stored[1].astype(np.int64)

@@ -1,1 +1,1 @@
-"""What several detectors share: ways to fit a model to the mismatches, and to word it."""
+"""Models that several detectors fit to the mismatches: lines, index maps, places and noise."""

@@ -1,127 +1,147 @@
-"""Finding a permutation one digit of the index at a time: a reshape and transpose, or XORs of bits.
+"""Index maps: for each position of actual, the position of expected that its value came from.
 
-Each step doubles, or more, the run of actual whose origins are known. With few distinct values the
-first steps are guesses, so it backtracks.
+Flips, shifts, transposes, tilings and interleavings are all one kind of map, a `StridedMap`. So
+one function evaluates any number of such guesses in a few array operations.
 """
 
 from __future__ import annotations
 
-import functools
-import itertools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from tensorprint import nditer
-from tensorprint.diagnosis.evidence import (
-    NEARLY_ALL,
-    Evidence,
-)
-from tensorprint.diagnosis.fitting.moves import Origin
+from tensorprint.diagnosis.explanations.moves import BitXor, Transpose
 from tensorprint.dtypes import Array
 from tensorprint.nditer import Shape
 
-_KEPT = 32  # known positions that each guess is tried on
-_MOST_STEPS = 300  # A true map takes one for each digit; the rest are for wrong turns.
-_CONSTANTS = 256, 4  # how far the origin of position 0 is looked for, and how many finds are tried
-
-Digit = tuple[int, int]  # its radix, and how far one step of it moves the origin
+NO_ORIGIN = -1  # for a position whose value came from outside expected
+IndexMap: TypeAlias = Callable[[Array], Array]  # from positions in actual to those in expected
 
 
-def transposition(evidence: Evidence) -> tuple[Shape, tuple[int, ...]] | None:
-    """A view and an order for which actual is `expected.reshape(view).transpose(order)`."""
-    size, strides = evidence.size, divisors(evidence.size)
-    primes = [n for n in strides[1:] if all(n % p for p in strides[1:] if p * p <= n)]
+class Digit(NamedTuple):
+    """One axis of a view of the tensor, which is one digit of a row-major position."""
 
-    def fits(digit: Digit, digits: list[Digit]) -> bool:
-        radix, stride = digit
-        nests = (s % (stride * radix) == 0 or stride % (s * r) == 0 for r, s in digits)
-        return size % (stride * radix) == 0 and all(nests)
-
-    def choices(span: int, digits: list[Digit]) -> list[Digit]:
-        going_on = math.prod(digits[-1]) if digits else 1  # first, as it gives the shortest answer
-        every = itertools.product((p for p in primes if size // span % p == 0), strides)
-        return sorted((d for d in every if fits(d, digits)), key=lambda d: d[1] != going_on)
-
-    if (digits := _searched(evidence, size, 0, choices, np.add)) is None:
-        return None
-    axes: list[Digit] = []
-    for radix, stride in digits:
-        if axes and math.prod(axes[-1]) == stride:
-            axes[-1] = (axes[-1][0] * radix, axes[-1][1])
-        else:
-            axes.append((radix, stride))
-    stored = sorted(axes, key=lambda axis: -axis[1])
-    order = tuple(stored.index(axis) for axis in reversed(axes))
-    return (tuple(radix for radix, _ in stored), order) if len(axes) > 1 else None
+    length: int
+    actual_stride: int
+    expected_stride: int
+    sign: int = 1  # Index `i` of actual comes from index `sign * i + offset` of expected.
+    offset: int = 0
 
 
-def bit_flips(evidence: Evidence) -> tuple[dict[int, int], int] | None:
-    """Masks by shift, and a constant: the origin of `i` is `i ^ (i >> shift & mask) ^ ... ^ constant`."""
-    span = evidence.size & -evidence.size
-    bits = [1 << n for n in range(span.bit_length() - 1)]
-    columns = [*bits, *map(sum, itertools.combinations(bits, 2))]
+class StridedMap(NamedTuple):
+    """An index map that treats each axis of a view of the tensor separately."""
 
-    def choices(done: int, digits: list[Digit]) -> list[Digit]:
-        return [(2, column) for column in sorted(columns, key=lambda c: (c != done, not c & done))]
+    digits: Sequence[Digit]
+    wraps: bool = True  # If False, an index that leaves its axis has no origin.
 
-    if not bits:
-        return None
-    near = np.arange(min(span, _CONSTANTS[0]))
-    low = near[:_KEPT]
-    matching = evidence.agrees(evidence.cloud(low), evidence.expected_at(near[:, None] ^ low))
-    # Few distinct values give position 0 many origins, so the likeliest go first.
-    ranked = np.argsort(-matching.sum(axis=1), kind="stable")
-    for constant in ranked[matching[ranked, 0]][: _CONSTANTS[1]].tolist():
-        if (digits := _searched(evidence, span, constant, choices, np.bitwise_xor)) is None:
-            continue
-        masks: dict[int, int] = {}
-        for own, (_, column) in zip(bits, digits, strict=True):
-            for bit in (bit for bit in bits if bit & (column ^ own)):
-                shift = own.bit_length() - bit.bit_length()
-                masks[shift] = masks.get(shift, 0) | bit
-        return masks, constant
-    return None
+    def __call__(self, positions: Array) -> Array:
+        origins = np.zeros_like(positions)
+        is_inside: Array | bool = True
+        for length, actual_stride, expected_stride, sign, offset in self.digits:
+            index = positions // actual_stride % length
+            if offset:
+                index = sign * index + offset
+                if self.wraps:
+                    index %= length
+                else:
+                    is_inside = is_inside & (index >= 0) & (index < length)
+            origins += index * expected_stride
+        return origins if self.wraps else np.where(is_inside, origins, NO_ORIGIN)
 
 
-def flipped_bits(masks: Mapping[int, int], constant: int) -> Origin:
-    def origin(flat: Array) -> Array:
-        terms = ((flat >> s if s >= 0 else flat << -s) & mask for s, mask in masks.items())
-        return functools.reduce(np.bitwise_xor, terms, flat ^ constant)
+def apply_maps(index_maps: Sequence[IndexMap], positions: Array) -> Array:
+    """Return the origins of a few positions under many maps, with one row for each map."""
+    strided = [index_map for index_map in index_maps if isinstance(index_map, StridedMap)]
+    if len(strided) < len(index_maps):
+        return np.array([index_map(positions) for index_map in index_maps])
+    width = max(len(index_map.digits) for index_map in strided)
+    padding = [Digit(length=1, actual_stride=1, expected_stride=0)] * width
+    table = [
+        number
+        for index_map in strided
+        for digit in [*index_map.digits, *padding][:width]
+        for number in digit
+    ]
+    # Each field has the axes (map, digit, position).
+    fields = np.array(table).reshape(len(strided), width, 1, -1).transpose(3, 0, 1, 2)
+    length, actual_stride, expected_stride, sign, offset = fields
+    index = positions // actual_stride % length * sign + offset
+    wrapped = index % length
+    wraps = np.array([index_map.wraps for index_map in strided])
+    has_origin = wraps[:, None] | (index == wrapped).all(axis=1)
+    return np.where(has_origin, (wrapped * expected_stride).sum(axis=1), NO_ORIGIN)
 
-    return origin
+
+def map_flip(view: Shape, axes: Collection[int]) -> StridedMap:
+    """Return the map of `np.flip(expected.reshape(view), axes)`."""
+    digits = []
+    for axis, (length, stride) in enumerate(zip(view, nditer.row_major_strides(view), strict=True)):
+        if axis in axes:
+            digits.append(Digit(length, stride, stride, sign=-1, offset=length - 1))
+        elif length > 1:
+            digits.append(Digit(length, stride, stride))
+    return StridedMap(digits)
 
 
-def divisors(number: int) -> list[int]:
-    low = np.arange(1, math.isqrt(number) + 1)
-    low = low[number % low == 0]
-    return sorted({*low.tolist(), *(number // low).tolist()})
+def map_shift(view: Shape, steps: Mapping[int, int], *, wraps: bool) -> StridedMap:
+    """Return the map that moves `expected.reshape(view)` forward by a step count for each axis."""
+    strides = nditer.row_major_strides(view)
+    digits = [
+        Digit(length, strides[axis], strides[axis], offset=-steps.get(axis, 0))
+        for axis, length in enumerate(view)
+        if length > 1
+    ]
+    return StridedMap(digits, wraps)
 
 
-def _searched(
-    evidence: Evidence,
-    size: int,
-    first_origin: int,
-    choices: Callable[[int, list[Digit]], list[Digit]],
-    combine: np.ufunc,
-) -> list[Digit] | None:
-    steps = iter(range(_MOST_STEPS))
+def map_transpose(transpose: Transpose) -> StridedMap:
+    """Return the map of `expected.reshape(view).transpose(order)`."""
+    view, order = transpose
+    expected_strides = nditer.row_major_strides(view)
+    digits = []
+    actual_stride = 1
+    for axis in reversed(order):
+        if view[axis] > 1:
+            digits.append(Digit(view[axis], actual_stride, expected_strides[axis]))
+            actual_stride *= view[axis]
+    return StridedMap(digits)
 
-    def grown(span: int, known: Array, origins: Array, digits: list[Digit]) -> list[Digit] | None:
-        if span == size:
-            return digits
-        if not (options := choices(span, digits)) or next(steps, None) is None:
-            return None
-        moved = combine(np.array([stride for _, stride in options])[:, None], origins)
-        suits = evidence.agrees(evidence.cloud(span + known), evidence.expected_at(moved))
-        for radix, stride in itertools.compress(options, suits.mean(axis=1) >= NEARLY_ALL):
-            times = nditer.scattered(radix, _KEPT)[:, None]
-            wider = (times * span + known).ravel(), combine(times * stride, origins).ravel()
-            kept = nditer.scattered(wider[0].size, _KEPT)
-            further = [*digits, (radix, stride)]
-            if (found := grown(span * radix, wider[0][kept], wider[1][kept], further)) is not None:
-                return found
-        return None
 
-    return grown(1, np.zeros(1, np.int64), np.full(1, first_origin), [])
+def map_slices(shape: Shape, axis: int, origins: Array) -> IndexMap:
+    """Return the map of `np.take(expected, origins, axis)`. An origin may be `NO_ORIGIN`."""
+    stride = nditer.row_major_strides(shape)[axis]
+
+    def index_map(positions: Array) -> Array:
+        index = positions // stride % shape[axis]
+        origin = origins[index]
+        return np.where(origin == NO_ORIGIN, NO_ORIGIN, positions + (origin - index) * stride)
+
+    return index_map
+
+
+def map_bit_xor(formula: BitXor) -> IndexMap:
+    """Return the map that XORs shifted bits of a position into that position."""
+
+    def index_map(positions: Array) -> Array:
+        origins = positions ^ formula.constant
+        for shift, mask in formula.masks.items():
+            shifted = positions >> shift if shift >= 0 else positions << -shift
+            origins ^= shifted & mask
+        return origins
+
+    return index_map
+
+
+def split_axis(shape: Shape, axis: int, outer: int) -> tuple[int, int, int, int]:
+    """Return a view of four axes: those before `axis`, its `outer` parts, a part, and those after."""
+    return math.prod(shape[:axis]), outer, shape[axis] // outer, math.prod(shape[axis + 1 :])
+
+
+def list_divisors(number: int) -> list[int]:
+    """Return the divisors of a positive number in ascending order."""
+    small = np.arange(1, math.isqrt(number) + 1)
+    small = small[number % small == 0]
+    return sorted({*small.tolist(), *(number // small).tolist()})

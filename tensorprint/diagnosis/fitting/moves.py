@@ -1,168 +1,124 @@
-"""Testing guesses of the form "actual holds expected's values, taken from other positions"."""
+"""Verify guesses of the form "actual holds expected's values, taken from other positions"."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
 import numpy as np
 
-from tensorprint import nditer
-from tensorprint.diagnosis.answers import (
-    REFUTED,
-    Answer,
-    Hypothesis,
-    refuted_if,
-)
-from tensorprint.diagnosis.evidence import (
-    FEWEST_MISMATCHES,
-    GLANCE,
+from tensorprint.diagnosis.answers import REFUTED, Answer, Hypothesis, refuted_if
+from tensorprint.diagnosis.evidence import Evidence
+from tensorprint.diagnosis.explanations.moves import Move
+from tensorprint.diagnosis.findings import Kind
+from tensorprint.diagnosis.fitting.index_maps import NO_ORIGIN, IndexMap, apply_maps
+from tensorprint.diagnosis.sample import Sample, share
+from tensorprint.diagnosis.thresholds import (
+    MIN_LOG_ODDS,
+    MIN_MISMATCHES,
     MOST,
     NEARLY_ALL,
-    SIGNIFICANT,
-    Evidence,
+    SMALL_SAMPLE,
 )
-from tensorprint.diagnosis.sample import Sample, share
 from tensorprint.dtypes import Array
-from tensorprint.nditer import Shape
 
-Origin = Callable[[Array], Array]  # positions in actual -> positions in expected, or -1 for none
-MOST_AXES = 6  # that are searched, from the last: the guesses multiply with each
-_MOST_VERIFIED = 6  # Each costs a look at every mismatch.
-_AT_A_GLANCE = 0.85  # A true move holds for this share of a sample, even if only for nearly all.
-_LEAST_COVERED = 0.3  # of the mismatches must have an origin: a shift by half leaves half without
-_ALIKE = 0.05  # Even bfloat16 noise on top of a move changes its figures by less.
-_LEAST_CHECKED = 0.02  # or, where finding the origins is what costs, this share
+_MAX_VERIFIED = 6  # Each guess that is verified costs a look at every mismatch.
+_MIN_SHARE_OF_SAMPLE = 0.85  # A move that explains nearly all mismatches explains this of a sample.
+_MIN_WITH_ORIGIN = 0.3  # of the mismatches: a shift by half an axis leaves half without an origin
+_MIN_WITH_KNOWN_ORIGIN = 0.02  # the same, for a guess whose origins were too costly to find in full
 
 
-class Move(NamedTuple):
-    kind: str
-    statement: str
-    expression: str
-    origin: Origin
-    facts: Mapping[str, Any] = {}
-    freedom: float = 0  # the log of the number of maps that this one was picked from
-    witnesses: Callable[[], Array] | None = None  # positions that tell it from its look-alike
+class Guess(NamedTuple):
+    """An index map to try, and what to report if it holds."""
+
+    kind: Kind
+    explanation: Move
+    index_map: IndexMap
+    log_choices: float = 0  # the log of the number of maps that this one was fitted from
+    # This lists positions that tell the map from a look-alike, and that a sample would miss.
+    list_telltales: Callable[[], Array] | None = None
+    is_incomplete: bool = False  # True if `NO_ORIGIN` means "not looked for" and not "none"
 
 
-def along(shape: Shape, axis: int, index_map: Callable[[Array], Array]) -> Origin:
-    """The origin that maps the indices of one axis; a map outside the axis gives none."""
-    stride, length = nditer.row_major_strides(shape)[axis], shape[axis]
-
-    def origin(flat: Array) -> Array:
-        index = flat // stride % length
-        mapped = index_map(index)
-        return np.where((mapped >= 0) & (mapped < length), flat + (mapped - index) * stride, -1)
-
-    return origin
-
-
-def chained(origins: Sequence[Origin]) -> Origin:
-    def origin(flat: Array) -> Array:
-        for step in origins:
-            flat = np.where(flat < 0, -1, step(flat))
-        return flat
-
-    return origin
-
-
-def transposed(view: Shape, order: Sequence[int]) -> Origin:
-    """The origin of `expected.reshape(view).transpose(order)`, flattened."""
-    strides = nditer.row_major_strides(view)
-
-    def origin(flat: Array) -> Array:
-        found = np.zeros_like(flat)
-        for axis in reversed(order):
-            if view[axis] > 1:
-                flat, index = np.divmod(flat, view[axis])
-                found += index * strides[axis]
-        return found
-
-    return origin
-
-
-def best_move(evidence: Evidence, moves: Iterable[Move], *, partial: bool = False) -> Answer:
-    """The first move that holds, unless a later one explains clearly more.
-
-    With `partial`, the elements that a move gives no origin are unchecked rather than unexplained.
-    """
-    moves, probes = list(moves), evidence.probes
-    if not moves:
+def choose_move(evidence: Evidence, guesses: Iterable[Guess]) -> Answer:
+    """Return the first guess that holds, unless a later one explains clearly more mismatches."""
+    guesses = list(guesses)
+    if not guesses:
         return REFUTED
-    origins = np.stack([move.origin(probes.flat) for move in moves])
-    values, covered = evidence.expected_at(np.maximum(origins, 0)), origins >= 0
-    hits, tried = evidence.agrees(probes, values) & covered, covered.sum(axis=1)
-    is_tried = tried >= min(FEWEST_MISMATCHES, probes.size)
-    promising = np.flatnonzero((hits.sum(axis=1) >= MOST * tried) & is_tried)
+    trial = evidence.trial
+    origins = apply_maps([guess.index_map for guess in guesses], trial.positions)
+    has_origin = origins != NO_ORIGIN
+    predicted = evidence.expected_at(np.maximum(origins, 0))
+    hits = (evidence.agrees(trial, predicted) & has_origin).sum(axis=1)
+    tried = has_origin.sum(axis=1)
+    needed = np.where(tried >= min(MIN_MISMATCHES, trial.size), MOST * tried, np.inf)
+
+    promising = np.flatnonzero(hits >= needed).tolist()
+    promising.sort(key=lambda index: -hits[index])
     best: Hypothesis | None = None
-    for nth in sorted(sorted(promising, key=lambda n: -hits[n].sum())[:_MOST_VERIFIED]):
-        claim = _verified(evidence, moves[nth], math.log(len(moves)), partial)
-        if claim is not None and (best is None or _clearly_better(claim, best)):
-            best = claim
+    for index in sorted(promising[:_MAX_VERIFIED]):
+        hypothesis = _verify(evidence, guesses[index], math.log(len(guesses)))
+        if hypothesis is not None and (best is None or _is_clearly_better(hypothesis, best)):
+            best = hypothesis
             if best.explained.all() and not best.is_local:
                 break
     if best is not None:
         return best
-    resembling = (hits | evidence.resembles(probes, values) & covered).sum(axis=1)
-    return refuted_if(not ((resembling >= MOST * tried) & is_tried).any())
+    near_hits = (evidence.resembles(trial, predicted) & has_origin).sum(axis=1)
+    return refuted_if(not promising and not (near_hits >= needed).any())
 
 
-def _clearly_better(claim: Hypothesis, other: Hypothesis) -> bool:
-    if claim.is_local != other.is_local:
+def _is_clearly_better(hypothesis: Hypothesis, other: Hypothesis) -> bool:
+    """Return whether a hypothesis is the less local, or leaves under half as many mismatches."""
+    if hypothesis.is_local != other.is_local:
         return other.is_local
-    left, other_left = np.count_nonzero(~claim.explained), np.count_nonzero(~other.explained)
-    return bool(left * 2 < other_left - 1)
+    unexplained = np.count_nonzero(~hypothesis.explained)
+    return bool(2 * unexplained < np.count_nonzero(~other.explained) - 1)
 
 
-def _verified(evidence: Evidence, move: Move, freedom: float, partial: bool) -> Hypothesis | None:
-    def tested(cloud: Sample) -> tuple[Array, Array]:
-        origins = move.origin(cloud.flat)
-        covered = origins >= 0
-        if not cloud.size:
-            return covered, covered
-        return evidence.agrees(cloud, evidence.expected_at(origins.clip(0))) & covered, covered
+def _test_map(evidence: Evidence, index_map: IndexMap, sample: Sample) -> tuple[Array, Array]:
+    """Return masks of the elements that agree with their origin, and of those that have one."""
+    origins = index_map(sample.positions)
+    has_origin = origins != NO_ORIGIN
+    if not sample.size:
+        return has_origin, has_origin
+    predicted = evidence.expected_at(np.maximum(origins, 0))
+    return evidence.agrees(sample, predicted) & has_origin, has_origin
 
-    def holds(cloud: Sample) -> Array:
-        agrees, covered = tested(cloud)
-        return agrees | ~covered if partial else agrees
 
-    if move.witnesses and share(holds(evidence.cloud(move.witnesses()))) < NEARLY_ALL:
-        return None
-    least_covered = _LEAST_CHECKED if partial else _LEAST_COVERED
-    for cloud, needed in (
-        (evidence.wrong.thinned(GLANCE), _AT_A_GLANCE),
-        (evidence.wrong, NEARLY_ALL),
-    ):
-        explained, covered = tested(cloud)
-        if share(explained[covered]) < needed or share(covered) < least_covered:
+def _verify(evidence: Evidence, guess: Guess, log_guesses: float) -> Hypothesis | None:
+    """Return a hypothesis if a guess holds for nearly all mismatches, and not by chance."""
+
+    def holds(sample: Sample) -> Array:
+        agrees, has_origin = _test_map(evidence, guess.index_map, sample)
+        return agrees | ~has_origin if guess.is_incomplete else agrees
+
+    if guess.list_telltales is not None:
+        telltales = evidence.reader.sample_at(guess.list_telltales())
+        if share(holds(telltales)) < NEARLY_ALL:
             return None
-    holds_right, covered_right = tested(evidence.right)
-    is_certain = evidence.is_small_and_distinct and explained.all() and holds_right.all()
-    odds = SIGNIFICANT + freedom + move.freedom
-    if not is_certain and evidence.surprise(int(explained.sum())) < odds:
+    stages = [(evidence.failing, NEARLY_ALL)]
+    if evidence.failing.size > SMALL_SAMPLE:
+        stages.insert(0, (evidence.failing.thin(SMALL_SAMPLE), _MIN_SHARE_OF_SAMPLE))
+    min_with_origin = _MIN_WITH_KNOWN_ORIGIN if guess.is_incomplete else _MIN_WITH_ORIGIN
+    for sample, needed in stages:
+        explained, has_origin = _test_map(evidence, guess.index_map, sample)
+        if share(explained[has_origin]) < needed or share(has_origin) < min_with_origin:
+            return None
+
+    passing_agrees, passing_has_origin = _test_map(evidence, guess.index_map, evidence.passing)
+    is_certain = evidence.is_small_and_distinct and explained.all() and passing_agrees.all()
+    needed_odds = MIN_LOG_ODDS + log_guesses + guess.log_choices
+    if not is_certain and evidence.log_odds_of_matches(int(explained.sum())) < needed_odds:
         return None
     return Hypothesis(
-        move.kind, move.statement, holds, explained | ~covered if partial else explained,
-        move.facts, move.expression,
-        is_local=evidence.is_local(holds_right[covered_right]), is_sampled=partial and not covered.all(),
-    )  # fmt: skip
-
-
-def could_be_moved(evidence: Evidence) -> bool:
-    """Whether the figures that no order changes are alike on both sides. It gates costly searches."""
-    actual, expected, norms = (
-        evidence.outcome.actual,
-        evidence.outcome.expected,
-        evidence.outcome.norms,
-    )
-    if actual.min is None or expected.min is None:
-        return False
-    slack = _ALIKE * max(abs(expected.min), abs(expected.max))
-    if abs(actual.min - expected.min) > slack or abs(actual.max - expected.max) > slack:
-        return False
-    # Moving NaN and inf changes which pairs the norms are of.
-    is_finite = not (expected.nans or expected.infs)
-    return not is_finite or bool(
-        abs(norms.actual - norms.expected) * round(1 / _ALIKE) <= norms.expected
+        guess.kind,
+        guess.explanation,
+        holds,
+        explained | ~has_origin if guess.is_incomplete else explained,
+        is_local=evidence.is_local(passing_agrees[passing_has_origin]),
+        is_fully_checked=not guess.is_incomplete or bool(has_origin.all()),
+        # The slices that the sample did not touch were never matched.
+        can_test_any_element=not guess.is_incomplete or bool(has_origin.all()),
     )

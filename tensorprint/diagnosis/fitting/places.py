@@ -1,4 +1,4 @@
-"""Where the mismatches are confined to, if that could not be chance."""
+"""Find the place that the mismatches are confined to, if chance could not have put them there."""
 
 from __future__ import annotations
 
@@ -7,51 +7,65 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tensorprint.diagnosis.evidence import (
-    FAIR_SAMPLE,
-    FEWEST_MISMATCHES,
-    NEARLY_ALL,
-    SIGNIFICANT,
-    Evidence,
-)
-from tensorprint.diagnosis.fitting import periodic, region
-from tensorprint.diagnosis.fitting.region import Place
+from tensorprint.diagnosis.evidence import Evidence
+from tensorprint.diagnosis.fitting import periods, regions
+from tensorprint.diagnosis.fitting.regions import FittedPlace
 from tensorprint.diagnosis.sample import quantile, share
+from tensorprint.diagnosis.thresholds import LARGE_SAMPLE, MIN_LOG_ODDS, MIN_MISMATCHES, NEARLY_ALL
 
-WIDEST = 0.9  # the largest share of the tensor that is still worth calling a place
+_MAX_EXTENT = 0.9  # A larger share of the tensor is not worth calling a place.
 _TIGHTER = 0.7  # A less simple place must have at most this share of the extent of a simpler one.
-_LOW_QUANTILE = 0.1  # Values far under nearly all that went wrong could not have shown the bug.
+# An element under half this quantile of the mismatches' values could not have shown the bug.
+_LOW_QUANTILE = 0.1
 
 
-def find_place(evidence: Evidence, widest: float = WIDEST) -> Place | None:
-    return evidence.once(_tightest, widest) if evidence.wrong.size >= FEWEST_MISMATCHES else None
-
-
-def _tightest(evidence: Evidence, widest: float) -> Place | None:
-    wrong, right = evidence.wrong.thinned(FAIR_SAMPLE), evidence.right.thinned(2 * FAIR_SAMPLE)
-    small = np.nan_to_num(quantile(np.abs(wrong.e[np.isfinite(wrong.e)]), _LOW_QUANTILE)) / 2
-    live = right.subset(np.isfinite(right.e) & (np.abs(right.e) >= small))
-    if not live.size:
+def find_place(evidence: Evidence, max_extent: float = _MAX_EXTENT) -> FittedPlace | None:
+    """Return the tightest place that holds nearly all mismatches and at most `max_extent` of all."""
+    if evidence.failing.size < MIN_MISMATCHES:
         return None
-    live_total = (evidence.size - evidence.total) * live.size / right.size
+    # A place cannot be smaller than the mismatches that it holds.
+    if evidence.mismatch_count > max_extent * evidence.size:
+        return None
+    return evidence.cached(_find_tightest, max_extent)
+
+
+def _find_tightest(evidence: Evidence, max_extent: float) -> FittedPlace | None:
+    failing = evidence.failing.thin(LARGE_SAMPLE)
+    passing = evidence.passing.thin(2 * LARGE_SAMPLE)
+    sizes = np.abs(failing.expected[np.isfinite(failing.expected)])
+    min_size = quantile(sizes, _LOW_QUANTILE) / 2 if sizes.size else 0
+    # Extents are measured among the elements that could have failed: the mismatches, and the
+    # passing elements that are large enough, which are called "spared" here.
+    spared = passing.select(np.isfinite(passing.expected) & (np.abs(passing.expected) >= min_size))
+    if not spared.size:
+        return None
+    mismatches = evidence.mismatch_count
+    spared_count = (evidence.size - mismatches) * spared.size / passing.size
+
     best, best_extent = None, math.inf
-    for place in _candidates(evidence):
-        inside, spared = share(place.contains(wrong)), np.count_nonzero(place.contains(live))
-        # The share, of the elements that could have been wrong, that lie in it.
-        live_inside = live_total * (spared + 0.5) / (live.size + 0.5)
-        extent = (evidence.total + live_inside) / (evidence.total + live_total)
-        surprise = -wrong.size * inside * math.log(extent) - place.freedom
-        fill = evidence.total / (evidence.total + live_total * spared / live.size)
-        is_tight = extent <= min(widest, _TIGHTER * best_extent)
-        is_telling = not place.is_loose or extent <= _TIGHTER or fill >= NEARLY_ALL
-        if inside >= NEARLY_ALL and surprise >= SIGNIFICANT and is_tight and is_telling:
-            best, best_extent = place._replace(fill=float(fill)), extent
+    for place in _list_candidates(evidence):
+        failing_inside = share(place.contains(failing))
+        if failing_inside < NEARLY_ALL:
+            continue
+        spared_inside = int(np.count_nonzero(place.contains(spared)))
+        # The added halves keep a sample with nothing inside from giving infinite odds.
+        estimated_inside = spared_count * (spared_inside + 0.5) / (spared.size + 0.5)
+        extent = (mismatches + estimated_inside) / (mismatches + spared_count)
+        log_odds = -failing.size * failing_inside * math.log(extent) - place.log_choices
+        density = mismatches / (mismatches + spared_count * spared_inside / spared.size)
+        is_tight = extent <= min(max_extent, _TIGHTER * best_extent)
+        is_telling = not place.fits_anything or extent <= _TIGHTER or density >= NEARLY_ALL
+        if log_odds >= MIN_LOG_ODDS and is_tight and is_telling:
+            best, best_extent = place._replace(density=density), extent
+            if not spared_inside:
+                break  # No place can be tighter.
     return best
 
 
-def _candidates(evidence: Evidence) -> Iterator[Place]:
-    """Simplest first: a later one has to be clearly tighter."""
-    yield from periodic.candidates(evidence, evidence.long_axes)
-    yield from region.candidates(evidence)
-    if len(evidence.long_axes) > 1:  # Last, as any region of the inner axes recurs in flat order.
-        yield from periodic.candidates(evidence, [None])
+def _list_candidates(evidence: Evidence) -> Iterator[FittedPlace]:
+    """Yield places that fit round the mismatches, the simplest first."""
+    yield from periods.fit_periods(evidence, evidence.long_axes)
+    yield from regions.fit_regions(evidence)
+    if len(evidence.long_axes) > 1:
+        # This comes last, since any region of the inner axes also recurs in row-major order.
+        yield from periods.fit_periods(evidence, [None])

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from tensorprint import dtypes, nditer
-from tensorprint.diagnosis.evidence import NEARLY_ALL
+from tensorprint.diagnosis.thresholds import NEARLY_ALL
 from tensorprint.dtypes import Array
 from tensorprint.harness.kernels.noise import Noise, spacing
 from tensorprint.harness.kernels.probes import mutations

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensorprint import dtypes
-from tensorprint.diagnosis.fitting.words import subscript
 from tensorprint.dtypes import Array
 from tensorprint.harness.kernels.under_test import KernelUnderTest, Values
 from tensorprint.harness.tensors import differing, to_float64
+from tensorprint.reports.causes.phrases import subscript
 
 _TILES = (8, 16, 32, 64, 128, 256)
 _MOST_PAIRS = 6  # of inputs that are altered together

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from tensorprint import dtypes
-from tensorprint.diagnosis.fitting import words
 from tensorprint.dtypes import Array
 from tensorprint.formatting import numbers, text
 from tensorprint.harness.kernels.under_test import KernelUnderTest
 from tensorprint.harness.tensors import to_float64
 from tensorprint.nditer import Shape
+from tensorprint.reports.causes.phrases import subscript
 
 _PERTURBATION = 3  # times the values' root mean square: enough to take over a softmax or a maximum
 
@@ -30,7 +30,7 @@ def subscripted(name: str, runs: Mapping[int, range], shape: Shape) -> str:
         for axis, run in runs.items()
         if shape and len(run) < shape[axis]
     }
-    return name + words.subscript(entries, len(shape))
+    return name + subscript(entries, len(shape))
 
 
 def located(name: str, mask: Array) -> str:
