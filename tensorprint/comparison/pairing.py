@@ -18,126 +18,178 @@ from tensorprint.sources.readers.unread import IGNORED, NOT_TENSORS
 from tensorprint.sources.resolve import Backed, as_source, is_tensor, stacked
 from tensorprint.sources.views import split_fields
 
-_RENAMES_TRIED = 16  # The right one shares the longest ending with a name, or nearly.
-Branches: TypeAlias = Mapping[Any, Any] | None
+# The right partner shares the longest suffix with a name, or nearly, so a few tries are enough.
+_RENAMES_TRIED = 16
+Children: TypeAlias = Mapping[Any, Any] | None  # None for a leaf
 
 
 class TreeMatch(NamedTuple):
-    """Two trees side by side, by path, in the order of `actual`. Two tensors have the path None."""
+    """The leaves of two trees, paired by path in the order of `actual`.
+
+    If both sides are single tensors, their path is None.
+    """
 
     leaves: dict[Any, tuple[Any, Any]]
     only_in_actual: list[str]
     only_in_expected: list[str]
-    unread: dict[str, str]  # what either side's files hold besides, and why it is not read
+    unread: dict[str, str]  # the other contents of either side's files: name -> why not read
 
 
 def pair(actual: object, expected: object, ignore: Sequence[str] = ()) -> TreeMatch:
     """Match the leaves of two trees. A branch that one side lacks is named once, at its top."""
     if type(actual) is type(expected) is np.ndarray and not actual.dtype.names:
         return TreeMatch({None: (actual, expected)}, [], [], {})
-    paired = TreeMatch({}, [], [], {})
-    entered: dict[tuple[int, int], object] = {}
-    limits = trees.Walk()
+    walk = _PairingWalk(ignore)
+    walk.visit(actual, expected, ())
+    return walk.result
 
-    def is_ignored(*keys: Any) -> bool:
-        if found := any(trees.fits(trees.path(keys), glob) for glob in ignore):
-            paired.unread[trees.path(keys)] = IGNORED
-        return found
 
-    def visit(left: Any, right: Any, keys: trees.Keys) -> None:
-        if is_tensor(left) != is_tensor(right):  # A list of rows faces the whole.
+class _PairingWalk:
+    """Walks two trees in step, and collects what it finds in `result`."""
+
+    def __init__(self, ignore: Sequence[str]) -> None:
+        self.result = TreeMatch({}, [], [], {})
+        self._ignore = ignore
+        self._limits = trees.Walk()
+        # The pairs of objects entered so far. They are kept alive, so that their ids stay unique.
+        self._entered: dict[tuple[int, int], object] = {}
+
+    def visit(self, left: Any, right: Any, keys: trees.Keys) -> None:
+        """Pair the node `left` of actual with the node `right` of expected, both at `keys`."""
+        if keys and _is_plain_source(left) and _is_plain_source(right):
+            self._add_leaves(
+                left, right, keys
+            )  # This is every tensor of a file, so it comes first.
+            return
+        if is_tensor(left) != is_tensor(right):  # A list of rows may face a whole tensor.
             left, right = stacked(left) or left, stacked(right) or right
         lefts, rights = trees.children(left, is_tensor), trees.children(right, is_tensor)
         if lefts is None and rights is None:
-            lefts, rights = _parts(left, right, is_root=not keys)
+            lefts, rights = _split_leaves(left, right, is_root=not keys)
             if lefts is not None and not is_tensor(left):
-                if (id(left), id(right)) in entered:  # Objects often point back at their owners.
+                if (id(left), id(right)) in self._entered:  # Objects often point at their owners.
                     return
-                entered[id(left), id(right)] = left, right
-        # An archive's account covers its members.
-        is_member = bool(keys) and any(isinstance(side, Source) for side in (left, right))
-        for side in (
-            ()
-            if is_member
-            else (
-                lefts,
-                rights,
-                *(s._source if isinstance(s, Backed) else s for s in (left, right)),
-            )
-        ):
-            for name, why in side.unread.items() if isinstance(side, Source | Archive) else ():
-                path = trees.path((*keys, name))
-                # A harmless reason on one side must not hide a grave one on the other.
-                if not is_ignored(*keys, name) and paired.unread.get(path) in (None, NOT_TENSORS):
-                    paired.unread[path] = why
+                self._entered[id(left), id(right)] = left, right
+        # The unread items of a tensor inside an archive are already listed by that archive.
+        if not (keys and (isinstance(left, Source) or isinstance(right, Source))):
+            for node in (lefts, rights, left, right):
+                self._add_unread(node, keys)
         if lefts is None and rights is None:
-            paired.leaves[trees.unused_path(keys, paired.leaves) if keys else None] = (left, right)
+            self._add_leaves(left, right, keys)
             return
-        # Sequences pair by position, unless both name their fields. So a list of scalars, which
-        # is otherwise one tensor, can face a branch: (1.0, 2) and (tensor, 2).
-        both_sequences = isinstance(left, list | tuple) and isinstance(right, list | tuple)
-        if both_sequences and not (hasattr(left, "_fields") and hasattr(right, "_fields")):
-            lefts, rights = dict(enumerate(left)), dict(enumerate(right))
-        if both_sequences:
-            lefts = {**(lefts or {}), **trees.attached_tensors(left, is_tensor)}
-            rights = {**(rights or {}), **trees.attached_tensors(right, is_tensor)}
+        if isinstance(left, list | tuple) and isinstance(right, list | tuple):
+            lefts, rights = _key_sequences(left, right, lefts, rights)
         if lefts is None:
-            paired.only_in_actual.append(trees.path(keys))
+            self.result.only_in_actual.append(trees.path(keys))
         if rights is None:
-            paired.only_in_expected.append(trees.path(keys))
-        lefts, rights = lefts or {}, rights or {}
+            self.result.only_in_expected.append(trees.path(keys))
         if lefts:
-            limits.enter(left, keys)
+            self._limits.enter(left, keys)
+        self._visit_children(lefts or {}, rights or {}, keys)
+
+    def _visit_children(
+        self, lefts: Mapping[Any, Any], rights: Mapping[Any, Any], keys: trees.Keys
+    ) -> None:
         for key in lefts:
-            if is_ignored(*keys, key):
+            if self._skip_if_ignored((*keys, key)):
                 continue
             if key in rights:
-                visit(lefts[key], rights[key], (*keys, key))
+                self.visit(lefts[key], rights[key], (*keys, key))
             else:
-                paired.only_in_actual.append(trees.path((*keys, key)))
-        paired.only_in_expected.extend(
-            trees.path((*keys, key))
-            for key in rights
-            if key not in lefts and not is_ignored(*keys, key)
-        )
+                self.result.only_in_actual.append(trees.path((*keys, key)))
+        for key in rights:
+            if key not in lefts and not self._skip_if_ignored((*keys, key)):
+                self.result.only_in_expected.append(trees.path((*keys, key)))
 
-    visit(actual, expected, ())
-    return paired
+    def _add_leaves(self, left: object, right: object, keys: trees.Keys) -> None:
+        path = trees.unused_path(keys, self.result.leaves) if keys else None
+        self.result.leaves[path] = left, right
+
+    def _add_unread(self, node: object, keys: trees.Keys) -> None:
+        """Record the items that were not read from the file behind `node`, if it has one."""
+        if isinstance(node, Backed):
+            node = node._source
+        if not isinstance(node, Source | Archive):
+            return
+        for name, reason in node.unread.items():
+            if self._skip_if_ignored((*keys, name)):
+                continue
+            path = trees.path((*keys, name))
+            # A harmless reason on one side must not hide a grave one on the other.
+            if self.result.unread.get(path) in (None, NOT_TENSORS):
+                self.result.unread[path] = reason
+
+    def _skip_if_ignored(self, keys: trees.Keys) -> bool:
+        """Return whether the user ignores the path `keys`, and if so, record that."""
+        for glob in self._ignore:
+            if trees.fits(path := trees.path(keys), glob):
+                self.result.unread[path] = IGNORED
+                return True
+        return False
 
 
-def _parts(left: Any, right: Any, *, is_root: bool) -> tuple[Branches, Branches]:
-    """The fields of two records, or the attributes of two objects of one class."""
-    parts: tuple[Branches, Branches] = None, None
+def _is_plain_source(node: object) -> bool:
+    """Return whether `node` is a source that cannot be split into fields or columns."""
+    return isinstance(node, Source) and not node.dtype.names and node.split_columns() is None
+
+
+def _key_sequences(
+    left: Any, right: Any, lefts: Children, rights: Children
+) -> tuple[Children, Children]:
+    """Return the children of two lists or tuples: by position, unless both name their fields.
+
+    In this way a list of scalars, which is otherwise one tensor, can face a branch, as in
+    `(1.0, 2)` against `(tensor, 2)`.
+    """
+    if not (hasattr(left, "_fields") and hasattr(right, "_fields")):
+        lefts, rights = dict(enumerate(left)), dict(enumerate(right))
+    return (
+        {**(lefts or {}), **trees.attached_tensors(left, is_tensor)},
+        {**(rights or {}), **trees.attached_tensors(right, is_tensor)},
+    )
+
+
+def _split_leaves(left: Any, right: Any, *, is_root: bool) -> tuple[Children, Children]:
+    """Return the fields of two structured arrays, or the attributes of two objects of one class.
+
+    Return None for both if the two should be compared whole.
+    """
+    lefts: Children = None
+    rights: Children = None
     if is_tensor(left) and is_tensor(right):
-        if all(hasattr(type(side), "columns") or _has_fields(side) for side in (left, right)):
-            parts = split_fields(as_source(left)), split_fields(as_source(right))
+        if _may_have_fields(left) and _may_have_fields(right):
+            lefts, rights = split_fields(as_source(left)), split_fields(as_source(right))
     elif type(left) is type(right) and not is_tensor(left):
-        kind: Any = type(left)
-        is_bare = kind.__eq__ is object.__eq__ and left is not right and not is_root
-        if is_bare or (trees.holds_tensor(left, is_tensor) or trees.holds_tensor(right, is_tensor)):
-            parts = attributes(left), attributes(right)
-    return (None, None) if None in parts else parts
+        node_type: Any = type(left)
+        # Without its own `__eq__`, an object would differ from every other, whatever it holds.
+        lacks_equality = node_type.__eq__ is object.__eq__ and left is not right and not is_root
+        if lacks_equality or any(trees.holds_tensor(node, is_tensor) for node in (left, right)):
+            lefts, rights = attributes(left), attributes(right)
+    return (None, None) if lefts is None or rights is None else (lefts, rights)
 
 
-def _has_fields(tensor: object) -> bool:
-    return bool(getattr(getattr(tensor, "dtype", None), "names", None))
+def _may_have_fields(tensor: object) -> bool:
+    """Return whether a tensor is a data frame or has a structured dtype."""
+    dtype_fields = getattr(getattr(tensor, "dtype", None), "names", None)
+    return hasattr(type(tensor), "columns") or bool(dtype_fields)
 
 
-def likely_rename(ours: Sequence[str], theirs: Sequence[str]) -> str | None:
-    """The change of prefix that would pair most of the names that each side has alone."""
-    if not ours:
+def likely_rename(actual_names: Sequence[str], expected_names: Sequence[str]) -> str | None:
+    """Return a rule `OLD=NEW` for a prefix that would pair at least half of the unpaired names."""
+    if not actual_names:
         return None
-    sample, wanted = ours[len(ours) // 2], set(theirs)
-    shared = {name: _common_ending(sample, name) for name in theirs}
-    for name in heapq.nlargest(
-        _RENAMES_TRIED, (name for name in shared if shared[name]), key=shared.__getitem__
-    ):
-        old, new = sample[: -shared[name]], name[: -shared[name]]
-        paired = sum(each.startswith(old) and new + each[len(old) :] in wanted for each in ours)
-        if paired >= max(2, len(ours) / 2):
+    sample = actual_names[len(actual_names) // 2]
+    wanted = set(expected_names)
+    suffix_lengths = {name: _common_suffix_length(sample, name) for name in expected_names}
+    candidates = (name for name, length in suffix_lengths.items() if length)
+    for candidate in heapq.nlargest(_RENAMES_TRIED, candidates, key=suffix_lengths.__getitem__):
+        old = sample[: -suffix_lengths[candidate]]
+        new = candidate[: -suffix_lengths[candidate]]
+        renamed = (new + name[len(old) :] for name in actual_names if name.startswith(old))
+        if sum(name in wanted for name in renamed) >= max(2, len(actual_names) / 2):
             return f"{old}={new}"
     return None
 
 
-def _common_ending(left: str, right: str) -> int:
+def _common_suffix_length(left: str, right: str) -> int:
     return len(list(itertools.takewhile(bool, map(operator.eq, left[::-1], right[::-1]))))

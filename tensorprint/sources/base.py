@@ -159,7 +159,7 @@ class Source:
         """Return a region as the framework's own view, if it has one. See `views.slice_source`."""
         return None
 
-    def columns(self) -> Mapping[Hashable, Source] | None:
+    def split_columns(self) -> Mapping[Hashable, Source] | None:
         """Return a source for each column, if this is a data frame whose columns differ in type."""
         return None
 

@@ -255,7 +255,7 @@ def split_fields(source: Source) -> Mapping[Hashable, Source] | None:
     """Return a source for each field of a structured array or column of a mixed data frame."""
     if source.dtype.names:
         return {name: _Field(source, name) for name in source.dtype.names}
-    return source.columns()
+    return source.split_columns()
 
 
 def unpack(packed: Source, dtype: DType) -> Source:

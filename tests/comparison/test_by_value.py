@@ -184,7 +184,7 @@ def test_the_heads_that_are_weighed_grow_as_the_tensors_do(monkeypatch, are_equa
         return sum(counts)
 
     counts, distances = [], leading_values.distances
-    monkeypatch.setattr(leading_values, "_MOST_SCANNED", 16)
+    monkeypatch.setattr(leading_values, "_MAX_SCANNED", 16)
     monkeypatch.setattr(
         leading_values, "distances", lambda *both: counts.append(len(both[1])) or distances(*both)
     )

@@ -1,4 +1,7 @@
-"""Looking tensors up by their first few values, at a cost that does not grow with their number."""
+"""Looking tensors up by their first few values, at a cost that does not grow with their number.
+
+A tensor's "sample" here is its first `_SAMPLE_SIZE` values in row-major order.
+"""
 
 from __future__ import annotations
 
@@ -10,61 +13,80 @@ from collections.abc import Callable, Container, Hashable, Iterable, Iterator, M
 import numpy as np
 
 from tensorprint import dtypes, nditer, trees
-from tensorprint.comparison.by_value.spelling import layer_of, spelling
+from tensorprint.comparison.by_value.name_parts import parse_name, split_layer
 from tensorprint.dtypes import Array
 from tensorprint.nditer import Shape
 from tensorprint.sources.base import Absent, Source
 from tensorprint.summary.downsample import drawable
 
-_HEAD = 32  # values: one block of most quantised formats
-# The relative gap between two heads: 4-bit rounding gives half of this, and unrelated ones 1.4.
-NEAR = 0.25
-_AS_NEAR = 1.001  # times the least gap
-_MOST_SCANNED = 1024  # heads. More are indexed by where their largest values lie.
-# Rounding reorders the largest values a little, so a head is filed, and sought, by several choices.
-_KEY_VALUES, _FILED_AMONG, _SOUGHT_AMONG = 3, 4, 6
-LIKENESSES = 8  # the ways in which `Twins` finds two names alike
+_SAMPLE_SIZE = 32  # This is one block of most quantised formats.
+# Samples match below this relative distance. 4-bit rounding gives half of it, and chance gives 1.4.
+MAX_DISTANCE = 0.25
+_TIE_FACTOR = 1.001  # A distance within this factor of the smallest ties with it.
+_MAX_SCANNED = 1024  # More samples than this are hashed by the positions of their largest values.
+# A hash key is the positions and signs of three large values. Rounding can reorder those a little,
+# so a sample is stored under each triple of its 4 largest, and sought under each of its 6 largest.
+_KEY_SIZE = 3
+_STORED_AMONG = 4
+_SOUGHT_AMONG = 6
+NAME_LEVELS = 8  # the number of levels of likeness in `Lookalikes._name_key`
 
 
-def head_of(source: Source) -> Array:
-    boxes = nditer.boxes(source.shape, range(min(source.size, _HEAD)))
-    values = np.concatenate(
-        [drawable(np.asarray(each)).ravel() for each in source.read_many(list(boxes))]
-    )
-    return np.asarray(np.nan_to_num(np.pad(values, (0, _HEAD - values.size)), posinf=0, neginf=0))
+def read_sample(source: Source) -> Array:
+    """Return a tensor's first values as floats, padded with zeros, and with 0 for NaN and inf."""
+    regions = list(nditer.boxes(source.shape, range(min(source.size, _SAMPLE_SIZE))))
+    pieces = [drawable(np.asarray(piece)).ravel() for piece in source.read_many(regions)]
+    values = np.concatenate(pieces)
+    padded = np.pad(values, (0, _SAMPLE_SIZE - values.size))
+    return np.asarray(np.nan_to_num(padded, posinf=0, neginf=0))
 
 
-def distances(head: Array, others: Array) -> Array:
+def distances(sample: Array, others: Array) -> Array:
+    """Return the L2 distance from `sample` to each row of `others`, relative to the larger norm."""
     with np.errstate(all="ignore"):
-        sizes = np.maximum(np.linalg.norm(others, axis=-1), np.linalg.norm(head))
-        return np.asarray(np.linalg.norm(others - head, axis=-1) / np.where(sizes, sizes, 1))
+        norms = np.maximum(np.linalg.norm(others, axis=-1), np.linalg.norm(sample))
+        return np.asarray(np.linalg.norm(others - sample, axis=-1) / np.where(norms, norms, 1))
 
 
-class Twins:
-    """Tensors of one shape that start alike, such as all ones. Only their names tell them apart."""
+class Lookalikes:
+    """The tensors of one checkpoint that have the same shape and sample, such as all-ones norms.
 
-    def __init__(self, head: Array, shape: Shape, names: list[str], words: Container[str]) -> None:
-        self.head, self.shape, self._words = head, shape, words
+    Only their names can tell them apart. Most such groups have a single member.
+    """
+
+    def __init__(
+        self, sample: Array, shape: Shape, names: list[str], shared_words: Container[str]
+    ) -> None:
+        self.sample, self.shape = sample, shape
         self.names = sorted(names, key=trees.natural_key)
-        self._queues: dict[int, dict[Hashable, deque[str]]] = {}
+        self._shared_words = shared_words
+        self._queues: dict[int, dict[Hashable, deque[str]]] = {}  # by level, then by name key
 
-    def free(
-        self, name: str, likeness: int, taken: Container[str], tried: Container[str] = ()
+    def find_free(
+        self, name: str, level: int, taken: Container[str], tried: Container[str] = ()
     ) -> str | None:
-        """The first that is alike `name` in that way, the closest being 0. What is taken stays so."""
-        if likeness not in self._queues:
-            self._queues[likeness] = defaultdict(deque)
-            for each in self.names:
-                self._queues[likeness][self._key(each, likeness)].append(each)
-        queue = self._queues[likeness].get(self._key(name, likeness), deque())
+        """Return the first member that is named like `name` and is neither `taken` nor `tried`.
+
+        Level 0 asks for the closest likeness, and the last level for none. A name that is once in
+        `taken` must stay there in later calls.
+        """
+        if level not in self._queues:
+            self._queues[level] = defaultdict(deque)
+            for member in self.names:
+                self._queues[level][self._name_key(member, level)].append(member)
+        queue = self._queues[level].get(self._name_key(name, level), deque())
         while queue and queue[0] in taken:
             queue.popleft()
-        return next((each for each in queue if each not in taken and each not in tried), None)
+        return next(
+            (member for member in queue if member not in taken and member not in tried), None
+        )
 
-    def _key(self, name: str, likeness: int) -> Hashable:
-        _, numbers, _, words = spelling(name)
-        shared, layer = frozenset(each for each in words if each in self._words), layer_of(name)[1]
-        return (
+    def _name_key(self, name: str, level: int) -> Hashable:
+        """Return the features on which two names must agree to be alike at this level."""
+        _, numbers, _, words = parse_name(name)
+        shared = frozenset(word for word in words if word in self._shared_words)
+        _, layer = split_layer(name)
+        keys = (
             (numbers, shared),
             (numbers, words[-3:]),
             (numbers, words[-2:]),
@@ -73,78 +95,103 @@ class Twins:
             layer,
             shared,
             None,
-        )[likeness]
+        )
+        return keys[level]
 
 
-class _Table:
-    def __init__(self, twins: list[Twins]) -> None:
-        self._twins, self._heads = twins, np.array([each.head for each in twins])
-        self._filed: dict[Hashable, list[int]] = defaultdict(list)
-        for nth, each in enumerate(twins if len(twins) > _MOST_SCANNED else ()):
-            for key in (each.head.tobytes(), *_keys(each.head, _FILED_AMONG)):
-                self._filed[key].append(nth)
+class _NearestNeighbours:
+    """A nearest-neighbour search over the samples of groups whose shapes are compatible."""
 
-    def nearest(self, head: Array, suits: Callable[[Twins], bool]) -> list[Twins]:
-        for rows in self._candidates(head):
-            gaps, found, least = distances(head, self._heads[rows]), list[Twins](), NEAR
-            near = np.flatnonzero(gaps < NEAR)
-            for nth in near[np.argsort(gaps[near], kind="stable")]:
-                if gaps[nth] > least * _AS_NEAR:
+    def __init__(self, groups: list[Lookalikes]) -> None:
+        self._groups = groups
+        self._samples = np.array([group.sample for group in groups])
+        self._buckets: dict[Hashable, list[int]] = defaultdict(list)
+        if len(groups) > _MAX_SCANNED:
+            for row, group in enumerate(groups):
+                for key in (group.sample.tobytes(), *_hash_keys(group.sample, _STORED_AMONG)):
+                    self._buckets[key].append(row)
+
+    def find_nearest(
+        self, sample: Array, accepts: Callable[[Lookalikes], bool]
+    ) -> list[Lookalikes]:
+        """Return the accepted group that is nearest to `sample`, with any ties, if it is near enough."""
+        for rows in self._candidate_rows(sample):
+            row_distances = distances(sample, self._samples[rows])
+            near = np.flatnonzero(row_distances < MAX_DISTANCE)
+            nearest = []
+            best = MAX_DISTANCE
+            for index in near[np.argsort(row_distances[near], kind="stable")]:
+                if row_distances[index] > best * _TIE_FACTOR:
                     break
-                if suits(twins := self._twins[rows[nth]]):
-                    found.append(twins)
-                    least = min(least, gaps[nth])
-            if found:
-                return found
+                if accepts(group := self._groups[rows[index]]):
+                    nearest.append(group)
+                    best = min(best, row_distances[index])
+            if nearest:
+                return nearest
         return []
 
-    def _candidates(self, head: Array) -> Iterator[Array]:
-        if not self._filed:
-            yield np.arange(len(self._twins))
+    def _candidate_rows(self, sample: Array) -> Iterator[Array]:
+        """Yield the rows to search: all of a small table, or else exact copies and then near ones."""
+        if not self._buckets:
+            yield np.arange(len(self._groups))
             return
-        for keys in ([head.tobytes()], _keys(head, _SOUGHT_AMONG)):
-            rows = (self._filed.get(key, [])[:_MOST_SCANNED] for key in keys)
-            yield np.unique(np.fromiter(itertools.chain(*rows), np.intp))
+        for keys in ([sample.tobytes()], _hash_keys(sample, _SOUGHT_AMONG)):
+            buckets = (self._buckets.get(key, [])[:_MAX_SCANNED] for key in keys)
+            yield np.unique(np.fromiter(itertools.chain(*buckets), np.intp))
 
 
-def _keys(head: Array, among: int) -> Iterable[Hashable]:
-    places = np.argsort(-np.abs(head), kind="stable")[:among]
-    return itertools.combinations(sorted((2 * places + (head[places] < 0)).tolist()), _KEY_VALUES)
+def _hash_keys(sample: Array, among: int) -> Iterable[Hashable]:
+    """Return a key for each choice of `_KEY_SIZE` values from the `among` largest in a sample."""
+    positions = np.argsort(-np.abs(sample), kind="stable")[:among]
+    with_signs = 2 * positions + (sample[positions] < 0)
+    return itertools.combinations(sorted(with_signs.tolist()), _KEY_SIZE)
 
 
-class Heads:
-    """Of one side's tensors. `words` are those that the names of both sides have."""
+class SampleIndex:
+    """The numeric tensors of one checkpoint, indexed by their samples.
 
-    def __init__(self, tensors: Mapping[str, Source], words: Container[str]) -> None:
-        readable = {name: each for name, each in tensors.items() if not isinstance(each, Absent)}
-        self.tensors = {
-            name: each
-            for name, each in readable.items()
-            if each.size and dtypes.info(each.dtype).kind != "text"
-        }
-        self.heads = {name: head_of(each) for name, each in self.tensors.items()}
-        self.shapes = {each.shape for each in self.tensors.values()}
-        alike = defaultdict(list)
-        for name, head in self.heads.items():
-            alike[head.tobytes(), self.tensors[name].shape].append(name)
-        self._twins = [
-            Twins(self.heads[names[0]], shape, names, words) for (_, shape), names in alike.items()
+    `shared_words` are the words that occur in the names of both checkpoints.
+    """
+
+    def __init__(self, tensors: Mapping[str, Source], shared_words: Container[str]) -> None:
+        self.tensors = {name: source for name, source in tensors.items() if _has_numbers(source)}
+        self.samples = {name: read_sample(source) for name, source in self.tensors.items()}
+        self.shapes = {source.shape for source in self.tensors.values()}
+        grouped = defaultdict(list)
+        for name, sample in self.samples.items():
+            grouped[sample.tobytes(), self.tensors[name].shape].append(name)
+        self._groups = [
+            Lookalikes(self.samples[names[0]], shape, names, shared_words)
+            for (_, shape), names in grouped.items()
         ]
-        self.with_twins = {name for names in alike.values() if names[1:] for name in names}
-        self._tables: dict[int | None, dict[Hashable, _Table]] = {}
+        # These tensors have a lookalike, so their samples do not identify them.
+        self.ambiguous = {name for names in grouped.values() if len(names) > 1 for name in names}
+        self._searches: dict[int | None, dict[Hashable, _NearestNeighbours]] = {}
 
-    def nearest(
-        self, head: Array, shape: Shape, axis: int | None, suits: Callable[[Twins], bool]
-    ) -> list[Twins]:
-        """Among those of the same size; or with an `axis`, of the same lengths on all others."""
-        if axis not in self._tables:
-            groups = defaultdict(list)
-            for each in self._twins:
-                groups[_kind(each.shape, axis)].append(each)
-            self._tables[axis] = {kind: _Table(group) for kind, group in groups.items()}
-        table = self._tables[axis].get(_kind(shape, axis))
-        return table.nearest(head, suits) if table else []
+    def find_nearest(
+        self, sample: Array, shape: Shape, axis: int | None, accepts: Callable[[Lookalikes], bool]
+    ) -> list[Lookalikes]:
+        """Return the accepted groups that are nearest to `sample`, if any is near enough.
+
+        A group must have as many elements as `shape`. If `axis` is given, it must instead have the
+        lengths of `shape` on all the other axes.
+        """
+        if axis not in self._searches:
+            by_shape = defaultdict(list)
+            for group in self._groups:
+                by_shape[_shape_key(group.shape, axis)].append(group)
+            self._searches[axis] = {
+                key: _NearestNeighbours(groups) for key, groups in by_shape.items()
+            }
+        search = self._searches[axis].get(_shape_key(shape, axis))
+        return search.find_nearest(sample, accepts) if search else []
 
 
-def _kind(shape: Shape, axis: int | None) -> Hashable:
+def _has_numbers(source: Source) -> bool:
+    if isinstance(source, Absent):
+        return False
+    return source.size > 0 and dtypes.info(source.dtype).kind != "text"
+
+
+def _shape_key(shape: Shape, axis: int | None) -> Hashable:
     return math.prod(shape) if axis is None else (len(shape), shape[:axis], shape[axis + 1 :])

@@ -1,131 +1,166 @@
-"""From matches of values to a map of names, which every tensor is then held to."""
+"""Generalising matches to patterns over layers, and holding every layer to its pattern."""
 
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from tensorprint.comparison.by_value.meaning import NamedMap
-from tensorprint.comparison.by_value.spelling import layer_of
+from tensorprint.comparison.by_value.corrections import CorrectedMatches
+from tensorprint.comparison.by_value.match import Match, Part, Transform
+from tensorprint.comparison.by_value.name_parts import split_layer
+from tensorprint.comparison.by_value.search import suggest_matches
 from tensorprint.comparison.by_value.views import WHOLE, View
-from tensorprint.comparison.by_value.weights import Match, Part, Transform, matches
 from tensorprint.sources.base import Source
 
 
 class Pattern(NamedTuple):
-    """Names have a star for their layer's number."""
+    """A match that holds for several layers. The names have a star in place of the layer's number."""
 
     actual: Part
     expected: Part
     transform: Transform
-    shift: int  # of the layer's number in expected
-    tensor_count: int = 0
+    shift: int  # a layer's number in expected, minus its number in actual
+    tensor_count: int = 0  # the number of matches that follow this pattern
 
 
-def mapped(
+def match_checkpoints(
     actual: Mapping[str, Source], expected: Mapping[str, Source]
 ) -> tuple[list[Match], list[Pattern], dict[str, str]]:
-    """The pairs, their patterns, and for each tensor that breaks its pattern, whose values it has."""
-    found, tied = matches(actual, expected)
-    named = NamedMap(found, tied, actual, expected)
-    held = [
+    """Return the final matches, their patterns, and the misplaced tensors.
+
+    The last maps each tensor of actual that breaks its pattern to the tensor that it resembles.
+    """
+    suggested, ambiguous = suggest_matches(actual, expected)
+    corrected = CorrectedMatches(suggested, ambiguous, actual, expected)
+    predicted = [
         match
-        for match in _by_layer(named.telling(), actual)
-        if match.expected.name in expected and match.actual not in named.settled
+        for match in _predict_all_layers(corrected.unambiguous_matches, actual)
+        if match.expected.name in expected and match.actual not in corrected.settled
     ]
-    for match in held:
-        if named.has(match.actual):
-            named.pair(*match)
-    pairs: dict[Part, Match] = {}
-    cuts: dict[str, list[View]] = defaultdict(list)
-    for match in (*held, *named.matches):
-        name, cut = match.actual
-        if not any(cut.overlaps(other, actual[name].shape) for other in cuts[name]):
-            pairs[match.actual] = match
-            cuts[name].append(cut)
-    holders = Counter(match.expected for match in pairs.values())
-    rules = Counter(map(_pattern, pairs.values()))
-    # Of two that claim one tensor, the one that keeps to a pattern has it; the other is left over.
-    for match in sorted(pairs.values(), key=lambda match: rules[_pattern(match)]):
-        if holders[match.expected] > 1:
-            holders[match.expected] -= 1
-            del pairs[match.actual]
+    for match in predicted:
+        if corrected.is_matched(match.actual):
+            corrected.assign(*match)
+    matches = _drop_rival_claims(_drop_overlaps([*predicted, *corrected.matches], actual))
+    partners = {match.actual: match.expected for match in matches}
     misplaced = {
-        m.actual.name: m.expected.name
-        for m in found
-        if m.actual not in tied
-        and (m.actual not in pairs or pairs[m.actual].expected != m.expected)
+        match.actual.name: match.expected.name
+        for match in suggested
+        if match.actual not in ambiguous and partners.get(match.actual) != match.expected
     }
-    rules = Counter(map(_pattern, pairs.values()))
-    singles = {_pattern(m): Pattern(m.actual, m.expected, m.transform, 0) for m in pairs.values()}
-    return (
-        list(pairs.values()),
-        [(rule if n > 1 else singles[rule])._replace(tensor_count=n) for rule, n in rules.items()],
-        misplaced,
-    )
+    return matches, _summarize(matches), misplaced
 
 
-def _by_layer(found: Iterable[Match], actual: Iterable[str]) -> Iterator[Match]:
-    """What the pattern of most layers asks of each, the best attested first."""
-    families: dict[Part, list[Match]] = defaultdict(list)
-    for match in found:
-        families[match.actual._replace(name=layer_of(match.actual.name)[0])].append(match)
-    layers: dict[str, list[str]] = defaultdict(list)
-    for name in actual:
-        layers[layer_of(name)[0]].append(name)
-    for part, family in sorted(families.items(), key=lambda each: -len(each[1])):
-        votes = Counter(map(_pattern, family))
-        pattern, count = max(votes.items(), key=lambda vote: (vote[1], not vote[0].shift))
-        # Layers that are numbered otherwise, as in stages, have no pattern to be held to.
-        is_rule = 2 * count > len(family) or (2 * count == len(family) and not pattern.shift)
-        if (shift := _shift_of_all(family)) is not None:
-            pattern, is_rule = pattern._replace(shift=shift), True
-        if is_rule and "*" in pattern.expected.name:
-            yield from (_applied(pattern, name) for name in layers[part.name])
+def covers_tensor(parts: Iterable[Part], source: Source) -> bool:
+    """Return whether some parts of the tensor `source` together include all of its elements."""
+    views = [part.view for part in parts]
+    if WHOLE in views:
+        return True
+    if len({view.axis for view in views}) != 1:
+        return False
+    taken = [view.indices(source.shape) for view in views if view.run is not None]
+    return bool(taken) and np.unique(np.concatenate(taken)).size == source.shape[views[0].axis]
 
 
-def _shift_of_all(family: list[Match]) -> int | None:
-    """If both sides count the same layers. Then any other order, such as the reverse, is a mistake."""
-    ours, theirs = (
-        [layer_of(part.name) for part in side]
-        for side in zip(*((match.actual, match.expected) for match in family), strict=True)
-    )
-    numbers = [sorted(n for _, n in side if n is not None) for side in (ours, theirs)]
-    if len({name for name, _ in theirs}) > 1 or not len(numbers[0]) == len(numbers[1]) > 1:
+def _drop_overlaps(matches: Iterable[Match], actual: Mapping[str, Source]) -> list[Match]:
+    """Drop each match whose part of actual overlaps that of an earlier match."""
+    kept = []
+    used_views: dict[str, list[View]] = defaultdict(list)
+    for match in matches:
+        name, view = match.actual
+        if not any(view.overlaps(used, actual[name].shape) for used in used_views[name]):
+            kept.append(match)
+            used_views[name].append(view)
+    return kept
+
+
+def _drop_rival_claims(matches: Sequence[Match]) -> list[Match]:
+    """Where several matches claim one part of expected, keep the one with the commonest pattern."""
+    claims = Counter(match.expected for match in matches)
+    pattern_counts = Counter(map(_pattern_of, matches))
+    dropped = set()
+    for match in sorted(matches, key=lambda match: pattern_counts[_pattern_of(match)]):
+        if claims[match.expected] > 1:
+            claims[match.expected] -= 1
+            dropped.add(match)
+    return [match for match in matches if match not in dropped]
+
+
+def _summarize(matches: Iterable[Match]) -> list[Pattern]:
+    """Return the patterns of the matches with their counts. A pattern of one keeps its real names."""
+    by_pattern = defaultdict(list)
+    for match in matches:
+        by_pattern[_pattern_of(match)].append(match)
+    return [
+        pattern._replace(tensor_count=len(group)) if len(group) > 1 else Pattern(*group[0], 0, 1)
+        for pattern, group in by_pattern.items()
+    ]
+
+
+def _predict_all_layers(matches: Iterable[Match], actual_names: Iterable[str]) -> Iterator[Match]:
+    """Yield, for every layer, the match that the pattern of most layers predicts.
+
+    The patterns with the most matches behind them come first.
+    """
+    by_role: dict[Part, list[Match]] = defaultdict(list)
+    for match in matches:
+        role, _ = split_layer(match.actual.name)
+        by_role[match.actual._replace(name=role)].append(match)
+    names_by_role: dict[str, list[str]] = defaultdict(list)
+    for name in actual_names:
+        names_by_role[split_layer(name)[0]].append(name)
+    for part, group in sorted(by_role.items(), key=lambda item: -len(item[1])):
+        pattern = _elect_pattern(group)
+        if pattern is not None and "*" in pattern.expected.name:
+            yield from (_instantiate(pattern, name) for name in names_by_role[part.name])
+
+
+def _elect_pattern(group: list[Match]) -> Pattern | None:
+    """Return the pattern that one role's matches follow in most layers. A tie goes to no shift."""
+    votes = Counter(map(_pattern_of, group))
+    pattern = max(votes, key=lambda candidate: (votes[candidate], candidate.shift == 0))
+    if (shift := _find_common_shift(group)) is not None:
+        return pattern._replace(shift=shift)
+    # Layers that are numbered in another way, such as by stage, give no pattern a majority.
+    margin = 2 * votes[pattern] - len(group)
+    return pattern if margin > 0 or (margin == 0 and pattern.shift == 0) else None
+
+
+def _find_common_shift(group: list[Match]) -> int | None:
+    """Return the offset between the two sides' sorted layer numbers, if it is the same for all.
+
+    Then both sides number the same layers, and any other order, such as the reverse, is a mistake.
+    """
+    actual = [split_layer(match.actual.name) for match in group]
+    expected = [split_layer(match.expected.name) for match in group]
+    actual_layers = sorted(layer for _, layer in actual if layer is not None)
+    expected_layers = sorted(layer for _, layer in expected if layer is not None)
+    has_one_role = len({role for role, _ in expected}) == 1
+    if not has_one_role or not len(actual_layers) == len(expected_layers) > 1:
         return None
-    shifts = {other - own for own, other in zip(*numbers, strict=True)}
+    shifts = {other - own for own, other in zip(actual_layers, expected_layers, strict=True)}
     return shifts.pop() if len(shifts) == 1 else None
 
 
-def _pattern(match: Match) -> Pattern:
-    (ours, number), (theirs, other) = layer_of(match.actual.name), layer_of(match.expected.name)
-    if number is None or other is None:
-        return Pattern(match.actual._replace(name=ours), match.expected, match.transform, 0)
-    return Pattern(
-        match.actual._replace(name=ours),
-        match.expected._replace(name=theirs),
-        match.transform,
-        other - number,
-    )
+def _pattern_of(match: Match) -> Pattern:
+    """Return a match with its layer numbers replaced by stars."""
+    actual_role, actual_layer = split_layer(match.actual.name)
+    expected_role, expected_layer = split_layer(match.expected.name)
+    actual = match.actual._replace(name=actual_role)
+    if actual_layer is None or expected_layer is None:
+        return Pattern(actual, match.expected, match.transform, 0)
+    expected = match.expected._replace(name=expected_role)
+    return Pattern(actual, expected, match.transform, expected_layer - actual_layer)
 
 
-def _applied(pattern: Pattern, name: str) -> Match:
-    number = (layer_of(name)[1] or 0) + pattern.shift
-    theirs = pattern.expected._replace(name=pattern.expected.name.replace("*", str(number), 1))
-    return Match(pattern.actual._replace(name=name), theirs, pattern.transform)
-
-
-def is_covered(parts: Iterable[Part], source: Source) -> bool:
-    """Whether they leave no element of the tensor out."""
-    cuts = [part.view for part in parts]
-    taken = np.concatenate(
-        [cut.indices(source.shape) for cut in cuts if cut.run is not None] or [np.zeros(0)]
-    )
-    return WHOLE in cuts or (
-        bool(cuts)
-        and len({cut.axis for cut in cuts}) == 1
-        and np.unique(taken).size == source.shape[cuts[0].axis]
+def _instantiate(pattern: Pattern, actual_name: str) -> Match:
+    """Return the match that a pattern predicts for one tensor of actual."""
+    layer = (split_layer(actual_name)[1] or 0) + pattern.shift
+    expected_name = pattern.expected.name.replace("*", str(layer), 1)
+    return Match(
+        pattern.actual._replace(name=actual_name),
+        pattern.expected._replace(name=expected_name),
+        pattern.transform,
     )

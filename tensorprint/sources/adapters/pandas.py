@@ -37,7 +37,7 @@ class _Columns(Source):
             next(iter(self._types)) if len(self._types) == 1 else np.dtype(object)
         )
 
-    def columns(self) -> Mapping[Hashable, Source] | None:
+    def split_columns(self) -> Mapping[Hashable, Source] | None:
         if len(self._types) < 2:
             return None
         names = self._table.columns
