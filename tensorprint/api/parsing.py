@@ -29,5 +29,5 @@ def parse(text: str | bytes, *, dtype: object = None) -> Array:
     named = None if dtype is None else dtypes.native_dtype(dtypes.parse_dtype(dtype))
     if isinstance(text, bytes):
         parsing.check_size(len(text))
-        text = parsing.decoded(text)
-    return parsing.parsed(text, named).array
+        text = parsing.decode(text)
+    return parsing.parse_tensor(text, named).array

@@ -88,7 +88,7 @@ def lasting_source(tensor: object) -> Source:
     if _find_adapter(tensor) == "torch" and _find_converter(tensor) is None:
         from tensorprint.sources.adapters.torch import adapt
 
-        return adapt(tensor, viewed=False)
+        return adapt(tensor, as_view=False)
     return as_source(tensor)
 
 

@@ -12,6 +12,7 @@ from tensorprint.sources.base import Absent, SlicedSource, Source
 
 
 def adapt(dataset: Any) -> Source:
+    """Return the source for an h5py dataset. Strings and references are read as Python strings."""
     if not dataset:
         return Absent(None, "unknown dtype", "its HDF5 file is closed")
     if dataset.shape is None:
@@ -25,11 +26,11 @@ def adapt(dataset: Any) -> Source:
             lambda region: dataset[region[:outer]][(..., *region[outer:])],
         )
     if h5py.check_ref_dtype(dataset.dtype):
-        targets = np.vectorize(functools.partial(_target, dataset.file), [object])
+        targets = np.vectorize(functools.partial(_describe_reference, dataset.file), [object])
         return SlicedSource(
             dataset.shape, np.dtype(object), lambda region: targets(dataset[region])
         )
-    if h5py.check_string_dtype(dataset.dtype):  # Bytes that are no UTF-8 stay apart, as escapes.
+    if h5py.check_string_dtype(dataset.dtype):  # Invalid UTF-8 is escaped, not replaced.
         texts = dataset.asstr("utf-8", "surrogateescape")
         return SlicedSource(
             dataset.shape,
@@ -40,8 +41,8 @@ def adapt(dataset: Any) -> Source:
     return SlicedSource(dataset.shape, dataset.dtype, dataset.__getitem__, dataset.chunks)
 
 
-def _target(file: Any, reference: Any) -> str | None:
-    """What a reference points to, since two references never equal each other."""
+def _describe_reference(file: Any, reference: Any) -> str | None:
+    """Return what a reference points to, as text: two reference objects are never equal."""
     if not reference:
         return None
     if not isinstance(reference, h5py.RegionReference):

@@ -1,4 +1,4 @@
-"""JAX arrays. Work on one accelerator stays there; on the CPU, NumPy does it."""
+"""JAX arrays. Those on one accelerator are reduced there, and those on the CPU by NumPy."""
 
 from __future__ import annotations
 
@@ -18,25 +18,26 @@ from tensorprint.sources.base import Absent, ArraySource, Device, Source
 
 
 def adapt(array: Any) -> Source:
+    """Return the source for a JAX array. A PRNG key is read as its integer data."""
     is_key = jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
     if reason := _why_absent(array):
         return Absent(array.shape, str(array.dtype) if is_key else np.dtype(array.dtype), reason)
     storage = str(array.dtype) if is_key else None
     if is_key:
-        with _default_jax():
+        with _default_settings():
             array = jax.random.key_data(array)
     devices = array.devices()
     if len(devices) == 1 and _on_host(array):
         return ArraySource(np.asarray(array), storage)
     if len(devices) == 1 and _is_offloaded(array):
-        with _default_jax():
+        with _default_settings():
             return ArraySource(np.asarray(array), storage)
-    return (_OnOneDevice if len(devices) == 1 else _Sharded)(array, storage)
+    return (_SingleDeviceSource if len(devices) == 1 else _ShardedSource)(array, storage)
 
 
 @contextmanager
-def _default_jax() -> Iterator[None]:
-    """Without the caller's settings, which are meant for their operations and would stop ours."""
+def _default_settings() -> Iterator[None]:
+    """Suspend the caller's JAX settings, such as `debug_nans`, which would break our operations."""
     with (
         jax.ensure_compile_time_eval(),  # Inside jit, a slice would be a tracer.
         jax.enable_x64(True),
@@ -53,18 +54,19 @@ def _default_jax() -> Iterator[None]:
 
 @contextmanager
 def _no_mesh() -> Iterator[None]:
-    """What `jax.set_mesh(None)` does, which is refused inside jit."""
-    settings = jax_config.device_context, jax_config.abstract_mesh_context_manager
-    nothing = empty_concrete_mesh, jax.sharding.AbstractMesh((), ())
-    before = [each.swap_local(value) for each, value in zip(settings, nothing, strict=True)]
+    """Do what `jax.set_mesh(None)` does. That function itself is refused inside jit."""
+    concrete, abstract = jax_config.device_context, jax_config.abstract_mesh_context_manager
+    old_concrete = concrete.swap_local(empty_concrete_mesh)
+    old_abstract = abstract.swap_local(jax.sharding.AbstractMesh((), ()))
     try:
         yield
     finally:
-        for each, value in zip(settings, before, strict=True):
-            each.set_local(value)
+        concrete.set_local(old_concrete)
+        abstract.set_local(old_abstract)
 
 
 def _why_absent(array: Any) -> str | None:
+    """Return the reason why the array's values cannot be read, or None if they can."""
     if isinstance(array, jax.core.Tracer):
         return "a tracer has none yet; use jax.debug.callback(tp.print_tensor, x)"
     if isinstance(array, jax.ShapeDtypeStruct):
@@ -83,12 +85,15 @@ def _on_host(array: Any) -> bool:
 
 
 def _is_offloaded(array: Any) -> bool:
-    """An accelerator does not compute on an array that it keeps in the host's memory."""
+    """Return whether an accelerator keeps the array in host memory, and so cannot compute on it."""
     return array.sharding.memory_kind in ("pinned_host", "unpinned_host")
 
 
-class _Sharded(Source):
-    """Read shard by shard: indexing compiles for each shape, and np.asarray gathers it all."""
+class _ShardedSource(Source):
+    """An array that is read shard by shard.
+
+    Indexing the whole array would compile for each shape, and `np.asarray` would gather all of it.
+    """
 
     may_be_masked = False
 
@@ -99,12 +104,11 @@ class _Sharded(Source):
         self.device = (
             str(first) if len(devices) == 1 else f"{len(devices)} {first.platform} devices"
         )
-        self._shards = {  # By extent, so that replicas count once.
-            tuple(
-                range(n)[part] for part, n in zip(shard.index, self.shape, strict=True)
-            ): shard.data
-            for shard in array.addressable_shards
-        }
+        # Keyed by the ranges that a shard covers, so that replicas count once.
+        self._shards: dict[tuple[range, ...], Any] = {}
+        for shard in array.addressable_shards:
+            axes = zip(shard.index, self.shape, strict=True)
+            self._shards[tuple(range(length)[part] for part, length in axes)] = shard.data
 
     def read(self, region: Region) -> Array:
         values = np.empty(nditer.region_shape(region), self.dtype)
@@ -114,29 +118,31 @@ class _Sharded(Source):
             ]
             if all(target.start < target.stop for target, _ in overlaps):
                 local = tuple(part for _, part in overlaps)
-                with _default_jax():
+                with _default_settings():
                     is_here = _on_host(shard) or _is_offloaded(shard)
                     piece = np.asarray(shard)[local] if is_here else np.asarray(shard[local])
                 values[tuple(target for target, _ in overlaps)] = piece
         return values
 
 
-class _OnOneDevice(_Sharded):
+class _SingleDeviceSource(_ShardedSource):
+    """An array on one accelerator."""
+
     def __init__(self, array: Any, storage: str | None) -> None:
         super().__init__(array, storage)
-        (self._array,) = self._shards.values()  # Free of any mesh, whose axes would limit indexing.
+        # The shard belongs to no mesh, whose axes would restrict indexing.
+        (self._array,) = self._shards.values()
 
     def take(self, flat: Array) -> Array:
         # Padded to a power of two, since each new length is compiled anew.
         padded = np.resize(flat, 1 << flat.size.bit_length())
-        with _default_jax():
-            return np.asarray(self._array[tuple(nditer.unravel_all(padded, self.shape))])[
-                : flat.size
-            ]
+        with _default_settings():
+            taken = np.asarray(self._array[tuple(nditer.unravel_all(padded, self.shape))])
+        return taken[: flat.size]
 
     def on_device(self) -> Device | None:
-        described = dtypes.info(self.dtype)
-        return _JaxDevice(self._array) if described.bits >= 8 or described.kind == "bool" else None
+        type_info = dtypes.info(self.dtype)
+        return _JaxDevice(self._array) if type_info.bits >= 8 or type_info.kind == "bool" else None
 
 
 class _JaxDevice(Device):
@@ -157,5 +163,5 @@ class _JaxDevice(Device):
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        with _default_jax(), jax.default_device(self.place):
+        with _default_settings(), jax.default_device(self.place):
             yield

@@ -1,4 +1,4 @@
-"""scipy.sparse arrays and matrices. Several of their methods change the caller's object."""
+"""scipy.sparse arrays and matrices. Some of their methods work in place, and are avoided here."""
 
 from __future__ import annotations
 
@@ -14,10 +14,13 @@ from tensorprint.sources.base import Source
 
 
 def adapt(matrix: Any) -> Source:
+    """Return the source for a sparse array or matrix."""
     return _Sparse(matrix)
 
 
 class _Sparse(Source):
+    """A sparse array, of which only the region that is read is made dense."""
+
     def __init__(self, matrix: Any) -> None:
         self._matrix, self.shape, self.dtype = matrix, tuple(map(int, matrix.shape)), matrix.dtype
         self.storage = f"sparse_{matrix.format}"
@@ -32,10 +35,11 @@ class _Sparse(Source):
             inside &= (along >= part.start) & (along < part.stop)
             if (part.step or 1) > 1:
                 inside &= (along - part.start) % part.step == 0
-        place = [
-            (c[inside] - s.start) // (s.step or 1) for c, s in zip(coordinates, region, strict=True)
+        index = [
+            (along[inside] - part.start) // (part.step or 1)
+            for along, part in zip(coordinates, region, strict=True)
         ]
-        np.add.at(values, tuple(place), stored[inside])  # Duplicates are to be summed.
+        np.add.at(values, tuple(index), stored[inside])  # Duplicates are to be summed.
         return values
 
     def with_values(self, role: str = "the tensor") -> Source:
@@ -52,5 +56,6 @@ class _Sparse(Source):
 
     @cached_property
     def _coordinates(self) -> tuple[tuple[Array, ...], Array]:
+        """The coordinates and the values of the stored elements, duplicates included."""
         listed = self._matrix.tocoo()
         return listed.coords, listed.data

@@ -22,50 +22,56 @@ from tensorprint.sources.adapters.torch_memory import plain_torch
 from tensorprint.sources.base import Absent, ArraySource, Device, Source, masked
 from tensorprint.sources.views import Masked, Transposed, unpack
 
-_CARRIERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
+# By element size: a type that NumPy and every torch operation accept, to hold another type's bits.
+_BIT_TYPES = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
 _SIGNED = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _PACKED_FP4 = "torch.float4_e2m1fn_x2"
-# Devices that are known to compute as IEEE 754 says. Others may say nothing and not do so:
-# Ascend's turns float64 into float32. ROCm goes by "cuda".
+# The devices that are known to follow IEEE 754. Others may silently not: Ascend computes float64 as
+# float32. ROCm also calls itself "cuda".
 _IEEE_DEVICES = {"cuda"}
 
 
-def adapt(tensor: Any, *, viewed: bool = True) -> Source:
+def adapt(tensor: Any, *, as_view: bool = True) -> Source:
+    """Return the source for a torch tensor, or an `Absent` with the reason if it cannot be read.
+
+    With `as_view`, a dense tensor on the CPU becomes a NumPy view, which is the fastest to read.
+    """
     try:
-        return _adapt(tensor, viewed)
+        return _adapt(tensor, as_view)
     except Exception as error:  # Subclasses and transforms can make any call raise.
         return Absent(None, _dtype_name(tensor), f"torch refuses to read it: {first_line(error)}")
 
 
-def _adapt(tensor: Any, viewed: bool) -> Source:
+def _adapt(tensor: Any, as_view: bool) -> Source:
     if torch.nn.parameter.is_lazy(tensor):
         return Absent(None, _dtype_name(tensor), "a lazy parameter gets them at the first forward")
     if tensor.is_nested:  # The jagged kind is a subclass, which needs its dispatch.
-        if reason := torch_memory.why_not_now(tensor):
-            return Absent(None, _dtype_name(tensor), reason, device=_device(tensor))
-        parts = [adapt(part, viewed=viewed) for part in tensor.unbind()]
+        if reason := torch_memory.why_busy(tensor):
+            return Absent(None, _dtype_name(tensor), reason, device=_device_name(tensor))
+        parts = [adapt(part, as_view=as_view) for part in tensor.unbind()]
         return _first_absent(parts, None) or _Nested(tensor, parts)
-    tensor = torch_memory.unwrapped(tensor)
+    tensor = torch_memory.unwrap_transforms(tensor)
     if reason := _why_absent(tensor):
-        return _absent(tensor, reason)
+        return _make_absent(tensor, reason)
     if isinstance(tensor, torch.masked.MaskedTensor):
         with plain_torch():
             hidden = ~tensor._masked_mask
-        parts = [adapt(tensor._masked_data, viewed=viewed), adapt(hidden)]
+        parts = [adapt(tensor._masked_data, as_view=as_view), adapt(hidden)]
         source: Source = _first_absent(parts, tensor.shape) or Masked(*parts)
         source.requires_grad = tensor.requires_grad
         return source
     try:
-        plain = torch_memory.in_plain_memory(tensor)
+        plain = torch_memory.to_plain_tensor(tensor)
         with plain_torch():
-            source = _of_plain(plain.detach(), viewed)
+            source = _adapt_plain(plain.detach(), as_view)
     except NoDataError as error:
-        return _absent(tensor, str(error))
+        return _make_absent(tensor, str(error))
     source.requires_grad = tensor.requires_grad
     return source
 
 
-def _of_plain(tensor: Any, viewed: bool) -> Source:
+def _adapt_plain(tensor: Any, as_view: bool) -> Source:
+    """Return the source for a tensor that `torch_memory.is_plain`, according to its layout."""
     if tensor.is_mkldnn:
         tensor = tensor.to_dense()
     if tensor.layout != torch.strided:
@@ -73,32 +79,43 @@ def _of_plain(tensor: Any, viewed: bool) -> Source:
     if tensor.is_quantized:
         return _Quantized(tensor)
     if str(tensor.dtype) == _PACKED_FP4:
-        return _unpacked_fp4(tensor)
+        return _unpack_fp4(tensor)
     source = DeviceTensor(tensor)
-    if source.device or tensor.is_conj() or tensor.is_neg() or not viewed:
+    if source.device or tensor.is_conj() or tensor.is_neg() or not as_view:
         return source
     view = ArraySource(_as_numpy(tensor, source.dtype), source.storage)
     view.strides = source.strides  # DLPack may change those of axes of length 1.
     return view
 
 
-def _unpacked_fp4(tensor: Any) -> Source:
-    """torch does not record which axis is packed. It is the one that lies innermost in memory."""
+def _unpack_fp4(tensor: Any) -> Source:
+    """Return the values of a tensor that packs two fp4 values in each byte.
+
+    torch does not record which axis is packed. It is the one that is innermost in memory.
+    """
     pairs = torch.atleast_1d(tensor.view(torch.uint8))
-    axes = range(pairs.ndim)
-    adjacent = [k for k in axes if pairs.stride(k) == 1] if pairs.numel() > 1 else [axes[-1]]
-    if not adjacent:
-        return _absent(tensor, "no axis has stride 1, so the one that holds the pairs is unknown")
-    # An axis has the stride of the one inside it only if that has length 1.
-    packed = min(reversed(adjacent), key=lambda k: pairs.shape[k])
-    values = unpack(DeviceTensor(pairs.transpose(packed, -1)), dtypes.parse_dtype("float4_e2m1fn"))
-    if packed != axes[-1]:
-        values = Transposed(values, [{packed: axes[-1], axes[-1]: packed}.get(k, k) for k in axes])
+    last = pairs.ndim - 1
+    innermost = [last]
+    if pairs.numel() > 1:
+        innermost = [axis for axis in range(pairs.ndim) if pairs.stride(axis) == 1]
+    if not innermost:
+        reason = "no axis has stride 1, so the one that holds the pairs is unknown"
+        return _make_absent(tensor, reason)
+    # If several axes have stride 1, the inner ones have length 1. So the shortest is innermost.
+    packed = min(reversed(innermost), key=lambda axis: pairs.shape[axis])
+    values = unpack(
+        DeviceTensor(pairs.transpose(packed, last)), dtypes.parse_dtype("float4_e2m1fn")
+    )
+    if packed != last:
+        order = list(range(pairs.ndim))
+        order[packed], order[last] = last, packed
+        values = Transposed(values, order)
     values.storage = _dtype_name(tensor)
     return values
 
 
 def _why_absent(tensor: Any) -> str | None:
+    """Return the reason why the tensor's values cannot be read, or None if they can."""
     if hasattr(tensor, "full_tensor"):
         return "a DTensor is spread over processes; pass .to_local() or .full_tensor()"
     if tensor.ndim > MAX_RANK:
@@ -106,9 +123,9 @@ def _why_absent(tensor: Any) -> str | None:
     return torch_memory.why_unreadable(tensor)
 
 
-def _absent(tensor: Any, reason: str) -> Absent:
+def _make_absent(tensor: Any, reason: str) -> Absent:
     known = _numpy_dtype(tensor.dtype) or _dtype_name(tensor)
-    absent = Absent(tensor.shape, known, reason, device=_device(tensor))
+    absent = Absent(tensor.shape, known, reason, device=_device_name(tensor))
     absent.requires_grad = tensor.requires_grad
     if tensor.layout == torch.strided and absent.described_shape == absent.shape:
         absent.strides = tensor.stride()
@@ -116,6 +133,7 @@ def _absent(tensor: Any, reason: str) -> Absent:
 
 
 def _first_absent(parts: Sequence[Source], shape: Sequence[int] | None) -> Absent | None:
+    """Return an `Absent` for a compound tensor if any of its parts has no values."""
     for part in parts:
         if isinstance(part, Absent):
             return Absent(shape, parts[0].dtype_name, part.reason, device=part.device)
@@ -133,41 +151,47 @@ def _numpy_dtype(dtype: Any) -> DType | None:
     return None
 
 
-def _device(tensor: Any) -> str | None:
+def _device_name(tensor: Any) -> str | None:
     return None if tensor.device.type == "cpu" else str(tensor.device)
 
 
-def _carried(tensor: Any) -> Any:
-    """The same bits in a type that every operation and NumPy take."""
-    return tensor.resolve_conj().resolve_neg().view(_CARRIERS[tensor.element_size()])
+def _view_bits(tensor: Any) -> Any:
+    """View the tensor's bits as a type that NumPy and every torch operation accept."""
+    return tensor.resolve_conj().resolve_neg().view(_BIT_TYPES[tensor.element_size()])
 
 
 def _as_numpy(tensor: Any, dtype: DType) -> Array:
+    """Return the tensor's bits as a NumPy array of `dtype`, copying only from another device."""
     # Not `.numpy()`, which leaves the caller's storage unable to resize.
-    return np.from_dlpack(_carried(tensor).cpu()).view(dtype)
+    return np.from_dlpack(_view_bits(tensor).cpu()).view(dtype)
 
 
 class DeviceTensor(Source):
-    """A dense tensor that is cut where it lives; the pieces cross to the host in one copy."""
+    """A dense tensor that is sliced on its own device, so that only the slices are copied."""
 
     may_be_masked = False
 
     def __init__(self, tensor: Any) -> None:
-        self.tensor, self.shape, self.device = tensor, tuple(tensor.shape), _device(tensor)
+        self.tensor, self.shape, self.device = tensor, tuple(tensor.shape), _device_name(tensor)
         self.strides = tensor.stride() if tensor.layout == torch.strided else None
         known = _numpy_dtype(tensor.dtype)
-        if known is None:  # Such as int3 or bits8, whose storage is all that torch defines.
+        if known is None:  # For int3, bits8 and the like, torch defines only the storage.
             self.storage = _dtype_name(tensor)
             signed = self.storage.startswith("int")
             known = np.dtype(f"{'i' if signed else 'u'}{tensor.element_size()}")
         self.dtype = known
 
     def cut(self, region: Region) -> Any:
+        """Return a region as a dense torch tensor. Call it inside `reading`."""
         return self.tensor[(*region, ...)]
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[None]:
-        """Checked each time: a source that is kept may see its storage shrink, or a capture begin."""
+        """Check that the tensor can be read now, and suspend torch's modes while it is.
+
+        The check is repeated for each read, since the storage may shrink or a graph capture may
+        begin.
+        """
         if reason := torch_memory.why_unreadable(self.tensor):
             raise NoDataError(f"the tensor has no values: {reason}")
         with plain_torch():
@@ -179,7 +203,7 @@ class DeviceTensor(Source):
 
     def read_many(self, regions: Sequence[Region]) -> list[Array]:
         with self.reading():
-            pieces = [_carried(self.cut(region)) for region in regions]
+            pieces = [_view_bits(self.cut(region)) for region in regions]
             joined = _as_numpy(torch.cat([piece.reshape(-1) for piece in pieces]), self.dtype)
         parts = np.split(joined, np.cumsum([piece.numel() for piece in pieces])[:-1])
         return [part.reshape(piece.shape) for part, piece in zip(parts, pieces, strict=True)]
@@ -189,7 +213,9 @@ class DeviceTensor(Source):
             return super().take(flat)
         with self.reading():
             index = torch.from_numpy(np.stack(nditer.unravel_all(flat, self.shape)))
-            return _as_numpy(_carried(self.tensor)[tuple(index.to(self.tensor.device))], self.dtype)
+            return _as_numpy(
+                _view_bits(self.tensor)[tuple(index.to(self.tensor.device))], self.dtype
+            )
 
     def native_slice(self, region: Region) -> Source | None:
         with self.reading():
@@ -209,7 +235,7 @@ class _TorchDevice(Device):
         self.keeps_subnormals = self.place.type in _IEEE_DEVICES
 
     def codes(self, region: Region) -> Any:
-        return _carried(self._source.cut(region)).view(_SIGNED[self._source.dtype.itemsize])
+        return _view_bits(self._source.cut(region)).view(_SIGNED[self._source.dtype.itemsize])
 
     def put(self, values: Array) -> Any:
         return torch.from_numpy(values).to(self.place)
@@ -222,12 +248,14 @@ class _TorchDevice(Device):
 
 
 def _has_float64(device: Any) -> bool:
-    if device.type == "xpu":  # Some have, and they say which.
+    if device.type == "xpu":  # Only some of Intel's GPUs have it.
         return bool(torch.xpu.get_device_properties(device).has_fp64)
     return device.type in _IEEE_DEVICES
 
 
 class _Quantized(DeviceTensor):
+    """One of torch's own quantized tensors, read as float32."""
+
     def __init__(self, tensor: Any) -> None:
         super().__init__(tensor)
         self.dtype = np.dtype(np.float32)
@@ -238,16 +266,17 @@ class _Quantized(DeviceTensor):
     def cut(self, region: Region) -> Any:
         if not self._per_channel:
             return super().cut(region).dequantize()
+        # torch cannot slice a tensor with per-channel scales, so this dequantizes by hand.
         tensor, axis = self.tensor, self.tensor.q_per_channel_axis()
-        integer = torch.uint8 if tensor.dtype == torch.quint8 else _CARRIERS[tensor.element_size()]
+        integer = torch.uint8 if tensor.dtype == torch.quint8 else _BIT_TYPES[tensor.element_size()]
         stored = torch.empty(0, dtype=integer, device=tensor.device).set_(
             tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride()
         )
         if tensor.dtype == torch.qint8:
             stored = stored.view(torch.int8)
-        along = [-1 if each == axis else 1 for each in range(tensor.ndim)]
-        zero_points = tensor.q_per_channel_zero_points()[region[axis]].view(along)
-        scales = tensor.q_per_channel_scales()[region[axis]].view(along)
+        channel_shape = [-1 if other == axis else 1 for other in range(tensor.ndim)]
+        zero_points = tensor.q_per_channel_zero_points()[region[axis]].view(channel_shape)
+        scales = tensor.q_per_channel_scales()[region[axis]].view(channel_shape)
         return ((stored[region].double() - zero_points) * scales).float()
 
     @property
@@ -256,10 +285,12 @@ class _Quantized(DeviceTensor):
 
 
 class _Sparse(DeviceTensor):
+    """A sparse tensor of any layout, of which only the region that is read is made dense."""
+
     def __init__(self, tensor: Any) -> None:
         super().__init__(tensor if tensor.is_sparse else tensor.to_sparse_coo())
         self.storage = str(tensor.layout).removeprefix("torch.")
-        self._stored_as = tensor.dtype
+        self._torch_dtype = tensor.dtype
         # torch takes indices on trust, and would follow a bad one out of the tensor.
         indices = self.tensor._indices()
         ends = torch.tensor(self.shape[: len(indices)], dtype=indices.dtype, device=indices.device)
@@ -274,14 +305,12 @@ class _Sparse(DeviceTensor):
             wanted = torch.arange(part.start, part.stop, part.step or 1, device=piece.device)
             if len(wanted) < piece.shape[axis]:
                 piece = piece.index_select(axis, wanted)
-        return piece.to_dense().to(self._stored_as)
+        return piece.to_dense().to(self._torch_dtype)
 
     def entries(self) -> tuple[Array, Array]:
         merged = self.tensor.coalesce()  # Duplicates are to be summed.
-        values, outer = (
-            _as_numpy(merged.values().to(self._stored_as), self.dtype),
-            merged.sparse_dim(),
-        )
+        values = _as_numpy(merged.values().to(self._torch_dtype), self.dtype)
+        outer = merged.sparse_dim()  # Each entry is a dense block over the remaining axes.
         starts = nditer.ravel_all(
             list(_as_numpy(merged.indices(), np.dtype("i8"))), self.shape[:outer]
         )
@@ -290,7 +319,7 @@ class _Sparse(DeviceTensor):
 
 
 class _Nested(Source):
-    """Components of unequal shapes, padded to the largest with masked elements."""
+    """A nested tensor, whose components are padded to one shape with masked elements."""
 
     storage = "nested"
 
@@ -298,16 +327,17 @@ class _Nested(Source):
         self._parts = parts
         shapes = [part.shape for part in self._parts]
         self.shape = (len(shapes), *map(max, zip(*shapes, strict=True)))
-        self.dtype, self.device = dtypes.parse_dtype(tensor.dtype), _device(tensor)
+        self.dtype, self.device = dtypes.parse_dtype(tensor.dtype), _device_name(tensor)
 
     def read(self, region: Region) -> Array:
         shape = nditer.region_shape(region)
         values, padding = np.zeros(shape, self.dtype), np.ones(shape, bool)
-        for nth, part in enumerate(self._parts[region[0]]):
-            ends = zip(region[1:], part.shape, strict=True)
-            piece = part.read(
-                tuple(slice(min(s.start, n), min(s.stop, n), s.step) for s, n in ends)
+        for number, part in enumerate(self._parts[region[0]]):
+            clipped = tuple(
+                slice(min(wanted.start, length), min(wanted.stop, length), wanted.step)
+                for wanted, length in zip(region[1:], part.shape, strict=True)
             )
-            place: Any = (nth, *nditer.whole(piece.shape))
-            values[place], padding[place] = piece, False
+            piece = part.read(clipped)
+            index: Any = (number, *nditer.whole(piece.shape))
+            values[index], padding[index] = piece, False
         return masked(values, padding)

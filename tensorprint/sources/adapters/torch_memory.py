@@ -1,4 +1,4 @@
-"""Whether a torch tensor's memory holds its values, and how to get one whose memory does."""
+"""Finding out whether a torch tensor's memory holds its values, and getting one whose memory does."""
 
 from __future__ import annotations
 
@@ -18,22 +18,22 @@ _HARMLESS_KEY = re.compile(
     r"(Sparse(Csr)?|Quantized|Mkldnn)?(CPU|CUDA|HIP|MPS|XPU|HPU|MTIA|PrivateUse\d)"
     r"|Auto(grad|cast)\w*|ADInplaceOrView|Conjugate|Negative|Named"
 )
-# They compute a tensor when it is asked for, so their storage says nothing, and `.cpu()` is all.
+# These devices compute a tensor on demand. Its storage means nothing, and only `.cpu()` reads it.
 _LAZY_DEVICES = ("xla", "lazy")
-_VALUES_IN_A_BYTE = {torch.quint4x2: 2, torch.quint2x4: 4}
+_VALUES_PER_BYTE = {torch.quint4x2: 2, torch.quint2x4: 4}
 _FILLS = (0x55, 0xAA)  # Two bytes with no bit in common.
-_plain_key_sets: dict[int, bool] = {}
+_plain_key_sets: dict[int, bool] = {}  # the cached answers of `is_plain`
 
 
 @contextlib.contextmanager
 def plain_torch() -> Iterator[None]:
-    """Outside vmap, grad and fake modes, which would wrap the result of our every call."""
+    """Suspend vmap, grad and fake modes, which would wrap the result of each of our calls."""
     with torch._C._DisableFuncTorch(), torch._C._DisableTorchDispatch():
         yield
 
 
 def is_plain(tensor: Any) -> bool:
-    """Whether it is known that nothing stands between the tensor's values and its memory."""
+    """Return whether the tensor's memory is known to hold its values, with no wrapper between."""
     keys = torch._C._dispatch_keys(tensor)
     if (known := _plain_key_sets.get(keys.raw_repr())) is None:
         names = re.findall(r"\w+", str(keys))[1:]
@@ -41,16 +41,20 @@ def is_plain(tensor: Any) -> bool:
     return known
 
 
-def unwrapped(tensor: Any) -> Any:
-    """What the wrappers of vmap, grad and functionalize hold. Call it inside those transforms."""
-    inner, may_be_stale = _peeled(tensor)
+def unwrap_transforms(tensor: Any) -> Any:
+    """Return the tensor inside the wrappers of vmap, grad and functionalize.
+
+    Call this while those transforms are still active, and so outside `plain_torch`.
+    """
+    inner, may_be_stale = _strip_wrappers(tensor)
     if not may_be_stale or why_unreadable(inner):
         return inner
     # A functional view learns of writes to its base only when an operation uses it.
-    return _peeled(tensor.clone())[0]
+    return _strip_wrappers(tensor.clone())[0]
 
 
-def _peeled(tensor: Any) -> tuple[Any, bool]:
+def _strip_wrappers(tensor: Any) -> tuple[Any, bool]:
+    """Return the innermost tensor, and whether one of its wrappers was a functional one."""
     was_functional = False
     while not is_plain(tensor) and tensor.device.type not in _LAZY_DEVICES:
         is_functional = torch._is_functional_tensor(tensor)
@@ -65,26 +69,27 @@ def _peeled(tensor: Any) -> tuple[Any, bool]:
 
 
 def why_unreadable(tensor: Any) -> str | None:
-    """Why touching its values would read foreign memory, or do harm."""
+    """Return the reason why reading the tensor's values would be unsafe, or None if it is safe."""
     if tensor.is_meta:
         return "a meta tensor has no data"
     if isinstance(tensor, torch._subclasses.FakeTensor):
         return "a fake tensor has no data"
-    if reason := why_not_now(tensor):
+    if reason := why_busy(tensor):
         return reason
     if not is_plain(tensor):
-        held = (each for each in vars(tensor).values() if isinstance(each, torch.Tensor))
-        return next(
-            (why for each in held if is_plain(each) and (why := why_unreadable(each))), None
-        )
+        for inner in vars(tensor).values():  # A subclass keeps its real tensors as attributes.
+            is_plain_tensor = isinstance(inner, torch.Tensor) and is_plain(inner)
+            if is_plain_tensor and (reason := why_unreadable(inner)):
+                return reason
+        return None
     if tensor.layout == torch.strided:
-        return _why_short(tensor)
+        return _why_storage_too_small(tensor)
     with plain_torch():
-        return next(filter(None, map(_why_short, _dense_parts(tensor))), None)
+        return next(filter(None, map(_why_storage_too_small, _dense_parts(tensor))), None)
 
 
-def why_not_now(tensor: Any) -> str | None:
-    """A copy to the host, or any wait, ends a graph's capture with an error."""
+def why_busy(tensor: Any) -> str | None:
+    """Return a reason if the tensor's device is capturing a graph, which a read would abort."""
     if tensor.is_cpu:
         return None
     kind = tensor.device.type
@@ -95,6 +100,7 @@ def why_not_now(tensor: Any) -> str | None:
 
 
 def _dense_parts(tensor: Any) -> list[Any]:
+    """Return the dense tensors of indices and values that make up a sparse tensor."""
     if tensor.is_sparse:
         return [tensor._indices(), tensor._values()]
     if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
@@ -104,55 +110,64 @@ def _dense_parts(tensor: Any) -> list[Any]:
     return []
 
 
-def _why_short(tensor: Any) -> str | None:
-    if not (count := tensor.numel()):
+def _why_storage_too_small(tensor: Any) -> str | None:
+    """Return a reason if a dense tensor's storage does not hold all of its elements."""
+    if not (slots := tensor.numel()):
         return None
     if not tensor.is_contiguous():
-        steps = zip(tensor.shape, tensor.stride(), strict=True)
-        count = 1 + sum((length - 1) * stride for length, stride in steps)
-    reach = (tensor.storage_offset() + count) * tensor.element_size()
-    needed, storage = -(-reach // _VALUES_IN_A_BYTE.get(tensor.dtype, 1)), tensor.untyped_storage()
-    if not (held := storage.nbytes()) or (tensor.is_cpu and not storage.data_ptr()):
-        return "its storage was freed"  # As FSDP does.
-    return f"its storage has {held} bytes, and its shape needs {needed}" if held < needed else None
+        axes = zip(tensor.shape, tensor.stride(), strict=True)
+        slots = 1 + sum((length - 1) * stride for length, stride in axes)
+    end = (tensor.storage_offset() + slots) * tensor.element_size()
+    needed = -(-end // _VALUES_PER_BYTE.get(tensor.dtype, 1))
+    storage = tensor.untyped_storage()
+    available = storage.nbytes()
+    if not available or (tensor.is_cpu and not storage.data_ptr()):
+        return "its storage was freed"  # FSDP does this between steps.
+    if available < needed:
+        return f"its storage has {available} bytes, and its shape needs {needed}"
+    return None
 
 
-def in_plain_memory(tensor: Any) -> Any:
-    """The same values in a tensor that is plain. Call it outside `plain_torch`."""
+def to_plain_tensor(tensor: Any) -> Any:
+    """Return the same values in a tensor that `is_plain`. Call it outside `plain_torch`."""
     if tensor.device.type in _LAZY_DEVICES or (
         type(tensor) in (torch.Tensor, torch.nn.Parameter) and is_plain(tensor)
     ):
         return tensor
-    # A subclass keeps its own dispatch, which is all that knows its values.
+    # A subclass's own dispatch stays enabled, since nothing else knows its values.
     with torch._C._DisableFuncTorch(), _disable_current_modes(), torch.no_grad():
-        if tensor._is_zerotensor():  # Spares a copy that may be huge.
+        if tensor._is_zerotensor():  # This avoids a copy, which may be huge.
             return torch.zeros((), dtype=tensor.dtype, device=tensor.device).expand(tensor.shape)
-        own = tensor.detach() if is_plain(tensor) else tensor
-        if not is_plain(own):
-            return _copied(own)
+        detached = tensor.detach() if is_plain(tensor) else tensor
+        if not is_plain(detached):
+            return _copy_to_plain(detached)
         with torch._C.DisableTorchFunctionSubclass():
-            bare = own.detach()
+            bare = detached.detach()
         if (bare.shape, bare.dtype) != (tensor.shape, tensor.dtype):
-            raise _unknown(tensor, "stores something other than its values")
+            raise _subclass_error(tensor, "stores something other than its values")
         return bare
 
 
-def _copied(tensor: Any) -> Any:
-    """Twice, over different bytes: a subclass may answer a copy and write nothing."""
+def _copy_to_plain(tensor: Any) -> Any:
+    """Copy a subclass's values into a plain tensor.
+
+    The copy is made twice, over different bytes, because a subclass may accept it and write
+    nothing.
+    """
     if hasattr(tensor, "__tensor_flatten__") and len(tensor.__tensor_flatten__()[0]) > 1:
-        raise _unknown(tensor, "wraps several tensors")  # A copy might give any one of them.
+        raise _subclass_error(tensor, "wraps several tensors")  # A copy might give any one of them.
     size = tensor.shape.numel() * tensor.dtype.itemsize
     copies = [torch.full((size,), fill, dtype=torch.uint8, device=tensor.device) for fill in _FILLS]
-    typed = [each.view(tensor.dtype).view(tensor.shape) for each in copies]
+    typed = [copy.view(tensor.dtype).view(tensor.shape) for copy in copies]
     try:
-        for each in typed:
-            each.copy_(tensor)
+        for copy in typed:
+            copy.copy_(tensor)
     except Exception as error:  # The subclass's own code.
-        raise _unknown(tensor, "cannot be copied to a plain tensor") from error
+        raise _subclass_error(tensor, "cannot be copied to a plain tensor") from error
     if not torch.equal(*copies):
-        raise _unknown(tensor, "cannot be copied to a plain tensor")
+        raise _subclass_error(tensor, "cannot be copied to a plain tensor")
     return typed[0]
 
 
-def _unknown(tensor: Any, fault: str) -> NoDataError:
+def _subclass_error(tensor: Any, fault: str) -> NoDataError:
     return NoDataError(f"{type(tensor).__name__} {fault}; teach it with register_adapter")

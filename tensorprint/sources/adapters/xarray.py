@@ -1,4 +1,4 @@
-"""xarray variables. Touching `.data` of a lazily opened one would load and cache all of it."""
+"""xarray variables. `.data` is avoided on a lazily opened one, since it would load all of it."""
 
 from __future__ import annotations
 
@@ -9,7 +9,8 @@ from tensorprint.sources.resolve import as_source
 
 
 def adapt(array: Any) -> Source:
-    source = _values(getattr(array, "variable", array))
+    """Return the source for a DataArray or a Variable, with its dimension names and coordinates."""
+    source = _adapt_values(getattr(array, "variable", array))
     # dim_0 is what xarray calls an axis that was given no name.
     source.dims = tuple(None if dim == f"dim_{n}" else str(dim) for n, dim in enumerate(array.dims))
     source.ticks = {
@@ -19,7 +20,7 @@ def adapt(array: Any) -> Source:
     return source
 
 
-def _values(variable: Any) -> Source:
+def _adapt_values(variable: Any) -> Source:
     if variable.chunks is not None or variable._in_memory:
         return as_source(variable.data)
     preferred = variable.encoding.get("preferred_chunks", {})

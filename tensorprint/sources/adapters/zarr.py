@@ -10,4 +10,5 @@ from tensorprint.sources.base import SlicedSource, Source
 
 
 def adapt(array: Any) -> Source:
+    """Return the source for a zarr array."""
     return SlicedSource(array.shape, np.dtype(array.dtype), array.__getitem__, array.chunks)

@@ -11,7 +11,7 @@ from tensorprint.errors import BadFileError, BadValueError
 from tensorprint.sources.base import ArraySource, Source
 from tensorprint.sources.readers.files import reading
 from tensorprint.sources.suffixes import STANDARD_INPUT
-from tensorprint.sources.text import parsing, words
+from tensorprint.sources.text import parsing, tokens
 
 
 def read(
@@ -27,13 +27,13 @@ def read(
     try:
         with reading(label):
             if is_piped:
-                data = sys.stdin.buffer.read(words.MOST_CHARACTERS + 1)
+                data = sys.stdin.buffer.read(tokens.MAX_CHARACTERS + 1)
                 parsing.check_size(len(data))
             else:
                 parsing.check_size(path.stat().st_size)
                 data = path.read_bytes()
-        array, states_shape = parsing.parsed(parsing.decoded(data), dtype, insist=strict)
-    except words.ParseError as error:
+        array, states_shape = parsing.parse_tensor(parsing.decode(data), dtype, strict=strict)
+    except tokens.ParseError as error:
         raise BadFileError(f"{label}, {error}") from None
     except BadValueError as error:
         raise BadFileError(f"{label}: {error}") from None

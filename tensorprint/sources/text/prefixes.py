@@ -1,15 +1,15 @@
-"""What a log writes at the start of each line."""
+"""Recognising and removing the prefix, such as a time stamp, that a log writes on each line."""
 
 from __future__ import annotations
 
 import re
 
-from tensorprint.sources.text.words import NUMBER
+from tensorprint.sources.text.tokens import NUMBER
 
-LONGEST = 300  # characters
-_MOST_WORDS = 24
-# A clock with any date before it, or a simulator's time. Only these digits may vary by line:
-# another rank's or another tensor's lines must not pass for this one's.
+MAX_LENGTH = 300  # the characters in a prefix
+_MAX_WORDS = 24
+# A time of day with an optional date, or a simulator's time. Only these digits may vary from line to
+# line, so that the lines of another rank or tensor are not taken for this one's.
 TIME = (
     r"(?:\d{2,4}[-/.]\d\d[-/.]\d{2,4}[T ,_]{1,2}|(?<=[IWEF])\d{4} )?\d\d?:\d\d:\d\d(?:[.,]\d+)?"
     r"|(?<![\w.])\d+(?:\.\d+)? ?[fpnum]?s\b|(?<=@)\d+|(?<=@ )\d+"
@@ -19,8 +19,8 @@ _WORD = re.compile(rf"[ \t]*(?:{TIME}|\S)+", re.ASCII)
 _STARTS_WITH_NUMBER = re.compile(rf"\s*{NUMBER}(?:[\s,]|$)", re.ASCII)
 
 
-def pattern_of(prefix: str) -> str:
-    """Matches `prefix` as it would stand at another time."""
+def to_pattern(prefix: str) -> str:
+    """Return a regular expression that matches `prefix` with any time stamp in place of its own."""
     parts = []
     for time, space, other in _PARTS.findall(prefix):
         if time:
@@ -30,14 +30,16 @@ def pattern_of(prefix: str) -> str:
     return "".join(parts)
 
 
-def stripped(text: str, head: str) -> str:
-    """`text` without the words that its lines share with the start of `head`."""
+def strip_prefixes(text: str, head: str) -> str:
+    """Remove from each line of `text`, after the first, the leading words that it shares with
+    `head`.
+    """
     if not head.strip() or _STARTS_WITH_NUMBER.match(head):
         return text
     pattern = ""
-    for word in reversed(_WORD.findall(head[:LONGEST])[:_MOST_WORDS]):
+    for word in reversed(_WORD.findall(head[:MAX_LENGTH])[:_MAX_WORDS]):
         if pattern or not _STARTS_WITH_NUMBER.match(word):
             # A number counts only with the word after it, since it may be the line's first value.
             rest = pattern if _STARTS_WITH_NUMBER.match(word) else f"(?:{pattern})?"
-            pattern = pattern_of(word) + r"(?:(?<!\w)|(?!\w))" + rest
+            pattern = to_pattern(word) + r"(?:(?<!\w)|(?!\w))" + rest
     return re.sub(rf"\n{pattern}", "\n", text, flags=re.ASCII)

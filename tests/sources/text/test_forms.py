@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import tensorprint as tp
-from tensorprint.sources.text import words
+from tensorprint.sources.text import tokens
 
 nan, inf = np.nan, np.inf
 BF16 = ml_dtypes.bfloat16
@@ -196,7 +196,7 @@ def test_a_dtype_is_for_text_that_names_none():
 
 
 def test_what_is_past_the_size_limit_is_refused(monkeypatch):
-    monkeypatch.setattr(words, "MOST_CHARACTERS", 8)
+    monkeypatch.setattr(tokens, "MAX_CHARACTERS", 8)
     with pytest.raises(tp.TensorPrintError, match="the limit"):
         tp.parse("1 2 3 4 5")
 
