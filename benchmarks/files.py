@@ -1,4 +1,4 @@
-"""`tensorprint diff` on two 4 GB files, beside reading them."""
+"""`tensorprint diff` on many small tensors and on two 4 GB files, beside the obvious alternatives."""
 
 import os
 import subprocess
@@ -9,9 +9,22 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.timing import COMMAND, report
+from benchmarks.timing import COMMAND, process_seconds, report
 
 SIDE = 2**15
+SMALL_TENSORS = 10_000
+# What a user would write in place of the command.
+COMPARE_IN_A_LOOP = """
+import sys
+import numpy as np
+if sys.argv[1].endswith(".npz"):
+    load = np.load
+else:
+    from safetensors.numpy import load_file as load
+actual, expected = map(load, sys.argv[1:])
+for name in expected:
+    np.testing.assert_allclose(actual[name], expected[name], rtol=1.3e-6, atol=1e-5)
+"""
 READ = """
 import sys
 buffer = bytearray(2**22)
@@ -39,7 +52,7 @@ def write_square(path: Path, side: int, factor: float = 1) -> None:
 
 
 def run(command: list[str], evict: list[Path]) -> tuple[float, float]:
-    """Seconds, and peak resident MB."""
+    """Return a command's seconds and peak resident MB, after evicting some files from the cache."""
     for path in evict:
         with path.open("rb") as file:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
@@ -48,7 +61,27 @@ def run(command: list[str], evict: list[Path]) -> tuple[float, float]:
     return time.perf_counter() - start, int(kilobytes) / 1000
 
 
-def main() -> None:
+def time_small_tensors() -> None:
+    """Report the time of the whole command, with its start-up, divided by the number of tensors."""
+    from safetensors.numpy import save_file
+
+    values = np.random.default_rng(0).standard_normal((SMALL_TENSORS, 8, 8), np.float32)
+    tensors = {f"layers.{number}.weight": tensor for number, tensor in enumerate(values)}
+    with tempfile.TemporaryDirectory() as folder:
+        for suffix in ("safetensors", "npz"):
+            paths = [f"{folder}/{side}.{suffix}" for side in ("actual", "expected")]
+            for path in paths:
+                if suffix == "npz":
+                    np.savez(path, **tensors)
+                else:
+                    save_file(tensors, path)
+            loop = [sys.executable, "-c", COMPARE_IN_A_LOOP, *paths]
+            ours, peer = process_seconds([*COMMAND, "diff", *paths], loop, repeat=3)
+            case = f"diff, each of {SMALL_TENSORS:,} equal, {suffix}"
+            report(case, ours / SMALL_TENSORS, assert_allclose=peer / SMALL_TENSORS)
+
+
+def time_large_files() -> None:
     with tempfile.TemporaryDirectory() as folder:
         paths = [Path(folder, "actual.npy"), Path(folder, "expected.npy")]
         write_square(paths[1], SIDE)
@@ -58,3 +91,8 @@ def main() -> None:
                 reading, _ = run([sys.executable, "-c", READ, *map(str, paths)], evict)
                 ours, resident = run([*COMMAND, "diff", *map(str, paths)], evict)
                 report(f"diff, {case}, {cache} ({resident:.0f} MB resident)", ours, reading=reading)
+
+
+def main() -> None:
+    time_small_tensors()
+    time_large_files()
