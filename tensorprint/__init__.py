@@ -14,7 +14,7 @@ _NAMES_BY_MODULE = {
     "api.parsing": "parse",
     "api.results": "Comparison MismatchError",
     "api.printing": "TensorDescriptor format_descriptor format_tensor print_descriptor print_tensor",
-    "api.show": "show",
+    "api.show": "render show",
     "api.summaries": "Summary format_summary print_summary summarize",
     "comparison.rules": "Bitwise ErrorSpec RelativeL2 Tolerance Ulp",
     "config": "TensorPrintConfig print_options set_print_options",
@@ -39,6 +39,7 @@ if TYPE_CHECKING:  # Type checkers cannot follow the table. A test keeps this li
     from tensorprint.api.printing import print_tensor as print_tensor
     from tensorprint.api.results import Comparison as Comparison
     from tensorprint.api.results import MismatchError as MismatchError
+    from tensorprint.api.show import render as render
     from tensorprint.api.show import show as show
     from tensorprint.api.summaries import Summary as Summary
     from tensorprint.api.summaries import format_summary as format_summary

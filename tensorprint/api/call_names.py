@@ -1,4 +1,4 @@
-"""What the caller calls the things that it passed."""
+"""Finding the names that the caller gave to the arguments of a call."""
 
 from __future__ import annotations
 
@@ -7,80 +7,101 @@ import functools
 import inspect
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from types import FrameType
 from typing import Any
 
 from tensorprint.formatting import text
 
-_LONGEST = 48  # columns of a name
-_SELF_EVIDENT = (ast.Constant, ast.List, ast.Tuple, ast.Dict, ast.JoinedStr)
+_MAX_NAME_WIDTH = 48
+_LITERALS = (ast.Constant, ast.List, ast.Tuple, ast.Dict, ast.JoinedStr)  # These need no name.
+_WRAPPER_MODULES = ("tensorprint.", "torch._dynamo")
 
 
-def names_in_call(function: object, things: Sequence[object]) -> list[str | None]:
-    """From the source of the call, or without one from the caller's variables."""
+def find_argument_names(function: object, values: Sequence[object]) -> list[str | None]:
+    """Return a name for each positional argument of the running call to `function`.
+
+    The names come from the source of the call, or else from the caller's variables.
+    """
     frame = sys._getframe(1)
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith(
-        ("tensorprint.", "torch._dynamo")
-    ):
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(_WRAPPER_MODULES):
         frame = frame.f_back
-    written = _arguments(frame, function)
-    if written is None or len(written) != len(things):
-        return [_variable(frame, thing) for thing in things]
-    return list(written)
+    expressions = _read_call_source(frame, function)
+    if expressions is not None and len(expressions) == len(values):
+        return list(expressions)
+    with _borrow_locals(frame) as variables:
+        return [_find_variable(value, [variables, frame.f_globals]) for value in values]
 
 
-def _arguments(frame: FrameType, function: object) -> tuple[str | None, ...] | None:
+@contextmanager
+def _borrow_locals(frame: FrameType) -> Iterator[Mapping[str, Any]]:
+    """Give a frame's variables, and leave no copy of them behind.
+
+    Before Python 3.13, reading `f_locals` stores a snapshot in the frame. It would keep every local
+    tensor alive until the function returns, even one that the function deletes.
+    """
+    variables, code = frame.f_locals, frame.f_code
+    try:
+        yield variables
+    finally:
+        is_snapshot = type(variables) is dict and code.co_flags & inspect.CO_OPTIMIZED
+        if is_snapshot and not _is_in_use(frame):
+            for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
+                variables.pop(name, None)
+
+
+def _is_in_use(frame: FrameType) -> bool:
+    """Return whether the function itself, or a debugger, may rely on the frame's snapshot."""
+    return frame.f_trace is not None or not {"locals", "vars"}.isdisjoint(frame.f_code.co_names)
+
+
+def _read_call_source(frame: FrameType, function: object) -> tuple[str | None, ...] | None:
+    """Return the source text of each argument, or None if the call's source cannot be found."""
     import executing
 
     try:
         running = executing.Source.executing(frame)
         call: Any = running.node
-        # In `list(map(tp.show, xs))` the call that runs is not ours.
-        is_ours = isinstance(call, ast.Call) and _value(frame, call.func) is function
-        return _texts(call, running.source.text) if is_ours else None
+        # In `list(map(tp.show, xs))`, the call that is running is that of `list`.
+        if not isinstance(call, ast.Call) or _look_up(frame, call.func) is not function:
+            return None
+        return _extract_arguments(call, running.source.text)
     except Exception:  # The source has changed, or the code was rewritten.
         return None
 
 
 @functools.lru_cache(256)
-def _texts(call: ast.Call, source: str) -> tuple[str | None, ...] | None:
-    if any(isinstance(each, ast.Starred) for each in call.args):
+def _extract_arguments(call: ast.Call, source: str) -> tuple[str | None, ...] | None:
+    if any(isinstance(argument, ast.Starred) for argument in call.args):
         return None
-    return tuple(
-        None
-        if isinstance(each, _SELF_EVIDENT)
-        else text.shortened(
-            re.sub(r"\s*\n\s*", " ", ast.get_source_segment(source, each) or ""), _LONGEST
-        )
-        for each in call.args
-    )
+
+    def extract(argument: ast.expr) -> str:
+        one_line = re.sub(r"\s*\n\s*", " ", ast.get_source_segment(source, argument) or "")
+        return text.shortened(one_line, _MAX_NAME_WIDTH)
+
+    return tuple(None if isinstance(node, _LITERALS) else extract(node) for node in call.args)
 
 
-def _value(frame: FrameType, node: ast.expr) -> object:
-    """Of a dotted name, with no code of the user's run."""
+def _look_up(frame: FrameType, node: ast.expr) -> object:
+    """Return the value of a name or a dotted name, without running any of the user's code."""
     if isinstance(node, ast.Attribute):
-        return inspect.getattr_static(_value(frame, node.value), node.attr, None)
+        return inspect.getattr_static(_look_up(frame, node.value), node.attr, None)
     if not isinstance(node, ast.Name):
         return None
-    is_local = (
-        node.id in frame.f_code.co_varnames + frame.f_code.co_freevars + frame.f_code.co_cellvars
-    )
-    return (
-        frame.f_locals.get(node.id)
-        if is_local or node.id not in frame.f_globals
-        else frame.f_globals[node.id]
-    )
+    code = frame.f_code
+    is_local = node.id in (*code.co_varnames, *code.co_freevars, *code.co_cellvars)
+    if not is_local and node.id in frame.f_globals:
+        return frame.f_globals[node.id]
+    with _borrow_locals(frame) as variables:
+        return variables.get(node.id)
 
 
-def _variable(frame: FrameType, thing: object) -> str | None:
-    for scope in (frame.f_locals, frame.f_globals):
-        names = [
-            name
-            for name, value in list(scope.items())
-            if value is thing and not name.startswith("_")
-        ]
-        # Many variables are None or 0, and any of them may be meant.
-        if len(names) == 1 or (names and not isinstance(thing, int | str | None)):
+def _find_variable(value: object, scopes: Sequence[Mapping[str, Any]]) -> str | None:
+    """Return the name of a variable that holds `value`, from the first scope that has one."""
+    for scope in scopes:
+        names = [name for name, held in list(scope.items()) if held is value and name[:1] != "_"]
+        # Many variables hold the same None or 0, and any of them may be meant.
+        if len(names) == 1 or (names and not isinstance(value, int | str | None)):
             return names[0]
     return None

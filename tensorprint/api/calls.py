@@ -19,25 +19,26 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def untraced(function: _Function) -> _Function:
-    """Keep the caller's settings out of a public function.
+    """Decorate a public function so that the caller's numeric settings do not affect it.
 
-    They are np.seterr, flush-to-zero, and torch.compile, which would rewrite its NumPy calls.
+    Those are np.seterr, flush-to-zero, and torch.compile, which would rewrite its NumPy calls.
     """
-    disabled: list[Callable[..., Any]] = []
 
-    def quiet(*args: Any, **kwargs: Any) -> Any:
+    def call_with_defaults(*args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
         with np.errstate(all="ignore"):
             return in_standard_mode(function, *args, **kwargs)
+
+    uncompiled: list[Callable[..., Any]] = []  # filled on the first call that may be compiled
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
         if "torch._dynamo" not in sys.modules:
-            return quiet(*args, **kwargs)
-        if not disabled:
-            disabled.append(sys.modules["torch"].compiler.disable(quiet))
-        return disabled[0](*args, **kwargs)
+            return call_with_defaults(*args, **kwargs)
+        if not uncompiled:
+            uncompiled.append(sys.modules["torch"].compiler.disable(call_with_defaults))
+        return uncompiled[0](*args, **kwargs)
 
     return cast(_Function, call)
 
@@ -45,10 +46,10 @@ def untraced(function: _Function) -> _Function:
 def named_arguments(
     args: tuple[Any, ...], config: TensorPrintConfig | None, options: Mapping[str, Any]
 ) -> tuple[str | None, Any, TensorPrintConfig]:
-    """The name, the tensor and the resolved options of a call."""
+    """Return the name, the tensor and the resolved options of `f([name,] tensor[, config])`."""
     name = None
-    follows = len(args) > 1 and not isinstance(args[1], TensorPrintConfig)
-    if follows and isinstance(args[0], str):
+    tensor_is_second = len(args) > 1 and not isinstance(args[1], TensorPrintConfig)
+    if tensor_is_second and isinstance(args[0], str):
         name, args = args[0], args[1:]
     is_config = len(args) == 2 and config is None and isinstance(args[1], TensorPrintConfig | None)
     if len(args) != 1 and not is_config:
@@ -58,6 +59,7 @@ def named_arguments(
 
 
 def destination(file: IO[str] | None) -> IO[str]:
+    """Return the file to print to: the caller's, once checked, or else standard output."""
     is_binary = isinstance(file, io.RawIOBase | io.BufferedIOBase)
     if file is not None and (is_binary or not hasattr(file, "write")):
         raise BadTypeError(f"file must be an open text file, not {file!r}")
@@ -65,7 +67,7 @@ def destination(file: IO[str] | None) -> IO[str]:
 
 
 def write(file: IO[str], chunks: Iterable[str]) -> None:
-    """Write the text and a newline. A small one goes out whole, so threads do not interleave it."""
+    """Write the chunks and a newline. A short text is one write, so threads do not interleave it."""
     encoding = getattr(file, "encoding", None) or "utf-8"
 
     def flush(pending: list[str]) -> None:

@@ -15,8 +15,9 @@ from tensorprint.formatting.styles import Line
 from tensorprint.formatting.table import Table, table_text
 from tensorprint.reports.page.tensor import limit_table, write_tensor_page
 from tensorprint.reports.page.tree import write_tree_page
-from tensorprint.reports.show.objects import NamedValue, lines_of, resolved
-from tensorprint.reports.show.tensor import WIDTH, ShowOptions
+from tensorprint.reports.show.objects import NamedValue, lines_of
+from tensorprint.reports.show.options import WIDTH, ShowOptions
+from tensorprint.reports.show.values import unwrap
 from tensorprint.sources.base import Source
 from tensorprint.sources.resolve import as_source
 from tensorprint.summary.inspection import inspect_tensor
@@ -56,13 +57,13 @@ def view(*args: Any, config: TensorPrintConfig | None = None, **options: Any) ->
     """
     name, value, config = named_arguments(args, config, options)
     show_options = ShowOptions(given=options.keys())
-    leaves = resolved(value)
+    leaves = unwrap(value)
     if isinstance(leaves, dict):
         lines = _write_text(NamedValue(name, value), config, show_options)
         page = _write_tree_page(NamedValue(name, value), leaves, config, read_all=True)
         return View(page, styles.to_text(lines, color=False))
     source = leaves if isinstance(leaves, Source) else as_source(value)
-    inspection = inspect_tensor(source, config.float_precision, read_all=True)
+    inspection = inspect_tensor(source, read_all=True)
     page = write_tensor_page(name, inspection, config, show_options)
     text_config = dataclasses.replace(limit_table(source, config), show_indices=config.show_indices)
     return View(page, "".join(table_text(Table(name, source, text_config), color=False)))
@@ -79,7 +80,7 @@ def display(values: Sequence[NamedValue], config: TensorPrintConfig, options: Sh
     from IPython.display import display
 
     for named in values:
-        source = resolved(named.value)
+        source = unwrap(named.value)
         own_config = config
         if len(values) > 1 and isinstance(source, Source):
             own_config = fitting(config, source.shape, source.dims)
@@ -106,7 +107,7 @@ def unload_extension(shell: Any) -> None:
 
 @untraced
 def _make_mime_bundle(tensor: object) -> dict[str, str]:
-    config, source = resolve(None, {}), resolved(tensor)
+    config, source = resolve(None, {}), unwrap(tensor)
     if isinstance(source, Source):
         config = fitting(config, source.shape, source.dims)
     tensor_view = _make_view(NamedValue(None, tensor), config, ShowOptions())
@@ -116,13 +117,13 @@ def _make_mime_bundle(tensor: object) -> dict[str, str]:
 def _make_view(named: NamedValue, config: TensorPrintConfig, options: ShowOptions) -> View:
     """Return what `show` displays. Unlike `view`, it leaves large lazy tensors unread."""
     lines = _write_text(named, config, options)
-    content = resolved(named.value)
+    content = unwrap(named.value)
     if isinstance(content, dict):
         page = _write_tree_page(named, content, config, read_all=False)
     elif isinstance(content, str) or content.size < 2 or content.dtype.names or options.top:
         page = html.write_fragment(html.write_lines(lines), has_script=False)
     else:
-        inspection = inspect_tensor(content, config.float_precision)
+        inspection = inspect_tensor(content)
         page = write_tensor_page(named.name, inspection, config, options)
     return View(page, styles.to_text(lines, color=False))
 
@@ -137,7 +138,7 @@ def _write_tree_page(
 ) -> str:
     contents: dict[str, Source | str] = {}
     for path, leaf in leaves.items():
-        content = resolved(leaf)
+        content = unwrap(leaf)
         contents[path] = type(leaf).__name__ if isinstance(content, dict) else content
     is_plain = type(tree.value) in (dict, list, tuple)
     title_parts = [tree.name, None if is_plain else type(tree.value).__name__]

@@ -30,7 +30,7 @@ class TensorDescriptor(Layout):
 
     @classmethod
     def of(cls, tensor: object) -> TensorDescriptor:
-        """The descriptor of a tensor, with its real strides. No value is read."""
+        """Return the descriptor of a tensor, with its real strides. No value is read."""
         source = as_source(tensor)
         layout = layout_of(source)
         descriptor = cls(layout.dtype, layout.lengths, layout.strides)
@@ -39,7 +39,7 @@ class TensorDescriptor(Layout):
 
     @classmethod
     def packed_left(cls, dtype: object, lengths: Iterable[SupportsIndex]) -> TensorDescriptor:
-        """A column-major descriptor: the leftmost axis is the fastest."""
+        """Return a column-major descriptor, in which the leftmost axis is the fastest."""
         shape = integers("lengths", lengths)
         return cls(dtype, shape, column_major_strides(shape))
 
@@ -80,7 +80,7 @@ def format_tensor(
     around: Any = None,
     **options: Any,
 ) -> str:
-    """What `print_tensor` writes, without the last newline.
+    """Return what `print_tensor` writes, without the last newline.
 
     >>> format_tensor([1, 20])
     'Tensor: shape = [2]\\n   1 20'
@@ -109,7 +109,7 @@ def print_descriptor(
 
 @untraced
 def format_descriptor(*args: Any, config: TensorPrintConfig | None = None, **options: Any) -> str:
-    """What `print_descriptor` writes, without the last newline."""
+    """Return what `print_descriptor` writes, without the last newline."""
     name, described, config = named_arguments(args, config, options)
     if isinstance(described, TensorDescriptor):
         return descriptor_text(name, described, config, described._device)

@@ -13,6 +13,7 @@ from tensorprint.cli import output
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    """Add this subcommand's arguments and help to `parser`."""
     parser.epilog = 'example:\n  gdb -x "$(tensorprint gdb)" ./program'
 
 

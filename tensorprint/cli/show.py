@@ -1,4 +1,4 @@
-"""`tensorprint show`."""
+"""`tensorprint show`: print one tensor from a file."""
 
 from __future__ import annotations
 
@@ -14,12 +14,14 @@ from tensorprint.formatting.descriptor import descriptor_text
 from tensorprint.formatting.styles import wants_color
 from tensorprint.formatting.table import Table, table_text
 from tensorprint.formatting.text import counted
+from tensorprint.reports.show.options import LIMITS, ShowOptions
 from tensorprint.sources.base import Source
 from tensorprint.sources.readers.folders import contents_of
 from tensorprint.sources.resolve import as_source
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    """Add this subcommand's arguments and help to `parser`."""
     parser.epilog = """examples:
   tensorprint show out.npy --at '2, 60:70'
   tensorprint show bf16_weights.npy --dtype bfloat16 --heatmap
@@ -50,38 +52,32 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    """Print the tensor, and return the exit status."""
     options = flags.given_options(args)
-    named = {*options, *(("slice_limit", "row_limit", "col_limit") if args.all else ())}
-    wants_every_column = options.get("col_limit", None if args.all else 1) is None
+    given = [*options, *LIMITS] if args.all else list(options)
+    wants_every_column = options["col_limit"] is None if "col_limit" in options else args.all
     if not wants_every_column:
         options.setdefault("line_width", output.terminal_width())
     config = TensorPrintConfig.unlimited(**options) if args.all else TensorPrintConfig(**options)
-    name, source = _chosen(args)
+    name, source = _open_tensor(args)
     name = args.title or name
-    if args.brief and not args.descriptor:
-        from tensorprint.api.show import text_of
-        from tensorprint.reports.show.objects import NamedValue
-        from tensorprint.reports.show.tensor import ShowOptions
-
-        output.emit(
-            [
-                text_of(
-                    [NamedValue(name, source)],
-                    config,
-                    ShowOptions(args.at, args.around, None, named),
-                    sys.stdout,
-                )
-            ]
-        )
-    elif args.descriptor:
+    if args.descriptor:
         output.emit([descriptor_text(name, source, config, source.device)])
+    elif args.brief:
+        # Imported here, so that a plain table starts sooner.
+        from tensorprint.api.show import format_for
+        from tensorprint.reports.show.objects import NamedValue
+
+        show_options = ShowOptions(args.at, args.around, given=given)
+        output.emit([format_for(sys.stdout, [NamedValue(name, source)], config, show_options)])
     else:
         table = Table(name, source, config, args.at, args.around)
         output.emit(table_text(table, wants_color(config, sys.stdout)))
     return 0
 
 
-def _chosen(args: argparse.Namespace) -> tuple[str, Source]:
+def _open_tensor(args: argparse.Namespace) -> tuple[str, Source]:
+    """Return the name and the tensor that FILE and NAME choose."""
     contents = contents_of(args.file, flags.raw_options(args), strict=True)
     if not isinstance(contents, dict):
         if args.name is not None:
@@ -93,9 +89,9 @@ def _chosen(args: argparse.Namespace) -> tuple[str, Source]:
         contents = contents.sole_model
     if args.name is None and len(contents) != 1:
         example = f", such as {next(iter(contents))!r}" if contents else ""
+        holder = f"the folder {args.file}" if args.file.is_dir() else args.file
         raise BadValueError(
-            f"{'the folder ' * args.file.is_dir()}{args.file} holds"
-            f" {counted(len(contents), 'tensor')}; name one{example}"
+            f"{holder} holds {counted(len(contents), 'tensor')}; name one{example}"
             " ('tensorprint ls' lists them)"
         )
     name = next(iter(contents)) if args.name is None else args.name

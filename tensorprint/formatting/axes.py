@@ -13,15 +13,17 @@ from tensorprint.nditer import Shape
 
 
 class Axes(NamedTuple):
+    """A tensor's shape, the names of its axes, and the plane that tables and pictures show."""
+
     shape: Shape
     names: tuple[str | None, ...]
-    plane: tuple[int, int] | None = None  # None for the last two
+    plane: tuple[int, int] | None = None  # the axes of the rows and columns; None for the last two
 
     @classmethod
     def of(
         cls, shape: Shape, config: TensorPrintConfig, own: Sequence[str | None] | None = None
     ) -> Axes:
-        """By the options, or else the tensor's `own` names."""
+        """Build the axes from the options `dims` and `plane`, or else the tensor's `own` names."""
         if config.dims is not None and len(config.dims) != len(shape):
             raise BadValueError(
                 f"dims names {len(config.dims)} axes"
@@ -30,48 +32,55 @@ class Axes(NamedTuple):
         axes = cls(shape, tuple(config.dims or own or [None] * len(shape)))
         if config.plane is None:
             return axes
-        rows, columns = (axes.number(axis, "plane") for axis in config.plane)
+        rows, columns = (axes.find_axis(axis, "plane") for axis in config.plane)
         if rows == columns:
             raise BadValueError(f"plane={config.plane} names one axis twice")
         return axes._replace(plane=(rows, columns))
 
     @property
     def drawn(self) -> tuple[int, ...]:
-        """The axes of the rows, if it has any, and of the columns."""
+        """The axis of the rows and the axis of the columns. A vector has only the second."""
         return self.plane or tuple(range(len(self.shape))[-2:])
 
     @property
     def outer(self) -> tuple[int, ...]:
+        """The axes that are not drawn. Each index into them picks one slice."""
         return tuple(axis for axis in range(len(self.shape)) if axis not in self.drawn)
 
-    def number(self, axis: int | str, option: str) -> int:
+    def skip_unit_axes(self) -> Axes:
+        """Return these axes with the last two that are longer than 1 as the plane, if none is set."""
+        if self.plane is not None or len(self.shape) < 2:
+            return self
+        *_, rows, columns = sorted(range(len(self.shape)), key=lambda axis: self.shape[axis] > 1)
+        return self._replace(plane=(rows, columns))
+
+    def find_axis(self, axis: int | str, option: str) -> int:
+        """Return the number of an axis that the user gave in `option` by name or by number."""
         rank = len(self.shape)
         if isinstance(axis, str) and axis in self.names:
             return self.names.index(axis)
         if isinstance(axis, int) and -rank <= axis < rank:
             return axis % rank
-        known = [name for name in self.names if name]
-        hint = (
-            f"; the axes are {', '.join(known)}"
-            if known
-            else "; name the axes with dims=" * isinstance(axis, str)
-        )
-        raise BadIndexError(
-            text.escaped(f"{option}= has axis {axis!r}, which shape {list(self.shape)} lacks{hint}")
-        )
+        message = f"{option}= has axis {axis!r}, which shape {list(self.shape)} lacks"
+        if names := [name for name in self.names if name]:
+            message += f"; the axes are {', '.join(names)}"
+        elif isinstance(axis, str):
+            message += "; name the axes with dims="
+        raise BadIndexError(text.escaped(message))
 
-    def positional(self, given: Any, option: str, default: object) -> Any:
-        """An index that may be given by axis, as in {"head": 3}, as a plain one."""
-        if not isinstance(given, Mapping):
-            return given
-        entries = {self.number(axis, option): entry for axis, entry in given.items()}
+    def to_positional(self, index: Any, option: str, default: object) -> Any:
+        """Turn an index by axis, such as {"head": 3}, into a tuple. Return any other unchanged."""
+        if not isinstance(index, Mapping):
+            return index
+        entries = {self.find_axis(axis, option): entry for axis, entry in index.items()}
         return tuple(entries.get(axis, default) for axis in range(len(self.shape)))
 
     def label(self, axis: int) -> str:
+        """Return the name of an axis, or "axis 2" if it has none."""
         return text.escaped(self.names[axis] or f"axis {axis}")
 
     def spelled(self, entries: Iterable[object]) -> str:
-        """A shape or an index, with the names: `[batch 2, head 8]`."""
+        """Return a shape or an index with the names of the axes, as in `[batch 2, head 8]`."""
         pairs = zip(self.names, entries, strict=False)
         return text.escaped(
             text.bracketed(f"{name} {entry}" if name else entry for name, entry in pairs)
@@ -81,7 +90,10 @@ class Axes(NamedTuple):
 def fitting(
     config: TensorPrintConfig, shape: Shape, own: Sequence[str | None] | None = None
 ) -> TensorPrintConfig:
-    """For one tensor of many: without the names or the plane that do not fit it."""
+    """Return `config` without a `dims` or `plane` that does not fit this shape.
+
+    When one call covers several tensors, those options are meant only for the tensors they fit.
+    """
     if config.dims is not None and len(config.dims) != len(shape):
         config = dataclasses.replace(config, dims=None)
     try:

@@ -12,7 +12,7 @@ from tensorprint import dtypes
 from tensorprint.config import TensorPrintConfig
 from tensorprint.dtypes import Array, FloatFormat
 from tensorprint.formatting import digits, numbers
-from tensorprint.formatting.styles import SHADE_STEPS, Role
+from tensorprint.formatting.styles import SHADE_STEPS, Role, Span
 from tensorprint.formatting.text import display_width, escaped, shortened
 from tensorprint.sources.base import split_mask
 
@@ -202,6 +202,18 @@ def roles(values: Array) -> list[Role]:
     if mask is not None:
         cell_roles[mask] = "faint"
     return list(cell_roles.tolist())
+
+
+def style_cells(texts: list[str], values: Array, heatmap: CellFormat | None) -> list[Span]:
+    """Return the cells' texts as spans, with their roles, and shaded by `heatmap` if it is given."""
+    if heatmap is None:
+        return list(map(Span, texts, roles(values)))
+    return [
+        Span(text, role, shade if role in ("plain", "zero") else None)
+        for text, role, shade in zip(
+            texts, roles(values), heatmap.compute_shades(values), strict=True
+        )
+    ]
 
 
 class _Extremes(NamedTuple):

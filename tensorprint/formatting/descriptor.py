@@ -11,7 +11,7 @@ from tensorprint.sources.base import Absent, Source
 
 
 def layout_of(source: Source) -> Layout:
-    """A source's real strides, or row-major ones if it has none."""
+    """Return a tensor's layout: with its real strides, or row-major ones if it has none."""
     strides = source.strides
     if strides is not None and any(step % 1 for step in strides):
         in_bytes = [round(step * source.dtype.itemsize) for step in strides]
@@ -25,6 +25,7 @@ def layout_of(source: Source) -> Layout:
 def descriptor_text(
     name: str | None, described: Layout | Source, config: TensorPrintConfig, device: str | None
 ) -> str:
+    """Return the text that `print_descriptor` writes for a layout or a tensor."""
     source = described if isinstance(described, Source) else None
     layout = layout_of(described) if isinstance(described, Source) else described
 

@@ -1,15 +1,22 @@
-"""Roles that layout speaks in, and the terminal's looks for them."""
+"""Styled text: spans with a role, lines of spans, ways to lay those out, and their ANSI colours."""
 
 from __future__ import annotations
 
 import operator
 import os
+import re
 import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 from typing import IO, Literal, NamedTuple, TypeAlias
 
 from tensorprint.config import TensorPrintConfig
-from tensorprint.formatting.text import FIRM_SPACE, display_width, left_aligned, right_aligned
+from tensorprint.formatting.text import (
+    FIRM_SPACE,
+    display_width,
+    left_aligned,
+    right_aligned,
+    shortened,
+)
 
 Role: TypeAlias = Literal[
     "plain",
@@ -34,13 +41,16 @@ _ANSI = {
 # it reads in light and dark terminals alike.
 _SHADES = (25, 32, 75, 153, 255, 223, 215, 202, 160)
 SHADE_STEPS = len(_SHADES) // 2
+_NUMBER = re.compile(r"-?\d[\d.']*(?:e[-+]?\d+)?")
 
 
 class Span(NamedTuple):
+    """A run of text in one style. The writers of ANSI and HTML decide how each role looks."""
+
     text: str
-    role: Role = "plain"  # A "gap" is a table's ruling, and a "title" heads a slice of it.
-    shade: int | None = None  # from -SHADE_STEPS to SHADE_STEPS
-    # The RGB above and below, of a half block.
+    role: Role = "plain"  # A "gap" is the spacing in a table, and a "title" heads a slice of it.
+    shade: int | None = None  # a heatmap's level, from -SHADE_STEPS to SHADE_STEPS
+    # For a half-block character in a picture: the RGB of its upper and of its lower half.
     pixels: tuple[Sequence[int], Sequence[int]] | None = None
 
 
@@ -48,7 +58,7 @@ Line: TypeAlias = list[Span]
 
 
 def wants_color(config: TensorPrintConfig, file: IO[str] | None) -> bool:
-    """Whether to colour what goes to `file`; None stands for a returned string."""
+    """Return whether to colour the text that goes to `file`. None stands for a returned string."""
     if config.color != "auto":
         return config.color in (True, "always")
     if file is None or os.environ.get("NO_COLOR"):
@@ -59,7 +69,7 @@ def wants_color(config: TensorPrintConfig, file: IO[str] | None) -> bool:
 
 
 def painted(span: Span) -> str:
-    """The one place where ANSI is written."""
+    """Return a span's text with its ANSI colour codes. No other function writes them."""
     look = _ANSI.get(span.role)
     if span.shade is not None:
         foreground = 231 if abs(span.shade) == SHADE_STEPS else 16
@@ -70,21 +80,23 @@ def painted(span: Span) -> str:
 
 
 def written(spans: Iterable[Span], color: bool) -> Iterator[str]:
+    """Yield the text of each span, with ANSI colour if `color` is set."""
     return map(painted if color else operator.itemgetter(0), spans)
 
 
 def to_text(lines: Iterable[Line], color: bool) -> str:
+    """Join lines into one string with no final newline, with ANSI colour if `color` is set."""
     return "\n".join("".join(written(line, color)) for line in lines)
 
 
 def folded(label: str, sentence: str, width: int, role: Role = "plain") -> list[Line]:
-    """A sentence after a styled label, folded at spaces that are not firm, where those will do."""
+    """Wrap a sentence after a styled label. A FIRM_SPACE breaks only in a run too long for a line."""
     lines = [label]
     for word in sentence.split(" "):
-        is_too_long = display_width(word) > width - 2
-        for part in (
-            textwrap.wrap(word.replace(FIRM_SPACE, " "), width - 2) if is_too_long else [word]
-        ):
+        parts = [word]
+        if display_width(word) > width - 2:
+            parts = textwrap.wrap(word.replace(FIRM_SPACE, " "), width - 2)
+        for part in parts:
             if lines[-1] and display_width(lines[-1] + part) >= width:
                 lines.append(" ")
             lines[-1] += f" {part}" if lines[-1] else part
@@ -92,30 +104,72 @@ def folded(label: str, sentence: str, width: int, role: Role = "plain") -> list[
     return [[Span(label, role), Span(first[len(label) :])], *([Span(line)] for line in rest)]
 
 
+def wrap_fields(
+    fields: Iterable[Line], width: int, *, indent: str = "", hanging: str = "    ", gap: str = "  "
+) -> list[Line]:
+    """Join fields with `gap`, and start a new line before any field that would pass `width`.
+
+    The first line starts with `indent` and the others with `hanging`. A field that is too long for
+    a line of its own is broken between words.
+    """
+    lines: list[Line] = []
+    used = 0
+    room = max(width - max(len(indent), len(hanging)), 1)
+    for field in fields:
+        is_too_long = line_width(field) > (room if lines else width - len(indent))
+        for nth, part in enumerate(_split_words(field, room) if is_too_long else [field]):
+            separator, part_width = " " if nth else gap, line_width(part)
+            if lines and used + len(separator) + part_width <= width:
+                lines[-1] += [Span(separator), *part]
+                used += len(separator) + part_width
+            else:
+                margin = hanging if lines else indent
+                lines.append([Span(margin), *part] if margin else list(part))
+                used = len(margin) + part_width
+    return lines
+
+
+def _split_words(line: Line, width: int) -> list[Line]:
+    """Split a line at its spaces. A word that is longer than `width` is shortened, unless a number."""
+    words: list[Line] = [[]]
+    for span in line:
+        for nth, piece in enumerate(span.text.split(" ")):
+            if nth:
+                words.append([])
+            if piece:
+                words[-1].append(span._replace(text=piece))
+    for nth, word in enumerate(words):
+        joined = "".join(span.text for span in word)
+        if display_width(joined) > width and not _NUMBER.match(joined):
+            words[nth] = [word[0]._replace(text=shortened(joined, width))]
+    return [word for word in words if word]
+
+
 def paragraphs(sections: Iterable[Sequence[Line]]) -> list[Line]:
-    """The sections that are not empty, with a blank line between them."""
+    """Join the sections that are not empty, with a blank line between them."""
     return [line for section in sections if section for line in ([], *section)][1:]
 
 
 def line_width(line: Line) -> int:
+    """Return the number of terminal columns that a line takes."""
     return display_width("".join([span.text for span in line]))
 
 
 def aligned(rows: Sequence[Sequence[Span]], alignment: str, gap: str = "  ") -> list[Line]:
-    """Rows as columns, each "<" or ">" aligned. A row that stops short lets its last cell run on."""
-    full = len(alignment)
-    widths = [
-        max(
-            (display_width(row[i].text) for row in rows if len(row) == full or i < len(row) - 1),
-            default=0,
-        )
-        for i in range(full)
-    ]
+    """Lay rows out in columns, each aligned left ("<") or right (">"). Empty columns take no room.
+
+    The last cell of a row with fewer cells runs on across the columns after it.
+    """
+    count = len(alignment)
+    widths = [0] * count
+    for row in rows:
+        for column, cell in enumerate(row if len(row) == count else row[:-1]):
+            widths[column] = max(widths[column], display_width(cell.text))
     lines = []
     for row in rows:
         line: Line = []
-        for position, (cell, width, side) in enumerate(zip(row, widths, alignment, strict=False)):
-            runs_on = len(row) < full and position == len(row) - 1
+        for column, (cell, width, side) in enumerate(zip(row, widths, alignment, strict=False)):
+            runs_on = len(row) < count and column == len(row) - 1
             if width or runs_on:
                 align = right_aligned if side == ">" and not runs_on else left_aligned
                 line += [Span(align(cell.text, width), cell.role), Span(gap)]
@@ -124,22 +178,27 @@ def aligned(rows: Sequence[Sequence[Span]], alignment: str, gap: str = "  ") -> 
 
 
 def clipped(line: Line, width: int) -> Line:
-    """`line`, ending in dots where it would pass `width`."""
+    """Return `line`, cut short with "..." if it would pass `width`. No number is cut in two."""
     if line_width(line) <= width:
         return line
+    whole = "".join(span.text for span in line)
+    room = max(width - 3, 0)
+    length = room
+    while display_width(whole[:length]) > room:
+        length -= 1
+    for number in _NUMBER.finditer(whole):
+        if number.start() < length <= number.end():
+            length = number.start()
     kept: Line = []
     for span in line:
-        room, part = width - 3 - line_width(kept), span.text
-        while display_width(part := part[:room]) > room:
-            part = part[:-1]
-        kept.append(span._replace(text=part))
-        if part != span.text:
-            break
+        if length > 0:
+            kept.append(span._replace(text=span.text[:length]))
+        length -= len(span.text)
     return [*kept, Span("...", "faint")]
 
 
 def stripped(line: Line) -> Line:
-    """`line` without the blanks at its end."""
+    """Return `line` without the blanks at its end."""
     kept = list(line)
     while kept and not kept[-1].text.strip():
         kept.pop()

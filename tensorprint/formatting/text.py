@@ -6,11 +6,12 @@ from collections.abc import Iterable
 
 from tensorprint.sources.base import Absent, Source
 
-FIRM_SPACE = "\xa0"  # It never comes from a user, as `escaped` spells it out.
+# A space at which no line is wrapped. Users' text never holds one, because it is escaped.
+FIRM_SPACE = "\xa0"
 
 
 def display_width(text: str) -> int:
-    """The terminal columns that `text` takes."""
+    """Return the number of terminal columns that `text` takes."""
     if text.isascii():
         return len(text)
     from wcwidth import wcswidth  # Slow to import, and seldom needed.
@@ -20,45 +21,46 @@ def display_width(text: str) -> int:
 
 
 def right_aligned(text: str, width: int) -> str:
+    """Pad `text` on the left to `width` terminal columns."""
     return " " * (width - display_width(text)) + text
 
 
 def left_aligned(text: str, width: int) -> str:
+    """Pad `text` on the right to `width` terminal columns."""
     return text + " " * (width - display_width(text))
 
 
 def escaped(text: str) -> str:
-    """A user's text with nothing left in it that a terminal would act on."""
+    """Return a user's text with escapes for the characters that a terminal would act on."""
     if text.isprintable():
         return text
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 
 def shortened(text: str, width: int) -> str:
-    """`text` cut to `width` columns by dropping its middle: both ends tell things apart."""
+    """Cut `text` to `width` columns by dropping its middle, since names differ at both ends."""
     if display_width(text) <= width:
         return text
-    keep = width - 3
-    while (
-        display_width(cut := f"{text[: keep - keep // 2]}...{text[len(text) - keep // 2 :]}")
-        > width
-    ):
-        keep -= 1
-    return cut
+    for kept in range(width - 3, 0, -1):
+        cut = f"{text[: kept - kept // 2]}...{text[len(text) - kept // 2 :]}"
+        if display_width(cut) <= width:
+            return cut
+    return "..."
 
 
 def count(number: int, separator: str = "'") -> str:
+    """Return an integer with `separator` between its thousands."""
     return f"{number:,}".replace(",", separator)
 
 
 def counted(number: int, noun: str, separator: str = "'") -> str:
-    """A count with its noun: "1 row", "1'024 rows", "2 mismatches"."""
+    """Return a count with its noun: "1 row", "1'024 rows", "2 mismatches"."""
     plural = noun + ("es" if noun.endswith("ch") else "s")
     return f"{count(number, separator)} {noun if number == 1 else plural}"
 
 
 def percent(part: int, total: int) -> str:
-    """A share that reads as 0% or 100% only when it is."""
+    """Return a share as a percentage, which reads as 0% or 100% only if that is exact."""
     if part in (0, total):
         return "100%" if part else "0%"
     share = 100 * part / total
@@ -68,30 +70,37 @@ def percent(part: int, total: int) -> str:
 
 
 def bracketed(items: Iterable[object]) -> str:
+    """Return a shape or an index as `[2, 3]`."""
     return f"[{', '.join(map(str, items))}]"
 
 
 def unbroken(text: str) -> str:
-    """`text` with spaces that no line is folded at, so that it can be pasted."""
+    """Return `text` with spaces at which no line is wrapped, so that it can be pasted."""
     return text.replace(" ", FIRM_SPACE)
 
 
 def index_text(index: Iterable[object]) -> str:
+    """Return an index in brackets, shortened if the rank is very high."""
     return shortened(bracketed(index), 60)
 
 
 def listed(items: Iterable[object], most: int = 8) -> str:
+    """Join the first `most` items with commas, and add "..." if there are more."""
     texts = list(map(str, items))
-    return ", ".join(texts[:most] + ["..."] * (len(texts) > most))
+    if len(texts) > most:
+        texts[most:] = ["..."]
+    return ", ".join(texts)
 
 
 def shape_text(source: Source) -> str:
-    if isinstance(source, Absent):
-        return (
-            "[?]" if source.described_shape is None else escaped(bracketed(source.described_shape))
-        )
-    return bracketed(source.shape)
+    """Return a tensor's shape in brackets, or "[?]" if it is unknown."""
+    if not isinstance(source, Absent):
+        return bracketed(source.shape)
+    if source.described_shape is None:
+        return "[?]"
+    return escaped(bracketed(source.described_shape))
 
 
 def titled(noun: str, name: str | None) -> str:
+    """Return a heading such as `Tensor "x"`, or the noun alone if there is no name."""
     return noun if name is None else f'{noun} "{escaped(name)}"'

@@ -1,4 +1,4 @@
-"""Which cells of a tensor are shown, and reading just those."""
+"""Choosing which cells of a tensor are shown, and reading only those."""
 
 from __future__ import annotations
 
@@ -14,56 +14,52 @@ from tensorprint.config import TensorPrintConfig
 from tensorprint.descriptor import checked_index, checked_position
 from tensorprint.dtypes import Array
 from tensorprint.errors import BadIndexError, BadTypeError, BadValueError
+from tensorprint.formatting import text
 from tensorprint.formatting.axes import Axes
-from tensorprint.formatting.text import bracketed, count
 from tensorprint.nditer import Region, Shape, Shown
 from tensorprint.sources.base import Source, masked, split_mask
 
 MAX_CELLS = 10**9
-_PIECE_CELLS = 2**16  # formatted at a time: it stays in the processor's cache
-_KEPT_CELLS = 2**21  # up to this many, the cells are read once and kept
+_BLOCK_CELLS = 2**16  # This many are formatted at a time, which stays in the processor's cache.
+_CACHED_CELLS = 2**21  # Up to this many, the cells are read once and kept.
 
 
-class Axis(NamedTuple):
-    """The indices that are chosen along one axis. An integer index leaves an axis not `kept`."""
+class AxisSelection(NamedTuple):
+    """The indices that basic indexing selects along one axis."""
 
     indices: range
-    kept: bool = True
+    is_kept: bool = True  # False for an integer index, which removes the axis
     in_source: bool = True  # False for np.newaxis and for the padding of ranks 0 and 1
 
 
-_EXTRA_AXIS = Axis(range(1), in_source=False)
+_NEW_AXIS = AxisSelection(range(1), in_source=False)
 
 
-def chosen_axes(shape: Shape, at: Any) -> list[Axis]:
-    """The axes that NumPy basic indexing would choose."""
+def select_axes(shape: Shape, at: Any) -> list[AxisSelection]:
+    """Return what NumPy's basic indexing with `at` would select along each axis."""
     entries = list(at) if isinstance(at, tuple) else [at]
     ellipses = [position for position, entry in enumerate(entries) if entry is ...]
-    used = sum(entry is not None and entry is not ... for entry in entries)
+    indexed = sum(entry is not None and entry is not ... for entry in entries)
     if len(ellipses) > 1:
         raise BadIndexError("at= has more than one '...'; keep one")
-    if used > len(shape):
+    if indexed > len(shape):
         raise BadIndexError(
-            f"at= has {used} indices, but shape {list(shape)} has {len(shape)} axes"
+            f"at= has {indexed} indices, but shape {list(shape)} has {len(shape)} axes"
         )
-    place = ellipses[0] if ellipses else len(entries)
-    entries[place : place + 1] = [slice(None)] * (len(shape) - used)
-    axes, axis = [], 0
-    for entry in entries:
-        if entry is None:
-            axes.append(_EXTRA_AXIS)
-        else:
-            axes.append(_chosen_axis(entry, axis, shape))
-            axis += 1
-    return axes
+    ellipsis = ellipses[0] if ellipses else len(entries)
+    entries[ellipsis : ellipsis + 1] = [slice(None)] * (len(shape) - indexed)
+    axes = iter(range(len(shape)))
+    return [
+        _NEW_AXIS if entry is None else _select_axis(entry, next(axes), shape) for entry in entries
+    ]
 
 
-def _chosen_axis(entry: Any, axis: int, shape: Shape) -> Axis:
+def _select_axis(entry: Any, axis: int, shape: Shape) -> AxisSelection:
     try:
         if isinstance(entry, slice):
             if entry.step == 0:
                 raise BadValueError(f"at= has a step of 0 on axis {axis}; use 1 for every index")
-            return Axis(range(shape[axis])[entry])
+            return AxisSelection(range(shape[axis])[entry])
         if isinstance(entry, bool):
             raise TypeError
         position = checked_position(operator.index(entry), axis, shape)
@@ -71,11 +67,15 @@ def _chosen_axis(entry: Any, axis: int, shape: Shape) -> Axis:
         raise BadTypeError(
             f"at= takes integers, slices and '...', as in np.s_[2, 60:70], not {entry!r}"
         ) from None
-    return Axis(range(position, position + 1), kept=False)
+    return AxisSelection(range(position, position + 1), is_kept=False)
 
 
 class Window:
-    """The shown cells of a tensor, as slices of rows and columns."""
+    """The shown cells of a tensor, arranged as slices of rows and columns.
+
+    `at` selects a part of the tensor by basic indexing, and `around` the slice that holds one
+    element. The limits of `config` then decide which `slices`, `rows` and `cols` of it are shown.
+    """
 
     def __init__(
         self,
@@ -83,168 +83,223 @@ class Window:
         config: TensorPrintConfig,
         at: Any = None,
         around: Any = None,
+        *,
         own_names: bool = False,
+        skip_unit_axes: bool = False,
     ) -> None:
         if at is not None and around is not None:
             raise BadValueError("at= and around= both choose a window; give one of them")
         shape = source.shape
-        self.source, self.is_chosen = source, at is not None or around is not None
+        self.source = source
+        self.is_chosen = at is not None or around is not None
         self.axes = axes = Axes.of(shape, config, source.dims)
-        # A tensor's own names serve for choosing, but print_tensor's text is fixed without dims=.
-        self.spelled = bracketed if config.dims is None and not own_names else axes.spelled
-        at, around = axes.positional(at, "at", slice(None)), axes.positional(around, "around", 0)
-        self._centre = None if around is None else checked_index(around, shape)
-        if self._centre is not None:
-            at = tuple(slice(None) if k in axes.drawn else n for k, n in enumerate(self._centre))
-        self._axes = chosen_axes(shape, at) if self.is_chosen else [Axis(range(n)) for n in shape]
-        self.rank = sum(axis.kept for axis in self._axes)
-        self._axes[:0] = [_EXTRA_AXIS] * (2 - self.rank)
-        self._real = [position for position, axis in enumerate(self._axes) if axis.in_source]
-        kept = [position for position, axis in enumerate(self._axes) if axis.kept]
-        drawn = kept[-2:] if axes.plane is None else [self._real[axis] for axis in axes.plane]
-        if not set(drawn) <= set(kept):
-            raise BadIndexError(
-                "at= picks one index of an axis that plane= is to show; give a slice"
-            )
-        self._row_axis, self._col_axis = drawn
-        self._outer = [position for position in kept if position not in drawn]
-        self._order = np.argsort(
-            [(*drawn, p).index(p) - 3 * (p not in drawn) for p in self._real], kind="stable"
-        )
-        self._outer_shape = tuple(len(self._axes[position].indices) for position in self._outer)
-        self.slices = Shown.edges(math.prod(self._outer_shape), config.slice_limit)
-        self.rows = self._shown(self._row_axis, config.row_limit)
-        self.cols = self._shown(self._col_axis, config.col_limit)
-        self._kept: Array | None = None
+        # A tensor's own names can always index it, but print_tensor prints only those of dims=.
+        self.format_index = axes.spelled if own_names or config.dims is not None else text.bracketed
+        at = axes.to_positional(at, "at", slice(None))
+        around = axes.to_positional(around, "around", 0)
+        self._center = None if around is None else checked_index(around, shape)
+        if self._center is not None:
+            drawn = axes.skip_unit_axes().drawn if skip_unit_axes else axes.drawn
+            at = tuple(slice(None) if axis in drawn else n for axis, n in enumerate(self._center))
+
+        # A "place" is a position in this list, which has at least two kept axes.
+        self._selections = select_axes(shape, ... if at is None else at)
+        self.rank = sum(selection.is_kept for selection in self._selections)
+        self._selections[:0] = [_NEW_AXIS] * max(2 - self.rank, 0)
+        self._source_places = [
+            place for place, selection in enumerate(self._selections) if selection.in_source
+        ]
+        kept = [place for place, selection in enumerate(self._selections) if selection.is_kept]
+        self._row_place, self._col_place = plane = self._choose_plane(kept, skip_unit_axes)
+        self._outer_places = [place for place in kept if place not in plane]
+        self._outer_shape = tuple(len(self._selections[p].indices) for p in self._outer_places)
+        # The source's axes in the order in which they are shown: the outer ones, rows, columns.
+        ranks = [plane.index(place) if place in plane else -1 for place in self._source_places]
+        self._axis_order = sorted(range(len(shape)), key=ranks.__getitem__)
+        self.set_limits(config.slice_limit, config.row_limit, config.col_limit)
 
     @property
     def shape(self) -> Shape:
+        """The numbers of slices, rows and columns that are shown."""
         return (self.slices.size, self.rows.size, self.cols.size)
-
-    def limit_columns(self, limit: int) -> None:
-        """Show fewer columns, out of those that were read if any were."""
-        before = self.cols
-        self.cols = self._shown(self._col_axis, min(limit, before.size))
-        if self._kept is not None:
-            start, head, tail = self.cols.head.start - before.head.start, *map(len, self.cols[:2])
-            self._kept = self._kept[
-                ..., np.r_[start : start + head, before.size - tail : before.size]
-            ]
-
-    def row_index(self, nth: int) -> int:
-        return self._axes[self._row_axis].indices[self.rows.position(nth)]
-
-    def col_index(self, nth: int) -> int:
-        return self._axes[self._col_axis].indices[self.cols.position(nth)]
-
-    def slice_label(self, nth: int) -> str:
-        """The index that gives the nth shown slice: `[2, 60:70, :]`."""
-        outer = (
-            nditer.unravel(self.slices.position(nth), self._outer_shape) if self.slices.size else ()
-        )
-        fixed = dict(zip(self._outer, outer, strict=False))
-        lengths = iter(self.source.shape)
-        entries = []
-        for position, (indices, kept, in_source) in enumerate(self._axes):
-            if in_source:
-                length = next(lengths)
-                if self._centre is not None and kept:
-                    indices = (self.rows if position == self._row_axis else self.cols).head
-                single = position in fixed or not kept
-                entries.append(
-                    indices[fixed.get(position, 0)] if single else slice_text(indices, length)
-                )
-        return self.spelled(entries)
-
-    def row_places(self, nth_slice: int, nth_row: int) -> list[int | range]:
-        """The index that gives a shown row, with all its chosen columns."""
-        outer = nditer.unravel(self.slices.position(nth_slice), self._outer_shape)
-        fixed = dict(zip(self._outer, outer, strict=True)) | {
-            self._row_axis: self.rows.position(nth_row)
-        }
-        chosen = [(position, self._axes[position].indices) for position in self._real]
-        return [each if p == self._col_axis else each[fixed.get(p, 0)] for p, each in chosen]
 
     @property
     def extent(self) -> Shape:
-        """The slices, rows and columns that there are to choose from."""
-        return (
-            math.prod(self._outer_shape),
-            *(len(self._axes[p].indices) for p in (self._row_axis, self._col_axis)),
-        )
+        """The numbers of slices, rows and columns before any limit."""
+        rows, columns = self._selections[self._row_place], self._selections[self._col_place]
+        return (math.prod(self._outer_shape), len(rows.indices), len(columns.indices))
 
-    def pieces(self) -> Iterator[tuple[Region, Array]]:
-        """The shown cells in reading order, in bounded parts, each with its place in `shape`."""
-        cells = math.prod(self.shape)
-        if cells > MAX_CELLS:
+    @property
+    def center_column(self) -> int | None:
+        """The column that `around` asked for, if any."""
+        return self._find_center(self._col_place)
+
+    @property
+    def has_row_axis(self) -> bool:
+        """Whether the rows run along an axis of the tensor that is longer than 1."""
+        return self._source_length(self._row_place) > 1
+
+    def set_limits(self, slices: int | None, rows: int | None, columns: int | None) -> None:
+        """Show at most this many slices, rows and columns. None means all."""
+        self.slices = Shown.edges(math.prod(self._outer_shape), slices)
+        self.rows = self._choose_shown(self._row_place, rows)
+        self.cols = self._choose_shown(self._col_place, columns)
+        self._cache: Array | None = None
+
+    def limit_columns(self, limit: int) -> None:
+        """Show fewer columns. Cells that were already read are not read again."""
+        before = self.cols
+        self.cols = self._choose_shown(self._col_place, min(limit, before.size))
+        if self._cache is not None:
+            start = self.cols.head.start - before.head.start
+            head = np.arange(start, start + len(self.cols.head))
+            tail = np.arange(before.size - len(self.cols.tail), before.size)
+            self._cache = self._cache[..., np.concatenate([head, tail])]
+
+    def row_index(self, nth: int) -> int:
+        """Return the tensor's own index of the nth shown row."""
+        return self._selections[self._row_place].indices[self.rows.position(nth)]
+
+    def col_index(self, nth: int) -> int:
+        """Return the tensor's own index of the nth shown column."""
+        return self._selections[self._col_place].indices[self.cols.position(nth)]
+
+    def format_slice_index(self, nth: int, columns: slice = slice(None)) -> str:
+        """Return the index that gives the nth shown slice, as in `[2, 60:70, :]`.
+
+        Around an element, the index covers only the shown rows, and the part `columns` of the
+        shown columns.
+        """
+        outer = self._unravel_slice(nth)
+        entries: list[int | str] = []
+        for place, length in zip(self._source_places, self.source.shape, strict=True):
+            indices, is_kept, _ = self._selections[place]
+            if place in outer or not is_kept:
+                entries.append(indices[outer.get(place, 0)])
+                continue
+            if self._center is not None:
+                indices = self.rows.head if place == self._row_place else self.cols.head[columns]
+            entries.append(slice_text(indices, length))
+        return self.format_index(entries)
+
+    def locate_row(self, nth_slice: int, nth_row: int) -> list[int | range]:
+        """Return the index of a shown row: an int for each axis, but a range for the columns."""
+        fixed = self._unravel_slice(nth_slice) | {self._row_place: self.rows.position(nth_row)}
+        index: list[int | range] = []
+        for place in self._source_places:
+            indices = self._selections[place].indices
+            index.append(indices if place == self._col_place else indices[fixed.get(place, 0)])
+        return index
+
+    def read(self) -> Array:
+        """Return all the shown cells, as an array of shape `self.shape`."""
+        if self._cache is None:
+            self._check_size()
+            self._cache = self._read_block(nditer.whole(self.shape))
+        return self._cache
+
+    def read_blocks(self) -> Iterator[tuple[Region, Array]]:
+        """Yield the shown cells in reading order, in blocks, each with its region of `self.shape`."""
+        self._check_size()
+        is_cached = self._cache is not None or math.prod(self.shape) <= _CACHED_CELLS
+        for block in nditer.row_major_blocks(self.shape, _BLOCK_CELLS):
+            yield block, self.read()[block] if is_cached else self._read_block(block)
+
+    def _choose_plane(self, kept: list[int], skip_unit_axes: bool) -> tuple[int, int]:
+        """Return the places of the rows and of the columns."""
+        if self.axes.plane is not None:
+            rows, columns = (self._source_places[axis] for axis in self.axes.plane)
+            if rows not in kept or columns not in kept:
+                raise BadIndexError(
+                    "at= picks one index of an axis that plane= is to show; give a slice"
+                )
+            return rows, columns
+        if skip_unit_axes:
+            kept = sorted(kept, key=lambda place: self._source_length(place) > 1)
+        return kept[-2], kept[-1]
+
+    def _source_length(self, place: int) -> int:
+        if place not in self._source_places:
+            return 1
+        return self.source.shape[self._source_places.index(place)]
+
+    def _find_center(self, place: int) -> int | None:
+        if self._center is None or place not in self._source_places:
+            return None
+        return self._center[self._source_places.index(place)]
+
+    def _choose_shown(self, place: int, limit: int | None) -> Shown:
+        length, center = len(self._selections[place].indices), self._find_center(place)
+        return Shown.edges(length, limit) if center is None else Shown.around(length, limit, center)
+
+    def _unravel_slice(self, nth: int) -> dict[int, int]:
+        """Return the nth shown slice's position along each outer axis, by the axis's place."""
+        if not self.slices.size:
+            return {}
+        positions = nditer.unravel(self.slices.position(nth), self._outer_shape)
+        return dict(zip(self._outer_places, positions, strict=True))
+
+    def _check_size(self) -> None:
+        if (cells := math.prod(self.shape)) > MAX_CELLS:
             raise BadValueError(
-                f"that would show {count(cells)} cells, and the limit is {count(MAX_CELLS)};"
-                " set limits, or choose a window with at="
+                f"that would show {text.count(cells)} cells, and the limit is"
+                f" {text.count(MAX_CELLS)}; set limits, or choose a window with at="
             )
-        if self._kept is None and cells <= _KEPT_CELLS:
-            self._kept = self._read(nditer.whole(self.shape))
-        for part in nditer.row_major_blocks(self.shape, _PIECE_CELLS):
-            yield part, self._read(part) if self._kept is None else self._kept[part]
 
-    def _shown(self, position: int, limit: int | None) -> Shown:
-        indices, _, in_source = self._axes[position]
-        if self._centre is not None and in_source:
-            return Shown.around(len(indices), limit, self._centre[self._real.index(position)])
-        return Shown.edges(len(indices), limit)
-
-    def _read(self, part: Region) -> Array:
-        row_runs, col_runs = self.rows.runs(part[1]), self.cols.runs(part[2])
-        outer = [
-            box for run in self.slices.runs(part[0]) for box in nditer.boxes(self._outer_shape, run)
-        ]
-        choices = [
-            self._indices(box, rows, cols)
-            for box in outer
+    def _read_block(self, block: Region) -> Array:
+        """Read a region of the shown cells, from the few boxes of the tensor that hold them."""
+        row_runs, col_runs = self.rows.runs(block[1]), self.cols.runs(block[2])
+        slice_runs = self.slices.runs(block[0])
+        outer_boxes = [box for run in slice_runs for box in nditer.boxes(self._outer_shape, run)]
+        boxes = [
+            self._select_box(outer, rows, cols)
+            for outer in outer_boxes
             for rows in row_runs
             for cols in col_runs
         ]
-        found = self.source.read_many([tuple(map(_ascending, choice)) for choice in choices])
-        values = np.empty(nditer.region_shape(part), found[0].dtype)
-        is_masked = any(type(each) is not np.ndarray for each in found)
+        targets = [
+            (slices, rows, cols)
+            for slices in _consecutive_slices(
+                [math.prod(nditer.region_shape(b)) for b in outer_boxes]
+            )
+            for rows in _consecutive_slices(list(map(len, row_runs)))
+            for cols in _consecutive_slices(list(map(len, col_runs)))
+        ]
+        pieces = self.source.read_many([tuple(map(_to_ascending_slice, box)) for box in boxes])
+        values = np.empty(nditer.region_shape(block), pieces[0].dtype)
+        is_masked = any(type(piece) is not np.ndarray for piece in pieces)
         mask = np.zeros(values.shape, bool) if is_masked else None
-        pending = zip(choices, found, strict=True)
-        for slices in _places([math.prod(nditer.region_shape(box)) for box in outer]):
-            for rows in _places(list(map(len, row_runs))):
-                for cols in _places(list(map(len, col_runs))):
-                    choice, piece = next(pending)
-                    piece = _as_chosen(piece, choice).transpose(self._order)
-                    target = values[slices, rows, cols]
-                    target[...] = np.asarray(piece).reshape(target.shape)
-                    if mask is not None:
-                        hidden = split_mask(piece)[1]
-                        mask[slices, rows, cols] = (
-                            False if hidden is None else hidden.reshape(target.shape)
-                        )
+        for box, target, piece in zip(boxes, targets, pieces, strict=True):
+            data, hidden = split_mask(_restore_direction(piece, box).transpose(self._axis_order))
+            target_shape = values[target].shape
+            values[target] = data.reshape(target_shape)
+            if mask is not None and hidden is not None:
+                mask[target] = hidden.reshape(target_shape)
         return values if mask is None else masked(values, mask)
 
-    def _indices(self, box: Region, rows: range, cols: range) -> list[range]:
-        parts = dict(zip(self._outer, box, strict=True))
-        parts[self._row_axis] = slice(rows.start, rows.stop)
-        parts[self._col_axis] = slice(cols.start, cols.stop)
+    def _select_box(self, outer: Region, rows: range, cols: range) -> list[range]:
+        """Return the tensor's indices along each axis, for a box of slices, rows and columns."""
+        parts = dict(zip(self._outer_places, outer, strict=True))
+        parts[self._row_place] = slice(rows.start, rows.stop)
+        parts[self._col_place] = slice(cols.start, cols.stop)
         return [
-            axis.indices[parts[position]] if axis.kept else axis.indices
-            for position, axis in enumerate(self._axes)
-            if axis.in_source
+            self._selections[place].indices[parts.get(place, slice(None))]
+            for place in self._source_places
         ]
 
 
 def read_at(source: Source, at: Any) -> Array:
-    """What NumPy basic indexing would give."""
-    axes = chosen_axes(source.shape, at)
-    shape = [len(axis.indices) for axis in axes if axis.kept]
+    """Read what NumPy's basic indexing with `at` would give."""
+    selections = select_axes(source.shape, at)
+    shape = [len(selection.indices) for selection in selections if selection.is_kept]
     if 0 in shape:
         return np.empty(shape, source.dtype)
-    choice = [axis.indices for axis in axes if axis.in_source]
-    return _as_chosen(source.read(tuple(map(_ascending, choice))), choice).reshape(shape)
+    box = [selection.indices for selection in selections if selection.in_source]
+    return _restore_direction(source.read(tuple(map(_to_ascending_slice, box))), box).reshape(shape)
 
 
 def slice_text(indices: range, length: int) -> str:
-    """`indices` of an axis as one would write the slice."""
+    """Return the slice that selects `indices` of an axis of `length`, as one would write it."""
     first, end = (0, length) if indices.step > 0 else (length - 1, -1)
     start = "" if indices.start == first else indices.start
     stop = "" if indices.stop == end else indices.stop
@@ -253,19 +308,19 @@ def slice_text(indices: range, length: int) -> str:
     return f"{start}:{stop}:{indices.step}"
 
 
-def _ascending(indices: range) -> slice:
+def _to_ascending_slice(indices: range) -> slice:
     low, high = sorted((indices[0], indices[-1]))
     return slice(low, high + 1, abs(indices.step) if high > low else 1)
 
 
-def _as_chosen(piece: Array, choice: Sequence[range]) -> Array:
-    """A piece that was read in ascending order, turned round where the steps are negative."""
-    if all(indices.step > 0 for indices in choice):
+def _restore_direction(piece: Array, box: Sequence[range]) -> Array:
+    """Reverse the axes of a piece that was read in ascending order, where the step is negative."""
+    if all(indices.step > 0 for indices in box):
         return piece
-    return piece[tuple(slice(None, None, 1 if indices.step > 0 else -1) for indices in choice)]
+    return piece[tuple(slice(None, None, 1 if indices.step > 0 else -1) for indices in box)]
 
 
-def _places(lengths: Sequence[int]) -> Iterator[slice]:
+def _consecutive_slices(lengths: Sequence[int]) -> Iterator[slice]:
     start = 0
     for length in lengths:
         yield slice(start, start + length)

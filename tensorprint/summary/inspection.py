@@ -1,75 +1,105 @@
-"""All that one look at a tensor finds, short of its cells."""
+"""Everything that `show` says about a tensor apart from its cells: statistics, faults, patterns."""
 
 from __future__ import annotations
 
-from typing import NamedTuple
+import math
+from typing import Literal, NamedTuple
 
 from tensorprint import dtypes, nditer
-from tensorprint.errors import first_line
+from tensorprint.nditer import Index
 from tensorprint.sources.base import Absent, ArraySource, Source
-from tensorprint.summary.moments import effort_to_show
+from tensorprint.sources.unreadable import mark_unreadable
+from tensorprint.summary import structure
+from tensorprint.summary.mask_fill import MaskFill, find_mask_fill
+from tensorprint.summary.outliers import Outliers, find_outliers
 from tensorprint.summary.statistics import statistics
-from tensorprint.summary.structure import Notes, notes
+from tensorprint.summary.structure import BoundingBox, NonFinite
 from tensorprint.summary.tensor_stats import TensorStats
 
-# Elements past which a lazy tensor is not read unasked: a tenth of a second of a plain file, or of computing.
-_MOST_STORED, _MOST_COMPUTED = 2**24, 2**22
-_LEAST_IMAGE = 8  # pixels a side
-_CHANNELS = (1, 3, 4)
+# A lazy tensor with more elements is not read unless the user asks. Each limit is about a tenth
+# of a second of reading a plain file, or of computing.
+_MAX_STORED, _MAX_COMPUTED = 2**24, 2**22
 
 
 class Inspection(NamedTuple):
+    """A tensor with its statistics and patterns. It refers to the tensor, so it is not for keeping."""
+
     source: Source
-    profile: TensorStats | None = None  # None if it was not read, or cannot be
-    notes: Notes = Notes()
-    is_too_large: bool = False  # to read unasked
+    stats: TensorStats | None = None  # None if the values were not read
+    nonfinite: NonFinite = NonFinite()
+    fill: MaskFill | None = None
+    outliers: Outliers | None = None
+    nonzero: BoundingBox | None = None  # None unless there are many zeros
+    constant_axes: tuple[int, ...] = ()
+    is_too_large: bool = False  # lazy, and too large to read unless the user asks
+
+    @property
+    def focus(self) -> Index | None:
+        """The element to open a window on: the first NaN or stray inf, or the farthest outlier."""
+        fault = self.nonfinite.first_fault
+        if fault is None and self.outliers is not None:
+            return self.outliers.farthest_index
+        return fault
+
+    @property
+    def has_fault(self) -> bool:
+        """Whether the tensor holds NaN, or an infinity that is not part of a mask."""
+        if self.stats is None:
+            return False
+        return bool(self.stats.nans or (self.stats.infs and not self.nonfinite.is_mask))
+
+    @property
+    def unmasked_stats(self) -> TensorStats | None:
+        """The statistics without a mask's fill."""
+        return self.stats if self.fill is None else self.fill.rest
 
 
 def reading_cost(source: Source) -> float:
-    """As a share of what may be read unasked."""
-    return (
-        source.size / (_MOST_STORED if source.portable else _MOST_COMPUTED) if source.is_lazy else 0
-    )
+    """Return the cost of reading a tensor, as a share of what is read without being asked."""
+    if not source.is_lazy:
+        return 0
+    return source.size / (_MAX_STORED if source.portable else _MAX_COMPUTED)
 
 
 def inspect_tensor(
-    source: Source, digits: int, *, read_all: bool = False, with_notes: bool = True
+    source: Source,
+    *,
+    read_all: bool = False,
+    depth: Literal["masks", "all"] = "all",
 ) -> Inspection:
-    """It never raises: a tensor that cannot be read comes back as absent."""
+    """Compute a tensor's statistics and find its patterns.
+
+    With `depth="masks"`, look only for what tells a mask from a fault. This never raises: a tensor
+    that cannot be read comes back as an `Absent`.
+    """
     if isinstance(source, Absent):
         return Inspection(source)
     if reading_cost(source) > 1 and not read_all:
         return Inspection(source, is_too_large=True)
     try:
         values = source.with_values()
-        # Once for all the passes.
-        if source.is_lazy and 0 < reading_cost(source) <= 1 and with_notes:
+        if 0 < reading_cost(source) <= 1 and depth == "all":  # Read it once for all the passes.
             values = ArraySource(values.read(nditer.whole(values.shape)))
-        profile = TensorStats._of(source, statistics(values, effort_to_show(digits)))
-        is_noted = with_notes and source.size and dtypes.info(values.dtype).kind != "text"
-        return Inspection(source, profile, notes(values, profile) if is_noted else Notes())
-    except Exception as error:
-        reason = f"reading them failed: {first_line(error)}"
-        return Inspection(Absent(source.shape, source.dtype, reason, device=source.device))
+        stats = TensorStats._of(source, statistics(values))
+        if not source.size or dtypes.info(values.dtype).kind == "text":
+            return Inspection(source, stats)
+        nonfinite = structure.locate_nonfinite(values, stats)
+        inspection = Inspection(source, stats, nonfinite, find_mask_fill(values, stats))
+        return _add_patterns(inspection, values, stats) if depth == "all" else inspection
+    except Exception as error:  # A framework may raise anything, and a debug print must not crash.
+        return Inspection(mark_unreadable(source, error))
 
 
-def channel_axis(source: Source) -> int | None:
-    """If it has the shape of an image: H x W x C or C x H x W, or a batch of those with 3 channels."""
-    shape, rank = source.shape, len(source.shape)
-    if rank not in (3, 4) or dtypes.info(source.dtype).kind not in ("int", "float"):
-        return None
-    for axis in (rank - 1, rank - 3):
-        sides = [shape[k] for k in range(rank - 3, rank) if k != axis]
-        if shape[axis] in (_CHANNELS if rank == 3 else (3,)) and min(sides) >= _LEAST_IMAGE:
-            return axis
-    return None
-
-
-def image_levels(profile: TensorStats) -> tuple[float, float]:
-    """The values of black and white: those of the usual ranges if it lies in one, or else its own ends."""
-    low, high = float(profile.min or 0), float(profile.max or 0)
-    if low >= 0 and high <= 1:
-        return 0, 1
-    return (
-        (0, 255) if profile.dtype == "uint8" else (low, high) if low < high else (low - 1, low + 1)
+def _add_patterns(inspection: Inspection, values: Source, stats: TensorStats) -> Inspection:
+    is_uniform = stats.min == stats.max and not (stats.nans or stats.infs)
+    if stats.masked or is_uniform:
+        return inspection
+    fill = inspection.fill
+    is_mask = fill is not None or inspection.nonfinite.is_mask
+    return inspection._replace(
+        outliers=find_outliers(
+            values, stats if fill is None else fill.rest, -math.inf if fill is None else fill.floor
+        ),
+        nonzero=None if is_mask else structure.locate_nonzero(values, stats),
+        constant_axes=structure.find_constant_axes(values),
     )

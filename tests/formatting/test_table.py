@@ -62,9 +62,9 @@ def test_streaming_in_pieces_changes_nothing(shape, cols, rows, slices, indices,
     options = {"col_limit": cols, "row_limit": rows, "slice_limit": slices, "show_indices": indices}
     wanted = tp.format_tensor(values, **options)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("tensorprint.formatting.window._PIECE_CELLS", piece)
-        patch.setattr("tensorprint.formatting.window._KEPT_CELLS", 0)
-        patch.setattr("tensorprint.formatting.table._VECTORISED_FROM", 0)
+        patch.setattr("tensorprint.formatting.window._BLOCK_CELLS", piece)
+        patch.setattr("tensorprint.formatting.window._CACHED_CELLS", 0)
+        patch.setattr("tensorprint.formatting.table._MIN_BULK_CELLS", 0)
         assert tp.format_tensor(values, **options) == wanted
 
 

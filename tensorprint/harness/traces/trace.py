@@ -23,14 +23,13 @@ from tensorprint.errors import BadFileError, UnknownNameError, did_you_mean
 from tensorprint.formatting import text
 from tensorprint.reports.harness.trace_records import Label, NonfiniteOrigin
 from tensorprint.reports.harness.traces import describe_nonfinite_origin
-from tensorprint.reports.show.objects import Remarked
+from tensorprint.reports.show.values import Remarked
 from tensorprint.sources.base import ArraySource, Source
 from tensorprint.sources.readers.files import Archive, reading
 from tensorprint.sources.readers.stored import FileStore, StoredSource
 from tensorprint.sources.readers.unread import obstacles
 from tensorprint.sources.resolve import as_source, is_tensor
 from tensorprint.summary.inspection import inspect_tensor
-from tensorprint.summary.structure import notes
 
 TRACE_VERSION = 1
 MAX_BYTES_IN_MEMORY = 2**30  # Past this, a trace keeps its tensors in temporary files.
@@ -212,10 +211,7 @@ def _load_steps(saved: Mapping[str, Any], tensors: Mapping[str, Any]) -> list[St
 
 def _has_unintended_nonfinite(source: Source) -> bool:
     """Return whether a tensor holds NaN, or holds inf without being an attention mask."""
-    profile = inspect_tensor(source, 0, read_all=True, with_notes=False).profile
-    if profile is None or profile.first_nonfinite is None:
-        return False
-    return bool(profile.nans) or not notes(source, profile, only_faults=True).is_mask
+    return inspect_tensor(source, read_all=True, depth="masks").has_fault
 
 
 def _find_nonfinite_origin(steps: Sequence[Step], name: str) -> NonfiniteOrigin | None:

@@ -16,7 +16,7 @@ from tensorprint.formatting.window import Window
 from tensorprint.nditer import Index
 from tensorprint.reports.page.explorer import draw_tensor
 from tensorprint.reports.show.header import heading
-from tensorprint.reports.show.tensor import ShowOptions
+from tensorprint.reports.show.options import ShowOptions
 from tensorprint.sources.base import Absent, Source
 from tensorprint.summary.fit_picture import MAX_PICTURE_BYTES, choose_plane
 from tensorprint.summary.inspection import Inspection
@@ -43,12 +43,12 @@ def write_overview(
     name: str | None, inspection: Inspection, config: TensorPrintConfig, max_picture_bytes: int
 ) -> str:
     """Return a tensor's heading, and its picture if it has been read and is worth one."""
-    source, stats = inspection.source, inspection.profile
+    source, stats = inspection.source, inspection.stats
     axes = None if isinstance(source, Absent) else Axes.of(source.shape, config, source.dims)
     title = html.write_lines(heading(name, inspection, axes, config), wrap=True)
     if axes is None or stats is None or not max_picture_bytes or _is_few_integers(source):
         return title
-    start: Index | None = inspection.notes.first_fault
+    start: Index | None = inspection.focus
     return title + draw_tensor(source, stats, axes, start, config, max_picture_bytes)
 
 
@@ -59,14 +59,14 @@ def write_values(
     source = inspection.source
     is_chosen = options.at is not None or options.around is not None
     is_whole = is_small(source) and not is_chosen and not options.sets(config, *_LIMITS)
-    if is_whole and inspection.profile is not None and len(choose_plane(source.shape)) == 1:
+    if is_whole and inspection.stats is not None and len(choose_plane(source.shape)) == 1:
         return _write_vector(source, config)
     if is_whole:
         config = dataclasses.replace(config, slice_limit=None, row_limit=None, col_limit=None)
     elif not options.sets(config, "slice_limit"):
         config = dataclasses.replace(config, slice_limit=1)
-    around = options.around if is_chosen else inspection.notes.first_fault
-    table = Table(name, source, limit_table(source, config), options.at, around, brief=True)
+    around = options.around if is_chosen else inspection.focus
+    table = Table(name, source, limit_table(source, config), options.at, around, own_names=True)
     table.title = text.escaped(name or "Tensor")
     return "" if table.remark else html.write_table(table)
 

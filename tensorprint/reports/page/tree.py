@@ -13,7 +13,7 @@ from tensorprint.formatting.styles import Span
 from tensorprint.reports.page.budget import MAX_TREE_PAGE_BYTES, share_picture_bytes
 from tensorprint.reports.page.tensor import is_small, write_overview, write_values
 from tensorprint.reports.page.tensor_list import Cell, Column, Row, write_tensor_list
-from tensorprint.reports.show.tensor import ShowOptions
+from tensorprint.reports.show.options import ShowOptions
 from tensorprint.sources.base import Absent, Source
 from tensorprint.summary.inspection import Inspection, inspect_tensor, reading_cost
 
@@ -45,7 +45,7 @@ def write_tree_page(
         if is_too_large and leaf.is_lazy:
             inspection = Inspection(leaf, is_too_large=True)
         else:
-            inspection = inspect_tensor(leaf, config.float_precision, read_all=read_all)
+            inspection = inspect_tensor(leaf, read_all=read_all)
         rows.append(_make_row(path, inspection, config, picture_bytes.get(path, 0)))
 
     tensors = text.counted(len(sources), "tensor", config.thousands_sep)
@@ -60,7 +60,7 @@ def write_tree_page(
 def _make_row(
     path: str, inspection: Inspection, config: TensorPrintConfig, picture_bytes: int
 ) -> Row:
-    source, stats = inspection.source, inspection.profile
+    source, stats = inspection.source, inspection.stats
     cells = [
         Cell(source.dtype_name + text.shape_text(source)),
         Cell(text.count(source.size, config.thousands_sep), source.size),
@@ -76,8 +76,10 @@ def _make_row(
 
 def _has_faults(inspection: Inspection) -> bool:
     """Return whether a tensor has NaNs, or infinities other than those of an attention mask."""
-    stats = inspection.profile
-    return stats is not None and bool(stats.nans or (stats.infs and not inspection.notes.is_mask))
+    stats = inspection.stats
+    return stats is not None and bool(
+        stats.nans or (stats.infs and not inspection.nonfinite.is_mask)
+    )
 
 
 def _make_number_cell(value: Any) -> Cell:
@@ -91,7 +93,7 @@ def _make_number_cell(value: Any) -> Cell:
 
 
 def _make_notes_cell(inspection: Inspection, config: TensorPrintConfig) -> Cell:
-    source, stats = inspection.source, inspection.profile
+    source, stats = inspection.source, inspection.stats
     if isinstance(source, Absent):
         return Cell(f"no values: {source.reason}", role="faint")
     if stats is None:

@@ -1,143 +1,138 @@
-"""The lines that head `show`'s view of a tensor: what it is, its figures, and what is odd."""
+"""The lines above a tensor's cells in `show`: its type, its statistics, and what is odd in it."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import TypeAlias
 
-from tensorprint import nditer
 from tensorprint.config import TensorPrintConfig
-from tensorprint.dtypes import Array
 from tensorprint.formatting import text
 from tensorprint.formatting.axes import Axes
-from tensorprint.formatting.cells import CellFormat
-from tensorprint.formatting.styles import Line, Span
-from tensorprint.formatting.window import slice_text
-from tensorprint.reports.show.summaries import byte_size, sparkline, statistic_texts
-from tensorprint.sources.base import Absent
+from tensorprint.formatting.cells import CellFormat, roles
+from tensorprint.formatting.styles import Line, Span, wrap_fields
+from tensorprint.reports.show import patterns, summaries
+from tensorprint.reports.show.options import WIDTH
+from tensorprint.sources.base import Absent, Source
 from tensorprint.summary.inspection import Inspection
-from tensorprint.summary.structure import BoundingBox
 from tensorprint.summary.tensor_stats import TensorStats
+
+Fields: TypeAlias = list[Line]  # the parts of one line, between which it may wrap
+_MIN_NOTED_BYTES = 10_000  # The memory that a smaller tensor takes is of no interest.
+_MIN_SIZE_FOR_SHARES = 100  # In a smaller tensor, a count is as clear as a percentage.
 
 
 def heading(
-    name: str | None, seen: Inspection, axes: Axes | None, config: TensorPrintConfig
+    name: str | None,
+    inspection: Inspection,
+    axes: Axes | None,
+    config: TensorPrintConfig,
+    *,
+    grad_fn: str | None = None,
+    suffix: Sequence[Span] = (),
 ) -> list[Line]:
-    source, profile = seen.source, seen.profile
+    """Return a tensor's title and the lines that describe its values, wrapped to the line width.
+
+    `axes` is None for a tensor with no values. `suffix` goes on the title's line, after the type.
+    """
+    source = inspection.source
     shape = text.shape_text(source) if axes is None else axes.spelled(source.shape)
-    traits = [source.device, source.storage, "requires_grad" * source.requires_grad]
-    title = [
-        *label(name),
-        Span(text.escaped(source.dtype_name if not source.dtype.names else "record") + shape),
-    ]
-    title += [Span(text.escaped(f"  {trait}"), "faint") for trait in traits if trait]
+    dtype = "record" if source.dtype.names else text.escaped(source.dtype_name)
+    title = [[*summaries.format_label(name), Span(dtype + shape)], *([span] for span in suffix)]
+    title += [[Span(text.escaped(trait), "faint")] for trait in _list_traits(source, grad_fn)]
+    lines = wrap_fields(title, config.line_width or WIDTH)
+    if source.size == 1 and inspection.stats is not None:
+        return lines
+    return lines + describe_values(inspection, axes, config)
+
+
+def describe_values(
+    inspection: Inspection, axes: Axes | None, config: TensorPrintConfig, prefix: str = ""
+) -> list[Line]:
+    """Return the indented lines on a tensor's values. Each begins with `prefix`, if one is given."""
+    width, lines = config.line_width or WIDTH, []
+    for fields, gap in _list_remarks(inspection, axes, config):
+        if fields and prefix:
+            fields = [[Span(prefix, "faint"), Span(" "), *fields[0]], *fields[1:]]
+        lines += wrap_fields(fields, width, indent="  ", gap=gap)
+    return lines
+
+
+def format_first_value(source: Source, config: TensorPrintConfig) -> Span:
+    """Return a tensor's first element, with all the digits that its type holds."""
+    value = source.read(tuple(slice(0, 1) for _ in source.shape)).reshape(1)
+    exact = CellFormat(dataclasses.replace(config, float_format="shortest"), lambda: [value])
+    is_nonfinite = roles(value)[0] in ("nan", "inf")
+    return Span(exact.texts(value)[0], "bad" if is_nonfinite else "plain")
+
+
+def _list_traits(source: Source, grad_fn: str | None) -> list[str]:
+    traits = [trait for trait in (source.device, source.storage) if trait]
     if isinstance(source, Absent):
-        return [title, [Span(text.escaped(f"  (no values: {source.reason})"), "faint")]]
-    if seen.is_too_large:
-        return [title, [Span(f"  {not_read(source.nbytes)}", "faint")]]
-    if profile is None or axes is None or source.size == 1:
-        return [title]
-    if not source.size:
-        return [[*title, Span("  (empty)", "faint")]]
-    lines = [
-        _figures(profile, config),
-        *_faults(seen, axes, config),
-        [Span("; ".join(_notes(seen, axes)))],
-    ]
-    return [title, *([Span("  "), *line] for line in lines if line and line[0].text)]
+        pass
+    elif not source.size:
+        traits.append("(empty)")
+    elif source.nbytes >= _MIN_NOTED_BYTES and not source.storage:
+        traits.append(summaries.format_byte_size(source.nbytes))
+    if grad_fn:
+        traits.append(f"grad_fn={grad_fn}")
+    elif source.requires_grad:
+        traits.append("requires_grad")
+    return traits
 
 
-def label(name: str | None) -> Line:
-    return [] if name is None else [Span(text.escaped(name), "heading"), Span(": ")]
+def _list_remarks(
+    inspection: Inspection, axes: Axes | None, config: TensorPrintConfig
+) -> Iterator[tuple[Fields, str]]:
+    """Yield the fields of each line on the values, and the gap that goes between those fields."""
+    source, stats = inspection.source, inspection.unmasked_stats
+    if isinstance(source, Absent):
+        yield [[summaries.describe_absence(source)]], " "
+    elif inspection.is_too_large:
+        yield [[summaries.describe_unread(source.nbytes)]], " "
+    if stats is None or axes is None or not source.size:
+        return
+    axes = axes.skip_unit_axes()
+    is_uniform = _is_uniform(stats) and inspection.fill is None
+    if not is_uniform:
+        yield _list_statistics(stats, inspection.outliers is None, config), "  "
+    for fields in patterns.describe_faults(inspection, axes, config):
+        yield fields, " "
+    if (outliers := inspection.outliers) is not None:
+        yield patterns.describe_outliers(outliers, axes, config), " "
+        first, *others = summaries.distribution_fields(outliers.rest, config)
+        yield [[Span("rest: "), first], *([field] for field in others)], "  "
+    notes = patterns.describe_structure(inspection, axes, config)
+    if is_uniform:
+        notes.insert(
+            0, f"all {'zeros' if stats.zeros else format_first_value(source, config).text}"
+        )
+    yield [[Span(f"{note};")] for note in notes[:-1]] + [[Span(note)] for note in notes[-1:]], " "
 
 
-def not_read(size: int) -> str:
-    return (
-        f"lazy and large ({byte_size(size)}), so not read whole; tp.print_summary gives statistics"
-    )
+def _is_uniform(stats: TensorStats) -> bool:
+    """Return whether every element holds the same number."""
+    has_special_values = stats.nans or stats.infs or stats.masked
+    if stats.dtype == "bool" or stats.min is None or has_special_values:
+        return False
+    return stats.min == stats.max and not stats.std  # A complex min and max are magnitudes.
 
 
-def _figures(profile: TensorStats, config: TensorPrintConfig) -> Line:
-    counts = {"zeros": profile.zeros, "masked": profile.masked}
-    if profile.dtype == "bool":
-        true = profile.size - profile.zeros - profile.masked
-        fields = [
-            f"True {text.count(true, config.thousands_sep)} ({text.percent(true, profile.size)})"
-        ]
-        del counts["zeros"]
-    elif _is_uniform(profile) and profile.min is not None:
-        return []
+def _list_statistics(stats: TensorStats, with_histogram: bool, config: TensorPrintConfig) -> Fields:
+    def describe_count(kind: str, count: int, with_share: bool) -> Span:
+        share = f" ({text.percent(count, stats.size)})" if with_share else ""
+        return Span(f"{kind} {text.count(count, config.thousands_sep)}{share}")
+
+    if stats.dtype == "bool":
+        fields = [describe_count("True", stats.size - stats.zeros - stats.masked, True)]
     else:
-        fields = [f"{name} {value}" for name, value in statistic_texts(profile, config).items()]
-        fields += [sparkline(profile.histogram)] * (profile.min != profile.max)
-    fields += [f"{name} {text.count(n, config.thousands_sep)}" for name, n in counts.items() if n]
-    return [Span("  ".join(fields))]
-
-
-def _is_uniform(profile: TensorStats) -> bool:
-    is_whole = not (profile.nans or profile.infs or profile.masked)
-    return is_whole and profile.min == profile.max and not profile.std
-
-
-def _faults(seen: Inspection, axes: Axes, config: TensorPrintConfig) -> Iterator[Line]:
-    for kind, spots in seen.notes.spots.items():
-        if kind == "nonzero":
-            continue
-        is_meant = kind == "-inf" and seen.notes.is_mask
-        words = f"{kind} {text.count(spots.total, config.thousands_sep)}"
-        runs = [
-            low if low == high else slice_text(range(low, high + 1), length)
-            for low, high, length in zip(spots.low, spots.high, axes.shape, strict=True)
-        ]
-        is_spread = spots.box_size == seen.source.size
-        side = {(False, False, True): "above", (True, False, False): "below"}.get(spots.sides)  # type: ignore[arg-type]
-        if spots.total == seen.source.size:
-            where = ": every element"
-        elif spots.total == 1:
-            where = f", at {axes.spelled(runs)}"
-        elif is_meant and side:
-            where = f", all {side} the diagonal"
-        else:
-            where = ", throughout" if is_spread else f", all in {axes.spelled(runs)}"
-            where += f", first at {text.bracketed(spots.first)}" * (
-                spots.total < spots.box_size and not is_meant
-            )
-        yield [
-            Span(words, "plain" if is_meant else "bad"),
-            Span(where + ", like a mask" * is_meant),
-        ]
-
-
-def _notes(seen: Inspection, axes: Axes) -> Iterator[str]:
-    source, profile, shape = seen.source, seen.profile, axes.shape
-    assert profile is not None
-    if _is_uniform(profile) and profile.min is not None and profile.dtype != "bool":
-        first = source.read(tuple(slice(0, 1) for _ in shape)).reshape(1)
-        yield f"all {'zeros' if profile.zeros else exact_text(first)}"
-    if seen.notes.constant_axes and profile.nans + profile.infs < profile.size:
-        yield f"constant along {' and '.join(map(axes.label, seen.notes.constant_axes))}"
-    filled = BoundingBox() if seen.notes.is_mask else seen.notes.spots.get("nonzero", BoundingBox())
-    shapes = {
-        (False, True): "upper triangular",
-        (True, False): "lower triangular",
-        (False, False): "diagonal",
-    }
-    if form := shapes.get(filled.sides[::2]):  # type: ignore[arg-type]
-        yield "strictly " * (not filled.sides[1]) + form
-    for axis, high in enumerate(() if form and not filled.sides[1] else filled.high):
-        if ((count := shape[axis] - 1 - high) and len(shape) > 1) or count > 1:
-            noun = {
-                len(shape) - 1: "column" if len(shape) > 1 else "element",
-                len(shape) - 2: "row",
-            }.get(axis)
-            run = f"{high + 1}:{shape[axis]}" if count > 1 else high + 1
-            what = axes.label(axis) + " at" * (not axes.names[axis])
-            what = noun + "s" * (count > 1) if noun and not axes.names[axis] else what
-            yield f"trailing {'False' if profile.dtype == 'bool' else 'zeros'} in {what} {run}"
-    steps = zip(source.strides or (), nditer.row_major_strides(shape), shape, strict=False)
-    if any(step != dense and length > 1 for step, dense, length in steps):
-        yield f"not contiguous (strides {text.bracketed(source.strides or ())})"
-
-
-def exact_text(value: Array) -> str:
-    """Of one element, with all its digits."""
-    return CellFormat(TensorPrintConfig(float_format="shortest"), lambda: [value]).texts(value)[0]
+        # Beside an outlier, all the other values would fall in one bin.
+        shown = stats if with_histogram else dataclasses.replace(stats, histogram=())
+        fields = summaries.distribution_fields(shown, config)
+        if stats.min == stats.max == 0:
+            fields = []  # The count of zeros says it all.
+        if stats.zeros:
+            fields.append(describe_count("zeros", stats.zeros, stats.size >= _MIN_SIZE_FOR_SHARES))
+    if stats.masked:
+        fields.append(describe_count("masked", stats.masked, False))
+    return [[field] for field in fields]
