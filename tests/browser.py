@@ -45,6 +45,7 @@ def open_html(
         java_script_enabled=scripts,
         offline=True,
     )
+    page.set_default_timeout(15_000)
     requests, errors = [], []
     page.on("pageerror", lambda error: errors.append(error.stack))
     page.on("request", lambda request: requests.append(request.url))
@@ -71,11 +72,17 @@ def read_jupyterlab_styles(theme):
     return colors.read_text("utf-8") + rules
 
 
-def take_pixels(element, *, with_overlays=False):
-    """Return what the screen shows of an element, as integers of shape (row, column, 3)."""
-    style = None if with_overlays else ".tp-cursor, .tp-ring, .tp-readout { display: none }"
-    picture = Image.open(io.BytesIO(element.screenshot(style=style)))
-    return np.asarray(picture.convert("RGB")).astype(int)
+def take_pixels(element):
+    """Return what the screen shows of an element, without cursors, as an array (row, column, 3)."""
+    style = ".tp-cursor, .tp-ring, .tp-readout { display: none }"
+    element.scroll_into_view_if_needed()
+    # A screenshot of the element would round its box outwards, and take in a row of its frame.
+    box, density = element.bounding_box(), element.page.evaluate("devicePixelRatio")
+    left, top, width, height = (
+        int(box[key] * density + 0.5) for key in ("x", "y", "width", "height")
+    )
+    screen = Image.open(io.BytesIO(element.page.screenshot(style=style)))
+    return np.asarray(screen.convert("RGB"))[top : top + height, left : left + width].astype(int)
 
 
 def has_color(pixels, color):

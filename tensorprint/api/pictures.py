@@ -97,7 +97,7 @@ def _add_picture(leaf: Leaf, tensor_pair: TensorPair, max_bytes: int) -> Leaf:
         max_bytes,
         choose_plane(result.actual.shape),
         focus=None if result.worst is None else result.worst.index,
-        find_mismatches=_MismatchFinder(tensor_pair.judge, result.box),
+        find_mismatches=_MismatchFinder(tensor_pair.comparator, result.box),
     )
     return leaf._replace(picture=picture)
 

@@ -19,7 +19,7 @@ from tensorprint.reduce.results import DiffStats
 from tensorprint.reduce.rule import NONFINITE_MISMATCH, ElementRule
 from tensorprint.sources import devices
 from tensorprint.sources.base import Device, Source
-from tensorprint.summary.block_reduce import box_ends, counted
+from tensorprint.summary.block_reduce import count_in_cells, find_box_ends
 from tensorprint.summary.grid import Grid
 
 SAMPLE_SIZE = 4096
@@ -122,7 +122,9 @@ def locate(
     if stats.nonfinite_mismatches:
         is_mismatch = np.asarray(marks != 0)
         is_nonfinite = np.asarray(marks == NONFINITE_MISMATCH)
-        grid.add(nonfinite_counts, region, counted(np, is_nonfinite, region, grid.cell), shape)
+        grid.add(
+            nonfinite_counts, region, count_in_cells(np, is_nonfinite, region, grid.cell), shape
+        )
     else:
         is_mismatch = marks.view(bool)
     flat_mask = is_mismatch.reshape(-1)
@@ -131,7 +133,7 @@ def locate(
     if rate == 1 or stats.mismatches * _LISTING_COST * max(marks.ndim, 4) <= marks.size:
         offsets = flat_mask.nonzero()[0]
         positions = _to_positions(offsets, region, shape)
-        np.add.at(counts, grid.cells_of(positions), 1)
+        np.add.at(counts, grid.find_cells(positions), 1)
         box = np.array([(i.min(), i.max()) for i in nditer.unravel_all(positions, shape)], np.int64)
         first = positions[:LISTED]
         if rate < 1:
@@ -141,8 +143,8 @@ def locate(
         offsets = nditer.scattered(marks.size, int(marks.size * rate))
         offsets = offsets[flat_mask[offsets]]
         positions = _to_positions(offsets, region, shape)
-        grid.add(counts, region, counted(np, is_mismatch, region, grid.cell), shape)
-        box = _box_in_tensor(np.array(box_ends(np, is_mismatch)[0]), region)
+        grid.add(counts, region, count_in_cells(np, is_mismatch, region, grid.cell), shape)
+        box = _box_in_tensor(np.array(find_box_ends(np, is_mismatch)[0]), region)
         first = _to_positions(_first_offsets(flat_mask), region, shape)
 
     low, high = box.reshape(-1, 2).T
@@ -161,7 +163,7 @@ def locate_on_device(
 ) -> Locations:
     """Locate the mismatches of the `failing` blocks, in a second pass on their device.
 
-    The first pass has counted them, so each block sends only its share of the sample.
+    The first pass has count_in_cells them, so each block sends only its share of the sample.
     """
     xp, shape = device.xp, sources[0].shape
     rate = min(1.0, SAMPLE_SIZE / all_mismatches)
@@ -182,8 +184,12 @@ def locate_on_device(
         running = xp.cumulative_sum(
             xp.reshape(xp.astype(masks[0], xp.int32), (-1,)), dtype=xp.int32
         )
-        cell_counts = [counted(xp, mask, region, grid.cell) for mask in masks]
-        return [xp.searchsorted(running, wanted), xp.stack(box_ends(xp, masks[0])[0]), *cell_counts]
+        cell_counts = [count_in_cells(xp, mask, region, grid.cell) for mask in masks]
+        return [
+            xp.searchsorted(running, wanted),
+            xp.stack(find_box_ends(xp, masks[0])[0]),
+            *cell_counts,
+        ]
 
     results = devices.reduce_blocks(device, sources, [region for region, _ in failing], reduction)
     grids = np.zeros((2, *grid.shape), np.int64)

@@ -13,7 +13,7 @@ from tensorprint.dtypes import Array
 from tensorprint.sources.base import Absent
 from tensorprint.sources.resolve import as_source
 from tensorprint.sources.views import Reshaped, Transposed
-from tensorprint.summary.downsample import drawable
+from tensorprint.summary.downsample import to_real_float64
 
 NARROW_DTYPES = (torch.bfloat16, torch.float16)
 
@@ -101,7 +101,9 @@ def estimate_quantisation_error(tensor: Any) -> float:
         height, width = oriented.shape
         if width < _BLOCK_SIZE:
             continue
-        rows = drawable(oriented.read((slice(0, min(_BLOCKS_TRIED, height)), slice(0, width))))
+        rows = to_real_float64(
+            oriented.read((slice(0, min(_BLOCKS_TRIED, height)), slice(0, width)))
+        )
         # A scale serves either one block or a whole row.
         if error := _estimate_grid_error(rows[:, :_BLOCK_SIZE]) or _estimate_grid_error(rows):
             return error

@@ -9,7 +9,7 @@ from tensorprint.nditer import Region, Shape
 from tensorprint.sources.devices import first_true
 
 
-def folded(xp: Any, operation: Any, values: Any, region: Region, cell: Shape) -> Any:
+def reduce_cells(xp: Any, operation: Any, values: Any, region: Region, cell: Shape) -> Any:
     """Reduce the values of a region with `operation`, to one result for each cell that it touches."""
     for axis, (part, step) in enumerate(zip(region, cell, strict=True)):
         if step > 1:
@@ -17,7 +17,7 @@ def folded(xp: Any, operation: Any, values: Any, region: Region, cell: Shape) ->
     return values
 
 
-def counted(xp: Any, flags: Any, region: Region, cell: Shape) -> Any:
+def count_in_cells(xp: Any, flags: Any, region: Region, cell: Shape) -> Any:
     """Count the true flags of a region in each cell that it touches."""
 
     def add_up(runs: Any, axis: int) -> Any:
@@ -25,10 +25,10 @@ def counted(xp: Any, flags: Any, region: Region, cell: Shape) -> Any:
         fits_int16 = runs.dtype == xp.int8 and runs.shape[axis] < 2**15
         return xp.sum(runs, axis=axis, dtype=xp.int16 if fits_int16 else xp.int32)
 
-    return folded(xp, add_up, flags.view(xp.int8), region, cell)
+    return reduce_cells(xp, add_up, flags.view(xp.int8), region, cell)
 
 
-def cells_under(region: Region, cell: Shape) -> Region:
+def find_cells_under(region: Region, cell: Shape) -> Region:
     """Return the slices of the grid of cells that a region of the tensor touches."""
     return tuple(
         slice(part.start // step, -(-part.stop // step))
@@ -36,7 +36,7 @@ def cells_under(region: Region, cell: Shape) -> Region:
     )
 
 
-def box_ends(xp: Any, flags: Any) -> tuple[list[Any], Any]:
+def find_box_ends(xp: Any, flags: Any) -> tuple[list[Any], Any]:
     """Return the bounding box of the true flags, and the flags projected onto the last two axes.
 
     The box is a flat list: the first and the last flagged index of axis 0, then of axis 1, and so on.

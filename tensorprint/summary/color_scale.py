@@ -35,11 +35,11 @@ class ColorScale(NamedTuple):
 
 def _drop_far_values(ordered: Array) -> Array:
     """Return sorted values without those that lie beyond a huge gap, on the side away from zero."""
-    magnitudes = np.sort(np.abs(ordered))
+    magnitudes: Array = np.sort(np.abs(ordered))
     with np.errstate(all="ignore"):
         is_gap = (magnitudes[1:] / _OFF_SCALE_GAP > magnitudes[:-1]) & (magnitudes[:-1] > 0)
     for last in np.flatnonzero(is_gap)[::-1]:
-        inner = ordered[np.abs(ordered) <= magnitudes[last]]
+        inner: Array = ordered[np.abs(ordered) <= magnitudes[last]]
         # What stays must need a scale, and be more than the odd tiny value. A row of a mask
         # for padding can hide nearly all of its scores, so a small share is enough.
         if inner[0] < inner[-1] and inner.size * _OFF_SCALE_GAP >= ordered.size:

@@ -14,9 +14,9 @@ from tensorprint import dtypes, nditer
 from tensorprint.dtypes import Array
 from tensorprint.nditer import Region, Shape
 from tensorprint.sources import devices, map_reduce
-from tensorprint.sources.base import Source, split_mask
+from tensorprint.sources.base import Device, Source, split_mask
 from tensorprint.summary import extremes
-from tensorprint.summary.block_reduce import cells_under, folded
+from tensorprint.summary.block_reduce import find_cells_under, reduce_cells
 from tensorprint.summary.extremes import RowGroups, Tiling
 from tensorprint.summary.picture import Elements
 
@@ -131,9 +131,7 @@ def _to_elements(
     return Elements(values, masks, mismatches, None)
 
 
-def _downsample_on_device(
-    device: devices.Device, source: Source, job: _DownsampleJob
-) -> list[Elements]:
+def _downsample_on_device(device: Device, source: Source, job: _DownsampleJob) -> list[Elements]:
     """Choose the candidates on the device, so that only their offsets and values cross to the host."""
     xp = device.xp
 
@@ -196,11 +194,11 @@ def _sum_blocks(block: Shape, xp: Any, region: Region, arrays: Sequence[Any]) ->
     values = arrays[0]
     if not xp.isdtype(values.dtype, "real floating"):
         values = xp.astype(values, xp.float32)
-    return [folded(xp, xp.sum, values, region, block)]
+    return [reduce_cells(xp, xp.sum, values, region, block)]
 
 
 def _place_sums(block: Shape, region: Region, sums: Sequence[Array]) -> _PartialSums:
-    ranges = tuple((part.start, part.stop) for part in cells_under(region, block))
+    ranges = tuple((part.start, part.stop) for part in find_cells_under(region, block))
     return {ranges: sums[0].astype(np.float64)}
 
 
@@ -212,7 +210,7 @@ def _merge_sums(parts: Sequence[_PartialSums]) -> _PartialSums:
     return merged
 
 
-def drawable(values: Array) -> Array:
+def to_real_float64(values: Array) -> Array:
     """Return the values as float64, and complex ones as their magnitudes."""
     wide = dtypes.widen(values)
     with np.errstate(all="ignore"):

@@ -19,7 +19,7 @@ from tensorprint.sources import map_reduce
 from tensorprint.sources.base import Source
 from tensorprint.sources.devices import first_true
 from tensorprint.sources.views import slice_source
-from tensorprint.summary.block_reduce import box_ends
+from tensorprint.summary.block_reduce import find_box_ends
 from tensorprint.summary.tensor_stats import TensorStats
 
 # Takes an array namespace and a block of values, and returns a mask. Dask must be able to pickle it.
@@ -148,7 +148,7 @@ def _measure_block(
         if xp is np and not row[0]:
             rows.append(np.zeros(1, int))
             continue
-        ends, matrix = box_ends(xp, selected)
+        ends, matrix = find_box_ends(xp, selected)
         row += ends
         if is_square:
             row_indices, columns = (

@@ -17,7 +17,7 @@ from tensorprint.comparison.by_value.name_parts import parse_name, split_layer
 from tensorprint.dtypes import Array
 from tensorprint.nditer import Shape
 from tensorprint.sources.base import Absent, Source
-from tensorprint.summary.downsample import drawable
+from tensorprint.summary.downsample import to_real_float64
 
 _SAMPLE_SIZE = 32  # This is one block of most quantised formats.
 # Samples match below this relative distance. 4-bit rounding gives half of it, and chance gives 1.4.
@@ -35,7 +35,7 @@ NAME_LEVELS = 8  # the number of levels of likeness in `Lookalikes._name_key`
 def read_sample(source: Source) -> Array:
     """Return a tensor's first values as floats, padded with zeros, and with 0 for NaN and inf."""
     regions = list(nditer.boxes(source.shape, range(min(source.size, _SAMPLE_SIZE))))
-    pieces = [drawable(np.asarray(piece)).ravel() for piece in source.read_many(regions)]
+    pieces = [to_real_float64(np.asarray(piece)).ravel() for piece in source.read_many(regions)]
     values = np.concatenate(pieces)
     padded = np.pad(values, (0, _SAMPLE_SIZE - values.size))
     return np.asarray(np.nan_to_num(padded, posinf=0, neginf=0))

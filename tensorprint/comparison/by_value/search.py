@@ -24,7 +24,7 @@ from tensorprint.dtypes import Array
 from tensorprint.nditer import Shape
 from tensorprint.sources.base import Source
 from tensorprint.sources.views import Transposed
-from tensorprint.summary.downsample import drawable
+from tensorprint.summary.downsample import to_real_float64
 
 _MAX_PERMUTED_RANK = 4  # Each of the 24 orders costs a read from the file.
 # A permutation of rows is detected from the tensor's top left corner.
@@ -265,7 +265,7 @@ def _read_rows(source: Source, limit: int) -> Array:
     """Return the first few columns of up to `limit` rows, as a matrix of floats."""
     count = min(source.shape[0], limit)
     region = (slice(0, count), *(slice(0, min(length, _CORNER)) for length in source.shape[1:]))
-    return drawable(np.asarray(source.read(region))).reshape(count, -1)
+    return to_real_float64(np.asarray(source.read(region))).reshape(count, -1)
 
 
 def _are_near(left: Array, right: Array) -> bool:

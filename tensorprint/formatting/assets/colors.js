@@ -23,12 +23,13 @@ export const COLORS = {
   masked: [150, 150, 150],
   below: [44, 40, 84],
   above: [84, 28, 0],
-  mixed: [232, 178, 136],
   smallMismatch: [240, 90, 80],
   largeMismatch: [130, 0, 24],
 };
 // The least strength of a colour, so that no value but zero looks like zero.
 const FAINTEST = 0.08;
+// A cell of a mask that has both values stays this far from the colour of either.
+const MIXED_MARGIN = 0.25;
 // A scale starts at zero if its values come within this share of their size of it.
 const NEAR_ZERO = 0.1;
 
@@ -40,7 +41,7 @@ const NEAR_ZERO = 0.1;
 export function shadeCell(extremes) {
   const { layer, min, max, special } = extremes;
   if (layer.type === "bool" && special === NO_ELEMENT && min !== max) {
-    return { color: COLORS.mixed, mark: "mixed" };
+    return { color: colorMixed(extremes.nonzeroCount / extremes.count), mark: "mixed" };
   }
   return shadeElement(layer, extremes.drawn);
 }
@@ -105,6 +106,14 @@ export function colorValue(value, { low, high }) {
     : normalize(Math.abs(value), smallest, largest);
   const hue = value < 0 ? COLORS.negative : COLORS.positive;
   return blend(COLORS.zero, hue, FAINTEST + (1 - FAINTEST) * strength);
+}
+
+/**
+ * Return the colour of a mask's cell that has both values, given the share that is True.
+ * @param {number} share
+ */
+export function colorMixed(share) {
+  return blend(COLORS.zero, COLORS.positive, MIXED_MARGIN + (1 - 2 * MIXED_MARGIN) * share);
 }
 
 /**

@@ -31,7 +31,7 @@ class Explorer {
     this.faults = listFaults(picture);
     this.view = new View(picture, picture.data.image?.isDefault ?? false, picture.data.start);
     this.controls = append(root, "div", "tp-row");
-    this.help = append(root, "div", "tp-note", KEYBOARD_HELP);
+    this.help = append(root, "div", "tp-help", KEYBOARD_HELP);
     this.help.hidden = true;
     this.gallery = append(root, "div", "tp-gallery");
     this.legend = append(root, "div", "tp-row tp-legend");

@@ -171,7 +171,7 @@ export class Figure {
     );
     const { names } = picture.data;
     if (names.includes(null)) return `[${entries.join(", ")}]`;
-    return entries.flatMap((entry, axis) => (entry === ":" ? [] : [`${names[axis]} ${entry}`])).join(", ");
+    return entries.flatMap((entry, axis) => (entry === ":" ? [] : [`${names[axis]}\u00a0${entry}`])).join(", ");
   }
 
   /**

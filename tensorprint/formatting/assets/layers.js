@@ -93,7 +93,7 @@ function makeErrorLayer(actual, expected, mismatches) {
   function format(offset) {
     const verdict = mismatches[offset] ? "mismatch" : "ok";
     const error = computeError(offset);
-    return error > 0 && error < Infinity ? `${formatRounded(error, 6)} ${verdict}` : verdict;
+    return error > 0 && error < Infinity ? `error ${formatRounded(error, 6)}, ${verdict}` : verdict;
   }
 
   const keys = new Float64Array(actual.keys.length).fill(PASSES);

@@ -2,7 +2,7 @@
 /** @import { Figure } from "./figure.js" */
 /** @import { Layer } from "./layers.js" */
 /** @import { View } from "./view.js" */
-import { colorMismatch, COLORS, colorValue } from "./colors.js";
+import { colorMismatch, colorMixed, COLORS, colorValue } from "./colors.js";
 import { append } from "./dom.js";
 import { showsMismatches } from "./layers.js";
 import { isPlot } from "./layout.js";
@@ -22,12 +22,12 @@ export function writeLegend(legend, view, figures) {
   if (values.type === "bool") {
     appendSwatch(legend, COLORS.zero, "False");
     appendSwatch(legend, COLORS.positive, "True");
+    if (figures.some((figure) => figure.marks.has("mixed"))) appendSwatch(legend, colorMixed(0.5), "both");
   } else if (values.type === "numbers" && !view.image && !isPlot(view, values)) {
     const title = view.picture.data.sides.some((side) => side.imag) ? "magnitude" : "";
     appendGradient(legend, title, values, colorValue);
   }
   const labels = {
-    mixed: "both",
     below: `off the scale, down to ${formatRounded(values.scale.min)}`,
     above: `off the scale, up to ${formatRounded(values.scale.max)}`,
     nan: "nan",
@@ -73,7 +73,7 @@ export function describeReduction(view, figure) {
  * @param {Layer} layer
  */
 function describeDrawnElement(view, layer) {
-  if (layer.type === "bool") return "the values";
+  if (layer.type === "bool") return "the mix";
   if (layer.type === "counts") return "the worst block";
   return isPlot(view, layer) ? "the range" : "the most unusual";
 }

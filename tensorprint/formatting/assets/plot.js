@@ -42,20 +42,25 @@ export function paintPlot(context, columns, cells) {
   context.beginPath();
   cells.forEach(({ min, max }, cell) => {
     if (min === NO_ELEMENT) return;
-    const [left, right] = [columns.pixelOf(cell), columns.pixelOf(cell + 1)];
-    const [top, bottom] = [heightOf(keys[max]), heightOf(keys[min])];
-    const centre = (left + right) / 2;
-    if (min !== max || columns.cellSize < MIN_DOT_SPACING) {
-      context.fillRect(left, top, right - left, bottom - top + thickness);
-    } else {
-      context.fillRect(Math.floor(centre) - thickness, top - thickness, 3 * thickness, 3 * thickness);
-    }
+    const centre = (columns.pixelOf(cell) + columns.pixelOf(cell + 1)) / 2;
     // The line visits the two extremes in the order in which the vector has them.
-    const [entry, exit] = max < min ? [top, bottom] : [bottom, top];
+    const [entry, exit] = [Math.min(min, max), Math.max(min, max)].map((offset) => heightOf(keys[offset]));
     if (cells[cell - 1]?.special === NO_ELEMENT) context.lineTo(centre, entry + thickness / 2);
     context.moveTo(centre, exit + thickness / 2);
   });
   context.stroke();
+
+  cells.forEach(({ min, max }, cell) => {
+    if (min === NO_ELEMENT) return;
+    const [left, right] = [columns.pixelOf(cell), columns.pixelOf(cell + 1)];
+    const [top, bottom] = [heightOf(keys[max]), heightOf(keys[min])];
+    if (min === max && columns.cellSize >= MIN_DOT_SPACING) {
+      const dotLeft = Math.floor((left + right) / 2) - thickness;
+      context.fillRect(dotLeft, top - thickness, 3 * thickness, 3 * thickness);
+    } else {
+      context.fillRect(left, top, right - left, bottom - top + thickness);
+    }
+  });
   return cells.map((extremes, cell) => paintPlotMark(context, columns, extremes, cell));
 }
 

@@ -18,8 +18,9 @@ const WHEEL_PER_ZOOM = 50;
 export function findCellUnder(figure, event) {
   const { rows, columns } = figure;
   const box = figure.canvas.getBoundingClientRect();
-  const row = rows.cellAt((event.clientY - box.top) / box.height);
-  const column = columns.cellAt((event.clientX - box.left) / box.width);
+  // The browser paints the canvas at the nearest whole pixel of the screen.
+  const row = rows.cellAt(event.clientY * devicePixelRatio - Math.round(box.top * devicePixelRatio));
+  const column = columns.cellAt(event.clientX * devicePixelRatio - Math.round(box.left * devicePixelRatio));
   const [rowReach, columnReach] = [rows, columns].map(({ cellSize }) => SNAP_DISTANCE / cellSize);
 
   /** @param {Cell} cell */

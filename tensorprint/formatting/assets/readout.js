@@ -12,7 +12,9 @@ import { NO_ELEMENT } from "./reduce.js";
 export function describeElement(picture, offset) {
   const index = picture.indexAt(offset);
   const place = picture.data.counts ? picture.formatBlock(picture.blockOf(index)) : picture.formatIndex(index);
-  const values = picture.layers.map((layer) => `${layer.title} ${layer.format(offset)}`.trim());
+  const values = picture.layers.map((layer) =>
+    layer.type === "errors" ? layer.format(offset) : `${layer.title} ${layer.format(offset)}`.trim(),
+  );
   return [place, ...values].join("  ");
 }
 

@@ -14,6 +14,8 @@ export class Extremes {
     this.min = NO_ELEMENT;
     this.max = NO_ELEMENT;
     this.special = NO_ELEMENT; // A NaN, or else an infinity, or else a masked element.
+    this.count = 0; // of the finite elements
+    this.nonzeroCount = 0;
   }
 
   /** @param {number} offset */
@@ -21,7 +23,11 @@ export class Extremes {
     const { keys, kinds } = this.layer;
     if (kinds[offset] !== FINITE) {
       if (this.special === NO_ELEMENT || kinds[offset] > kinds[this.special]) this.special = offset;
-    } else if (this.min === NO_ELEMENT) {
+      return;
+    }
+    this.count++;
+    if (keys[offset]) this.nonzeroCount++;
+    if (this.min === NO_ELEMENT) {
       this.min = this.max = offset;
     } else if (keys[offset] < keys[this.min]) {
       this.min = offset;

@@ -35,11 +35,11 @@ export class Ruler {
   }
 
   /**
-   * Return the cell that is drawn at a fraction of the way along this side.
-   * @param {number} fraction
+   * Return the cell that is drawn at a distance, in the screen's pixels, along this side.
+   * @param {number} distance
    */
-  cellAt(fraction) {
-    const pixel = clamp(Math.floor(fraction * this.pixels), 0, this.pixels - 1);
+  cellAt(distance) {
+    const pixel = clamp(Math.floor(distance), 0, this.pixels - 1);
     return Math.ceil(((pixel + 1) * this.cells) / this.pixels) - 1;
   }
 

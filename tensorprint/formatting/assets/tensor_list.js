@@ -5,6 +5,7 @@ import { append, findAll } from "./dom.js";
 import { startExplorers } from "./explorer.js";
 import { formatCount } from "./numbers.js";
 
+const ROWS_IN_SIGHT = 20;
 // It puts "layer.2" before "layer.10".
 const NATURAL_ORDER = new Intl.Collator("en", { numeric: true });
 
@@ -52,13 +53,15 @@ function addFilter(root, entries) {
   const [controls] = findAll(root, ".tp-row");
   const box = append(append(controls, "label", "", "filter"), "input");
   box.type = "search";
-  box.placeholder = "words, or layers.*.bias";
+  box.placeholder = "layers.*.bias";
   box.onkeydown = (event) => event.stopPropagation();
   const switchLabel = append(controls, "label");
   const onlyFlagged = append(switchLabel, "input");
   onlyFlagged.type = "checkbox";
   append(switchLabel, "span", "", root.dataset.flagLabel);
   switchLabel.hidden = !entries.some((entry) => entry.dataset.flagged !== undefined);
+  // In a long table, the row that starts open could otherwise lie far out of sight.
+  onlyFlagged.checked = entries.findIndex((entry) => entry.dataset.open !== undefined) >= ROWS_IN_SIGHT;
   const count = append(controls, "span", "tp-faint tp-row-count");
 
   const texts = entries.map((entry) => [...entry.rows[0].cells].map((cell) => cell.textContent).join("\n"));

@@ -77,10 +77,10 @@ def describe_tiles(result: TensorResult, axes: Axes, tile: Sequence[int]) -> str
 def _draw_cells(result: TensorResult, grid: Grid) -> list[str]:
     """Return a string for each row of the grid, with one symbol for each cell."""
     assert result.grid is not None and result.counts is not None
-    counts, sizes = grid.coarsened(result.counts, result.grid), grid.cell_sizes()
+    counts, sizes = grid.coarsen(result.counts, result.grid), grid.count_cell_elements()
     levels = (counts > 0).astype(np.intp) + (2 * counts >= sizes) + (counts == sizes)
     if result.nonfinite_counts is not None:
-        levels[grid.coarsened(result.nonfinite_counts, result.grid) > 0] = 4
+        levels[grid.coarsen(result.nonfinite_counts, result.grid) > 0] = 4
     return ["".join([".:+#!"[level] for level in row]) for row in levels.tolist()]
 
 

@@ -89,6 +89,8 @@ def _name_causes(leaf: Leaf) -> str:
         names += [cause.kind for cause in leaf.diagnosis.causes]
     elif not result.values_pass:
         names.append("not diagnosed")
+    if not names and not result.values_pass:
+        return "none found"
     return ", ".join(names)
 
 

@@ -22,7 +22,7 @@ from tensorprint.reports.page.encoding import encode_array, encode_counts, encod
 from tensorprint.reports.show.pictures import describe_image
 from tensorprint.sources.base import Source
 from tensorprint.summary.color_scale import ColorScale
-from tensorprint.summary.downsample import drawable
+from tensorprint.summary.downsample import to_real_float64
 from tensorprint.summary.fit_picture import can_draw, choose_plane, fit_picture
 from tensorprint.summary.images import ImageLayout, find_image_layout
 from tensorprint.summary.picture import Picture
@@ -142,7 +142,7 @@ def _fit_scale(picture: Picture) -> ColorScale:
         side if mask is None else side[~mask]
         for side, mask in zip(sides, picture.elements.masks, strict=True)
     ]
-    return ColorScale.fit(np.concatenate([drawable(side) for side in visible]))
+    return ColorScale.fit(np.concatenate([to_real_float64(side) for side in visible]))
 
 
 def _describe_image_layout(image: ImageLayout, axes: Axes) -> dict[str, Any]:

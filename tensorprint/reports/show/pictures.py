@@ -14,7 +14,7 @@ from tensorprint.nditer import Index, Shape
 from tensorprint.sources.base import Source
 from tensorprint.sources.views import slice_source
 from tensorprint.summary.color_scale import ColorScale
-from tensorprint.summary.downsample import compute_block_means, downsample, drawable
+from tensorprint.summary.downsample import compute_block_means, downsample, to_real_float64
 from tensorprint.summary.extremes import find_blocks
 
 _MAX_SPELLED_MASK = 16  # So few elements read better as words.
@@ -128,7 +128,7 @@ def _reduce_to_pixels(source: Source, block: Shape) -> tuple[Array, ColorScale]:
     """
     elements = downsample([source], block)
     assert elements.positions is not None
-    values = drawable(elements.values[0])
+    values = to_real_float64(elements.values[0])
     scale = ColorScale.fit(values)
     labels = find_blocks(elements.positions, source.shape, block)
     # NaN sorts last, and an infinity before it.

@@ -50,7 +50,7 @@ def test_a_conjugate_has_an_error(render):
     z = np.full((8, 8), 3 + 4j)
     page = render(tp.compare(z.conj(), z))
     assert find_marks(page, (8, 8)).all()
-    assert type_index(page, "2, 3") == "[2, 3]  actual 3-4j  expected 3+4j  error 8 mismatch"
+    assert type_index(page, "2, 3") == "[2, 3]  actual 3-4j  expected 3+4j  error 8, mismatch"
 
 
 def test_values_that_differ_never_read_the_same(render):
@@ -58,7 +58,7 @@ def test_values_that_differ_never_read_the_same(render):
     page = render(tp.compare(tenths.astype(np.float32), tenths, atol=0, check_dtype=False))
     assert "actual 0.10000000149011612  expected 0.1 " in read_selection(page)
     huge = np.full(4, 2**62)
-    assert read_selection(render(tp.compare(huge + 1, huge))).endswith("error 1 mismatch")
+    assert read_selection(render(tp.compare(huge + 1, huge))).endswith("error 1, mismatch")
 
 
 def catch_comparison(actual, expected):
@@ -90,7 +90,7 @@ def test_both_sides_and_the_error_are_under_one_pointer(render):
     expected = np.arange(20, dtype=np.float32).reshape(4, 5)
     page = render(tp.compare(expected * 1.5, expected))
     readout = point_at(page, page.locator("canvas").last, (2, 3), (4, 5))
-    assert readout == ["[2, 3]  actual 19.5  expected 13  error 6.5 mismatch"]
+    assert readout == ["[2, 3]  actual 19.5  expected 13  error 6.5, mismatch"]
     assert page.locator(".tp-pointed:visible").count() == 3
 
 

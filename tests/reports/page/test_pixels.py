@@ -1,19 +1,20 @@
 """What a tensor's picture shows, and what the pointer reads from it."""
 
 import ast
+import base64
+import io
 
 import ml_dtypes
 import numpy as np
 import pytest
 from browser import HOSTILE_NAME, has_color, point_at, press_button, take_pixels, type_index
+from PIL import Image
 from support import NARROW_FLOATS, as_floats, every_code
 
 import tensorprint as tp
 from tensorprint.formatting import colors
 
 pytestmark = pytest.mark.framework
-
-MIXED = (232, 178, 136)
 
 
 def find_line(page):
@@ -48,7 +49,7 @@ def test_the_false_rows_of_a_large_mask_are_all_drawn(render, rng):
     groups = mask[:, 0].reshape(len(column), -1)
     assert (has_color(column, colors.POSITIVE) == groups.all(axis=1)).all()
     assert (has_color(column, colors.ZERO) == ~groups.any(axis=1)).all()
-    assert has_color(column, MIXED).any()
+    assert np.corrcoef(column[:, 2], groups.mean(axis=1))[0, 1] < -0.95
     assert page.inner_text(".tp-legend").split() == ["False", "True", "both"]
 
 
@@ -72,11 +73,9 @@ def test_one_nan_and_each_infinity_stay_visible(render, rng, side, theme):
 @pytest.mark.parametrize("density", [1, 1.25, 2])
 def test_the_browser_does_no_scaling(render, rng, density):
     canvas = render(tp.view(rng.random((1000, 900)) < 0.1), density=density).locator("canvas")
-    pixels = take_pixels(canvas)[3:-3, 3:-3]
-    assert set(map(tuple, pixels.reshape(-1, 3).tolist())) <= {colors.ZERO, colors.POSITIVE, MIXED}
-    assert canvas.bounding_box()["width"] * density == pytest.approx(
-        canvas.evaluate("canvas => canvas.width"), abs=0.1
-    )
+    encoded = canvas.evaluate("canvas => canvas.toDataURL()").partition(",")[2]
+    painted = Image.open(io.BytesIO(base64.b64decode(encoded))).convert("RGB")
+    assert np.array_equal(take_pixels(canvas), np.asarray(painted))
 
 
 @pytest.mark.parametrize("shape", [(300, 300), (600, 600), (3, 1500, 333)])
@@ -97,7 +96,7 @@ def test_an_integer_that_float32_lacks_and_a_masked_element_are_read_as_they_are
     values[100:140, 100:140] = np.ma.masked
     page = render(tp.view(values))
     canvas = page.locator("canvas")
-    assert point_at(page, canvas, (300, 301), values.shape)[0].startswith("[300, 301]  16777219")
+    assert point_at(page, canvas, (301, 300), values.shape)[0].startswith("[300, 301]  16777219")
     assert point_at(page, canvas, (120, 120), values.shape)[0].endswith("]  masked")
 
 
