@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import os
 import shutil
 import sys
 from collections.abc import Iterable, Mapping
@@ -98,7 +97,7 @@ def fit_to_terminal(config: TensorPrintConfig) -> TensorPrintConfig:
         is_terminal = sys.stdout.isatty()
     except (AttributeError, ValueError):  # Standard output may be None, replaced or closed.
         is_terminal = False
-    if not is_terminal and "COLUMNS" not in os.environ:
+    if not is_terminal:
         return config
     return dataclasses.replace(config, line_width=min(shutil.get_terminal_size().columns, WIDTH))
 

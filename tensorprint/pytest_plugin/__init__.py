@@ -6,7 +6,6 @@ This loads in every pytest run of its environment, so it imports nothing heavy b
 from __future__ import annotations
 
 import contextlib
-import os
 import sys
 from collections.abc import Generator
 from typing import Any
@@ -92,7 +91,7 @@ def _choose_print_options(config: pytest.Config, margin: int) -> dict[str, Any]:
     if config.getoption("verbose", 0) >= _LONG_REPORT_VERBOSITY:
         options["long_report"] = True
     reporter = config.pluginmanager.get_plugin("terminalreporter")
-    if reporter is not None and (reporter.isatty or "COLUMNS" in os.environ):
+    if reporter is not None and reporter.isatty:
         width = config.get_terminal_writer().fullwidth - margin
         if width < WIDTH:
             options["line_width"] = width

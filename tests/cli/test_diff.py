@@ -229,7 +229,8 @@ def test_a_listing_tells_of_differing_dtypes(diff):
 
 
 def test_it_fits_a_narrow_terminal(diff, cli, monkeypatch):
-    monkeypatch.setattr("tensorprint.cli.output.terminal_width", lambda: 72)
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    monkeypatch.setenv("NO_COLOR", "1")
     monkeypatch.setenv("COLUMNS", "72")
     np.savez("model", **{"encoder.layer.0.weight": X})
     for out in (diff(-X, X, "--long-report")[1], cli("ls", "model.npz", "--stats")[1]):

@@ -1,5 +1,9 @@
+import contextlib
+import os
+import pty
 import re
 import shlex
+import subprocess
 import sys
 
 import pytest
@@ -25,22 +29,39 @@ def sections(result):
     }
 
 
-def test_reports_fit_the_terminal_and_are_long_with_vv(run, monkeypatch):
-    body = """
+FAILING_BOTH_WAYS = """
 import tensorprint as tp
 x = np.sin(np.arange(600.0)).reshape(20, 30)
 def test_theirs(): np.testing.assert_allclose(-x, x)
 def test_ours(): tp.assert_close(-x, x, msg="layer 3")
 """
-    monkeypatch.setenv("COLUMNS", "60")
-    result = run(body, "--tb=short", "-rN")
-    result.assert_outcomes(failed=2)
-    theirs = sections(result)["test_theirs"].partition("\n___")[0]
-    ours = result.stdout.str().partition("MismatchError: layer 3\n")[2].partition("\n===")[0]
+
+
+def test_reports_fit_a_narrow_terminal(pytester):
+    pytester.makepyfile(test_theirs=HEADER + FAILING_BOTH_WAYS)
+    reader, terminal = pty.openpty()
+    flags = ["-p", "no:hypothesispytest", "--tb=short", "-rN", "--color=no"]
+    environment = {**os.environ, "COLUMNS": "60"}
+    with subprocess.Popen(
+        [sys.executable, "-m", "pytest", *flags], stdout=terminal, env=environment
+    ):
+        os.close(terminal)
+        log = b""
+        with contextlib.suppress(OSError):  # Linux raises it once the other end is closed.
+            while chunk := os.read(reader, 2**16):
+                log += chunk
+    os.close(reader)
+    text = log.decode().replace("\r", "")
+    theirs = text.partition("- tensorprint -")[2].partition("\n___")[0]
+    ours = text.partition("MismatchError: layer 3\n")[2].partition("\n===")[0]
     for report in (theirs, ours):
         assert "Worst at" in report and "mean" not in report
         assert max(map(len, report.splitlines())) <= 60
-    assert run(body, "-vv", "-rN").stdout.str().count("The first 3 of 599 mismatches") == 2
+
+
+def test_vv_gives_the_long_reports(run):
+    log = run(FAILING_BOTH_WAYS, "-vv", "-rN").stdout.str()
+    assert log.count("The first 3 of 599 mismatches") == 2
 
 
 def test_each_kind_of_call_gets_a_report_with_its_own_tolerances(run):
