@@ -1,4 +1,4 @@
-"""ONNX: ONNX Runtime against onnx's reference evaluator."""
+"""An ONNX model, which runs on ONNX Runtime and on onnx's reference evaluator."""
 
 from __future__ import annotations
 
@@ -13,16 +13,20 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensorprint import dtypes
-from tensorprint.dtypes import Array
+from tensorprint.dtypes import Array, DType
 from tensorprint.errors import BadFileError, BadTypeError, BadValueError
 from tensorprint.harness.model import Input
+from tensorprint.reports.harness.runs import describe_node
 from tensorprint.sources.bits import Bits
 from tensorprint.sources.readers.files import library, reading
 
-_NARROW_TYPES = ("bfloat16", "float8", "float4", "int4", "int2")
+# Parts of ONNX Runtime's names for the types that NumPy lacks.
+_NARROW_TYPE_NAMES = ("bfloat16", "float8", "float4", "int4", "int2")
+_LOG_ONLY_FATAL_ERRORS = 4
 
 
 def load(path: Path) -> OnnxModel:
+    """Read a model from an .onnx file."""
     onnx = library("onnx", "onnx", f"running {path}")
     with reading(path, "read as an ONNX model"):
         proto = onnx.load(path, format="protobuf")
@@ -32,165 +36,190 @@ def load(path: Path) -> OnnxModel:
 
 
 class Node(NamedTuple):
+    """One operation of an ONNX graph."""
+
     name: str
     op_type: str
     inputs: list[str]
     outputs: list[str]
-    weights: int  # elements of its initializers: of the matrices, if it has any
-    quantization_error: float  # the relative error of their quantisation
+    weights: int  # the number of elements in its initializers; if it has matrices, only in those
+    quantization_error: float  # the relative error of its weights, or 0 if they are not quantised
 
 
 class OnnxModel:
-    backend, interpreter = "ONNX Runtime", "onnx's reference evaluator"
+    """The `Model` for an `onnx.ModelProto`."""
+
+    backend = "ONNX Runtime"
+    interpreter = "onnx's reference evaluator"
 
     def __init__(self, proto: Any) -> None:
         self._onnx = library("onnx", "onnx", "running an ONNX model")
         self._runtime = library("onnxruntime", "onnx", "running an ONNX model")
-        self._proto, graph = proto, proto.graph
-        defaults = {tensor.name for tensor in graph.initializer}
-        self.inputs = [self._input(value, value.name in defaults) for value in graph.input]
+        self._proto = proto
+        graph = proto.graph
+        with_defaults = {tensor.name for tensor in graph.initializer}
+        self.inputs = [
+            self._read_input(value, value.name in with_defaults) for value in graph.input
+        ]
         self.signature: object = [
-            self._onnx.helper.printable_value_info(v) for v in (*graph.input, *graph.output)
+            self._onnx.helper.printable_value_info(value) for value in (*graph.input, *graph.output)
         ]
-        self._outputs = [value.name for value in graph.output]
-        self.output_names = tuple(self._outputs)
+        self.output_names = tuple(value.name for value in graph.output)
+        # The tensors that a run returns. `with_every_layer` adds the intermediate ones.
+        self._fetched_names = list(self.output_names)
 
-    def _input(self, value: Any, is_optional: bool) -> Input:
-        tensor = value.type.tensor_type
-        if not value.type.HasField("tensor_type") or not tensor.elem_type:
-            raise BadValueError(
-                f"input {value.name!r} is not a tensor, and only tensors can be fed"
-            )
-        shape = [
-            dim.dim_value
-            if dim.HasField("dim_value") and dim.dim_value >= 0
-            else dim.dim_param or f"{value.name}.{axis}"
-            for axis, dim in enumerate(tensor.shape.dim)
-        ]
-        dtype = np.dtype(self._onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type))
-        return Input(
-            value.name, dtype, tuple(shape) if tensor.HasField("shape") else None, is_optional
-        )
-
-    def edited(self, edit: Callable[[Any], Any]) -> OnnxModel:
-        draft = copy.deepcopy(self._proto)
-        result = edit(draft)
-        if not isinstance(result, type(draft) | None):
+    def apply_preprocessor(self, preprocessor: Callable[[Any], Any]) -> OnnxModel:
+        proto = copy.deepcopy(self._proto)
+        returned = preprocessor(proto)
+        if not isinstance(returned, type(proto) | None):
             raise BadTypeError(
-                f"reference_preprocessor must edit the model or return one, not {type(result).__name__}"
+                "reference_preprocessor must edit the model or return one, not"
+                f" {type(returned).__name__}"
             )
-        return OnnxModel(draft if result is None else result)
+        return OnnxModel(proto if returned is None else returned)
 
     def with_every_layer(self) -> tuple[OnnxModel, dict[str, str]]:
-        """This model with each node's results as outputs, in graph order, and the node of each."""
-        draft = copy.deepcopy(self._proto)
-        nodes = {
-            name: f"node {number} of {len(draft.graph.node)}, {node.op_type} {node.name}".rstrip()
-            for number, node in enumerate(draft.graph.node, 1)
-            for name in filter(None, node.output)
+        """Return a copy whose runs give every node's outputs, in graph order.
+
+        The second result maps the name of each such output to a description of its node.
+        """
+        proto = copy.deepcopy(self._proto)
+        node_count = len(proto.graph.node)
+        node_of_output = {
+            name: describe_node(number, node_count, node.op_type, node.name)
+            for number, node in enumerate(proto.graph.node, 1)
+            for name in node.output
+            if name  # An optional output that is left out has an empty name.
         }
-        draft.graph.output.extend(
-            self._onnx.ValueInfoProto(name=name) for name in nodes if name not in self._outputs
-        )
-        layered = OnnxModel(draft)
-        layered._outputs = list(dict.fromkeys([*nodes, *self._outputs]))
-        layered.output_names = self.output_names
-        return layered, nodes
+        for name in node_of_output:
+            if name not in self._fetched_names:
+                proto.graph.output.append(self._onnx.ValueInfoProto(name=name))
+        model = OnnxModel(proto)
+        model._fetched_names = list(dict.fromkeys([*node_of_output, *self._fetched_names]))
+        model.output_names = self.output_names
+        return model, node_of_output
 
     def list_nodes(self) -> list[Node]:
-        graph = self._proto.graph
-        shapes = {tensor.name: tuple(tensor.dims) for tensor in graph.initializer}
-        noises = {tensor.name: self._quantisation_noise(tensor) for tensor in graph.initializer}
+        """Return the graph's operations, in order."""
+        initializers = {tensor.name: tensor for tensor in self._proto.graph.initializer}
         nodes = []
-        for node in graph.node:
-            own = [shapes[name] for name in node.input if name in shapes]
-            weights = sum(map(math.prod, [shape for shape in own if len(shape) > 1] or own))
-            noise = max((noises.get(name, 0) for name in node.input), default=0)
-            outputs = list(filter(None, node.output))
+        for node in self._proto.graph.node:
+            weights = [initializers[name] for name in node.input if name in initializers]
+            matrices = [tensor for tensor in weights if len(tensor.dims) > 1]
+            outputs = [name for name in node.output if name]
             nodes.append(
                 Node(
-                    node.name or outputs[0], node.op_type, list(node.input), outputs, weights, noise
+                    name=node.name or outputs[0],
+                    op_type=node.op_type,
+                    inputs=list(node.input),
+                    outputs=outputs,
+                    weights=sum(math.prod(tensor.dims) for tensor in matrices or weights),
+                    quantization_error=max(map(self._get_quantization_error, matrices), default=0),
                 )
             )
         return nodes
 
-    def _quantisation_noise(self, tensor: Any) -> float:
-        described = dtypes.info(
-            np.dtype(self._onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type))
-        )
-        is_code = (
-            len(tensor.dims) > 1 and described.kind in ("int", "float") and described.bits <= 8
-        )
-        return (
-            (described.format.epsilon / 2 if described.format else 2.0 ** (1 - described.bits))
-            if is_code
-            else 0
-        )
-
     def run_backend(self, feeds: Mapping[str, Array], optimize: bool) -> dict[str, Any]:
-        runtime = self._runtime
-        options = runtime.SessionOptions()
-        options.log_severity_level = 4  # Its errors reach the report as exceptions.
-        if not optimize:
-            options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
-        session = runtime.InferenceSession(
-            self._proto.SerializeToString(), options, providers=["CPUExecutionProvider"]
-        )
-        # `run` refuses the narrow types, or gives bare codes, so they travel as raw memory.
-        types = {each.name: each.type for each in session.get_outputs()}
-        narrow = [n for n in self._outputs if any(kind in types[n] for kind in _NARROW_TYPES)]
-        plain = [name for name in self._outputs if name not in narrow]
-        buffers = {
-            name: _packed(x)
-            for name, x in feeds.items()
-            if narrow or dtypes.info(x.dtype).extension
-        }
-        code_of = self._onnx.helper.np_dtype_to_tensor_dtype
-        values = {
-            name: runtime.OrtValue.ortvalue_from_numpy_with_onnx_type(x, code_of(x.dtype))
-            for name, x in buffers.items()
-        }
-        results = dict(
-            zip(plain, session.run(plain, {**feeds, **values}) if plain else (), strict=True)
-        )
-        if narrow:
-            raw = session.run_with_ort_values(narrow, values)
-            results |= zip(narrow, map(self._from_memory, raw), strict=True)
-        return {name: results[name] for name in self._outputs}
+        session = self._open_session(optimize)
+        output_types = {output.name: output.type for output in session.get_outputs()}
+        narrow_names = [name for name in self._fetched_names if _is_narrow(output_types[name])]
+        ordinary_names = [name for name in self._fetched_names if name not in narrow_names]
 
-    def _from_memory(self, value: Any) -> Array:
-        dtype = np.dtype(self._onnx.helper.tensor_dtype_to_np_dtype(value.element_type()))
-        described = dtypes.info(dtype)
-        if not described.extension:
-            return np.array(value.numpy())
-        raw = np.frombuffer(
-            ctypes.string_at(value.data_ptr(), value.tensor_size_in_bytes()), np.uint8
-        )
-        if described.bits < 8:
-            raw = dtypes.unpack_bits(raw, described.bits)[: math.prod(value.shape())]
-        values: Array = raw.view(dtype).reshape(value.shape())
-        return values
+        # `session.run` refuses the narrow types or returns their bare codes, so they travel as
+        # OrtValues. Those do not own their memory: `buffers` must live until the runs end.
+        buffers = {
+            name: _pack_sub_byte_values(values)
+            for name, values in feeds.items()
+            if narrow_names or dtypes.info(values.dtype).extension
+        }
+        ort_feeds = {name: self._to_ort_value(buffer) for name, buffer in buffers.items()}
+
+        outputs: dict[str, Any] = {}
+        if ordinary_names:
+            arrays = session.run(ordinary_names, {**feeds, **ort_feeds})
+            outputs.update(zip(ordinary_names, arrays, strict=True))
+        if narrow_names:
+            ort_values = session.run_with_ort_values(narrow_names, ort_feeds)
+            outputs.update(zip(narrow_names, map(self._from_ort_value, ort_values), strict=True))
+        return {name: outputs[name] for name in self._fetched_names}
 
     def run_reference(self, feeds: Mapping[str, Array]) -> dict[str, Any]:
-        evaluator = library("onnx.reference", "onnx", "running an ONNX model").ReferenceEvaluator
+        reference = library("onnx.reference", "onnx", "running an ONNX model")
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            return dict(
-                zip(
-                    self._outputs,
-                    evaluator(self._proto).run(self._outputs, dict(feeds)),
-                    strict=True,
-                )
+            arrays = reference.ReferenceEvaluator(self._proto).run(self._fetched_names, dict(feeds))
+        return dict(zip(self._fetched_names, arrays, strict=True))
+
+    def _read_input(self, value: Any, is_optional: bool) -> Input:
+        """Convert a `ValueInfoProto`. An axis with no length and no name gets a name of its own."""
+        tensor_type = value.type.tensor_type
+        if not value.type.HasField("tensor_type") or not tensor_type.elem_type:
+            raise BadValueError(
+                f"input {value.name!r} is not a tensor, and only tensors can be fed"
             )
+        dtype = self._to_numpy_dtype(tensor_type.elem_type)
+        if not tensor_type.HasField("shape"):
+            return Input(value.name, dtype, None, is_optional)
+        shape = []
+        for axis, dim in enumerate(tensor_type.shape.dim):
+            if dim.HasField("dim_value") and dim.dim_value >= 0:
+                shape.append(dim.dim_value)
+            else:
+                shape.append(dim.dim_param or f"{value.name}.{axis}")
+        return Input(value.name, dtype, tuple(shape), is_optional)
+
+    def _get_quantization_error(self, initializer: Any) -> float:
+        """Return the relative error of weights that are stored in 8 bits or fewer, or else 0."""
+        info = dtypes.info(self._to_numpy_dtype(initializer.data_type))
+        if info.kind not in ("int", "float") or info.bits > 8:
+            return 0
+        return info.format.epsilon / 2 if info.format else 2.0 ** (1 - info.bits)
+
+    def _open_session(self, optimize: bool) -> Any:
+        options = self._runtime.SessionOptions()
+        options.log_severity_level = _LOG_ONLY_FATAL_ERRORS  # The others arrive as exceptions.
+        if not optimize:
+            options.graph_optimization_level = self._runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        return self._runtime.InferenceSession(
+            self._proto.SerializeToString(), options, providers=["CPUExecutionProvider"]
+        )
+
+    def _to_numpy_dtype(self, onnx_type: int) -> DType:
+        dtype: DType = np.dtype(self._onnx.helper.tensor_dtype_to_np_dtype(onnx_type))
+        return dtype
+
+    def _to_ort_value(self, buffer: Array) -> Any:
+        onnx_type = self._onnx.helper.np_dtype_to_tensor_dtype(buffer.dtype)
+        return self._runtime.OrtValue.ortvalue_from_numpy_with_onnx_type(buffer, onnx_type)
+
+    def _from_ort_value(self, value: Any) -> Array:
+        """Copy an OrtValue into a NumPy array, from its raw bytes if its type is narrow."""
+        dtype = self._to_numpy_dtype(value.element_type())
+        info = dtypes.info(dtype)
+        if not info.extension:
+            return np.array(value.numpy())
+        raw = ctypes.string_at(value.data_ptr(), value.tensor_size_in_bytes())
+        codes = np.frombuffer(raw, np.uint8)
+        if info.bits < 8:
+            codes = dtypes.unpack_bits(codes, info.bits)[: math.prod(value.shape())]
+        values: Array = codes.view(dtype).reshape(value.shape())
+        return values
 
 
-def _packed(values: Array) -> Array:
-    """The same shape, with narrow values packed at the start of its memory, as ONNX Runtime reads them."""
+def _is_narrow(runtime_type: str) -> bool:
+    """Return whether NumPy lacks the elements of a type such as "tensor(bfloat16)"."""
+    return any(name in runtime_type for name in _NARROW_TYPE_NAMES)
+
+
+def _pack_sub_byte_values(values: Array) -> Array:
+    """Return an array of the same shape and dtype, with the values packed as ONNX Runtime reads them.
+
+    ml_dtypes gives a 4-bit value a whole byte. ONNX Runtime expects two in each of the first bytes.
+    """
     width = Bits(values.dtype).width
     if width is None:
         return values
-    bits = np.unpackbits(
-        values.reshape(-1, 1).view(np.uint8), axis=1, count=width, bitorder="little"
-    )
+    value_bytes = values.reshape(-1, 1).view(np.uint8)
+    bits = np.unpackbits(value_bytes, axis=1, count=width, bitorder="little")
     packed = np.resize(np.packbits(bits, bitorder="little"), values.size)
     return packed.view(values.dtype).reshape(values.shape)

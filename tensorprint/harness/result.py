@@ -1,19 +1,22 @@
-"""What a run of the harness returns."""
+"""The result of `run_and_compare` and `run_model`."""
 
 from __future__ import annotations
 
 import dataclasses
 
-from tensorprint.api.results import Comparison, raise_unless
-from tensorprint.config import resolve
-from tensorprint.formatting import styles
-from tensorprint.reports.comparison.records import KEYWORDS
+from tensorprint.api.results import Comparison, ReportedResult
+from tensorprint.config import TensorPrintConfig
+from tensorprint.formatting.styles import Line
+from tensorprint.reports.comparison.records import KEYWORDS, Leaf
 from tensorprint.reports.harness import runs
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class RunResult:
-    """`str()` is the report. `comparison` is None if a side raised before there was one."""
+class RunResult(ReportedResult):
+    """The result of `run_and_compare` or `run_model`. `str()` gives the report.
+
+    `comparison` is None if a function raised before there was anything to compare.
+    """
 
     ok: bool
     comparison: Comparison | None
@@ -22,20 +25,14 @@ class RunResult:
 
     @classmethod
     def _of(cls, run: runs.Run) -> RunResult:
-        return cls(
-            run.ok, None if run.record is None else Comparison._of(run.record), run.seed, run
-        )
+        comparison = None if run.record is None else Comparison._of(run.record)
+        return cls(run.ok, comparison, run.seed, run)
 
-    def assert_ok(self) -> None:
-        """Raise AssertionError with the report unless `ok`: a `MismatchError` if values differ."""
-        __tracebackhide__ = True
-        raise_unless(self.ok, str(self), self.comparison)
+    def _report_lines(self, config: TensorPrintConfig) -> list[Line]:
+        return runs.report(self._run, config, KEYWORDS)
 
-    def __bool__(self) -> bool:
-        return self.ok
+    def _failed_comparison(self) -> Comparison | None:
+        return self.comparison
 
-    def __str__(self) -> str:
-        return styles.to_text(runs.report(self._run, resolve(None, {}), KEYWORDS), color=False)
-
-    def __repr__(self) -> str:
-        return f"<RunResult {str(self).splitlines()[0]}>"
+    def _pictured_leaf(self) -> Leaf | None:
+        return None if self.comparison is None else self.comparison._pictured_leaf()

@@ -1,4 +1,4 @@
-"""`run_model`: a model on an optimising backend, against its format's reference interpreter."""
+"""`run_model`, which compares an optimising backend with a model format's reference interpreter."""
 
 from __future__ import annotations
 
@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorprint import nditer
+from tensorprint import dtypes, nditer
 from tensorprint.comparison.options import CompareOptions
 from tensorprint.comparison.rules import Rule
-from tensorprint.dtypes import Array, info
+from tensorprint.dtypes import Array
 from tensorprint.errors import BadTypeError, BadValueError, MissingFileError, did_you_mean
 from tensorprint.formatting import text
 from tensorprint.harness import onnx_model, stablehlo_model
@@ -21,19 +21,21 @@ from tensorprint.harness.model import Input, Model
 from tensorprint.harness.result import RunResult
 from tensorprint.harness.runner import Side, run_sides
 from tensorprint.harness.specs import TensorSpec, check_specs
-from tensorprint.reports.harness.runs import Run
-from tensorprint.reports.harness.specs import faults
-from tensorprint.sources.base import ArraySource
+from tensorprint.reports.harness.runs import Run, describe_backend
+from tensorprint.reports.harness.specs import describe_faults
+from tensorprint.sources.base import ArraySource, Source
 from tensorprint.sources.readers.files import reading
 from tensorprint.sources.resolve import as_source
 
-_DEFAULT_LENGTH = 2  # of a symbolic axis: 1 would hide wrong broadcasting
+_DEFAULT_LENGTH = 2  # of a symbolic axis; a length of 1 would hide wrong broadcasting
 
 
 class Feeds(NamedTuple):
+    """The arrays that a model is run on."""
+
     values: dict[str, Array]
-    assumed_sizes: dict[str, int]
-    unused: tuple[str, ...] = ()
+    assumed_sizes: dict[str, int]  # the symbolic lengths that the user did not set
+    unused: tuple[str, ...] = ()  # the user's inputs that the model does not take
 
 
 def run_model(
@@ -50,32 +52,32 @@ def run_model(
     `model` is a path, an `onnx.ModelProto` or StableHLO text. `reference_preprocessor` is given a
     copy of the ModelProto, or the text, and returns what the reference side is to run.
     """
-    opened = open_model(model)
-    reference = opened
+    tested = open_model(model)
+    reference = tested
     if reference_preprocessor is not None:
-        reference = opened.edited(reference_preprocessor)
-        if reference.signature != opened.signature:
+        reference = tested.apply_preprocessor(reference_preprocessor)
+        if reference.signature != tested.signature:
             raise BadValueError(
                 "reference_preprocessor changed the model's signature,"
-                f" from {opened.signature} to {reference.signature}"
+                f" from {tested.signature} to {reference.signature}"
             )
     compare_options = CompareOptions.checked(rule, None, None, equal_nan=True)
-    return run_both(
-        opened, reference, make_feeds(opened, inputs, {}, seed), compare_options, optimize, seed
-    )
+    feeds = make_feeds(tested, inputs, {}, seed)
+    return run_both(tested, reference, feeds, compare_options, optimize, seed)
 
 
 def open_model(model: Any) -> Model:
+    """Return the `Model` for a path, an `onnx.ModelProto` or StableHLO text."""
     if type(model).__name__ == "ModelProto":
         return onnx_model.OnnxModel(model)
-    if isinstance(model, str) and ("{" in model and "func" in model):
+    if isinstance(model, str) and "{" in model and "func" in model:
         return stablehlo_model.StableHloModel(model, "the StableHLO text")
     if not isinstance(model, str | os.PathLike):
         raise BadTypeError(
             f"a model is a path, an onnx.ModelProto or StableHLO text, not {type(model).__name__}"
         )
     path = Path(model)
-    if not os.path.isfile(path):
+    if not os.path.isfile(path):  # Unlike Path.is_file, this accepts a name that is too long.
         raise MissingFileError(f"{text.shortened(str(path), 200)}: no such model file")
     if path.suffix.lower() == ".onnx":
         return onnx_model.load(path)
@@ -87,88 +89,6 @@ def open_model(model: Any) -> Model:
         return stablehlo_model.StableHloModel(path.read_text("utf-8-sig"), str(path))
 
 
-def make_feeds(model: Model, inputs: Any, dims: Mapping[str, int], seed: int) -> Feeds:
-    """The model's inputs, checked or made up."""
-    required = [each for each in model.inputs if not each.is_optional]
-    symbols = list(
-        dict.fromkeys(n for each in required for n in each.shape or () if isinstance(n, str))
-    )
-    if unknown := [name for name in dims if name not in symbols]:
-        hint = did_you_mean(unknown[0], symbols) or f"; it has {symbols}"
-        raise BadValueError(f"the model has no symbolic size {unknown[0]!r}{hint}")
-    if inputs is not None:
-        return _checked_feeds(model, required, inputs, dims, seed)
-    assumed = {name: _DEFAULT_LENGTH for name in symbols if name not in dims}
-    return Feeds(_made_up_feeds(required, dims, seed), assumed)
-
-
-def _made_up_feeds(
-    required: Sequence[Input], dims: Mapping[str, int], seed: int
-) -> dict[str, Array]:
-    if shapeless := [each.name for each in required if each.shape is None]:
-        raise BadValueError(f"the model gives no shape for {shapeless[0]!r}; pass the inputs")
-    feeds = fake_inputs(_specs(required, dims), seed)
-    for name, values in feeds.items():
-        if info(values.dtype).kind == "int" and values.itemsize >= 4:
-            # Mostly indices and masks, for which 0 and 1 are safe.
-            feeds[name] = np.asarray(values & 1)
-    return feeds
-
-
-def _checked_feeds(
-    model: Model, required: Sequence[Input], inputs: Any, dims: Mapping[str, int], seed: int
-) -> Feeds:
-    given = materialize_inputs(inputs, seed)
-    if not isinstance(inputs, Mapping) and not any(each.name in given for each in required):
-        if len(given) != len(required):
-            raise BadValueError(
-                f"the model takes {text.counted(len(required), 'input')}, and {len(given)} were given"
-            )
-        given = dict(zip((each.name for each in required), given.values(), strict=True))
-    sources = {
-        name: as_source(tensor).with_values(f"input {name!r}") for name, tensor in given.items()
-    }
-    for name, source in sources.items():
-        if source.dtype.kind in "UT":  # A model's strings are objects.
-            sources[name] = ArraySource(source.read(nditer.whole(source.shape)).astype(object))
-    used = [each for each in model.inputs if not each.is_optional or each.name in given]
-    used = [
-        each._replace(shape=sources[each.name].shape)
-        if each.shape is None and each.name in sources
-        else each
-        for each in used
-    ]
-    lengths = dict(dims)
-    for each in (each for each in used if each.name in sources):
-        for symbol, length in zip(each.shape or (), sources[each.name].shape, strict=False):
-            if isinstance(symbol, str):
-                lengths.setdefault(symbol, length)
-    check = check_specs(sources, _specs(used, lengths))
-    if not check.ok:
-        raise BadValueError(f"the inputs do not fit the model: {faults(check._rows)}")
-    feeds = {
-        each.name: np.array(
-            sources[each.name].read(nditer.whole(sources[each.name].shape)), order="C"
-        )
-        for each in used
-    }
-    return Feeds(feeds, {}, check.unused)
-
-
-def _specs(inputs: Sequence[Input], lengths: Mapping[str, int]) -> list[TensorSpec]:
-    return [
-        TensorSpec(
-            each.name,
-            each.dtype,
-            [
-                lengths.get(n, _DEFAULT_LENGTH) if isinstance(n, str) else n
-                for n in each.shape or ()
-            ],
-        )
-        for each in inputs
-    ]
-
-
 def run_both(
     model: Model,
     reference: Model,
@@ -177,19 +97,129 @@ def run_both(
     optimize: bool,
     seed: int,
 ) -> RunResult:
-    test, trusted = make_model_sides(model, reference, optimize)
-    trials, record = run_sides(test, trusted, feeds.values, compare_options)
+    """Run `model` on its backend and `reference` on its interpreter, and compare the outputs."""
+    backend, interpreter = make_model_sides(model, reference, optimize)
+    trials, record = run_sides(backend, interpreter, feeds.values, compare_options)
     names = name_model_sides(model, reference, optimize)
-    return RunResult._of(Run(names, seed, trials, record, False, feeds.assumed_sizes, feeds.unused))
-
-
-def make_model_sides(model: Model, reference: Model, optimize: bool) -> list[Side]:
-    sides = (
-        (model.backend, lambda values: model.run_backend(values, optimize)),
-        (reference.interpreter, reference.run_reference),
+    run = Run(
+        names, seed, trials, record, assumed_sizes=feeds.assumed_sizes, unused_inputs=feeds.unused
     )
-    return [Side(name[0].upper() + name[1:], np.errstate(all="ignore")(run)) for name, run in sides]
+    return RunResult._of(run)
+
+
+def make_model_sides(model: Model, reference: Model, optimize: bool) -> tuple[Side, Side]:
+    """Return the two sides of the comparison: the backend, and then the interpreter."""
+
+    @np.errstate(all="ignore")
+    def run_backend(values: Mapping[str, Array]) -> dict[str, Any]:
+        return model.run_backend(values, optimize)
+
+    @np.errstate(all="ignore")
+    def run_interpreter(values: Mapping[str, Array]) -> dict[str, Any]:
+        return reference.run_reference(values)
+
+    return Side(model.backend, run_backend), Side(reference.interpreter, run_interpreter)
 
 
 def name_model_sides(model: Model, reference: Model, optimize: bool) -> tuple[str, str]:
-    return model.backend + ", unoptimised," * (not optimize), reference.interpreter
+    """Return the names of the two sides for the heading of the report."""
+    return describe_backend(model.backend, optimize), reference.interpreter
+
+
+def make_feeds(model: Model, inputs: Any, dims: Mapping[str, int], seed: int) -> Feeds:
+    """Return the user's `inputs` after checking them against the model, or random ones if None.
+
+    `dims` gives the lengths of symbolic axes.
+    """
+    symbols = _list_symbolic_lengths(_list_required_inputs(model))
+    for name in dims:
+        if name not in symbols:
+            hint = did_you_mean(name, symbols) or f"; it has {symbols}"
+            raise BadValueError(f"the model has no symbolic size {name!r}{hint}")
+    if inputs is not None:
+        return _read_given_feeds(model, inputs, dims, seed)
+    assumed_sizes = {name: _DEFAULT_LENGTH for name in symbols if name not in dims}
+    return Feeds(_draw_random_feeds(model, dims, seed), assumed_sizes)
+
+
+def _list_required_inputs(model: Model) -> list[Input]:
+    return [declared for declared in model.inputs if not declared.is_optional]
+
+
+def _list_symbolic_lengths(inputs: Sequence[Input]) -> list[str]:
+    """Return the names of the inputs' symbolic lengths, each once, in order of appearance."""
+    lengths = [length for declared in inputs for length in declared.shape or ()]
+    return list(dict.fromkeys(length for length in lengths if isinstance(length, str)))
+
+
+def _draw_random_feeds(model: Model, dims: Mapping[str, int], seed: int) -> dict[str, Array]:
+    required = _list_required_inputs(model)
+    for declared in required:
+        if declared.shape is None:
+            raise BadValueError(f"the model gives no shape for {declared.name!r}; pass the inputs")
+    feeds = fake_inputs([_make_spec(declared, dims) for declared in required], seed)
+    for name, values in feeds.items():
+        if dtypes.info(values.dtype).kind == "int" and values.itemsize >= 4:
+            # Wide integers are mostly indices and masks, for which 0 and 1 are safe.
+            feeds[name] = np.asarray(values & 1)
+    return feeds
+
+
+def _read_given_feeds(model: Model, inputs: Any, dims: Mapping[str, int], seed: int) -> Feeds:
+    """Return the user's inputs as contiguous arrays, or raise if they do not fit the model."""
+    sources = {
+        name: _open_feed(name, tensor)
+        for name, tensor in _name_given_inputs(model, inputs, seed).items()
+    }
+    lengths = dict(dims)
+    used = []
+    for declared in model.inputs:
+        if declared.name in sources:
+            given_shape = sources[declared.name].shape
+            if declared.shape is None:
+                declared = declared._replace(shape=given_shape)
+            # The first input with a symbolic length sets that length for the others.
+            for symbol, length in zip(declared.shape or (), given_shape, strict=False):
+                if isinstance(symbol, str):
+                    lengths.setdefault(symbol, length)
+        if declared.name in sources or not declared.is_optional:
+            used.append(declared)
+    check = check_specs(sources, [_make_spec(declared, lengths) for declared in used])
+    if not check.ok:
+        raise BadValueError(f"the inputs do not fit the model: {describe_faults(check._rows)}")
+    values = {
+        declared.name: np.array(_read_whole(sources[declared.name]), order="C") for declared in used
+    }
+    return Feeds(values, {}, check.unused)
+
+
+def _name_given_inputs(model: Model, inputs: Any, seed: int) -> dict[str, Any]:
+    """Return the user's inputs by name. A list without the model's names is matched by position."""
+    given = materialize_inputs(inputs, seed)
+    required_names = [declared.name for declared in _list_required_inputs(model)]
+    if isinstance(inputs, Mapping) or any(name in given for name in required_names):
+        return given
+    if len(given) != len(required_names):
+        takes = text.counted(len(required_names), "input")
+        raise BadValueError(f"the model takes {takes}, and {len(given)} were given")
+    return dict(zip(required_names, given.values(), strict=True))
+
+
+def _open_feed(name: str, tensor: Any) -> Source:
+    source = as_source(tensor).with_values(f"input {name!r}")
+    if source.dtype.kind in "UT":  # Models declare strings with the dtype `object`.
+        return ArraySource(_read_whole(source).astype(object))
+    return source
+
+
+def _read_whole(source: Source) -> Array:
+    return source.read(nditer.whole(source.shape))
+
+
+def _make_spec(declared: Input, lengths: Mapping[str, int]) -> TensorSpec:
+    """Return the spec of an input, with a number in place of each symbolic length."""
+    shape = [
+        lengths.get(length, _DEFAULT_LENGTH) if isinstance(length, str) else length
+        for length in declared.shape or ()
+    ]
+    return TensorSpec(declared.name, declared.dtype, shape)

@@ -1,10 +1,10 @@
-"""The one place where users' code is run: each side on its own copy of the inputs, and watched."""
+"""Calling users' functions: each on its own copy of the inputs, and watched for stray writes."""
 
 from __future__ import annotations
 
 import traceback
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 from tensorprint import trees
 from tensorprint.api.paired_tree import PairedTree
@@ -13,105 +13,134 @@ from tensorprint.comparison.rules import Bitwise
 from tensorprint.errors import NoDataError
 from tensorprint.harness import memory
 from tensorprint.reports.comparison.records import Record
-from tensorprint.reports.harness.runs import (
+from tensorprint.reports.harness.problems import (
     ChangedInput,
-    Differs,
+    Frame,
+    OutputsDiffer,
     Problem,
     Raised,
     ReturnedNone,
-    Trial,
     WroteOutside,
 )
+from tensorprint.reports.harness.runs import GIVEN_LAYOUT, REFERENCE_CALL, Trial
 from tensorprint.sources.resolve import is_tensor
 
-Inputs = dict[str, Any]
-Placements = Mapping[str, memory.Placement]  # of the tensors that are to lie otherwise than given
-_UNCHANGED = CompareOptions(Bitwise())
-_MOST_FRAMES, _MOST_LINES = 4, 40  # of a traceback
+Inputs: TypeAlias = dict[str, Any]  # the arguments of a call, by name
+Placements: TypeAlias = Mapping[str, memory.Placement]  # of the tensors that get another layout
+
+_BITWISE = CompareOptions(Bitwise())
+# These keep the report of an exception within one screen.
+_MAX_FRAMES, _MAX_MESSAGE_LINES = 4, 30
+
+
+class InputLayout(NamedTuple):
+    """How the inputs lie in memory for one call of the test function."""
+
+    name: str
+    placements: Placements
+    axis_orders: Mapping[str, tuple[int, ...]] = {}  # by input, if the user chose them
+
+
+GIVEN_INPUT_LAYOUT = InputLayout(GIVEN_LAYOUT, {})
 
 
 class Side(NamedTuple):
-    title: str  # as a sentence starts: "The test function"
+    """One of the two functions that are compared. It takes all its arguments as one dict."""
+
+    name: str  # a noun phrase, such as "the test function"
     function: Callable[[Inputs], Any]
 
     def call(
-        self, given: Inputs, placements: Placements | None = None
+        self, inputs: Inputs, placements: Placements | None = None
     ) -> tuple[Any, list[Problem]]:
-        """What it returns for its own copies of `given`, and what went wrong."""
-        originals = memory.collect_tensors(given)
-        copies = memory.Copies(originals, placements=placements, fill="nan")
-        arguments = memory.substitute_tensors(given, originals, copies.tensors)
-        returned, raised = self.attempt(arguments)
+        """Call the function on guarded copies of `inputs`; return its result and what went wrong."""
+        originals = memory.collect_tensors(inputs)
+        copies = memory.GuardedCopies(originals, placements=placements, fill="nan")
+        arguments = memory.substitute_tensors(inputs, originals, copies.tensors)
+        returned, raised = self.call_directly(arguments)
         if raised is not None:
             return None, [raised]
-        problems: list[Problem] = [
-            ChangedInput(self.title, name, change)
-            for name, argument in arguments.items()
-            if (change := find_change(argument, given[name]))
-        ]
-        problems += [WroteOutside(self.title, *write) for write in copies.stray_writes()]
+        problems: list[Problem] = []
+        for name, argument in arguments.items():
+            change = find_change(argument, inputs[name])
+            if change is not None:
+                problems.append(ChangedInput(self.name, name, change))
+        problems += [WroteOutside(self.name, *write) for write in copies.find_stray_writes()]
         if returned is None:
-            problems.append(ReturnedNone(self.title))
+            problems.append(ReturnedNone(self.name))
         return returned, problems
 
-    def attempt(self, arguments: Inputs) -> tuple[Any, Raised | None]:
-        """The same unwatched, for arguments that are made for this call."""
+    def call_directly(self, arguments: Inputs) -> tuple[Any, Raised | None]:
+        """Call the function on `arguments` themselves; return its result or its exception."""
         try:
             return self.function(arguments), None
         except Exception as error:
-            return None, _raised(self.title, error)
+            return None, _record_exception(self.name, error)
 
 
 def run_sides(
     test: Side,
     reference: Side,
-    given: Inputs,
+    inputs: Inputs,
     compare_options: CompareOptions,
-    layouts: Mapping[str, Placements] | None = None,
-    requirements: Callable[[Any], Iterable[Problem]] = lambda actual: (),
+    layouts: Sequence[InputLayout] = (GIVEN_INPUT_LAYOUT,),
+    check_outputs: Callable[[Any], Iterable[Problem]] = lambda actual: (),
 ) -> tuple[tuple[Trial, ...], Record | None]:
-    """The reference's trial, the test's in each layout, and the first comparison that fails or else any."""
-    expected, problems = reference.call(given)
-    # A copy, in case the test function writes to the buffer that the reference returned.
+    """Call the reference once and the test function in each layout, and compare the results.
+
+    Return a trial for each call, and the first comparison that fails, or else the first of all.
+    """
+    expected, problems = reference.call(inputs)
+    # The test function might write to the very buffer that the reference returned.
     expected = trees.mapped(expected, memory.copy_tensor, is_tensor)
-    trials, records = [Trial("", tuple(problems))], []
-    for layout, placements in (layouts or {"given": {}}).items():
-        actual, problems = test.call(given, placements)
+    trials = [Trial(REFERENCE_CALL, tuple(problems))]
+    comparisons = []
+    for layout in layouts:
+        actual, problems = test.call(inputs, layout.placements)
         if actual is not None:
-            problems += requirements(actual)
+            problems += check_outputs(actual)
         if actual is not None and expected is not None:
-            records.append(PairedTree.of(actual, expected, compare_options).examined(diagnose=True))
-            problems += [] if records[-1].ok else [Differs(records[-1])]
-        trials.append(Trial(layout, tuple(problems)))
-        if problems and layout == "given":
-            break
-    return tuple(trials), min(records, key=lambda record: record.ok, default=None)
+            comparison = PairedTree.of(actual, expected, compare_options).examined(diagnose=True)
+            comparisons.append(comparison)
+            if not comparison.ok:
+                problems.append(OutputsDiffer(comparison))
+        trials.append(Trial(layout.name, tuple(problems), layout.axis_orders))
+        if problems and layout.name == GIVEN_LAYOUT:
+            break  # The other layouts would only repeat this failure.
+    failures = [comparison for comparison in comparisons if not comparison.ok]
+    return tuple(trials), next(iter(failures or comparisons), None)
 
 
 def find_change(after: Any, before: Any) -> Record | None:
-    """The comparison of an argument with what it was before the call, if a bit has changed."""
+    """Compare an argument after a call with its value before; return None if no bit has changed."""
     try:
-        prepared = PairedTree.of(_watched(after), _watched(before), _UNCHANGED)
-    except NoDataError:  # It was donated, as JAX allows: gone, but not changed.
+        pair = PairedTree.of(_select_comparable(after), _select_comparable(before), _BITWISE)
+    except NoDataError:  # A JAX array that was donated is deleted, which is not a change.
         return None
-    change = None if prepared.surely_passes() else prepared.examined(diagnose=False)
-    return None if change is None or change.ok else change
+    if pair.surely_passes():
+        return None
+    comparison = pair.examined(diagnose=False)
+    return None if comparison.ok else comparison
 
 
-def _watched(argument: Any) -> Any:
-    """Its tensors and numbers. Other objects need not equal their own copies."""
+def _select_comparable(argument: Any) -> Any:
+    """Return the tensors and literals in an argument. Other objects may not equal their own copies."""
     if is_tensor(argument):
         return argument
-    leaves = trees.leaves(argument, is_tensor).items()
-    return {path: leaf for path, leaf in leaves if is_tensor(leaf) or trees.is_literal(leaf)}
+    leaves = trees.leaves(argument, is_tensor)
+    return {
+        path: leaf for path, leaf in leaves.items() if is_tensor(leaf) or trees.is_literal(leaf)
+    }
 
 
-def _raised(side: str, error: BaseException) -> Raised:
-    """With the last frames of its traceback that are not ours."""
-    frames = traceback.extract_tb(error.__traceback__)
-    theirs = [f for f in frames if "tensorprint/harness" not in f.filename.replace("\\", "/")]
-    parts = [
-        *traceback.format_list(theirs[-_MOST_FRAMES:]),
-        *traceback.format_exception_only(error),
+def _record_exception(side_name: str, error: Exception) -> Raised:
+    """Return an exception's message and the innermost frames that are outside the harness."""
+    frames = [
+        Frame(frame.filename, frame.lineno, frame.name, frame.line or "")
+        for frame in traceback.extract_tb(error.__traceback__)
+        if "tensorprint/harness" not in frame.filename.replace("\\", "/")
     ]
-    return Raised(side, type(error).__name__, tuple("".join(parts).splitlines()[:_MOST_LINES]))
+    # Unlike str(error), this survives an exception whose __str__ itself raises.
+    message = str(traceback.TracebackException(type(error), error, None))
+    message_lines = tuple(message.strip().splitlines()[:_MAX_MESSAGE_LINES])
+    return Raised(side_name, type(error).__name__, message_lines, tuple(frames[-_MAX_FRAMES:]))

@@ -11,6 +11,8 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, SupportsIndex, TypeAlias
 
+from tensorprint.api.results import ReportedResult
+from tensorprint.config import TensorPrintConfig
 from tensorprint.descriptor import Layout
 from tensorprint.dtypes import DType, info
 from tensorprint.errors import (
@@ -19,13 +21,13 @@ from tensorprint.errors import (
     BadValueError,
     TensorPrintError,
 )
-from tensorprint.formatting import styles
-from tensorprint.reports.harness.specs import SpecRow, Typed, report
+from tensorprint.formatting.styles import Line
+from tensorprint.reports.harness.specs import SpecRow, TensorType, report
 from tensorprint.sources.readers.files import reading
 from tensorprint.sources.resolve import as_source
 
 Specs: TypeAlias = "Iterable[TensorSpec] | Mapping[str, Any]"
-# To NumPy, "float" is float64.
+# The C names of dtypes. They come first, because NumPy would take "float" for float64.
 _C_TYPES = {"float": "float32", "double": "float64"} | {
     f"{sign}int{bits}_t": f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)
 }
@@ -52,14 +54,14 @@ class TensorSpec:
             raise BadTypeError(f"name must be a string, not {name!r}")
         if type(port) is not int or port < 0:
             raise BadValueError(f"port must be an integer of 0 or more, not {port!r}")
-        layout = Layout(_C_TYPES.get(dtype, dtype) if isinstance(dtype, str) else dtype, shape)
-        for field, value in (
-            ("name", name),
-            ("dtype", layout.dtype),
-            ("shape", layout.lengths),
-            ("port", port),
-        ):
-            object.__setattr__(self, field, value)
+        if isinstance(dtype, str):
+            dtype = _C_TYPES.get(dtype, dtype)
+        layout = Layout(dtype, shape)  # This validates both.
+        # A frozen dataclass can set its fields only in this way.
+        object.__setattr__(self, "name", name)
+        object.__setattr__(self, "dtype", layout.dtype)
+        object.__setattr__(self, "shape", layout.lengths)
+        object.__setattr__(self, "port", port)
 
     @property
     def size(self) -> int:
@@ -68,6 +70,7 @@ class TensorSpec:
 
     @property
     def nbytes(self) -> int:
+        """The size in bytes of a NumPy array with this spec."""
         return self.size * self.dtype.itemsize
 
     def __repr__(self) -> str:
@@ -75,21 +78,18 @@ class TensorSpec:
         return f"TensorSpec({self.name!r}, {info(self.dtype).name!r}, {list(self.shape)}{port})"
 
 
-@dataclasses.dataclass(frozen=True)
-class SpecCheck:
-    """The result of `check_specs`; `str()` is a table."""
+@dataclasses.dataclass(frozen=True, repr=False)
+class SpecCheck(ReportedResult):
+    """The result of `check_specs`. `str()` gives a table, and the tuples hold names."""
 
     ok: bool
     missing: tuple[str, ...]
     mismatched: tuple[str, ...]
     unused: tuple[str, ...]
-    _rows: tuple[SpecRow, ...] = dataclasses.field(repr=False)
+    _rows: tuple[SpecRow, ...]
 
-    def __bool__(self) -> bool:
-        return self.ok
-
-    def __str__(self) -> str:
-        return styles.to_text(report(self._rows), color=False)
+    def _report_lines(self, config: TensorPrintConfig) -> list[Line]:
+        return report(self._rows, config)
 
 
 def load_specs(path: str | os.PathLike[str]) -> list[TensorSpec]:
@@ -104,40 +104,40 @@ def load_specs(path: str | os.PathLike[str]) -> list[TensorSpec]:
     if not isinstance(entries, list):
         raise BadFileError(f"{path} must hold a JSON list of specs, not a {type(entries).__name__}")
     specs = []
-    for nth, entry in enumerate(entries):
+    for position, entry in enumerate(entries):
         if isinstance(entry, dict):
             entry = entry.get("tensor_spec", entry)  # As in LLVM's output_spec.json.
         name = f" ({entry['name']!r})" if isinstance(entry, dict) and "name" in entry else ""
         try:
-            specs.append(_spec_from_json(entry))
+            specs.append(_parse_spec(entry))
         except TensorPrintError as error:
-            raise BadFileError(f"{path}, entry {nth}{name}: {error}") from None
-    by_name(specs)  # Refuses a repeated one.
+            raise BadFileError(f"{path}, entry {position}{name}: {error}") from None
+    index_specs_by_name(specs)  # This raises if two specs have the same name and port.
     return specs
 
 
-def _spec_from_json(entry: Any) -> TensorSpec:
+def _parse_spec(entry: Any) -> TensorSpec:
+    """Return the spec for one entry of the JSON list, or raise an error that names the bad field."""
     if not isinstance(entry, dict):
         raise BadTypeError(f"it must be an object, not {entry!r}")
     for field, kind in (("name", str), ("type", str), ("shape", list)):
         if field not in entry:
             raise BadValueError(f"{field!r} is missing")
         if not isinstance(entry[field], kind):
-            raise BadTypeError(
-                f"{field!r} must be a {'string' if kind is str else 'list'}, not {entry[field]!r}"
-            )
+            wanted = "string" if kind is str else "list"
+            raise BadTypeError(f"{field!r} must be a {wanted}, not {entry[field]!r}")
     if any(isinstance(length, bool) for length in entry["shape"]):
         raise BadTypeError(f"'shape' must hold integers, not {entry['shape']!r}")
     return TensorSpec(entry["name"], entry["type"], entry["shape"], entry.get("port", 0))
 
 
-def by_name(specs: Specs) -> dict[str, TensorSpec]:
-    """Specs or named tensors as specs. A name that is on several ports becomes `name:port`."""
+def index_specs_by_name(specs: Specs) -> dict[str, TensorSpec]:
+    """Return a spec for each name, given specs or named tensors.
+
+    A name that is used on several ports becomes `name:port`.
+    """
     if isinstance(specs, Mapping):
-        return {
-            name: each if isinstance(each, TensorSpec) else _spec_of(name, each)
-            for name, each in specs.items()
-        }
+        return {name: _to_spec(name, value) for name, value in specs.items()}
     listed = list(specs) if isinstance(specs, Iterable) else [specs]
     for spec in listed:
         if not isinstance(spec, TensorSpec):
@@ -145,17 +145,19 @@ def by_name(specs: Specs) -> dict[str, TensorSpec]:
                 f"give TensorSpecs or a mapping of named tensors, not {type(spec).__name__}"
             )
     named: dict[str, TensorSpec] = {}
-    names = Counter(spec.name for spec in listed)
+    name_counts = Counter(spec.name for spec in listed)
     for spec in listed:
-        key = spec.name if names[spec.name] == 1 else f"{spec.name}:{spec.port}"
+        key = spec.name if name_counts[spec.name] == 1 else f"{spec.name}:{spec.port}"
         if key in named:
             raise BadValueError(f"two specs have the name {spec.name!r} and port {spec.port}")
         named[key] = spec
     return named
 
 
-def _spec_of(name: str, tensor: object) -> TensorSpec:
-    source = as_source(tensor)
+def _to_spec(name: str, value: object) -> TensorSpec:
+    if isinstance(value, TensorSpec):
+        return value
+    source = as_source(value)
     return TensorSpec(name, source.dtype, source.shape)
 
 
@@ -168,27 +170,29 @@ def check_specs(given: Specs, wanted: Specs) -> SpecCheck:
       x     float64[2]  float32[2]  wrong dtype
       y     int64[]     -           unused
     """
-    # Named tensors have no port, so against them a name is enough.
-    uses_ports = not isinstance(given, Mapping) and not isinstance(wanted, Mapping)
-    have, want = (
-        {f"{s.name}:{s.port}" if s.port else s.name: s for s in side.values()}
-        if uses_ports
-        else side
-        for side in (by_name(given), by_name(wanted))
-    )
+    given_specs, wanted_specs = index_specs_by_name(given), index_specs_by_name(wanted)
+    # Named tensors have no port, so ports count only when both sides are specs.
+    if not isinstance(given, Mapping) and not isinstance(wanted, Mapping):
+        given_specs = _index_by_name_and_port(given_specs.values())
+        wanted_specs = _index_by_name_and_port(wanted_specs.values())
     rows = tuple(
-        SpecRow(name, _typed(have.get(name)), _typed(want.get(name))) for name in {**want, **have}
+        SpecRow(name, _get_type(given_specs.get(name)), _get_type(wanted_specs.get(name)))
+        for name in wanted_specs | given_specs
     )
     return SpecCheck(
-        not any(row.is_faulty for row in rows),
-        tuple(row.name for row in rows if row.given is None),
-        tuple(row.name for row in rows if row.is_faulty and row.given is not None),
-        tuple(row.name for row in rows if row.wanted is None),
-        rows,
+        ok=not any(row.is_faulty for row in rows),
+        missing=tuple(row.name for row in rows if row.given is None),
+        mismatched=tuple(row.name for row in rows if row.is_faulty and row.given is not None),
+        unused=tuple(row.name for row in rows if row.wanted is None),
+        _rows=rows,
     )
 
 
-def _typed(spec: TensorSpec | None) -> Typed | None:
+def _index_by_name_and_port(specs: Iterable[TensorSpec]) -> dict[str, TensorSpec]:
+    return {f"{spec.name}:{spec.port}" if spec.port else spec.name: spec for spec in specs}
+
+
+def _get_type(spec: TensorSpec | None) -> TensorType | None:
     if spec is None:
         return None
-    return info(spec.dtype).name + " (byte-swapped)" * (not spec.dtype.isnative), spec.shape
+    return TensorType(info(spec.dtype).name, not spec.dtype.isnative, spec.shape)

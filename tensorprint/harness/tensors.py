@@ -1,4 +1,4 @@
-"""Moving values between NumPy on the host and the user's own framework."""
+"""Moving values between NumPy arrays on the host and tensors of the user's framework."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ Framework = Literal["numpy", "torch", "jax"]
 
 
 def framework_of(tensor: object) -> Framework:
+    """Return the framework of a tensor, without importing any. Anything unknown counts as NumPy."""
     if isinstance(tensor, getattr(sys.modules.get("torch"), "Tensor", ())):
         return "torch"
     if isinstance(tensor, getattr(sys.modules.get("jax"), "Array", ())):
@@ -25,41 +26,49 @@ def framework_of(tensor: object) -> Framework:
 
 
 def to_host(tensor: object) -> Array:
-    """A NumPy copy of any tensor, in its own dtype."""
+    """Return a NumPy copy of any tensor, in its own dtype."""
     source = as_leaf_source(tensor).with_values()
     return np.array(source.read(nditer.whole(source.shape)))
 
 
 def to_float64(values: Array) -> Array:
-    """The same values in float64, or in complex128 if they are complex."""
-    widened = dtypes.widen(values)
-    return widened.astype(np.result_type(widened.dtype, np.float64), copy=False)
+    """Return the values as float64, or as complex128 if they are complex."""
+    wide = dtypes.widen(values)
+    return wide.astype(np.result_type(wide.dtype, np.float64), copy=False)
 
 
 def to_torch(values: Array) -> Any:
-    """A torch tensor on the CPU, which may share memory with `values`."""
+    """Return the values as a torch tensor on the CPU, which may share their memory."""
     torch = sys.modules["torch"]
     values = np.require(values, requirements=["C", "W"])
-    described = dtypes.info(values.dtype)
-    if described.extension:  # torch cannot take the types of ml_dtypes, only their bits.
+    info = dtypes.info(values.dtype)
+    if info.extension:  # torch cannot take the types of ml_dtypes, only their bits.
         bits = torch.from_numpy(values.view(f"i{values.itemsize}"))
-        return bits.view(getattr(torch, described.name))
+        return bits.view(getattr(torch, info.name))
     return torch.from_numpy(values)
 
 
-def like(original: Any, values: Array) -> Any:
-    """`values` in the framework of `original` and on its device, densely packed."""
-    framework = framework_of(original)
+def from_host(values: Array, *, like: Any) -> Any:
+    """Return a contiguous copy of `values` with the framework, device and autograd state of `like`."""
+    framework = framework_of(like)
     if framework == "jax":
-        sharding = original.sharding if values.shape == original.shape else None
+        sharding = like.sharding if values.shape == like.shape else None
         return sys.modules["jax"].device_put(values, sharding)
-    if framework == "torch":
-        tensor = to_torch(values.copy()).to(original.device).requires_grad_(original.requires_grad)
-        with sys.modules["torch"].enable_grad():  # A leaf could not be changed in place.
-            return tensor if original.is_leaf else tensor.clone()
-    return values.copy()
+    if framework == "numpy":
+        return values.copy()
+    tensor = to_torch(values.copy()).to(like.device).requires_grad_(like.requires_grad)
+    if like.is_leaf:
+        return tensor
+    # torch lets a function change `like` in place, so the copy must not be a leaf either.
+    with sys.modules["torch"].enable_grad():
+        return tensor.clone()
 
 
-def differing(left: Array, right: Array) -> Array:
-    """Where two arrays hold other values. NaN equals NaN."""
+def mask_unequal(left: Array, right: Array) -> Array:
+    """Return a mask of the elements whose values differ, whatever the dtypes. NaN equals NaN."""
     return WithinTolerance("", True, ToleranceFormula(0, 0)).mismatches([left, right])
+
+
+def are_equal(left: Array, right: Array) -> bool:
+    """Return whether two arrays have the same shape and values. NaN equals NaN."""
+    return left.shape == right.shape and not mask_unequal(left, right).any()

@@ -1,4 +1,8 @@
-"""Filling memory that was allocated and not written, so that it cannot hold an old, right result."""
+"""Filling the memory that `np.empty` and `torch.empty` return.
+
+An allocator often returns the block that held the reference's result a moment ago. An element that
+a kernel never writes would then look right.
+"""
 
 from __future__ import annotations
 
@@ -13,14 +17,14 @@ import numpy as np
 
 Fill: TypeAlias = Literal["nan", "zeros"]
 
-# Places in NumPy's table of C functions, which its ABI fixes (NEP 49).
-_SET_HANDLER, _DEFAULT_HANDLER = 304, 306
+# Indices in NumPy's table of C functions, which its ABI fixes (NEP 49).
+_SET_HANDLER_INDEX, _DEFAULT_HANDLER_INDEX = 304, 306
 _CAPSULE_NAME = b"mem_handler"
 _Malloc = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)
 
 
 class _Handler(ctypes.Structure):
-    """NumPy's `PyDataMem_Handler`."""
+    """The layout of NumPy's C struct `PyDataMem_Handler`, which is an allocator."""
 
     _fields_ = (
         ("name", ctypes.c_char * 127),
@@ -34,22 +38,26 @@ class _Handler(ctypes.Structure):
 
 
 @contextmanager
-def filled(fill: Fill) -> Iterator[None]:
-    """Inside, `np.empty` and `torch.empty` give NaN, or an extreme integer; or else zeros."""
-    set_handler = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object)(_numpy_api()[_SET_HANDLER])
-    before = set_handler(_filling_handler(0xFF if fill == "nan" else 0))
+def fill_new_memory(fill: Fill) -> Iterator[None]:
+    """Make `np.empty` and `torch.empty` return filled memory inside the block.
+
+    With "nan", an integer array gets an unlikely value, such as -1 or its dtype's maximum.
+    """
+    signature = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object)
+    set_handler = signature(_get_numpy_api()[_SET_HANDLER_INDEX])
+    previous_handler = set_handler(_make_filling_handler(0xFF if fill == "nan" else 0))
     try:
         torch = sys.modules.get("torch")
-        torch_fill = _torch_gives_nan if fill == "nan" else _torch_gives_zeros
-        with torch_fill(torch) if torch else nullcontext():
+        fill_torch_memory = _fill_torch_with_nan if fill == "nan" else _fill_torch_with_zeros
+        with fill_torch_memory(torch) if torch else nullcontext():
             yield
     finally:
-        set_handler(before)
+        set_handler(previous_handler)
 
 
 @contextmanager
-def _torch_gives_nan(torch: Any) -> Iterator[None]:
-    """torch fills new tensors while its deterministic algorithms are on."""
+def _fill_torch_with_nan(torch: Any) -> Iterator[None]:
+    """Turn on torch's deterministic algorithms, under which it fills new tensors with NaN."""
     was_on = torch.are_deterministic_algorithms_enabled()
     only_warned = torch.is_deterministic_algorithms_warn_only_enabled()
     did_fill = torch.utils.deterministic.fill_uninitialized_memory
@@ -63,7 +71,8 @@ def _torch_gives_nan(torch: Any) -> Iterator[None]:
         torch.utils.deterministic.fill_uninitialized_memory = did_fill
 
 
-def _torch_gives_zeros(torch: Any) -> Any:
+def _fill_torch_with_zeros(torch: Any) -> Any:
+    """Return a context manager under which torch's `empty` functions return zeros."""
     allocators = (torch.empty, torch.empty_like, torch.empty_strided, torch.Tensor.new_empty)
 
     class Zeroing(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
@@ -79,16 +88,17 @@ def _torch_gives_zeros(torch: Any) -> Any:
 
 
 @functools.cache
-def _numpy_api() -> Any:
-    table = _capsule_pointer(np._core._multiarray_umath._ARRAY_API, None)  # type: ignore[attr-defined]
+def _get_numpy_api() -> Any:
+    """Return NumPy's table of C functions, as an array of pointers."""
+    table = _get_capsule_pointer(np._core._multiarray_umath._ARRAY_API, None)  # type: ignore[attr-defined]
     return ctypes.cast(table, ctypes.POINTER(ctypes.c_void_p))
 
 
 @functools.cache
-def _filling_handler(byte: int) -> object:
-    """NumPy's own allocator, except that `malloc` fills what it returns."""
-    default_capsule = ctypes.py_object.from_address(_numpy_api()[_DEFAULT_HANDLER]).value
-    default = _Handler.from_address(_capsule_pointer(default_capsule, _CAPSULE_NAME))
+def _make_filling_handler(byte: int) -> object:
+    """Return a capsule with NumPy's own allocator, changed so that `malloc` fills with `byte`."""
+    default_capsule = ctypes.py_object.from_address(_get_numpy_api()[_DEFAULT_HANDLER_INDEX]).value
+    default = _Handler.from_address(_get_capsule_pointer(default_capsule, _CAPSULE_NAME))
 
     def malloc(context: int, size: int) -> int | None:
         address: int | None = default.malloc(context, size)
@@ -98,13 +108,15 @@ def _filling_handler(byte: int) -> object:
 
     handler = _Handler.from_buffer_copy(default)
     handler.malloc = _Malloc(malloc)
-    # Never freed: arrays that it allocated refer to it until the process ends.
+    # Leak the handler on purpose: the arrays that it allocates use it until the process ends.
     ctypes.pythonapi.Py_IncRef(ctypes.py_object((handler, _CAPSULE_NAME)))
-    signature = ctypes.PYFUNCTYPE(ctypes.py_object, *[ctypes.c_void_p] * 3)
+    signature = ctypes.PYFUNCTYPE(
+        ctypes.py_object, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p
+    )
     new_capsule = signature(("PyCapsule_New", ctypes.pythonapi))
     return new_capsule(ctypes.addressof(handler), _CAPSULE_NAME, None)
 
 
-def _capsule_pointer(capsule: object, name: bytes | None) -> int:
+def _get_capsule_pointer(capsule: object, name: bytes | None) -> int:
     signature = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
     return int(signature(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, name))

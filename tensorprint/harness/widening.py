@@ -1,12 +1,12 @@
 """Running torch code in a wider type while every tensor still shows its own dtype.
 
-Each narrower float tensor has a wide twin, from which the ops compute. Code that looks at a dtype
-(`finfo(x.dtype)`, `eps=None`, autocast, a seeded draw) therefore does just what it always does.
+Each float tensor of a narrower dtype has a shadow: a wide copy from which the ops compute. Code that
+looks at a dtype (`finfo(x.dtype)`, `eps=None`, autocast, a seeded draw) therefore takes the same
+path as it always does, which it would not if its inputs were simply cast to float64.
 """
 
 from __future__ import annotations
 
-import re
 import sys
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -19,40 +19,42 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
 _MANTISSA_BITS = {torch.bfloat16: 7, torch.float16: 10, torch.float32: 23, torch.float64: 52}
-_aten = torch.ops.aten
-# These go by the dtype that they are given, so in float64 they would be other functions.
-_BOUND_TO_DTYPE = (_aten.nextafter, _aten.nextafter_)
-_GOLDEN_RATIO = 0x1E3779B97F4A7C15  # an odd number whose bits are well mixed, for hashing
-# The lowest bits mark a value that has its rounding error already. An op that only picks values
-# then leaves them alone, and `y == y.amax()` still holds.
+# 8-bit floats are left out, because a cast to one is a deliberate part of the formula.
+_WIDENED_DTYPES = (*_MANTISSA_BITS, torch.complex64, torch.complex128)
+# The results of these ops are defined by the dtype, so in float64 they would be other functions.
+_DTYPE_SPECIFIC_OPS = (torch.ops.aten.nextafter, torch.ops.aten.nextafter_)
+_HASH_MULTIPLIER = 0x1E3779B97F4A7C15  # odd, with well-mixed bits; from the golden ratio
+# These low bits mark a value that already has its simulated rounding error. An op that only selects
+# values then leaves them alone, so that `y == y.amax()` still holds.
 _ROUNDED_TAG, _TAG_MASK = 0x5A5A5, 0xFFFFF
-_result_dtypes: dict[Any, list[Any]] = {}  # by op and the types of its arguments
+# The dtypes of an op's results when it is not widened, by the op and the types of its arguments.
+_result_dtypes_cache: dict[Any, list[Any]] = {}
 
 
 class Widened(TorchDispatchMode):  # type: ignore[misc]
-    """With a `rounding_seed`, each inexact result also gets a random rounding error.
+    """A dispatch mode that runs every op on the shadows of its operands, in `dtype`.
 
-    It is that of its own dtype or, if that is coarser, of the finest among the inputs that it
-    comes from. So a reference that calls `.float()` first rounds as a 16-bit kernel may.
+    With a `rounding_seed`, each inexact result also gets a random rounding error. Its size is that
+    of the result's dtype, or that of the most precise input behind the result if that is coarser.
+    So a reference that calls `.float()` on 16-bit inputs rounds as much as a 16-bit kernel may.
     """
 
     def __init__(self, dtype: Any = torch.float64, rounding_seed: int | None = None) -> None:
         super().__init__()
-        # 8-bit floats are left out: a cast to one is a part of the formula.
-        kinds = (*_MANTISSA_BITS, torch.complex64, torch.complex128)
-        self._wider = {own: torch.promote_types(own, dtype) for own in kinds}
+        self._wide_dtypes = {own: torch.promote_types(own, dtype) for own in _WIDENED_DTYPES}
         self._rounding_seed = rounding_seed
-        self.narrow_ops: set[str] = set()  # that could not be widened
-        # All by storage, which views share.
-        self._twins: Any = weakref.WeakKeyDictionary()
-        self._input_bits: Any = weakref.WeakKeyDictionary()
+        self.narrow_ops: set[str] = set()  # the names of the ops that could not be widened
+        # These are all keyed by storage, so that views of one tensor share an entry.
+        self._shadows: Any = weakref.WeakKeyDictionary()
+        self._inherited_bits: Any = weakref.WeakKeyDictionary()
         self._edits: Any = weakref.WeakKeyDictionary()
         self._unwritten: Any = weakref.WeakSet()
 
     @contextmanager
     def running(self) -> Iterator[None]:
+        """Enter this mode, and turn off the parts of torch that would bypass it."""
         with ExitStack() as stack:
-            # Fused attention and oneDNN have no float64, and compiled code calls no ops.
+            # Fused attention and oneDNN have no float64, and compiled code dispatches no ops.
             stack.enter_context(sdpa_kernel(SDPBackend.MATH))
             stack.callback(setattr, torch.backends.mkldnn, "enabled", torch.backends.mkldnn.enabled)
             torch.backends.mkldnn.enabled = False
@@ -62,96 +64,97 @@ class Widened(TorchDispatchMode):  # type: ignore[misc]
             yield
 
     def add_input(self, tensor: Any, wide_values: Any = None) -> None:
-        """`wide_values` must round to the tensor's own."""
+        """Register an input. `wide_values` become its shadow, and must round to its own values."""
         if not self._is_dense_float(tensor):
             return
-        self._input_bits[tensor.untyped_storage()] = _MANTISSA_BITS.get(tensor.dtype)
+        self._inherited_bits[tensor.untyped_storage()] = _MANTISSA_BITS.get(tensor.dtype)
         if wide_values is not None and self._is_narrow(tensor.dtype):
-            once = tuple(slice(None) if step else slice(1) for step in tensor.stride())
-            self._writable_twin(tensor)[once].copy_(wide_values[once])
+            # torch refuses to write to an axis with a stride of 0, except to its first index.
+            distinct = tuple(slice(None) if stride else slice(1) for stride in tensor.stride())
+            self._ensure_shadow(tensor)[distinct].copy_(wide_values[distinct])
 
     def add_edit(self, tensor: Any, edit: Callable[[Any], Any]) -> None:
-        """Ops then see `edit(values)`, made anew for each, so that no copy of a weight is kept."""
+        """Make ops see `edit(values)` for this tensor. It is recomputed for each op, to save memory."""
         self._edits[tensor.untyped_storage()] = edit
 
     def wide(self, tensor: Any) -> Any:
-        """The wide values of a tensor. Other kinds of tensor are returned as they are."""
-        if not isinstance(tensor, torch.Tensor) or not self._is_affected(tensor):
+        """Return a tensor's values in the wide type. Anything that is not widened is returned as is."""
+        if not isinstance(tensor, torch.Tensor) or not self._needs_widening(tensor):
             return tensor
         with torch._C._DisableTorchDispatch():
-            own = tensor.detach().to(self._wider[tensor.dtype])
+            upcast = tensor.detach().to(self._wide_dtypes[tensor.dtype])
             if not self._is_dense_float(tensor):
-                return own
-            if (twin := self._twin_view(tensor)) is not None:
-                # A twin is stale where the tensor was written behind torch's back, as through NumPy.
-                return torch.where(twin.to(tensor.dtype) == tensor, twin, own)
+                return upcast
+            shadow = self._get_shadow(tensor)
+            if shadow is not None:
+                # The shadow is stale where the tensor was written outside torch, as through NumPy.
+                is_current = shadow.to(tensor.dtype) == tensor
+                return torch.where(is_current, shadow, upcast)
             edit = self._edits.get(tensor.untyped_storage())
-            return edit(own) if edit else own
+            return edit(upcast) if edit else upcast
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if op.is_view or torch.Tag.inplace_view in op.tags:
             return op(*args, **kwargs)
-        leaves = tree_leaves((args, kwargs))
-        operands = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
-        written = list_written_tensors(op, args, kwargs)
-        self._note_unseen_writes(op, operands, written)
+        arguments = tree_leaves((args, kwargs))
+        operands = [argument for argument in arguments if isinstance(argument, torch.Tensor)]
+        targets = list_written_tensors(op, args, kwargs)
+        self._detect_external_writes(op, operands, targets)
         if "empty" in op.name():
-            result = op(*args, **kwargs)
-            if self._is_dense_float(result) and self._is_narrow(result.dtype) and result.numel():
-                self._unwritten.add(result.untyped_storage())
-            return result
-        dtypes = [leaf for leaf in leaves if isinstance(leaf, torch.dtype)]
-        is_affected = any(map(self._is_affected, operands)) or any(map(self._is_narrow, dtypes))
-        is_rounded = self._rounding_seed is not None and any(map(self._is_dense_float, operands))
-        if (
-            not (is_affected or is_rounded)
-            or op.overloadpacket in _BOUND_TO_DTYPE
-            or is_random(op, args, kwargs)
-        ):
+            return self._track_allocation(op(*args, **kwargs))
+        if not self._applies_to(arguments, operands) or _must_keep_dtype(op, args, kwargs):
             return op(*args, **kwargs)
-        args, kwargs = _with_dtype_defaults(op, args, kwargs)
+
+        args, kwargs = _fill_dtype_dependent_defaults(op, args, kwargs)
         try:
             wide_args, wide_kwargs = tree_map_only(
-                (torch.Tensor, torch.dtype), self._widened, (args, kwargs)
+                (torch.Tensor, torch.dtype), self._widen_argument, (args, kwargs)
             )
             wide_results = op(*wide_args, **wide_kwargs)
         except (RuntimeError, TypeError, ValueError, AssertionError):
             results = op(*args, **kwargs)  # If this raises too, the error is the caller's.
             self.narrow_ops.add(op.name())
             return results
-        if written:
-            wide_written = list_written_tensors(op, wide_args, wide_kwargs)
-            for target, values in zip(written, wide_written, strict=True):
-                self._store(target, values, operands)
-            targets = dict(zip(map(id, wide_written), written, strict=True))
-            return tree_map_only(torch.Tensor, lambda x: targets.get(id(x), x), wide_results)
-        signature = (op, torch.get_default_dtype(), *map(_type_of, leaves))
-        if signature not in _result_dtypes:
-            own_results = tree_leaves(op(*args, **kwargs))
-            _result_dtypes[signature] = [getattr(x, "dtype", None) for x in own_results]
-        flat, structure = tree_flatten(wide_results)
-        # An op such as `split_with_sizes_copy` returns any number of tensors, all of one dtype.
-        dtypes = _result_dtypes[signature] + _result_dtypes[signature][-1:] * len(flat)
-        results = [
-            self._narrowed(x, dtype, operands) for x, dtype in zip(flat, dtypes, strict=False)
-        ]
-        return tree_unflatten(results, structure)
+        if targets:
+            wide_targets = list_written_tensors(op, wide_args, wide_kwargs)
+            return self._write_back(targets, wide_targets, wide_results, operands)
+        result_dtypes = _find_result_dtypes(op, args, kwargs, arguments)
+        return self._narrow_results(wide_results, result_dtypes, operands)
 
-    def _note_unseen_writes(self, op: Any, operands: Sequence[Any], written: Sequence[Any]) -> None:
-        """If an op reads a new tensor that no op has written, then Triton or C code has."""
-        if not self._unwritten or re.search("_like|::new_", op.name()):
+    def _track_allocation(self, tensor: Any) -> Any:
+        """Remember that the result of an op such as `empty` is not written yet, and return it."""
+        if self._is_dense_float(tensor) and self._is_narrow(tensor.dtype) and tensor.numel():
+            self._unwritten.add(tensor.untyped_storage())
+        return tensor
+
+    def _detect_external_writes(
+        self, op: Any, operands: Sequence[Any], targets: Sequence[Any]
+    ) -> None:
+        """Record a narrow op if `op` reads a tensor that no op wrote: Triton or C code must have."""
+        reads_only_metadata = "_like" in op.name() or "::new_" in op.name()
+        if not self._unwritten or reads_only_metadata:
             return
         for tensor in filter(self._is_dense_float, operands):
-            if any(tensor is target for target in written):
+            if any(tensor is target for target in targets):
                 self._unwritten.discard(tensor.untyped_storage())
             elif tensor.untyped_storage() in self._unwritten:
                 self.narrow_ops.add("a kernel outside torch")
 
-    def _is_narrow(self, dtype: Any) -> bool:
-        return bool(self._wider.get(dtype, dtype) != dtype)
+    def _applies_to(self, arguments: Sequence[Any], operands: Sequence[Any]) -> bool:
+        """Return whether an op has anything to widen, or a float result to add a rounding error to."""
+        if any(self._needs_widening(tensor) for tensor in operands):
+            return True
+        dtype_arguments = (argument for argument in arguments if isinstance(argument, torch.dtype))
+        if any(self._is_narrow(dtype) for dtype in dtype_arguments):
+            return True
+        return self._rounding_seed is not None and any(map(self._is_dense_float, operands))
 
-    def _is_affected(self, tensor: Any) -> bool:
+    def _is_narrow(self, dtype: Any) -> bool:
+        return bool(self._wide_dtypes.get(dtype, dtype) != dtype)
+
+    def _needs_widening(self, tensor: Any) -> bool:
+        """Return whether ops must see other values than the tensor holds: wider ones, or edited ones."""
         if self._is_narrow(tensor.dtype):
             return True
         return bool(
@@ -159,21 +162,52 @@ class Widened(TorchDispatchMode):  # type: ignore[misc]
         )
 
     def _is_dense_float(self, tensor: Any) -> bool:
+        """Return whether this is an ordinary float tensor, whose storage can have a shadow."""
         return bool(
-            tensor.dtype in self._wider
+            tensor.dtype in self._wide_dtypes
             and type(tensor) in (torch.Tensor, torch.nn.Parameter)
             and tensor.layout == torch.strided
             and not (tensor.is_nested or tensor.is_conj() or tensor.is_neg())
         )
 
-    def _widened(self, value: Any) -> Any:
-        return self._wider.get(value, value) if isinstance(value, torch.dtype) else self.wide(value)
+    def _widen_argument(self, argument: Any) -> Any:
+        if isinstance(argument, torch.dtype):
+            return self._wide_dtypes.get(argument, argument)
+        return self.wide(argument)
 
-    def _narrowed(self, values: Any, dtype: Any, operands: Sequence[Any]) -> Any:
-        """A new tensor of `dtype`, whose twin holds `values`."""
+    def _write_back(
+        self,
+        targets: Sequence[Any],
+        wide_targets: Sequence[Any],
+        wide_results: Any,
+        operands: Sequence[Any],
+    ) -> Any:
+        """Copy what an in-place op wrote to the caller's tensors, and return its results as those."""
+        target_by_id = {}
+        for target, wide_target in zip(targets, wide_targets, strict=True):
+            self._store(target, wide_target, operands)
+            target_by_id[id(wide_target)] = target
+        return tree_map_only(
+            torch.Tensor, lambda result: target_by_id.get(id(result), result), wide_results
+        )
+
+    def _narrow_results(
+        self, wide_results: Any, result_dtypes: list[Any], operands: Sequence[Any]
+    ) -> Any:
+        """Return an op's wide results in the dtypes that the caller expects."""
+        flat_results, structure = tree_flatten(wide_results)
+        narrow_results = []
+        for position, result in enumerate(flat_results):
+            # An op such as `split_with_sizes_copy` returns any number of tensors, all of one dtype.
+            dtype = result_dtypes[min(position, len(result_dtypes) - 1)]
+            narrow_results.append(self._narrow(result, dtype, operands))
+        return tree_unflatten(narrow_results, structure)
+
+    def _narrow(self, values: Any, dtype: Any, operands: Sequence[Any]) -> Any:
+        """Return a tensor of `dtype` whose shadow holds `values`."""
         if not isinstance(values, torch.Tensor) or dtype is None:
             return values
-        if dtype not in self._wider or not self._is_dense_float(values):
+        if dtype not in self._wide_dtypes or not self._is_dense_float(values):
             return values.to(dtype)
         if dtype == values.dtype and self._rounding_seed is None:
             return values
@@ -182,100 +216,135 @@ class Widened(TorchDispatchMode):  # type: ignore[misc]
         return result
 
     def _store(self, target: Any, values: Any, operands: Sequence[Any]) -> None:
-        if target.shape != values.shape:  # It was passed as `out=`.
+        """Write wide `values`, with any simulated rounding error, to `target` and to its shadow."""
+        if target.shape != values.shape:  # torch resizes a tensor that is passed as `out=`.
             target.resize_(values.shape)
         if self._is_dense_float(target):
             if self._rounding_seed is not None and target.dtype in _MANTISSA_BITS:
-                bits = self._rounding_bits(target, operands)
+                bits = self._propagate_precision(target, operands)
                 if bits < _MANTISSA_BITS[torch.float64]:
-                    values = _with_rounding_error(values.double(), bits, self._rounding_seed)
+                    values = _add_rounding_error(values.double(), bits, self._rounding_seed)
             if self._is_narrow(target.dtype):
-                self._writable_twin(target).copy_(values)
+                self._ensure_shadow(target).copy_(values)
         if target is not values:
             target.copy_(values)
 
-    def _rounding_bits(self, target: Any, operands: Sequence[Any]) -> int:
-        known = (
-            self._input_bits.get(x.untyped_storage()) for x in operands if self._is_dense_float(x)
-        )
-        own = _MANTISSA_BITS[target.dtype]
-        inherited: int | None = max(filter(None, known), default=None)
-        bits = own if inherited is None else min(own, inherited)
-        if inherited is not None or target.itemsize == 2:
-            self._input_bits[target.untyped_storage()] = bits
+    def _propagate_precision(self, target: Any, operands: Sequence[Any]) -> int:
+        """Return the mantissa bits at which `target` is rounded, and record them for later ops."""
+        operand_bits = [
+            self._inherited_bits.get(operand.untyped_storage())
+            for operand in operands
+            if self._is_dense_float(operand)
+        ]
+        known_bits = [bits for bits in operand_bits if bits is not None]
+        bits: int = _MANTISSA_BITS[target.dtype]
+        if known_bits:
+            bits = min(bits, max(known_bits))
+        # A float32 constant is not recorded: it would raise the precision of all that it touches.
+        if known_bits or target.itemsize == 2:
+            self._inherited_bits[target.untyped_storage()] = bits
         return bits
 
-    def _twin_view(self, tensor: Any) -> Any:
-        twin = self._twins.get(tensor.untyped_storage())
-        if twin is None or twin.nbytes() != self._twin_bytes(tensor):
+    def _get_shadow(self, tensor: Any) -> Any:
+        """Return the view of the shadow storage that matches `tensor`, or None if there is none."""
+        storage = self._shadows.get(tensor.untyped_storage())
+        if storage is None or storage.nbytes() != self._count_shadow_bytes(tensor):
             return None
-        view = torch.empty(0, dtype=self._wider[tensor.dtype], device=tensor.device)
-        return view.set_(twin, tensor.storage_offset(), tensor.shape, tensor.stride())
+        view = torch.empty(0, dtype=self._wide_dtypes[tensor.dtype], device=tensor.device)
+        return view.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
 
-    def _writable_twin(self, tensor: Any) -> Any:
-        if self._twin_view(tensor) is None:
-            # All ones is NaN, which equals no value and so stands for "no twin yet".
-            blank = torch.full(
-                (self._twin_bytes(tensor),), 255, dtype=torch.uint8, device=tensor.device
-            )
-            self._twins[tensor.untyped_storage()] = blank.untyped_storage()
-        return self._twin_view(tensor)
+    def _ensure_shadow(self, tensor: Any) -> Any:
+        """Return the tensor's shadow, after allocating it if necessary."""
+        if self._get_shadow(tensor) is None:
+            # Set bits make NaNs, which equal no value, so `wide` treats them as stale.
+            size = (self._count_shadow_bytes(tensor),)
+            blank = torch.full(size, 0xFF, dtype=torch.uint8, device=tensor.device)
+            self._shadows[tensor.untyped_storage()] = blank.untyped_storage()
+        return self._get_shadow(tensor)
 
-    def _twin_bytes(self, tensor: Any) -> int:
+    def _count_shadow_bytes(self, tensor: Any) -> int:
         elements = tensor.untyped_storage().nbytes() // tensor.itemsize
-        return int(elements * self._wider[tensor.dtype].itemsize)
-
-
-def _type_of(argument: Any) -> Any:
-    """All of an argument that the dtype of an op's result can depend on."""
-    if isinstance(argument, torch.Tensor):
-        return argument.dtype, argument.ndim == 0, argument.device.type
-    return argument if isinstance(argument, torch.dtype | bool | str) else type(argument)
-
-
-def _by_name(op: Any, args: Any, kwargs: Any) -> dict[str, Any]:
-    schema = op._schema.arguments
-    defaults = {argument.name: argument.default_value for argument in schema}
-    return {**defaults, **dict(zip(defaults, args, strict=False)), **kwargs}
+        return int(elements * self._wide_dtypes[tensor.dtype].itemsize)
 
 
 def list_written_tensors(op: Any, args: Any, kwargs: Any) -> list[Any]:
+    """Return the arguments that an op writes to, according to its schema."""
     if not op._schema.is_mutable:
         return []
-    values = _by_name(op, args, kwargs)
+    arguments = _bind_arguments(op, args, kwargs)
     written = [
-        values[a.name] for a in op._schema.arguments if a.alias_info and a.alias_info.is_write
+        arguments[parameter.name]
+        for parameter in op._schema.arguments
+        if parameter.alias_info and parameter.alias_info.is_write
     ]
     return [leaf for leaf in tree_leaves(written) if isinstance(leaf, torch.Tensor)]
 
 
 def is_random(op: Any, args: Any, kwargs: Any) -> bool:
-    """A generator draws other numbers for a wider type. Attention and RNNs draw only for dropout."""
+    """Return whether this call draws random numbers. Attention and RNNs do so only for dropout."""
     if torch.Tag.nondeterministic_seeded not in op.tags:
         return False
-    values = _by_name(op, args, kwargs)
-    return bool(values.get("dropout_p", values.get("dropout", True)))
+    arguments = _bind_arguments(op, args, kwargs)
+    return bool(arguments.get("dropout_p", arguments.get("dropout", True)))
 
 
-def _with_dtype_defaults(op: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
-    """Spell out the defaults that an op would take from its operand's dtype."""
+def _must_keep_dtype(op: Any, args: Any, kwargs: Any) -> bool:
+    """Return whether widening would change what the op computes, as it changes a generator's draws."""
+    return op.overloadpacket in _DTYPE_SPECIFIC_OPS or is_random(op, args, kwargs)
+
+
+def _bind_arguments(op: Any, args: Any, kwargs: Any) -> dict[str, Any]:
+    """Return all of an op's arguments by name, the defaults included."""
+    defaults = {parameter.name: parameter.default_value for parameter in op._schema.arguments}
+    positional = dict(zip(defaults, args, strict=False))
+    return {**defaults, **positional, **kwargs}
+
+
+def _find_result_dtypes(op: Any, args: Any, kwargs: Any, arguments: Sequence[Any]) -> list[Any]:
+    """Return the dtypes of the op's own results. It is run once for each combination of types."""
+    key = (op, torch.get_default_dtype(), *map(_get_promotion_key, arguments))
+    if key not in _result_dtypes_cache:
+        results = tree_leaves(op(*args, **kwargs))
+        _result_dtypes_cache[key] = [getattr(result, "dtype", None) for result in results]
+    return _result_dtypes_cache[key]
+
+
+def _get_promotion_key(argument: Any) -> Any:
+    """Return the properties of an argument that can affect the dtype of an op's result."""
+    if isinstance(argument, torch.Tensor):
+        return argument.dtype, argument.ndim == 0, argument.device.type
+    if isinstance(argument, torch.dtype | bool | str):
+        return argument
+    return type(argument)
+
+
+def _fill_dtype_dependent_defaults(op: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    """Return the arguments with explicit values for defaults that depend on the operand's dtype."""
     name = op.overloadpacket.__name__.strip("_")
     if name not in ("nan_to_num", "fused_rms_norm") or args[0].dtype not in _MANTISSA_BITS:
         return args, kwargs
-    limits, accumulator = (
-        torch.finfo(args[0].dtype),
-        torch.promote_types(args[0].dtype, torch.float32),
-    )
+    limits = torch.finfo(args[0].dtype)
+    accumulator = torch.promote_types(args[0].dtype, torch.float32)
     defaults = {"posinf": limits.max, "neginf": limits.min, "eps": torch.finfo(accumulator).eps}
-    values = _by_name(op, args, kwargs)
-    return (), {key: defaults.get(key) if x is None else x for key, x in values.items()}
+    arguments = _bind_arguments(op, args, kwargs)
+    return (), {
+        key: defaults.get(key) if value is None else value for key, value in arguments.items()
+    }
 
 
-def _with_rounding_error(values: Any, mantissa_bits: int, seed: int) -> Any:
-    """Each inexact value, moved by up to half an ulp. Equal values move alike, as they would."""
-    dropped, codes = 52 - mantissa_bits, values.view(torch.int64)
-    mask = (1 << dropped) - 1
-    hashed = (codes ^ (codes >> 29)) * (_GOLDEN_RATIO * (2 * seed + 1) % 2**63)
-    moved = (codes + (hashed >> (64 - dropped))) & ~_TAG_MASK | _ROUNDED_TAG
-    stays = (codes & mask == 0) | (codes & _TAG_MASK == _ROUNDED_TAG) | ~values.isfinite()
-    return torch.where(stays, values, moved.view(torch.float64))
+def _add_rounding_error(values: Any, mantissa_bits: int, seed: int) -> Any:
+    """Move each float64 value that needs more than `mantissa_bits` by up to half an ulp.
+
+    The error is a hash of the value, so that equal values stay equal, as under real rounding.
+    """
+    dropped_bits = _MANTISSA_BITS[torch.float64] - mantissa_bits
+    codes = values.view(torch.int64)
+    multiplier = _HASH_MULTIPLIER * (2 * seed + 1) % 2**63
+    hashes = (codes ^ (codes >> 29)) * multiplier
+    errors = hashes >> (64 - dropped_bits)  # The shift keeps the sign, so these centre on 0.
+    rounded_codes = ((codes + errors) & ~_TAG_MASK) | _ROUNDED_TAG
+
+    is_exact = (codes & ((1 << dropped_bits) - 1)) == 0
+    is_already_rounded = (codes & _TAG_MASK) == _ROUNDED_TAG
+    is_unchanged = is_exact | is_already_rounded | ~values.isfinite()
+    return torch.where(is_unchanged, values, rounded_codes.view(torch.float64))

@@ -1,103 +1,121 @@
-"""What the reference gives, in its own types and in float64, and whether it can be relied on."""
+"""The reference's results in its own dtypes and in float64, and whether they can be relied on."""
 
 from __future__ import annotations
 
 import dataclasses
-from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
 
 from tensorprint import dtypes
+from tensorprint.dtypes import Array
 from tensorprint.harness.kernels import writes
 from tensorprint.harness.kernels.under_test import (
     FLOAT64,
+    SHADOWED_FLOAT64,
+    Arrays,
     CannotRunError,
     KernelUnderTest,
-    Values,
     Widening,
 )
-from tensorprint.harness.tensors import differing, framework_of, to_float64
+from tensorprint.harness.tensors import are_equal, framework_of, mask_unequal, to_float64
+from tensorprint.reports.harness.kernels.remarks import NoFloat64Reference
 
-# Atomics that land in another order move a result by a few roundings of the type it is summed in.
-_MOST_REORDERING_ULPS = 1000
-_MOST_REORDERING = 0.02  # of the result's size, in any type
+# Two runs of a reference that uses atomics sum in different orders. That moves a result by some
+# roundings of the accumulator's type, and in no type by more than a small part of its size.
+_MAX_REORDERING_ULPS = 1000
+_MAX_REORDERING_ERROR = 0.02
 
 
 class Baseline(NamedTuple):
-    under_test: KernelUnderTest  # with what was learnt of the reference
-    stored: Values  # its outputs in the inputs' own types
-    truth: Values  # and in the widest type that it runs in
-    narrow_reason: str | None  # why that is not float64
+    """What the reference gives on one set of inputs."""
+
+    under_test: KernelUnderTest  # with its fields `written`, `poisoned` and `widening` filled in
+    native: Arrays  # the outputs in the inputs' own dtypes
+    wide: Arrays  # the outputs in the widest type that the reference runs in
+    no_float64: NoFloat64Reference | None  # why that type is not float64, if it is not
     is_random: bool
-    with_wide_sums: (
-        Values | None
-    )  # `stored` without the error of NumPy's 16-bit sums, if it has any
+    # The native outputs with NumPy's 16-bit sums done in float32, or None if that changes nothing.
+    native_with_wide_sums: Arrays | None
 
 
-def establish(under_test: KernelUnderTest) -> Baseline:
-    """Raises CannotRunError if the reference does not run on these inputs."""
-    under_test, stored = writes.find_writes(under_test)
-    under_test = writes.poison(under_test, stored)
-    under_test, truth, narrow_reason = _widest_run(under_test, stored)
-    # Poison stays only if a second run gave the same outputs.
-    is_random = not under_test.poisoned and _is_random(under_test, truth)
-    return Baseline(
-        under_test, stored, truth, narrow_reason, is_random, _with_wide_sums(under_test, stored)
+def run_baseline(under_test: KernelUnderTest) -> Baseline:
+    """Run the reference in each way. Raise CannotRunError if it does not run on these inputs."""
+    under_test, native = writes.find_written_inputs(under_test)
+    under_test = writes.poison_output_buffers(under_test, native)
+    under_test, wide, no_float64 = _run_in_widest_type(under_test, native)
+    # A buffer is poisoned only if a second run gave the same outputs, which rules out randomness.
+    is_random = not under_test.poisoned and _is_random(under_test, wide)
+    with_wide_sums = _run_with_wide_sums(under_test, native)
+    return Baseline(under_test, native, wide, no_float64, is_random, with_wide_sums)
+
+
+def get_shapes(outputs: Arrays) -> dict[str, tuple[int, ...]]:
+    return {name: values.shape for name, values in outputs.items()}
+
+
+def _run_in_widest_type(
+    under_test: KernelUnderTest, native: Arrays
+) -> tuple[KernelUnderTest, Arrays, NoFloat64Reference | None]:
+    """Try each way of widening the reference, best first, and keep the first that works."""
+    widenings = [Widening(FLOAT64), Widening(np.dtype(np.float32))]
+    if under_test.uses_torch:
+        widenings.insert(0, SHADOWED_FLOAT64)
+    first_failure = None
+    for widening in widenings:
+        widened = dataclasses.replace(under_test, widening=widening)
+        try:
+            wide, narrow_ops = widened.run_wide_and_list_narrow_ops({})
+        except CannotRunError as error:
+            first_failure = first_failure or NoFloat64Reference(error=str(error))
+            continue
+        if get_shapes(wide) != get_shapes(native):
+            first_failure = first_failure or NoFloat64Reference()
+            continue
+        if narrow_ops:
+            return widened, wide, NoFloat64Reference(narrow_ops=tuple(sorted(narrow_ops)))
+        return widened, wide, None if widening.dtype == FLOAT64 else first_failure
+    return dataclasses.replace(under_test, widening=Widening(None)), native, first_failure
+
+
+def _is_random(under_test: KernelUnderTest, wide: Arrays) -> bool:
+    """Run the reference again, and return whether it changes by more than a sum's order explains."""
+    return any(
+        name not in wide or not _differ_only_by_sum_order(wide[name], second)
+        for name, second in under_test.run_wide().items()
     )
 
 
-def _widest_run(
-    under_test: KernelUnderTest, stored: Values
-) -> tuple[KernelUnderTest, Values, str | None]:
-    ways = [Widening(FLOAT64, False), Widening(np.dtype(np.float32), False)]
-    reason = None
-    for widening in [Widening(), *ways] if under_test.is_torch else ways:
-        widened = dataclasses.replace(under_test, widening=widening)
-        try:
-            truth, narrow_ops = widened.run_wide_and_list_narrow_ops({})
-        except CannotRunError as error:
-            reason = reason or str(error)
-            continue
-        if {n: x.shape for n, x in truth.items()} != {n: x.shape for n, x in stored.items()}:
-            reason = reason or "its result then has another shape"
-        elif narrow_ops:
-            return widened, truth, f"{', '.join(sorted(narrow_ops))} does not"
-        else:
-            return widened, truth, None if widening.dtype == FLOAT64 else reason
-    return dataclasses.replace(under_test, widening=Widening(None, False)), stored, reason
+def _differ_only_by_sum_order(first: Array, second: Array) -> bool:
+    if first.shape != second.shape:
+        return False
+    is_unequal = mask_unequal(first, second)
+    if not is_unequal.any():
+        return True
+    fmt = dtypes.info(first.dtype).format
+    if fmt is None:
+        return False
+    # Even a float64 result may have been through a step in float32.
+    epsilon = max(fmt.epsilon, dtypes.FLOAT_FORMATS["float32"].epsilon)
+    rtol = min(_MAX_REORDERING_ULPS * epsilon, _MAX_REORDERING_ERROR)
+    values = to_float64(first)
+    mean_magnitude = np.abs(values[np.isfinite(values)]).mean()
+    magnitudes = np.maximum(np.abs(values[is_unequal]), mean_magnitude)
+    differences = np.abs(values - to_float64(second))[is_unequal]
+    return bool((differences <= rtol * magnitudes).all())
 
 
-def _is_random(under_test: KernelUnderTest, truth: Values) -> bool:
-    """Whether a second run differs by more than the order of its sums could make it."""
-    for name, again in under_test.run_wide().items():
-        first = truth.get(name)
-        if first is None or first.shape != again.shape:
-            return True
-        if not (differs := differing(first, again)).any():
-            continue
-        fmt = dtypes.info(first.dtype).format
-        if fmt is None:
-            return True
-        exact = to_float64(first)
-        # Not float64's epsilon, since the reference may hold a step in float32.
-        epsilon = max(fmt.epsilon, dtypes.FLOAT_FORMATS["float32"].epsilon)
-        allowed = min(_MOST_REORDERING_ULPS * epsilon, _MOST_REORDERING)
-        size = np.abs(exact[np.isfinite(exact)]).mean()
-        moved = np.abs(exact - to_float64(again))[differs]
-        if not (moved <= allowed * np.maximum(np.abs(exact[differs]), size)).all():
-            return True
-    return False
-
-
-def _with_wide_sums(under_test: KernelUnderTest, stored: Values) -> Values | None:
-    if any(
-        framework_of(under_test.originals[name]) == "numpy"
-        and under_test.tensors[name].itemsize <= 2
-        for name in under_test.floats
-    ):
-        with suppress(CannotRunError):
-            summed = under_test.run_reference(wide_sums=True)
-            if any(differing(summed[name], values).any() for name, values in stored.items()):
-                return summed
-    return None
+def _run_with_wide_sums(under_test: KernelUnderTest, native: Arrays) -> Arrays | None:
+    """Return the reference's outputs when NumPy sums in float32, or None if they equal `native`."""
+    has_narrow_numpy_input = any(
+        framework_of(under_test.tensors[name]) == "numpy" and values.itemsize <= 2
+        for name, values in under_test.float_arrays.items()
+    )
+    if not has_narrow_numpy_input:
+        return None
+    try:
+        outputs = under_test.run_native(wide_sums=True)
+    except CannotRunError:
+        return None
+    is_unchanged = all(are_equal(outputs[name], values) for name, values in native.items())
+    return None if is_unchanged else outputs

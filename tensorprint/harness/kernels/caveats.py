@@ -1,50 +1,67 @@
-"""What weakens a trial's reference, and whether that leaves the kernel's result open."""
+"""Finding the weaknesses of a reference, and deciding whether they leave the verdict open."""
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from tensorprint import dtypes
-from tensorprint.harness.kernels.trial import Trial
-from tensorprint.harness.tensors import differing, to_float64
-from tensorprint.reports.harness import kernel_findings as words
+from tensorprint.harness.kernels.evaluation import Evaluation
+from tensorprint.harness.tensors import mask_unequal, to_float64
+from tensorprint.reports.harness.kernels import remarks
+from tensorprint.reports.harness.kernels.remarks import Remark
 
 
-class Caveats(NamedTuple):
-    remarks: tuple[str, ...]
-    is_undecided: bool
+class Caveat(NamedTuple):
+    remark: Remark
+    prevents_verdict: bool = False  # True if the verdict must be "undecided".
 
 
-def find_caveats(trial: Trial) -> Caveats:
-    baseline, fails = trial.baseline, bool(trial.failing)
-    remarks, is_undecided = [], False
-    if baseline.narrow_reason is not None:
-        remarks.append(words.narrow_reference(baseline.narrow_reason))
-        is_undecided = fails and trial.is_alike
-    for side, own, other in (
-        ("kernel", trial.actual, trial.truth),
-        ("reference", trial.truth, trial.actual),
-    ):
-        remarks += [words.missing_output(side, name) for name in other if name not in own]
-    for name, actual in trial.actual.items() if trial.is_alike else ():
-        stored = baseline.stored[name]
-        if actual.dtype != stored.dtype and stored.dtype != np.float64:
-            remarks.append(
-                words.other_dtype(name, *(dtypes.info(x.dtype).name for x in (actual, stored)))
-            )
-        if (tied := trial.ties.get(name)) and tied.is_excused:
-            remarks.append(words.excused_ties(name, tied))
-        if name not in trial.noise:
-            continue
-        if trial.noise[name].is_another_formula:
-            remarks.append(words.another_formula(name, name in trial.matches_only_float64))
-            is_undecided |= name in trial.matches_only_float64 and not fails
-        truth = to_float64(trial.truth[name])
-        if (undefined := np.isnan(truth)).any() or (truth.size and not np.isfinite(truth).any()):
-            odd = ~np.isfinite(truth)
-            unlike = int(np.count_nonzero(differing(actual, truth) & undefined))
-            remarks.append(words.not_finite(name, int(np.count_nonzero(odd)), unlike))
-            is_undecided |= not fails and (unlike > 0 or bool(undefined.all()))
-    return Caveats(tuple(remarks), is_undecided)
+def find_caveats(evaluation: Evaluation) -> Iterator[Caveat]:
+    """Yield everything that the report should say about the reference, besides the verdict."""
+    no_float64 = evaluation.baseline.no_float64
+    if no_float64 is not None:
+        # Without a wide run, a difference in values may be the reference's own error.
+        values_differ = evaluation.shapes_match and bool(evaluation.failing_outputs)
+        yield Caveat(no_float64, prevents_verdict=values_differ)
+    for name in evaluation.expected:
+        if name not in evaluation.actual:
+            yield Caveat(remarks.MissingOutput("kernel", name))
+    for name in evaluation.actual:
+        if name not in evaluation.expected:
+            yield Caveat(remarks.MissingOutput("reference", name))
+    if evaluation.shapes_match:
+        for name in evaluation.actual:
+            yield from _find_output_caveats(evaluation, name)
+
+
+def _find_output_caveats(evaluation: Evaluation, name: str) -> Iterator[Caveat]:
+    """Yield the caveats about one output. They can make a pass undecided, but never a failure."""
+    actual, native = evaluation.actual[name], evaluation.baseline.native[name]
+    passes = not evaluation.failing_outputs
+    if actual.dtype != native.dtype and native.dtype != np.float64:
+        kernel_dtype, reference_dtype = dtypes.info(actual.dtype), dtypes.info(native.dtype)
+        yield Caveat(remarks.OtherDtype(name, kernel_dtype.name, reference_dtype.name))
+
+    ties = evaluation.ties.get(name)
+    if ties is not None and ties.is_excused:
+        yield Caveat(remarks.ExcusedTies(ties))
+
+    if name not in evaluation.noise:
+        return
+    if evaluation.noise[name].is_dtype_dependent:
+        matches_only_wide = name in evaluation.matching_only_wide
+        remark = remarks.DtypeDependentReference(name, matches_only_wide)
+        yield Caveat(remark, prevents_verdict=passes and matches_only_wide)
+
+    expected = to_float64(evaluation.expected[name])
+    is_nan, is_nonfinite = np.isnan(expected), ~np.isfinite(expected)
+    if is_nan.any() or (expected.size and is_nonfinite.all()):
+        disagreements = int(np.count_nonzero(mask_unequal(actual, expected) & is_nan))
+        is_unchecked = disagreements > 0 or bool(is_nan.all())
+        yield Caveat(
+            remarks.NonfiniteReference(name, int(np.count_nonzero(is_nonfinite)), disagreements),
+            prevents_verdict=passes and is_unchecked,
+        )

@@ -1,42 +1,45 @@
-"""`check_kernel`: the order of its steps, and its arguments."""
+"""`check_kernel`, and the order of its steps."""
 
 from __future__ import annotations
 
 import math
-import numbers
-import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from tensorprint import dtypes
-from tensorprint.descriptor import integers
-from tensorprint.errors import BadTypeError, BadValueError
-from tensorprint.harness.kernels import gradients, noise, sensitivity
-from tensorprint.harness.kernels.baseline import establish
-from tensorprint.harness.kernels.calling import name_of
+from tensorprint.harness.kernels.arguments import parse_explore, parse_names, validate_arguments
+from tensorprint.harness.kernels.baseline import run_baseline
+from tensorprint.harness.kernels.calling import get_function_name
 from tensorprint.harness.kernels.caveats import find_caveats
-from tensorprint.harness.kernels.explore import explore as explore_variants
-from tensorprint.harness.kernels.inputs import Setup, is_maker
-from tensorprint.harness.kernels.probes.sizes import Sweep
+from tensorprint.harness.kernels.comparison import compare_outputs
+from tensorprint.harness.kernels.evaluation import Evaluation, pick_worst_call
+from tensorprint.harness.kernels.explore import explore_variants
+from tensorprint.harness.kernels.gradients import GradientPlan, plan_gradients
+from tensorprint.harness.kernels.inputs import InputFactory
+from tensorprint.harness.kernels.noise import FULL_SAMPLES
+from tensorprint.harness.kernels.probes.sizes import SizeSweep
 from tensorprint.harness.kernels.result import KernelCheck
-from tensorprint.harness.kernels.run_probes import explain
+from tensorprint.harness.kernels.run_probes import explain_failure
+from tensorprint.harness.kernels.sensitivity import GROSS_ERROR, measure_sensitivities
 from tensorprint.harness.kernels.sizes import SizeChoices, Sizes
-from tensorprint.harness.kernels.trial import Trial, pick_worse
-from tensorprint.harness.kernels.under_test import Budget, CannotRunError, KernelUnderTest
-from tensorprint.harness.kernels.variants import FAMILIES, Family, Variant
-from tensorprint.harness.kernels.verdict import compare_outputs
-from tensorprint.harness.tensors import differing
-from tensorprint.reports.harness import kernel_findings as words
-from tensorprint.reports.harness.kernels import KernelRun
+from tensorprint.harness.kernels.under_test import CannotRunError, KernelUnderTest
+from tensorprint.harness.kernels.variants import Variant
+from tensorprint.reports.comparison.records import Record
+from tensorprint.reports.harness.kernels import remarks
+from tensorprint.reports.harness.kernels.findings import KernelFinding
+from tensorprint.reports.harness.kernels.run import KernelRun
+from tensorprint.reports.harness.kernels.variants import Family, Trigger
 
-_MOST_FINDINGS = 4
-# For exploring and probing together. The first check has made up to three calls.
-_KERNEL_CALLS, _SECONDS = 197, 110
-_BAR_DELAY = 1  # second
-_EXPLORING_SHARE = 0.7  # The rest is kept to explain what is found.
+_MAX_FINDINGS = 4
+# The budget for exploring and probing together. With the first evaluation, which makes up to three
+# calls, a check stays within the 200 calls and two minutes that the manual promises.
+_MAX_KERNEL_CALLS, _MAX_SECONDS = 197, 110
+_FRACTION_KEPT_FOR_PROBES = 0.3  # Exploring leaves this much to explain what it finds.
+# On a variant of these families, a finding of this kind would only repeat the trigger.
+_KIND_THAT_REPEATS_TRIGGER = {"layouts": "layout", "values": "values"}
 
 
 def check_kernel(
@@ -52,193 +55,174 @@ def check_kernel(
     probe: bool = True,
     seed: int = 0,
 ) -> KernelCheck:
-    """Say whether a kernel's error is rounding or a bug, with no tolerance to choose; and if a bug, which.
+    """Say whether a kernel's error is rounding or a bug, and look for the bug. It needs no tolerance.
 
-    It judges what the call returns, what it writes, and the gradients of torch inputs that require
-    them. With `sizes`, `inputs` is a function of them. `explore` also tries other "sizes",
-    "layouts" and "values". `scratch` names inputs that the kernel may overwrite. `slack` multiplies
-    the allowance. `probe=False` spares a failure its further calls.
+    It judges what the kernel returns, what it writes, and the gradients of torch inputs that
+    require them. With `sizes`, `inputs` is a function of those sizes. `explore` also tries other
+    "sizes", "layouts" and "values". `scratch` names inputs that the kernel may overwrite. `slack`
+    multiplies the tolerance. `probe=False` skips the further calls that explain a failure.
 
     >>> x = np.linspace(-1, 1, 1000, dtype=np.float32)
     >>> check_kernel(lambda x: x * x * x, lambda x: x**3, [x]).verdict
     'correct'
     """
-    _check_arguments(kernel, reference, inputs, sizes, grad, slack, seed)
-    families = _families(explore, sizes)
-    choices = SizeChoices.checked(sizes or {}, keeps_alignment="sizes" not in families)
-    setup = Setup((kernel, reference), inputs, choices.given, _names("scratch", scratch), seed)
-    check = _Check(setup, choices, KernelRun(name_of(kernel), "undecided", slack=slack), probe)
+    validate_arguments(kernel, reference, inputs, sizes, grad, slack, seed)
+    families = parse_explore(explore, has_sizes=bool(sizes))
+    choices = SizeChoices.parse(sizes or {}, keeps_alignment="sizes" not in families)
+    scratch = parse_names("scratch", scratch)
+    factory = InputFactory(kernel, reference, inputs, choices.given, scratch, seed)
+    checker = _Checker(get_function_name(kernel), factory, choices, slack, probe)
     with np.errstate(all="ignore"):
-        check.run(grad, families)
-    return KernelCheck._of(check.record, check.failing_inputs)
+        return checker.check(grad, families)
 
 
-class _Check:
-    """Fills in `record` step by step."""
+class _Checker:
+    """Runs the steps of one check. Each step adds what it learns to the record `_run`."""
 
-    def __init__(self, setup: Setup, choices: SizeChoices, record: KernelRun, probe: bool) -> None:
-        self._setup, self._choices, self._probe = setup, choices, probe
-        self._budget = setup.forward.budget
-        self.record = record
-        self.failing_inputs: Any = None
+    def __init__(
+        self, name: str, factory: InputFactory, choices: SizeChoices, slack: float, probe: bool
+    ) -> None:
+        self._factory, self._choices, self._probe = factory, choices, probe
+        self._budget = factory.forward_only.budget
+        self._gradients = GradientPlan("not applicable")
+        self._run = KernelRun(name, "undecided", slack=slack, has_sizes=bool(choices.given))
+        self._failing_inputs: Any = None
 
-    def run(self, grad: bool | None, families: Sequence[Family]) -> None:
-        given = Variant("sizes", "", self._choices.given)
+    def check(self, grad: bool | None, families: Sequence[Family]) -> KernelCheck:
+        """Judge the given inputs; if they pass, test the tolerance and then explore other inputs."""
         try:
-            trial = self._first_trial(grad)
+            evaluation = self._evaluate_given_inputs(grad)
         except CannotRunError as error:
-            is_kernel = error.is_from(self._setup.forward.kernel)
-            self._update(verdict="wrong" if is_kernel else "undecided", problems=(error.problem,))
-            if self.record.gradients == "checked":
-                self._update(remarks=(words.RAISED_WITH_GRADIENTS,))
-            trial = None
-        if trial is not None:
-            with _progress_bar(self._budget):
-                self._budget.limit(_KERNEL_CALLS, _SECONDS)
-                self._judge(trial, given)
-                if self.record.verdict == "correct":
-                    self._test_the_judge(trial)
-                if self.record.verdict == "correct" and families:
-                    self._explore(trial, families)
-        if self.record.verdict != "correct" and self.failing_inputs is None:
-            self.failing_inputs = self._setup.as_given(self._setup.forward, with_upstream=False)
+            self._record_exception(error)
+            evaluation = None
+        if evaluation is not None:
+            with self._budget.limit(_MAX_KERNEL_CALLS, _MAX_SECONDS):
+                self._judge(evaluation, Variant(self._choices.given))
+                if self._run.verdict == "correct":
+                    self._check_sensitivity(evaluation)
+                if self._run.verdict == "correct" and families:
+                    self._explore(evaluation, families)
+        if self._run.verdict != "correct" and self._failing_inputs is None:
+            self._failing_inputs = self._factory.export_inputs(self._factory.forward_only)
+        return KernelCheck._of(self._run, self._failing_inputs)
 
-    def _first_trial(self, grad: bool | None) -> Trial | None:
-        """None if there is nothing to judge, or nothing to judge it by."""
-        self._setup.gradients = gradients.plan(self._setup.forward, grad)
-        self._update(gradients=self._setup.gradients.status, has_sizes=bool(self._choices.given))
-        baseline = establish(self._setup.make(self._choices.given))
+    def _evaluate_given_inputs(self, grad: bool | None) -> Evaluation | None:
+        """Return the evaluation, or None if the reference is random or there are no outputs."""
+        self._gradients = plan_gradients(self._factory.forward_only, grad)
+        self._update(gradients=self._gradients.status)
+        baseline = run_baseline(self._build(self._choices.given))
         if baseline.is_random:
-            self._update(remarks=(words.RANDOM_REFERENCE,))
+            self._add_remark(remarks.RandomReference())
             return None
-        # Once just as the user would call it, and once with new memory poisoned.
-        calls = [baseline.under_test.run_kernel(empty=fill) for fill in (None, "nan")]
-        call = pick_worse(calls, baseline)
-        if not any(x.size for x in (*call.outputs.values(), *baseline.stored.values())):
-            self._update(remarks=(words.NO_ELEMENTS,))
+        # Filling new memory turns on torch's deterministic algorithms, so also call it without.
+        calls = [baseline.under_test.run_kernel(new_memory=fill) for fill in (None, "nan")]
+        call = pick_worst_call(calls, baseline)
+        if not any(values.size for values in (*call.outputs.values(), *baseline.native.values())):
+            self._add_remark(remarks.NoElements())
             return None
-        return Trial(baseline, call, noise.FULL, self.record.slack)
+        return Evaluation(baseline, call, FULL_SAMPLES, self._run.slack)
 
-    def _judge(self, trial: Trial, variant: Variant) -> None:
-        remarks, is_undecided = find_caveats(trial)
-        problems = trial.call.problems
-        record = compare_outputs(trial, diagnose=bool(trial.failing) and not is_undecided)
-        worst = trial.noise.get(trial.worst) if trial.scores else None
-        formats = dtypes.FLOAT_FORMATS.items()
+    def _record_exception(self, error: CannotRunError) -> None:
+        """Record that a function failed on the given inputs. If it was the kernel, that is wrong."""
+        is_kernels_fault = error.was_raised_by(self._factory.forward_only.kernel)
         self._update(
-            verdict="undecided" if is_undecided and not problems else "correct",
-            ratio=trial.ratio,
-            is_exact=trial.is_alike
-            and not any(
-                differing(x, trial.baseline.stored[n]).any() for n, x in trial.actual.items()
-            ),
-            dtype=next(
-                (name for name, fmt in formats if worst and fmt == worst.format), "its type"
-            ),
-            output=trial.worst if trial.scores else "",
-            outputs=tuple(trial.scores),
-            failing=tuple(trial.failing),
-            remarks=remarks,
-            problems=problems,
-            record=record,
+            verdict="wrong" if is_kernels_fault else "undecided", problems=(error.problem,)
         )
-        if not problems and (is_undecided or not trial.failing):
-            return
+        if (
+            self._gradients.status == "checked"
+        ):  # Planning them has already run both forward passes.
+            self._add_remark(remarks.RaisedInBackward())
 
-        def make(sizes: Sizes) -> KernelUnderTest:
-            return variant.change(self._setup.make(sizes))
+    def _judge(self, evaluation: Evaluation, variant: Variant) -> None:
+        """Record an evaluation and its verdict, and explain it if it is a failure."""
+        caveats = list(find_caveats(evaluation))
+        is_undecided = any(caveat.prevents_verdict for caveat in caveats)
+        has_wrong_values = bool(evaluation.failing_outputs) and not is_undecided
+        comparison = compare_outputs(evaluation, diagnose=has_wrong_values)
+        self._update(
+            error_ratio=evaluation.error_ratio,
+            is_exact=evaluation.is_exact,
+            rounding_dtype=_name_rounding_dtype(evaluation),
+            worst_output=evaluation.worst_output,
+            outputs=tuple(evaluation.scores),
+            failing_outputs=tuple(evaluation.failing_outputs),
+            remarks=tuple(caveat.remark for caveat in caveats),
+            problems=evaluation.problems,
+            comparison=comparison,
+        )
+        if has_wrong_values or evaluation.problems:
+            self._explain(evaluation, variant, comparison)
+        else:
+            self._update(verdict="undecided" if is_undecided else "correct")
 
-        sweep = Sweep(make, self._choices, variant.sizes, trial) if variant.sizes else None
-        findings, is_bug = explain(trial, record, sweep, probe=self._probe)
-        if variant.trigger:
-            findings = words.with_trigger(findings, variant.family, variant.trigger, variant.input)
+    def _explain(self, evaluation: Evaluation, variant: Variant, comparison: Record) -> None:
+        """Probe a failure, and record the findings and the smallest inputs that reproduce it."""
+
+        def build_variant(sizes: Sizes) -> KernelUnderTest:
+            return variant.apply(self._build(sizes))
+
+        sweep = None
+        if variant.sizes:
+            sweep = SizeSweep(build_variant, self._choices, variant.sizes, evaluation)
+        findings, is_bug = explain_failure(evaluation, comparison, sweep, probe=self._probe)
+        if variant.trigger is not None:
+            findings = _lead_with_trigger(variant.trigger, findings)
         self._update(
             verdict="wrong" if is_bug else "imprecise",
-            findings=tuple(findings[:_MOST_FINDINGS]),
+            findings=tuple(findings[:_MAX_FINDINGS]),
             sensitivity=None,
         )
-        smallest = trial.under_test
-        if sweep is not None and sweep.smallest != variant.sizes:
+        smallest = evaluation.under_test
+        if sweep is not None and sweep.smallest_failure != variant.sizes:
             with suppress(CannotRunError):
-                smallest = make(sweep.smallest)
-        with_upstream = (variant.input or "").startswith(gradients.UPSTREAM)
-        self.failing_inputs = self._setup.as_given(smallest, with_upstream=with_upstream)
+                smallest = build_variant(sweep.smallest_failure)
+        self._failing_inputs = self._factory.export_inputs(
+            smallest, with_upstream=variant.changes_upstream
+        )
 
-    def _test_the_judge(self, trial: Trial) -> None:
-        """A pass stands only if a gross error would have failed, and all that was asked was checked."""
-        by_output = sensitivity.measure(trial)
-        name = max(by_output, key=by_output.__getitem__, default=None)
-        self._update(sensitivity=math.inf if name is None else by_output[name])
-        is_gross = name is None or by_output[name] > sensitivity.GROSS
-        if is_gross:
-            self._update(remarks=(*self.record.remarks, words.insensitive(name)))
-        status, is_forced = self._setup.gradients.status, self._setup.gradients.is_forced
-        if (is_gross and not self.record.is_exact) or (is_forced and status != "checked"):
+    def _check_sensitivity(self, evaluation: Evaluation) -> None:
+        """Withdraw a pass if a gross error would also have passed, or if grad=True was not honoured."""
+        sensitivities = measure_sensitivities(evaluation)
+        sensitivity = max(sensitivities.values(), default=math.inf)
+        self._update(sensitivity=sensitivity)
+        if sensitivity > GROSS_ERROR:
+            if sensitivities:
+                least_sensitive = max(sensitivities, key=lambda name: sensitivities[name])
+                self._add_remark(remarks.IllConditioned(least_sensitive))
+            else:
+                self._add_remark(remarks.AllZeroReference())
+            if not self._run.is_exact:
+                self._update(verdict="undecided")
+        if self._gradients.is_forced and self._gradients.status != "checked":
             self._update(verdict="undecided")
 
-    def _explore(self, passed: Trial, families: Sequence[Family]) -> None:
-        with self._budget.share(_EXPLORING_SHARE):
-            explored, failure = explore_variants(passed, self._setup.make, self._choices, families)
-        self._update(explored=explored)
+    def _explore(self, passed: Evaluation, families: Sequence[Family]) -> None:
+        with self._budget.reserve(_FRACTION_KEPT_FOR_PROBES):
+            counts, failure = explore_variants(passed, self._build, self._choices, families)
+        self._update(explored=counts)
         if failure is not None:
-            self._judge(failure.trial, failure.variant)
+            self._judge(failure.evaluation, failure.variant)
+
+    def _build(self, sizes: Sizes) -> KernelUnderTest:
+        return self._factory.build(sizes, self._gradients)
+
+    def _add_remark(self, remark: remarks.Remark) -> None:
+        self._update(remarks=(*self._run.remarks, remark))
 
     def _update(self, **fields: Any) -> None:
-        self.record = self.record._replace(**fields)
+        self._run = self._run._replace(**fields)
 
 
-@contextmanager
-def _progress_bar(budget: Budget) -> Iterator[None]:
-    """On a terminal, for a search that takes over a second."""
-    from tqdm import tqdm
-
-    is_shown = sys.stderr is not None and sys.stderr.isatty()
-    with tqdm(
-        desc="check_kernel",
-        total=_KERNEL_CALLS,
-        delay=_BAR_DELAY,
-        leave=False,
-        unit=" calls",
-        disable=not is_shown,
-    ) as bar:
-        budget.on_call = bar.update
-        yield
+def _name_rounding_dtype(evaluation: Evaluation) -> str | None:
+    """Return the name of the dtype whose rounding sets the worst output's tolerance, if it has one."""
+    noise = evaluation.noise.get(evaluation.worst_output)
+    for name, fmt in dtypes.FLOAT_FORMATS.items():
+        if noise is not None and fmt == noise.format:
+            return name
+    return None
 
 
-def _names(what: str, names: Any) -> tuple[str, ...]:
-    names = (names,) if isinstance(names, str) else names
-    if not isinstance(names, list | tuple | set | frozenset) or not all(
-        isinstance(n, str) for n in names
-    ):
-        raise BadTypeError(f"{what}={names!r} is not allowed; give a name, or a list of names")
-    return tuple(names)
-
-
-def _families(explore: Any, sizes: object) -> tuple[Family, ...]:
-    if isinstance(explore, bool):
-        return tuple(family for family in FAMILIES if explore and (sizes or family != "sizes"))
-    names = _names("explore", explore)
-    for name in names:
-        if name not in FAMILIES:
-            raise BadValueError(f"explore names {name!r}; use True, or some of {list(FAMILIES)}")
-    if "sizes" in names and not sizes:
-        raise BadValueError("explore='sizes' needs sizes=, and inputs that are a function of them")
-    return tuple(family for family in FAMILIES if family in names)
-
-
-def _check_arguments(
-    kernel: object, reference: object, inputs: object, sizes: Any, grad: Any, slack: Any, seed: Any
-) -> None:
-    for role, function in (("kernel", kernel), ("reference", reference)):
-        if not callable(function):
-            raise BadTypeError(f"{role} must be a function, not {type(function).__name__}")
-    if sizes is not None and not (is_maker(inputs) and isinstance(sizes, Mapping)):
-        raise BadTypeError(
-            "sizes= is a mapping of names to integers, and inputs must then be a function of them"
-        )
-    if grad is not None and not isinstance(grad, bool):
-        raise BadTypeError(f"grad={grad!r} is not allowed; use True, False or None")
-    if integers("seed", [seed])[0] < 0:
-        raise BadValueError(f"seed={seed!r} must not be negative")
-    if not isinstance(slack, numbers.Real) or not 0 < float(slack) < math.inf:
-        raise BadValueError(f"slack={slack!r} is not allowed; use a finite number above 0")
+def _lead_with_trigger(trigger: Trigger, findings: list[KernelFinding]) -> list[KernelFinding]:
+    """Return the findings on a variant, led by what sets that variant apart from the given inputs."""
+    repeating_kind = _KIND_THAT_REPEATS_TRIGGER.get(trigger.family)
+    return [trigger, *(finding for finding in findings if finding.kind != repeating_kind)]

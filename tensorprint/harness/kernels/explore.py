@@ -1,98 +1,129 @@
-"""Looking for inputs on which a kernel fails, once it has passed on those that were given."""
+"""Looking for inputs on which a kernel fails, once it has passed on the given ones."""
 
 from __future__ import annotations
 
 import itertools
-from collections import Counter
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from tensorprint.harness.kernels import patterns, variants
-from tensorprint.harness.kernels.gradients import GRAD_OF
-from tensorprint.harness.kernels.scores import errors
+from tensorprint.harness.kernels import variants
+from tensorprint.harness.kernels.budget import OutOfBudgetError
+from tensorprint.harness.kernels.evaluation import Evaluation, evaluate_cheaply
+from tensorprint.harness.kernels.patterns import MAX_ROUNDING_ERROR
+from tensorprint.harness.kernels.scores import compute_errors
 from tensorprint.harness.kernels.sizes import SizeChoices, Sizes
-from tensorprint.harness.kernels.trial import Trial
-from tensorprint.harness.kernels.under_test import CannotRunError, KernelUnderTest, OutOfBudgetError
-from tensorprint.harness.kernels.variants import Family, Variant
+from tensorprint.harness.kernels.under_test import CannotRunError, KernelUnderTest
+from tensorprint.harness.kernels.variants import Variant
 from tensorprint.harness.tensors import to_float64
-from tensorprint.reports.harness.kernels import Explored
+from tensorprint.reports.harness.kernels.run import ExploreCounts
+from tensorprint.reports.harness.kernels.variants import Family, ValuePattern
 
-# Times the allowance. Among a hundred variants, a correct kernel may well have a near miss.
-_CLEARLY = 4
-_FAR_OFF = 0.005  # relative error
-Maker = Callable[[Sizes], KernelUnderTest]
+# A variant fails only above this error ratio. Among a hundred, a correct kernel may have a near miss.
+_MIN_FAILING_RATIO = 4
+# Many correct formulas, such as exp(x) - 1, lose digits near 0. So on small values a variant fails
+# only above this relative error.
+_MIN_ERROR_ON_SMALL_VALUES = 0.005
+# At a tie any subgradient is right, so gradients are not judged on these patterns.
+_PATTERNS_WITH_TIES = (ValuePattern.TIES, ValuePattern.HALVES)
 
 
-class Failure(NamedTuple):
+class FailingVariant(NamedTuple):
     variant: Variant
-    trial: Trial
+    evaluation: Evaluation
 
 
-def explore(
-    passed: Trial, make: Maker, choices: SizeChoices, families: Sequence[Family]
-) -> tuple[Explored, Failure | None]:
-    under_test = passed.under_test
-    of_family = {
-        "sizes": variants.of_sizes(under_test, choices),
-        "layouts": variants.of_layouts(under_test, choices.given),
-        "values": variants.of_values(under_test, choices.given),
-    }
-    # In turns, so that each family gets its share if the calls or the time run out.
-    turns = itertools.zip_longest(*(of_family[family] for family in families))
-    queue = [variant for turn in turns for variant in turn if variant is not None]
-    counts: Counter[str] = Counter()
+def explore_variants(
+    passed: Evaluation,
+    build: Callable[[Sizes], KernelUnderTest],
+    choices: SizeChoices,
+    families: Sequence[Family],
+) -> tuple[ExploreCounts, FailingVariant | None]:
+    """Try variants of the inputs of `passed` until one fails, or until the budget runs out."""
+    queue = _list_variants(passed.under_test, choices, families)
+    passes = dict.fromkeys(families, 0)
+    refused = unsound = untried = 0
     failure = None
-    for nth, variant in enumerate(queue):
+    for position, (family, variant) in enumerate(queue):
         try:
-            trial = Trial.run(variant.change(make(variant.sizes)), passed.slack)
+            evaluation = evaluate_cheaply(variant.apply(build(variant.sizes)), passed.slack)
         except CannotRunError as error:
-            counts["refused" if error.is_from(under_test.kernel) else "unsound"] += 1
+            if error.was_raised_by(passed.under_test.kernel):
+                refused += 1
+            else:
+                unsound += 1
             continue
         except OutOfBudgetError:
-            counts["left"] = len(queue) - nth
+            untried = len(queue) - position
             break
-        if not is_sound(trial, variant):
-            counts["unsound"] += 1
-        elif fails_clearly(trial, variant):
-            failure = Failure(variant, trial)
+        if not _is_reference_sound(evaluation, family):
+            unsound += 1
+        elif _fails_clearly(evaluation, variant):
+            failure = FailingVariant(variant, evaluation)
             break
         else:
-            counts[variant.family] += 1
-    passes: dict[str, int] = {family: counts[family] for family in families}
-    return Explored(passes, counts["refused"], counts["unsound"], counts["left"]), failure
+            passes[family] += 1
+    return ExploreCounts(passes, refused, unsound, untried), failure
 
 
-def fails_clearly(trial: Trial, variant: Variant) -> bool:
-    # At a tie any subgradient is right, so gradients are not held to the reference's there.
-    names = [name for name in trial.scores if not (variant.has_ties and name.startswith(GRAD_OF))]
-    failing = [name for name in names if trial.scores[name].ratio > _CLEARLY * trial.slack]
-    if variant.is_small:  # Many a right formula, such as exp(x) - 1, loses digits near 0.
-        failing = [name for name in failing if name not in trial.noise or _is_far_off(trial, name)]
-    return bool(trial.call.problems or failing)
+def _list_variants(
+    under_test: KernelUnderTest, choices: SizeChoices, families: Sequence[Family]
+) -> list[tuple[Family, Variant]]:
+    """Return the variants with the families taking turns, so that each gets a share of the budget."""
+    generators = {
+        "sizes": variants.generate_size_variants(under_test, choices),
+        "layouts": variants.generate_layout_variants(under_test, choices.given),
+        "values": variants.generate_value_variants(under_test, choices.given),
+    }
+    rounds = itertools.zip_longest(*(generators[family] for family in families))
+    return [
+        (family, variant)
+        for one_round in rounds
+        for family, variant in zip(families, one_round, strict=True)
+        if variant is not None
+    ]
 
 
-def _is_far_off(trial: Trial, name: str) -> bool:
-    error = np.linalg.norm(errors(trial.actual[name], trial.truth[name]))
-    truth = to_float64(trial.truth[name])[trial.noise[name].computed]
-    return bool(error > _FAR_OFF * np.linalg.norm(truth))
+def _fails_clearly(evaluation: Evaluation, variant: Variant) -> bool:
+    """Return whether the kernel wrote where it must not, or has an error that is no near miss."""
+    if evaluation.problems:
+        return True
+    return any(_output_fails_clearly(evaluation, name, variant) for name in evaluation.scores)
 
 
-def is_sound(trial: Trial, variant: Variant) -> bool:
-    """Whether the reference can be trusted on these inputs."""
-    baseline = trial.baseline
-    if baseline.is_random or trial.matches_only_float64:
+def _output_fails_clearly(evaluation: Evaluation, name: str, variant: Variant) -> bool:
+    if evaluation.scores[name].ratio <= _MIN_FAILING_RATIO * evaluation.slack:
         return False
-    for name, noise in trial.noise.items() if variant.family == "values" else ():
-        stored, truth = to_float64(baseline.stored[name]), to_float64(baseline.truth[name])
-        if np.isnan(stored).any() or (np.isfinite(stored) != np.isfinite(truth)).any():
-            return False
-        # Where rounding moves the result this far, a few draws do not show how far it can.
-        size = np.linalg.norm(truth[noise.computed])
-        is_ill_conditioned = (
-            np.linalg.norm(noise.typical[noise.computed]) > patterns.COARSEST * size
-        )
-        if name in trial.failing and is_ill_conditioned and np.isfinite(trial.scores[name].ratio):
-            return False
+    if variant.pattern in _PATTERNS_WITH_TIES and name in evaluation.under_test.gradient_outputs:
+        return False
+    if variant.pattern is ValuePattern.SMALL and name in evaluation.noise:
+        expected = evaluation.expected[name]
+        error_norm = np.linalg.norm(compute_errors(evaluation.actual[name], expected))
+        expected_norm = np.linalg.norm(to_float64(expected)[evaluation.noise[name].is_computed])
+        return bool(error_norm > _MIN_ERROR_ON_SMALL_VALUES * expected_norm)
     return True
+
+
+def _is_reference_sound(evaluation: Evaluation, family: Family) -> bool:
+    """Return whether the reference can be trusted on a variant's inputs."""
+    if evaluation.baseline.is_random or evaluation.matching_only_wide:
+        return False
+    if family != "values":
+        return True
+    return all(_is_output_sound(evaluation, name) for name in evaluation.noise)
+
+
+def _is_output_sound(evaluation: Evaluation, name: str) -> bool:
+    """Return whether the reference's float output is defined and well conditioned on edge values."""
+    native = to_float64(evaluation.baseline.native[name])
+    wide = to_float64(evaluation.baseline.wide[name])
+    if np.isnan(native).any() or (np.isfinite(native) != np.isfinite(wide)).any():
+        return False
+    if name not in evaluation.failing_outputs or evaluation.scores[name].ratio == math.inf:
+        return True
+    # Where rounding moves the result this far, a few samples do not show how far it can go.
+    noise = evaluation.noise[name]
+    noise_norm = np.linalg.norm(noise.std[noise.is_computed])
+    return not noise_norm > MAX_ROUNDING_ERROR * np.linalg.norm(wide[noise.is_computed])

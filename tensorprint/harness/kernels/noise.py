@@ -1,12 +1,21 @@
-"""How far rounding alone moves each element of a reference's result."""
+"""Estimating the noise: the standard deviation of each output element's rounding error.
+
+The reference is run several times to sample three sources of error:
+
+- "native": its own error, which is its native run minus its wide run, on inputs near the given ones.
+- "inputs": the change in its wide run when the inputs move by half an ulp.
+- "ops": the change in its wide run when every torch op adds a random rounding error.
+
+An element's noise is the largest of these and of a floor, which is the rounding of the element itself
+and of a serial sum that leads to it.
+"""
 
 from __future__ import annotations
 
 import math
-from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from typing import Any, Literal, NamedTuple, get_args
+from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -14,264 +23,373 @@ from tensorprint import dtypes, nditer
 from tensorprint.dtypes import Array, FloatFormat
 from tensorprint.harness.kernels import patterns
 from tensorprint.harness.kernels.baseline import Baseline
-from tensorprint.harness.kernels.under_test import CannotRunError, Values
-from tensorprint.harness.tensors import differing, to_float64
+from tensorprint.harness.kernels.floats import (
+    BFLOAT16,
+    add_jitter,
+    compute_ulps,
+    draw_jitter,
+    get_format,
+    get_working_format,
+    zero_nonfinite,
+)
+from tensorprint.harness.kernels.under_test import Arrays, CannotRunError
+from tensorprint.harness.tensors import mask_unequal, to_float64
 
-FLOAT32 = dtypes.FLOAT_FORMATS["float32"]  # what kernels compute and sum in
-_BFLOAT16 = dtypes.FLOAT_FORMATS["bfloat16"]
-_UNIFORM = 12**-0.5  # the standard deviation of a rounding, in ulp
-_MOST_GROWTH = 64  # No kernel sums more than about 2^14 terms serially.
-# An element may be what is left of terms as large as the others: these quantiles stand for a small
-# and a large one, and count for no more than this far apart.
-_QUANTILES, _MOST_SPREAD = (0.25, 0.9), 256
-_SAMPLE = 4096
-_LEAST_POOL = 16  # elements, for their median to mean anything
-_LEAST_OF_A_SIGN = 0.1  # of the elements, for an output to count as having both signs
-_BELOW_THE_LARGE = 4  # times. The noise of evenly sized elements spreads less, and is left alone.
-_UNEVEN = 16  # times smaller than the others is a row or a column that is small by design
-# A float32 input is moved this many times further, and the effect is scaled back. A reference that
-# casts to float32 would round a smaller move away.
-_FINE_MAGNIFICATION = 32
-# An error of the reference is one of its formula if it is this many times the rest of the noise,
-# and this many times its own spread from draw to draw.
-_BEYOND_NOISE, _PERSISTENT = 8, 3
+ErrorSource: TypeAlias = Literal["native", "inputs", "ops"]
+_SOURCES: tuple[ErrorSource, ...] = ("native", "inputs", "ops")
 
-Kind = Literal["own", "inputs", "ops"]
+_ROUNDING_STD = 12**-0.5  # in ulps; a rounding error is uniform over one ulp
+# The limits on how many times a sum's error exceeds that of one term. No kernel adds up more than
+# about 2^14 terms serially, which gives the upper one.
+_MIN_SUM_GROWTH, _MAX_SUM_GROWTH = 4, 64
+# The quantiles that stand for a small and a large element of an output.
+_SMALL_QUANTILE, _LARGE_QUANTILE = 0.25, 0.9
+_MAX_LARGE_TO_SMALL = 256  # Beyond this ratio, the small elements are not just cancelled sums.
+_SAMPLE_SIZE = 4096  # elements, from which medians and quantiles are taken
+_MIN_POOL_SIZE = 16  # elements; the median of fewer means little
+_MIN_SIGN_FRACTION = 0.1  # An output has both signs if each has this fraction of its elements.
+# The noise of evenly sized elements spreads by less than this factor, so pooling leaves it alone.
+_LARGE_NOISE_DIVISOR = 4
+# An input's row or column that is this many times smaller than the median one is small by design.
+_UNEVEN_RATIO = 16
+_MIN_ROWS_AND_COLUMNS = 8  # With fewer, a row's or a column's mean is too uncertain to compare.
+# A float32 input is moved this many times further than half an ulp, and the effect is scaled back.
+# A reference that casts to float32 would round a smaller move away.
+_FLOAT32_JITTER_GAIN = 32
+# The reference's mean error shows another formula only if it is this many times the modelled noise,
+# and this many times its own standard deviation from sample to sample.
+_BIAS_TO_NOISE, _BIAS_TO_SCATTER = 8, 3
+_MAX_SCALED_ERROR = 1e100  # The square of anything larger could overflow.
 
 
-class Draws(NamedTuple):
-    """How many of each kind of noise. Those of `own` after the first, and `inputs`, take two calls."""
+class SampleCounts(NamedTuple):
+    """How many samples to take of each source of error."""
 
-    own: int
-    inputs: int
+    native: int  # Each after the first takes two calls of the reference.
+    inputs: int  # Each takes two calls.
     ops: int
 
 
-FULL, QUICK, NONE = Draws(4, 5, 4), Draws(2, 3, 2), Draws(0, 0, 0)
+FULL_SAMPLES = SampleCounts(native=4, inputs=5, ops=4)
+FEW_SAMPLES = SampleCounts(native=2, inputs=3, ops=2)
+NO_SAMPLES = SampleCounts(native=0, inputs=0, ops=0)  # This leaves only the floor.
 
 
 class Noise(NamedTuple):
-    """Of one output, as standard deviations."""
+    """The noise of each element of one output."""
 
-    typical: Array
-    unpooled: Array  # `typical` before it was raised to that of the other elements
-    format: FloatFormat
-    computed: Array  # False for a masked zero, a NaN, or what a write left as it was
-    # Whether the reference's own run and its float64 run are too far apart to be one formula.
-    is_another_formula: bool = False
-
-
-class Estimate(NamedTuple):
-    noise: dict[str, Noise]
-    # For every output, the most that the reference's result changed with the type that it ran in,
-    # beyond the rounding of that result.
-    type_gaps: dict[str, float]
+    std: Array
+    unpooled_std: Array  # `std` before that of the smallest elements was raised to the usual level
+    format: FloatFormat  # whose rounding the noise is of
+    # False for the elements that involve no rounding: a zero, a NaN or inf, or an element of a
+    # buffer that the reference leaves as it was.
+    is_computed: Array
+    # True if the reference's native and wide runs are too far apart to be the same formula.
+    is_dtype_dependent: bool = False
 
 
-def estimate(baseline: Baseline, formats: Mapping[str, FloatFormat], draws: Draws) -> Estimate:
-    """For the outputs in `formats`."""
-    under_test, truth = baseline.under_test, baseline.truth
-    inputs = {name: under_test.tensors[name] for name in under_test.floats}
-    longest = max((n for x in under_test.tensors.values() for n in x.shape), default=1)
-    tallies = {
-        name: _Tally(to_float64(truth[name]), fmt, longest, under_test.tensors.get(name))
+class NoiseEstimate(NamedTuple):
+    noise: dict[str, Noise]  # for the float outputs
+    # For every output, the largest difference between the reference's native and wide runs, beyond
+    # the rounding of the result itself.
+    dtype_gaps: dict[str, float]
+
+
+class _Sample(NamedTuple):
+    """Two runs of the reference, whose difference times `scale` is one sample of an error."""
+
+    source: ErrorSource
+    disturbed: Arrays
+    undisturbed: Arrays
+    scale: float = 1
+
+
+def estimate_noise(
+    baseline: Baseline, formats: Mapping[str, FloatFormat], counts: SampleCounts
+) -> NoiseEstimate:
+    """Estimate the noise of each output in `formats`, which gives the format that it is stored in."""
+    under_test = baseline.under_test
+    longest_axis = max(
+        (length for values in under_test.arrays.values() for length in values.shape), default=1
+    )
+    estimators = {
+        name: _NoiseEstimator(baseline.wide[name], fmt, longest_axis, under_test.arrays.get(name))
         for name, fmt in formats.items()
     }
-    finest = min(
-        formats.values(), key=lambda f: f.epsilon if f.bits >= 16 else 1, default=_BFLOAT16
+    default_format = _choose_default_input_format(formats)
+    input_formats = {
+        name: _choose_input_format(values, default_format)
+        for name, values in under_test.float_arrays.items()
+    }
+    coarsest_input = max(
+        input_formats.values(), key=lambda fmt: fmt.epsilon, default=default_format
     )
-    input_formats = {name: _rounding_format(x, finest) for name, x in inputs.items()}
-    coarsest = max(input_formats.values(), key=lambda fmt: fmt.epsilon, default=finest)
-    random = np.random.default_rng([under_test.seed, 1])
-    type_gaps = dict.fromkeys(truth, 0.0)
 
-    def tally(kind: Kind, moved: Values, origin: Values, scale: float = 1) -> None:
-        for name in truth:
-            if (
-                name in moved
-                and name in origin
-                and moved[name].shape == origin[name].shape == truth[name].shape
-            ):
-                if name in tallies:
-                    tallies[name].add(
-                        kind, (to_float64(moved[name]) - to_float64(origin[name])) * scale
-                    )
-                if kind == "own":
-                    type_gaps[name] = max(type_gaps[name], _gap(moved[name], origin[name]))
+    rng = np.random.default_rng([under_test.seed, 1])
+    dtype_gaps = dict.fromkeys(baseline.wide, 0.0)
 
-    # A reference may raise on moved inputs, if it checks that they are sorted or sum to 1.
-    has_wide_sums = baseline.with_wide_sums is not None
-    for nth in range(draws.own):
+    def add_sample(sample: _Sample) -> None:
+        for name, wide in baseline.wide.items():
+            runs = sample.disturbed.get(name), sample.undisturbed.get(name)
+            if any(run is None or run.shape != wide.shape for run in runs):
+                continue
+            disturbed, undisturbed = sample.disturbed[name], sample.undisturbed[name]
+            if name in estimators:
+                error = (to_float64(disturbed) - to_float64(undisturbed)) * sample.scale
+                estimators[name].add(sample.source, error)
+            if sample.source == "native":
+                dtype_gaps[name] = max(dtype_gaps[name], _measure_dtype_gap(disturbed, undisturbed))
+
+    for sample in _sample_native_errors(baseline, counts.native, rng):
+        add_sample(sample)
+    if estimators and input_formats:
+        gain = _FLOAT32_JITTER_GAIN if coarsest_input.bits >= 32 else 1
+        for sample in _sample_input_errors(baseline, input_formats, gain, counts.inputs, rng):
+            add_sample(sample)
+    if estimators and under_test.uses_shadows:
+        for sample in _sample_op_errors(baseline, counts.ops, rng):
+            add_sample(sample)
+
+    has_even_inputs = all(map(_has_even_scale, under_test.float_arrays.values()))
+    noise = {
+        name: estimator.finish(coarsest_input, has_even_inputs)
+        for name, estimator in estimators.items()
+    }
+    return NoiseEstimate(noise, dtype_gaps)
+
+
+def _sample_native_errors(
+    baseline: Baseline, count: int, rng: np.random.Generator
+) -> Iterator[_Sample]:
+    """Yield the reference's own error, first on the given inputs and then on neighbouring ones."""
+    under_test = baseline.under_test
+    wide_sums = baseline.native_with_wide_sums is not None
+    if count:
+        yield _Sample("native", baseline.native_with_wide_sums or baseline.native, baseline.wide)
+    for _ in range(count - 1):
+        neighbours = {
+            name: _draw_neighbours(values, rng) for name, values in under_test.float_arrays.items()
+        }
+        # The reference may refuse moved inputs, as when it checks that they are sorted or sum to 1.
         with suppress(CannotRunError):
-            if nth:
-                near = {name: _neighbours(x, random) for name, x in inputs.items()}
-                stored = under_test.run_reference(near, wide_sums=has_wide_sums)
-                tally("own", stored, under_test.run_wide(near))
-            else:
-                tally("own", baseline.with_wide_sums or baseline.stored, truth)
-    magnification = _FINE_MAGNIFICATION if coarsest.bits >= 32 else 1
-    for _ in range(draws.inputs if tallies and inputs else 0):
+            native = under_test.run_native(neighbours, wide_sums=wide_sums)
+            yield _Sample("native", native, under_test.run_wide(neighbours))
+
+
+def _sample_input_errors(
+    baseline: Baseline,
+    input_formats: Mapping[str, FloatFormat],
+    gain: float,
+    count: int,
+    rng: np.random.Generator,
+) -> Iterator[_Sample]:
+    """Yield the effect of rounding the inputs. They are moved `gain` times further to measure it."""
+    under_test = baseline.under_test
+    inputs = under_test.float_arrays
+    for _ in range(count):
+        jitter = {
+            name: draw_jitter(values, input_formats[name], rng) * gain
+            for name, values in inputs.items()
+        }
         with suppress(CannotRunError):
-            moves = {
-                n: random_moves(x, input_formats[n], random) * magnification
-                for n, x in inputs.items()
-            }
-            # From halfway, so as not to cross a step that an input lies exactly on.
-            half, whole = (
-                under_test.run_wide(moved_by(inputs, moves, share)) for share in (0.5, 1)
-            )
-            tally("inputs", whole, half, 2 / magnification)
-    for _ in range(draws.ops if tallies and under_test.has_twins else 0):
+            # Measure from halfway, so as not to cross a step that an input lies exactly on.
+            halfway = under_test.run_wide(add_jitter(inputs, jitter, 0.5))
+            all_the_way = under_test.run_wide(add_jitter(inputs, jitter, 1))
+            yield _Sample("inputs", all_the_way, halfway, scale=2 / gain)
+
+
+def _sample_op_errors(
+    baseline: Baseline, count: int, rng: np.random.Generator
+) -> Iterator[_Sample]:
+    """Yield the effect of a random rounding error in every torch op."""
+    for _ in range(count):
         with suppress(CannotRunError):
-            tally("ops", under_test.run_wide({}, int(random.integers(2**31))), truth)
-    is_even = all(map(_has_even_rows, inputs.values()))
-    return Estimate({n: t.noise(coarsest, is_even) for n, t in tallies.items()}, type_gaps)
+            rounded = baseline.under_test.run_wide(rounding_seed=int(rng.integers(2**31)))
+            yield _Sample("ops", rounded, baseline.wide)
 
 
-def random_moves(values: Array, fmt: FloatFormat, random: np.random.Generator) -> Array:
-    """Of up to half an ulp, as if each value had just been rounded. Zeros and infinities stay."""
-    exact = to_float64(values)
-    ulps = np.where((exact != 0) & np.isfinite(exact), spacing(exact, fmt), 0)
-    return np.asarray((random.random(exact.shape) - 0.5) * ulps)
+def _choose_default_input_format(output_formats: Mapping[str, FloatFormat]) -> FloatFormat:
+    """Return the most precise output format of at least 16 bits, or else bfloat16."""
+    candidates = [fmt for fmt in output_formats.values() if fmt.bits >= 16]
+    return min(candidates, key=lambda fmt: fmt.epsilon, default=BFLOAT16)
 
 
-def moved_by(inputs: Values, moves: Values, factor: float) -> Values:
-    return {name: np.asarray(to_float64(x) + factor * moves[name]) for name, x in inputs.items()}
+def _choose_input_format(values: Array, default: FloatFormat) -> FloatFormat:
+    """Return the format whose ulp an input is moved by. No kernel rounds to 8 bits internally."""
+    fmt = get_format(values)
+    return fmt if fmt is not None and fmt.bits >= 16 else default
 
 
-def spacing(values: Array, fmt: FloatFormat) -> Array:
-    sizes = np.atleast_1d(np.abs(values)).astype(np.float64, copy=False)
-    return fmt.spacing(sizes).reshape(np.shape(values))
+def _draw_neighbours(values: Array, rng: np.random.Generator) -> Array:
+    """Return values of the same dtype within an ulp, on which the reference rounds differently."""
+    fmt = get_format(values)
+    if fmt is None or fmt.bits < 16:
+        return values
+    moved = to_float64(values) + 2 * draw_jitter(values, fmt, rng)
+    neighbours = np.asarray(moved).astype(values.dtype)
+    return np.where(np.isfinite(dtypes.widen(neighbours)), neighbours, values)
 
 
-def _gap(stored: Array, wide: Array) -> float:
-    fmt = dtypes.info(stored.dtype).format
+def _measure_dtype_gap(native: Array, wide: Array) -> float:
+    """Return the largest difference between two runs that rounding the result does not explain."""
+    fmt = get_format(native)
     if fmt is None:
-        return math.inf if differing(stored, wide).any() else 0
-    gaps = np.abs(to_float64(stored) - to_float64(wide)) - spacing(to_float64(wide), fmt)
+        return math.inf if mask_unequal(native, wide).any() else 0
+    wide = to_float64(wide)
+    gaps = np.abs(to_float64(native) - wide) - compute_ulps(wide, fmt)
     return float(np.max(gaps, initial=0, where=np.isfinite(gaps)))
 
 
-def _has_even_rows(values: Array) -> bool:
-    sizes = np.abs(np.nan_to_num(to_float64(values), posinf=0, neginf=0))
-    if sizes.ndim < 2 or min(sizes.shape[-1], sizes.size // sizes.shape[-1]) < _LEAST_POOL // 2:
+def _has_even_scale(values: Array) -> bool:
+    """Return whether no row or column of an input is much smaller than the others, zeros aside."""
+    if values.ndim < 2:
         return True
-    rows = sizes.reshape(-1, sizes.shape[-1])
-    means = [mean[mean > 0] for mean in (rows.mean(0), rows.mean(1))]
-    return all(not mean.size or np.median(mean) <= _UNEVEN * mean.min() for mean in means)
-
-
-def _rounding_format(values: Array, finest_output: FloatFormat) -> FloatFormat:
-    """An 8-bit input is an exact code: no kernel rounds that coarsely inside."""
-    fmt = dtypes.info(values.dtype).format
-    if fmt and fmt.bits >= 16:
-        return fmt
-    return finest_output if finest_output.bits >= 16 else _BFLOAT16
-
-
-def _neighbours(values: Array, random: np.random.Generator) -> Array:
-    """Nearby values of the same type, on which the reference's roundings fall anew."""
-    fmt = dtypes.info(values.dtype).format
-    if fmt is None or fmt.bits < 16:
-        return values
-    moved = np.asarray(to_float64(values) + 2 * random_moves(values, fmt, random)).astype(
-        values.dtype
-    )
-    return np.where(np.isfinite(dtypes.widen(moved)), moved, values)
-
-
-class _Tally:
-    """The draws of one output, in units of its least noise, so that no square overflows."""
-
-    def __init__(self, truth: Array, fmt: FloatFormat, longest: int, before: Array | None) -> None:
-        self._truth, self._format = truth, fmt
-        self._computed = np.asarray(np.isfinite(truth) & (truth != 0))
-        if before is not None and before.shape == truth.shape:
-            self._computed &= differing(truth, before)
-        self._working = min(fmt, FLOAT32, key=lambda f: f.epsilon)
-        # A serial sum of n terms errs about sqrt(n) / 2 times as much as rounding its terms does.
-        self._growth = min(max(math.sqrt(longest) / 2, 4), _MOST_GROWTH)
-        sizes = np.where(np.isfinite(truth), np.abs(truth), 0)
-        # Told apart coarsely, so that a mask's -1e9 counts once.
-        sample = np.unique(_BFLOAT16.rounded(self._sample(sizes)))
-        small, large = np.quantile(sample, _QUANTILES, method="lower") if sample.size else (0, 0)
-        cancelled = max(small, min(large, small * _MOST_SPREAD) / self._growth)
-        summed = self._growth * spacing(np.maximum(sizes, cancelled), self._working)
-        self._unit: Any = np.maximum(
-            _UNIFORM * np.maximum(spacing(sizes, fmt), summed), math.ulp(0.0)
-        )
-        self._large_ulp = float(spacing(np.array(cancelled * self._growth), fmt))
-        self._squares: dict[Kind, Any] = defaultdict(lambda: np.zeros(truth.shape))
-        self._counts: dict[Kind, int] = defaultdict(int)
-        self._own_sum: Any = np.zeros(truth.shape)
-
-    def add(self, kind: Kind, move: Array) -> None:
-        scaled = move / self._unit
-        scaled = np.where(np.abs(scaled) < 1e100, scaled, 0)
-        self._squares[kind] = self._squares[kind] + np.abs(scaled) ** 2
-        self._counts[kind] += 1
-        if kind == "own":
-            self._own_sum = self._own_sum + scaled
-
-    def noise(self, input_format: FloatFormat, has_even_inputs: bool) -> Noise:
-        own, inputs, ops = map(self._root_mean_square, get_args(Kind))
-        # Moving the inputs stands for the rounding of the terms of a sum, in the working type.
-        fine = self._growth * self._working.epsilon / input_format.epsilon
-        modelled = np.maximum(np.maximum(inputs * max(fine, 1), ops), 1)
-        persistent = self._own_sum / max(self._counts["own"], 1)
-        is_another_formula = self._is_another_formula(persistent, own, modelled)
-        if is_another_formula:
-            own = np.sqrt(np.maximum(own**2 - np.abs(persistent) ** 2, 0))
-        if self._format.bits >= 32:
-            # A float32 result is allowed 16-bit noise only as far as the reference has it too.
-            inputs = inputs * max(fine, self._share(own, inputs))
-            ops = ops * max(min(fine, 1), self._share(own, ops))
-            modelled = np.maximum(np.maximum(inputs, ops), 1)
-            # A rounded constant errs alike in every draw, and by luck spares some elements.
-            own = np.maximum(own, np.quantile(own, _QUANTILES[1]) if own.size else 0)
-        unpooled = np.asarray(np.maximum(modelled, own) * self._unit)
-        # Terms that cancel exactly in the reference's formula need not in the kernel's. What is left
-        # then errs as much as other elements do, unless it is small because its inputs are.
-        may_cancel = has_even_inputs | (self._truth == 0)
-        pooled = np.where(may_cancel, np.maximum(unpooled, self._usual(unpooled)), unpooled)
-        return Noise(pooled, unpooled, self._format, self._computed, is_another_formula)
-
-    def _usual(self, noise: Array) -> float:
-        others, values = self._sample(noise), self._sample(self._truth.real)
-        if others.size < _LEAST_POOL:
-            return 0
-        ulps = self._growth if self._format.bits >= 32 else 1
-        usual = min(float(np.median(others)), self._large_ulp * ulps)
-        # Most of a gradient may have cancelled, as in peaked attention. Its signs show that it can:
-        # the tiny elements of a softmax are all positive.
-        if _LEAST_OF_A_SIGN < np.mean(values < 0) < 1 - _LEAST_OF_A_SIGN:
-            large = np.quantile(
-                np.unique(_BFLOAT16.rounded(np.abs(values))), _QUANTILES[1], method="lower"
-            )
-            of_large = np.quantile(others, _QUANTILES[1]) / _BELOW_THE_LARGE
-            usual = max(usual, float(min(of_large, spacing(large, self._format) * ulps)))
-        return usual
-
-    def _sample(self, values: Array) -> Array:
-        computed = np.asarray(values)[self._computed]
-        return np.asarray(computed[nditer.scattered(computed.size, _SAMPLE)])
-
-    def _root_mean_square(self, kind: Kind) -> Array:
-        return np.asarray(np.sqrt(self._squares[kind] / max(self._counts[kind], 1)))
-
-    def _share(self, own: Array, other: Array) -> float:
-        """How large the reference's own error is beside another noise, up to 1."""
-        own, other = self._sample(own), self._sample(other)
-        return min(float(np.median(own[other > 0] / other[other > 0])), 1) if other.any() else 0
-
-    def _is_another_formula(self, persistent: Array, own: Array, modelled: Array) -> bool:
-        """Rounding falls anew on neighbouring inputs, or is slight and has no pattern."""
-        spread = np.sqrt(np.maximum(own**2 - np.abs(persistent) ** 2, 0))
-        error = np.asarray(persistent * self._unit)
-        size, noise, scatter = (
-            np.linalg.norm(x * self._unit) for x in (persistent, modelled, spread)
-        )
-        if self._counts["own"] < 2 or size <= max(_BEYOND_NOISE * noise, _PERSISTENT * scatter):
+    magnitudes = np.abs(zero_nonfinite(to_float64(values))).reshape(-1, values.shape[-1])
+    if min(magnitudes.shape) < _MIN_ROWS_AND_COLUMNS:
+        return True
+    for axis in (0, 1):
+        means = magnitudes.mean(axis)
+        means = means[means > 0]
+        if means.size and not np.median(means) <= _UNEVEN_RATIO * means.min():
             return False
-        truth = np.nan_to_num(self._truth.real, posinf=0, neginf=0)
-        return not patterns.could_be_rounding(error.real, truth)
+    return True
+
+
+def _list_distinct_magnitudes(values: Array) -> Array:
+    """Return the magnitudes that differ in bfloat16, so that a mask's many -1e9 count only once."""
+    return np.unique(BFLOAT16.rounded(np.abs(values)))
+
+
+class _NoiseEstimator:
+    """Accumulates the error samples of one output, and turns them into its noise.
+
+    Errors are held as multiples of each element's floor, so that no square overflows. `before` is
+    the old contents of the buffer, if the output is an argument that the reference writes to.
+    """
+
+    def __init__(
+        self, wide: Array, fmt: FloatFormat, longest_axis: int, before: Array | None
+    ) -> None:
+        self._wide = wide = to_float64(wide)
+        self._format = fmt
+        self._working_format = get_working_format(fmt)
+        self._is_computed = np.asarray(np.isfinite(wide) & (wide != 0))
+        if before is not None and before.shape == wide.shape:
+            self._is_computed &= mask_unequal(wide, before)
+        # A serial sum of n terms errs about sqrt(n) / 2 times as much as rounding one term does.
+        self._sum_growth = min(max(math.sqrt(longest_axis) / 2, _MIN_SUM_GROWTH), _MAX_SUM_GROWTH)
+
+        magnitudes = np.where(np.isfinite(wide), np.abs(wide), 0)
+        term_size = self._estimate_term_size(magnitudes)
+        sum_error = self._sum_growth * compute_ulps(
+            np.maximum(magnitudes, term_size), self._working_format
+        )
+        floor = _ROUNDING_STD * np.maximum(compute_ulps(magnitudes, fmt), sum_error)
+        self._floor: Array = np.maximum(floor, math.ulp(0.0))
+        self._ulp_of_large_element = float(
+            compute_ulps(np.array(term_size * self._sum_growth), fmt)
+        )
+
+        self._counts = dict.fromkeys(_SOURCES, 0)
+        self._sums_of_squares: dict[ErrorSource, Array | float] = dict.fromkeys(_SOURCES, 0.0)
+        self._sum_of_native_errors: Array = np.zeros(wide.shape)
+
+    def add(self, source: ErrorSource, error: Array) -> None:
+        """Add one sample of every element's error."""
+        scaled = error / self._floor
+        scaled = np.where(np.abs(scaled) < _MAX_SCALED_ERROR, scaled, 0)  # This drops NaN too.
+        self._counts[source] += 1
+        self._sums_of_squares[source] = self._sums_of_squares[source] + np.abs(scaled) ** 2
+        if source == "native":
+            self._sum_of_native_errors = self._sum_of_native_errors + scaled
+
+    def finish(self, input_format: FloatFormat, has_even_inputs: bool) -> Noise:
+        """Combine the samples. `input_format` is the coarsest format among the inputs."""
+        native, inputs, ops = (self._compute_rms(source) for source in _SOURCES)
+        # Moving the inputs also stands for rounding the terms of a sum, in the working format.
+        sum_factor = self._sum_growth * self._working_format.epsilon / input_format.epsilon
+        modelled = np.maximum(np.maximum(inputs * max(sum_factor, 1), ops), 1)
+
+        native_bias = self._sum_of_native_errors / max(self._counts["native"], 1)
+        native_scatter = np.sqrt(np.maximum(native**2 - np.abs(native_bias) ** 2, 0))
+        is_dtype_dependent = self._is_dtype_dependent(native_bias, native_scatter, modelled)
+        if is_dtype_dependent:
+            native = native_scatter  # The bias is not rounding, so it must not excuse an error.
+
+        if self._format.bits >= 32:
+            # A float32 result gets 16-bit noise only as far as the reference has it too.
+            inputs = inputs * max(sum_factor, self._compute_median_ratio(native, inputs))
+            ops = ops * max(min(sum_factor, 1), self._compute_median_ratio(native, ops))
+            modelled = np.maximum(np.maximum(inputs, ops), 1)
+            # A rounded constant errs alike in every sample, and by luck spares some elements.
+            if native.size:
+                native = np.maximum(native, np.quantile(native, _LARGE_QUANTILE))
+
+        unpooled = np.asarray(np.maximum(modelled, native) * self._floor)
+        # Terms that cancel exactly in the reference's formula need not cancel in the kernel's. So a
+        # small element may err as much as the others do, unless it is small because its inputs are.
+        may_cancel = has_even_inputs | (self._wide == 0)
+        pooled = np.where(may_cancel, np.maximum(unpooled, self._pool(unpooled)), unpooled)
+        return Noise(pooled, unpooled, self._format, self._is_computed, is_dtype_dependent)
+
+    def _estimate_term_size(self, magnitudes: Array) -> float:
+        """Return the size of the terms whose cancellation may have left a small element."""
+        distinct = _list_distinct_magnitudes(self._sample_computed(magnitudes))
+        if not distinct.size:
+            return 0
+        small, large = np.quantile(distinct, (_SMALL_QUANTILE, _LARGE_QUANTILE), method="lower")
+        return float(max(small, min(large, small * _MAX_LARGE_TO_SMALL) / self._sum_growth))
+
+    def _pool(self, std: Array) -> float:
+        """Return the usual noise of this output, which is the least that a cancelled element gets."""
+        stds = self._sample_computed(std)
+        if stds.size < _MIN_POOL_SIZE:
+            return 0
+        max_ulps = self._sum_growth if self._format.bits >= 32 else 1
+        usual = min(float(np.median(stds)), self._ulp_of_large_element * max_ulps)
+        # Most of a gradient may have cancelled, as in peaked attention, so that the median is too
+        # low. That takes both signs: the tiny elements of a softmax are all positive, and are exact.
+        values = self._sample_computed(self._wide.real)
+        has_both_signs = _MIN_SIGN_FRACTION < np.mean(values < 0) < 1 - _MIN_SIGN_FRACTION
+        if not has_both_signs:
+            return usual
+        large_value = np.quantile(
+            _list_distinct_magnitudes(values), _LARGE_QUANTILE, method="lower"
+        )
+        large_std = np.quantile(stds, _LARGE_QUANTILE) / _LARGE_NOISE_DIVISOR
+        return max(usual, float(min(large_std, compute_ulps(large_value, self._format) * max_ulps)))
+
+    def _sample_computed(self, values: Array) -> Array:
+        """Return `values` at a fixed sample of the computed elements."""
+        computed = np.asarray(values)[self._is_computed]
+        return np.asarray(computed[nditer.scattered(computed.size, _SAMPLE_SIZE)])
+
+    def _compute_rms(self, source: ErrorSource) -> Array:
+        """Return each element's root mean square over the samples of one source, or 0 without any."""
+        if not self._counts[source]:
+            return np.zeros(self._wide.shape)
+        return np.asarray(np.sqrt(self._sums_of_squares[source] / self._counts[source]))
+
+    def _compute_median_ratio(self, native: Array, modelled: Array) -> float:
+        """Return the median of `native / modelled`, capped at 1."""
+        native, modelled = self._sample_computed(native), self._sample_computed(modelled)
+        if not modelled.any():
+            return 0
+        is_positive = modelled > 0
+        return min(float(np.median(native[is_positive] / modelled[is_positive])), 1)
+
+    def _is_dtype_dependent(self, bias: Array, scatter: Array, modelled: Array) -> bool:
+        """Return whether the reference's own error is too steady and too patterned to be rounding.
+
+        A rounding error changes from one set of neighbouring inputs to the next.
+        """
+        if self._counts["native"] < 2:
+            return False
+        error = np.asarray(bias * self._floor)
+        limit = max(
+            _BIAS_TO_NOISE * np.linalg.norm(modelled * self._floor),
+            _BIAS_TO_SCATTER * np.linalg.norm(scatter * self._floor),
+        )
+        if np.linalg.norm(error) <= limit:
+            return False
+        return not patterns.could_be_rounding(error.real, zero_nonfinite(self._wide.real))

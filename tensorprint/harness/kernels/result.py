@@ -1,24 +1,28 @@
-"""What `check_kernel` returns."""
+"""The result that `check_kernel` returns."""
 
 from __future__ import annotations
 
 import dataclasses
 from typing import Any
 
-from tensorprint.api.results import Comparison, Finding, raise_unless, report_html
-from tensorprint.config import resolve
-from tensorprint.formatting import styles, text
+from tensorprint.api.results import Comparison, Finding, ReportedResult
+from tensorprint.config import TensorPrintConfig
+from tensorprint.formatting import text
+from tensorprint.formatting.styles import Line
 from tensorprint.reports import json
-from tensorprint.reports.harness import kernels
-from tensorprint.reports.harness.kernels import KernelRun, Verdict
+from tensorprint.reports.comparison.records import Leaf
+from tensorprint.reports.harness.kernels.findings import KernelFinding
+from tensorprint.reports.harness.kernels.report import report
+from tensorprint.reports.harness.kernels.run import KernelRun, Verdict
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class KernelCheck:
-    """`str()` is the report. `error_ratio` and `comparison` are None if a side raised.
+class KernelCheck(ReportedResult):
+    """The verdict on a kernel. `str()` gives the report.
 
-    `sensitivity` is the smallest relative error that would have failed, and None for a failure.
-    `inputs` are those on which the kernel failed, and None for a pass.
+    `error_ratio` is the error divided by its tolerance. It and `comparison` are None if a function
+    raised. For a pass, `sensitivity` is the smallest relative error that would have failed. For a
+    failure, `inputs` holds inputs that reproduce it.
     """
 
     verdict: Verdict
@@ -31,28 +35,17 @@ class KernelCheck:
 
     @classmethod
     def _of(cls, run: KernelRun, inputs: Any) -> KernelCheck:
-        findings = tuple(
-            Finding(
-                finding.kind,
-                finding.statement.replace(text.FIRM_SPACE, " "),
-                json.strict({**finding.facts, "inputs": finding.inputs, "sizes": finding.sizes}),
-            )
-            for finding in run.findings
-        )
-        comparison = run.record and Comparison._of(run.record)
-        return cls(run.verdict, run.ratio, run.sensitivity, findings, comparison, inputs, run)
+        findings = tuple(map(_to_public_finding, run.findings))
+        comparison = None if run.comparison is None else Comparison._of(run.comparison)
+        return cls(run.verdict, run.error_ratio, run.sensitivity, findings, comparison, inputs, run)
 
     @property
     def ok(self) -> bool:
+        """Whether the verdict is "correct"."""
         return self.verdict == "correct"
 
-    def assert_ok(self) -> None:
-        """Raise AssertionError with the report unless `ok`: a `MismatchError` if values differ."""
-        __tracebackhide__ = True
-        raise_unless(self.ok, str(self), self.comparison)
-
     def to_dict(self) -> dict[str, Any]:
-        """The result as strict JSON data, in the format that `docs/formats.md` describes."""
+        """Return the result as strict JSON data, in the format of `docs/formats.md`."""
         return {
             "version": json.FORMAT_VERSION,
             "verdict": self.verdict,
@@ -61,22 +54,21 @@ class KernelCheck:
             "sensitivity": json.strict(self.sensitivity),
             "gradients_checked": self._run.gradients == "checked",
             "findings": [dict(vars(finding)) for finding in self.findings],
-            "remarks": list(self._run.remarks),
+            "remarks": [remark.describe() for remark in self._run.remarks],
             "comparison": None if self.comparison is None else self.comparison.to_dict(),
         }
 
-    def to_html(self) -> str:
-        """The report with heatmaps to explore, as self-contained HTML."""
-        config = resolve(None, {})
-        return report_html(kernels.report(self._run, config), self._run.leaf, config)
+    def _report_lines(self, config: TensorPrintConfig) -> list[Line]:
+        return report(self._run, config)
 
-    _repr_html_ = to_html
+    def _failed_comparison(self) -> Comparison | None:
+        return self.comparison
 
-    def __bool__(self) -> bool:
-        return self.ok
+    def _pictured_leaf(self) -> Leaf | None:
+        return self._run.leaf
 
-    def __str__(self) -> str:
-        return styles.to_text(kernels.report(self._run, resolve(None, {})), color=False)
 
-    def __repr__(self) -> str:
-        return f"<KernelCheck {str(self).splitlines()[0]}>"
+def _to_public_finding(finding: KernelFinding) -> Finding:
+    details = {**finding.details, "inputs": finding.blamed_inputs, "sizes": finding.blamed_sizes}
+    message = finding.describe().replace(text.FIRM_SPACE, " ")
+    return Finding(finding.kind, message, json.strict(details))

@@ -1,177 +1,233 @@
-"""Putting the probes to a failing kernel, and ordering what they find by how directly it leads to the bug."""
+"""Running the probes on a failure, and ordering their findings by how directly they lead to the bug."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-import numpy as np
-
 from tensorprint.api.results import Comparison
-from tensorprint.diagnosis.findings import PLACE_KINDS
-from tensorprint.formatting import numbers
+from tensorprint.harness.kernels.budget import OutOfBudgetError
+from tensorprint.harness.kernels.comparison import compare_outputs
+from tensorprint.harness.kernels.evaluation import Evaluation
 from tensorprint.harness.kernels.probes import (
-    altered,
-    depends,
+    dependencies,
+    determinism,
     formula,
-    ignores,
+    ignored_inputs,
     layout,
+    magnitudes,
+    memory,
+    mutated_inputs,
     nonfinite,
-    stale,
-    unstable,
-    values,
+    precision,
 )
-from tensorprint.harness.kernels.probes.failing import FailingOutput
-from tensorprint.harness.kernels.probes.sizes import Sweep
-from tensorprint.harness.kernels.scores import errors
-from tensorprint.harness.kernels.trial import Trial
-from tensorprint.harness.kernels.under_test import CannotRunError, OutOfBudgetError
-from tensorprint.harness.kernels.verdict import NEAR_MISS, compare_outputs, looks_like_rounding
-from tensorprint.harness.tensors import to_float64
+from tensorprint.harness.kernels.probes.failing_output import FailingOutput
+from tensorprint.harness.kernels.probes.precision import NEAR_MISS_RATIO
+from tensorprint.harness.kernels.probes.sizes import SizeSweep
+from tensorprint.harness.kernels.under_test import CannotRunError
 from tensorprint.reports.comparison.records import Record, Tree
-from tensorprint.reports.harness import kernel_findings
-from tensorprint.reports.harness.kernels import Finding
+from tensorprint.reports.harness.kernels.dependence_findings import IgnoresParts
+from tensorprint.reports.harness.kernels.findings import DiagnosedCause, KernelFinding
+from tensorprint.reports.harness.kernels.memory_findings import ChangesInput, WritesOutOfBounds
+from tensorprint.reports.harness.kernels.numeric_findings import BreaksTiesDifferently
+from tensorprint.reports.harness.kernels.size_findings import FailsAtSizes
+from tensorprint.reports.harness.problems import ChangedInput, Problem, WroteOutside
 
-_SIZES_SHARE = 0.45  # of the kernel calls that are kept for the sweep
-_FEWEST_SPREAD = 16  # errors, for their spread to say anything
-_FAR_OFF = 10  # times the allowance: a fast approximation of a function stays below
-# These show a bug, even if the errors look like rounding.
-_PROOFS = ("unstable", "ignores", "depends", "altered", "unwritten", "outside", "ties", "writes")
+_FRACTION_KEPT_FOR_SIZES = 0.45  # of the budget, which the other probes leave to the size sweep
+_MAX_APPROXIMATION_RATIO = 10  # A fast approximation of a function stays below this error ratio.
+# Findings of these kinds show a bug even if the errors look like rounding.
+_KINDS_THAT_PROVE_A_BUG = (
+    "unstable",
+    "ignores",
+    "depends",
+    "altered",
+    "unwritten",
+    "outside",
+    "ties",
+    "writes",
+)
 
 
 class Explanation(NamedTuple):
-    findings: list[Finding]
-    is_bug: bool  # and not imprecision
+    findings: list[KernelFinding]  # the most direct first
+    is_bug: bool  # False if the kernel is only imprecise.
 
 
-class _Probed(NamedTuple):
-    causes: list[Finding]
-    places: list[Finding]  # which say where, and not why
-    fits: list[Finding]
+class _Findings(NamedTuple):
+    """Findings in three ranks, which the report shows in this order."""
+
+    causes: Sequence[KernelFinding]
+    locations: Sequence[KernelFinding] = ()  # These say where the errors are, but not why.
+    fits: Sequence[KernelFinding] = ()  # These have a free parameter, so they may be coincidences.
 
 
-def explain(trial: Trial, record: Record, sweep: Sweep | None, *, probe: bool) -> Explanation:
-    problems = trial.call.problems
-    findings = [kernel_findings.of_problem(problem) for problem in problems]
-    if not (trial.failing and trial.is_alike):
-        return Explanation([*findings, *_from_the_outputs(trial, record)], True)
-    output = FailingOutput(trial)
-    tied = trial.ties.get(output.name)
-    if tied and not tied.is_excused:
-        return Explanation([*findings, kernel_findings.of_ties(output.name, tied)], True)
-    rounding = _asked(altered.probe_rounding, output)
-    is_noise = rounding.is_rounding if rounding else looks_like_rounding(trial)
-    if not probe:
-        findings += filter(None, [rounding, *_from_the_outputs(trial, record)])
-    elif rounding:
-        findings += [
-            rounding,
-            *(f for f in _from_the_outputs(trial, record) if f.kind in PLACE_KINDS),
-        ]
+def explain_failure(
+    evaluation: Evaluation, comparison: Record, sweep: SizeSweep | None, *, probe: bool
+) -> Explanation:
+    """Return the findings on a failure, and whether it is a bug.
+
+    With `probe=False` the kernel is not called again. `sweep` is None if the inputs have no sizes.
+    """
+    findings = _explain_writes(evaluation.problems)
+    if not evaluation.failing_outputs or not evaluation.shapes_match:
+        return Explanation([*findings, *_list_diagnosed_causes(evaluation, comparison)], True)
+    output = FailingOutput(evaluation)
+    ties = evaluation.ties.get(output.name)
+    if ties is not None and not ties.is_excused:
+        return Explanation([*findings, BreaksTiesDifferently(ties)], True)
+
+    # This probe calls only the reference, and the verdict depends on it, so it always runs.
+    narrow_step = _run_probe(precision.probe_narrow_step, output)
+    if narrow_step is not None:
+        findings.append(narrow_step)
+        looks_like_rounding = narrow_step.shows_imprecision
     else:
-        findings += _probed(output, record, sweep)
-        if is_noise and not any(f.kind != "sizes" or f.sizes for f in findings):
-            findings[:0] = filter(None, [_precision(output)])
-    is_bug = bool(problems) or not is_noise or any(_proves_a_bug(f, trial.ratio) for f in findings)
-    return Explanation(findings, is_bug)
+        looks_like_rounding = precision.looks_like_rounding(evaluation)
+
+    if not probe:
+        findings += _list_diagnosed_causes(evaluation, comparison)
+    elif narrow_step is not None:
+        diagnosed = _list_diagnosed_causes(evaluation, comparison)
+        findings += [cause for cause in diagnosed if cause.is_location]
+    else:
+        findings += _run_all_probes(output, comparison, sweep)
+        if looks_like_rounding and all(map(_is_only_a_smaller_failure, findings)):
+            findings = _drop_none(precision.measure_precision(output), *findings)
+
+    has_proof = any(_proves_a_bug(finding, evaluation.error_ratio) for finding in findings)
+    return Explanation(findings, bool(evaluation.problems) or has_proof or not looks_like_rounding)
 
 
-def _probed(output: FailingOutput, record: Record, sweep: Sweep | None) -> list[Finding]:
-    unwritten = _asked(stale.probe_new_memory, output)
-    if not unwritten and (unsteady := _asked(unstable.probe, output)):
-        return [unsteady]
-    with output.under_test.budget.share(1 - _SIZES_SHARE if sweep else 1):
-        causes, places, fits = _of_layout_or_logic(output, record, unwritten)
+def _explain_writes(problems: Sequence[Problem]) -> list[KernelFinding]:
+    """Return a finding for each forbidden write of a kernel call."""
+    findings: list[KernelFinding] = []
+    for problem in problems:
+        if isinstance(problem, WroteOutside):
+            findings.append(WritesOutOfBounds(problem))
+        elif isinstance(problem, ChangedInput):
+            findings.append(ChangesInput(problem.name))
+    return findings
+
+
+def _run_all_probes(
+    output: FailingOutput, comparison: Record, sweep: SizeSweep | None
+) -> list[KernelFinding]:
+    """Probe determinism first, because the other probes rely on it, and the sizes last."""
+    uninitialized = _run_probe(memory.probe_uninitialized_memory, output)
+    if uninitialized is None:
+        nondeterministic = _run_probe(determinism.probe, output)
+        if nondeterministic is not None:
+            return [nondeterministic]
+    with output.under_test.budget.reserve(_FRACTION_KEPT_FOR_SIZES if sweep else 0):
+        causes, locations, fits = _probe_memory_then_logic(output, comparison, uninitialized)
     sizes = sweep.probe() if sweep else None
-    if sizes is None:
-        return [*causes, *places, *fits]
-    return [*causes, sizes, *places, *fits] if sizes.sizes else [*causes, *places, *fits, sizes]
+    if sizes is not None and sizes.conditions:
+        return [*causes, sizes, *locations, *fits]
+    return _drop_none(*causes, *locations, *fits, sizes)
 
 
-def _of_layout_or_logic(
-    output: FailingOutput, record: Record, unwritten: Finding | None
-) -> _Probed:
-    of_memory = (
-        unwritten or _asked(stale.probe_buffers, output) or _asked(stale.probe_guard_bands, output)
+def _probe_memory_then_logic(
+    output: FailingOutput, comparison: Record, uninitialized: KernelFinding | None
+) -> _Findings:
+    """Blame the layout or stale memory if possible. Otherwise probe the logic, on contiguous inputs."""
+    stale_memory = (
+        uninitialized
+        or _run_probe(memory.probe_output_buffers, output)
+        or _run_probe(memory.probe_guard_bands, output)
     )
-    on_plain_inputs: Finding | Trial = output.trial
+    wrong_layout, on_contiguous_inputs = None, None
     with suppress(CannotRunError, OutOfBudgetError):
-        on_plain_inputs = layout.probe(output.trial)
-    if isinstance(on_plain_inputs, Finding):
-        return _Probed([on_plain_inputs, of_memory] if of_memory else [on_plain_inputs], [], [])
-    if of_memory:
-        return _Probed([of_memory], [], [])
-    if on_plain_inputs is not output.trial and on_plain_inputs.is_alike:
-        return _of_logic(
-            FailingOutput(on_plain_inputs), compare_outputs(on_plain_inputs, diagnose=True)
-        )
-    return _of_logic(output, record)
+        wrong_layout, on_contiguous_inputs = layout.probe(output.evaluation)
+    if wrong_layout or stale_memory:
+        return _Findings(_drop_none(wrong_layout, stale_memory))
+    if on_contiguous_inputs is not None and on_contiguous_inputs.shapes_match:
+        output = FailingOutput(on_contiguous_inputs)
+        comparison = compare_outputs(on_contiguous_inputs, diagnose=True)
+    return _probe_logic(output, comparison)
 
 
-def _of_logic(output: FailingOutput, record: Record) -> _Probed:
-    seen = _from_the_outputs(output.trial, record)
-    places = [finding for finding in seen if finding.kind in PLACE_KINDS]
-    if passed_on := _asked(nonfinite.probe, output):
-        return _Probed([passed_on], places, [])
-    ignored = _asked(ignores.probe, output)
-    if misplaced := _asked(stale.probe_places, output):
-        is_related = ignored and output.name not in ignored.inputs
-        return _Probed([misplaced, ignored] if ignored and is_related else [misplaced], [], [])
-    if ignored and ignored.facts["reproduced"]:
-        return _Probed([ignored], places, [])
-    # The causes from two tensors describe only the symptom of what a probe has reproduced.
-    if mutation := _asked(altered.probe, output):
-        # What else it ignores follows from the mutation of another input.
-        is_related = ignored and set(ignored.inputs) <= set(mutation.inputs)
-        return _Probed([mutation, ignored] if ignored and is_related else [mutation], places, [])
-    symptoms = [f for f in seen if f.kind not in (*PLACE_KINDS, "nonfinite")]
-    broken = [finding for finding in seen if finding.kind == "nonfinite"]
-    fit = _asked(altered.probe_factors, output)
-    cause = _asked(values.probe, output) or ignored
-    if not (cause or fit) and output.ratio > NEAR_MISS:
-        cause = _asked(depends.probe, output)
-    if not (cause or fit or symptoms or broken):
-        cause = _asked(formula.probe, output)
-    return _Probed([cause, *symptoms] if cause else symptoms, broken + places, [fit] if fit else [])
+def _probe_logic(output: FailingOutput, comparison: Record) -> _Findings:
+    """Look for a bug in what the kernel computes, and stop at a finding that fully explains it."""
+    diagnosed = _list_diagnosed_causes(output.evaluation, comparison)
+    locations = [cause for cause in diagnosed if cause.is_location]
+    propagated = _run_probe(nonfinite.probe, output)
+    if propagated is not None:
+        return _Findings([propagated], locations)
+
+    ignored = _run_probe(ignored_inputs.probe, output)
+    misplaced = _run_probe(memory.probe_written_elements, output)
+    if misplaced is not None:
+        # That the kernel ignores a part of the written argument would only repeat this finding.
+        if ignored is not None and output.name not in ignored.blamed_inputs:
+            return _Findings([misplaced, ignored])
+        return _Findings([misplaced])
+    if isinstance(ignored, IgnoresParts) and ignored.reproducing_fill is not None:
+        return _Findings([ignored], locations)
+
+    mutation = _run_probe(mutated_inputs.probe_common_mutations, output)
+    if mutation is not None:
+        # If the kernel seems to ignore a part of another input, that follows from the mutation.
+        if ignored is not None and set(ignored.blamed_inputs) <= set(mutation.blamed_inputs):
+            return _Findings([mutation, ignored], locations)
+        return _Findings([mutation], locations)
+    return _probe_weaker_evidence(output, diagnosed, ignored)
 
 
-def _asked(
-    probe: Callable[[FailingOutput], Finding | None], output: FailingOutput
-) -> Finding | None:
+def _probe_weaker_evidence(
+    output: FailingOutput, diagnosed: list[DiagnosedCause], ignored: KernelFinding | None
+) -> _Findings:
+    """Collect the best remaining clues when no probe has reproduced the kernel's output."""
+    locations = [cause for cause in diagnosed if cause.is_location]
+    nonfinite_values = [cause for cause in diagnosed if cause.kind == "nonfinite"]
+    symptoms = [cause for cause in diagnosed if not cause.is_location and cause.kind != "nonfinite"]
+    fit = _run_probe(mutated_inputs.probe_scale_factors, output)
+    cause = _run_probe(magnitudes.probe, output) or ignored
+    if not (cause or fit) and output.error_ratio > NEAR_MISS_RATIO:
+        cause = _run_probe(dependencies.probe, output)
+    if not (cause or fit or symptoms or nonfinite_values):
+        cause = _run_probe(formula.probe, output)
+    return _Findings(_drop_none(cause, *symptoms), nonfinite_values + locations, _drop_none(fit))
+
+
+def _run_probe(
+    probe: Callable[[FailingOutput], KernelFinding | None], output: FailingOutput
+) -> KernelFinding | None:
+    """Return a probe's finding, or None if it found nothing or could not finish."""
     with suppress(CannotRunError, OutOfBudgetError):
         return probe(output)
     return None
 
 
-def _from_the_outputs(trial: Trial, record: Record) -> list[Finding]:
-    leaf = record.leaves.get(trial.worst) if isinstance(record, Tree) and trial.scores else record
+def _list_diagnosed_causes(evaluation: Evaluation, comparison: Record) -> list[DiagnosedCause]:
+    """Return the causes that the comparison of the worst output found from the two tensors alone."""
+    record: Record | None = comparison
+    if isinstance(comparison, Tree):
+        record = comparison.leaves.get(evaluation.worst_output)
+    if record is None:
+        return []
     return [
-        Finding(finding.kind, finding.message, facts=finding.details)
-        for finding in (() if leaf is None else Comparison._of(leaf).findings)
-        if finding.kind != "noise"  # The noise is known, so that is no guess worth making.
+        DiagnosedCause(finding.kind, finding.message, finding.details)
+        for finding in Comparison._of(record).findings
+        # The diagnosis guesses at rounding, but the check has measured it.
+        if finding.kind != "noise"
     ]
 
 
-def _precision(output: FailingOutput) -> Finding | None:
-    """What was measured of errors that look like rounding."""
-    if output.noise is None or output.noise.computed.sum() < _FEWEST_SPREAD:
-        return None
-    error, truth = errors(output.actual, output.truth), to_float64(output.truth)
-    relative = float(np.linalg.norm(error) / np.linalg.norm(truth[output.noise.computed]))
-    bits = max(round(-math.log2(relative) - 1), 1)
-    statement = (
-        f"the errors are spread as those of rounding are. They are {numbers.significant(relative, 2)}"
-        f" of the values, as from keeping {bits} bits where its type has"
-        f" {output.noise.format.mantissa_bits + 1}."
-    )
-    return Finding("precision", statement, facts={"relative_error": relative}, is_rounding=True)
+def _is_only_a_smaller_failure(finding: KernelFinding) -> bool:
+    """Return whether a finding gives smaller sizes that fail, and no clue to the cause."""
+    return isinstance(finding, FailsAtSizes) and not finding.conditions
 
 
-def _proves_a_bug(finding: Finding, ratio: float) -> bool:
-    return (
-        (finding.kind in _PROOFS and not finding.is_rounding)
-        or (finding.kind == "formula" and ratio > _FAR_OFF)
-        or ((finding.facts.get("follows_tiles") or finding.kind == "layout") and ratio > NEAR_MISS)
-    )
+def _proves_a_bug(finding: KernelFinding, error_ratio: float) -> bool:
+    """Return whether a finding shows a bug, even if the errors look like rounding."""
+    if finding.kind in _KINDS_THAT_PROVE_A_BUG:
+        return not finding.shows_imprecision
+    if finding.kind == "formula":
+        return error_ratio > _MAX_APPROXIMATION_RATIO
+    follows_tiles = isinstance(finding, FailsAtSizes) and finding.follows_tiles
+    return (follows_tiles or finding.kind == "layout") and error_ratio > NEAR_MISS_RATIO
+
+
+def _drop_none(*findings: KernelFinding | None) -> list[KernelFinding]:
+    return [finding for finding in findings if finding is not None]

@@ -1,4 +1,4 @@
-"""The sizes from which a function makes a kernel's inputs, and the values that each may take."""
+"""The sizes from which a user's function makes the inputs, and the values that each may take."""
 
 from __future__ import annotations
 
@@ -10,53 +10,55 @@ from tensorprint.descriptor import integers
 from tensorprint.errors import BadValueError
 
 Sizes: TypeAlias = Mapping[str, int]
-_MOST_ALIGNMENT = 16  # elements: no vector load or tensor core needs more
-_MOST_LISTED = 12  # values of one size that are tried in turn
+_MAX_ALIGNMENT = 16  # elements; no vector load or tensor core needs more
+_MAX_LISTED_VALUES = 12  # From a longer list or range, only a sample is tried.
 
 
 class SizeChoices(NamedTuple):
-    given: Sizes
-    listed: Mapping[str, Sequence[int]]  # the only values of the sizes that were given as lists
-    keeps_alignment: bool  # of the others: a kernel may crash on sizes that it was not written for
+    """The user's `sizes=`, and the other values that the check may try for them."""
+
+    given: Sizes  # the values of the first check
+    listed: Mapping[str, Sequence[int]]  # for a size given as a list or a range, its only values
+    # If True, the other sizes stay as aligned as their given values. A kernel may crash on a size
+    # that it was not written for.
+    keeps_alignment: bool
 
     @classmethod
-    def checked(cls, sizes: Mapping[str, Any], *, keeps_alignment: bool) -> SizeChoices:
+    def parse(cls, sizes: Mapping[str, Any], *, keeps_alignment: bool) -> SizeChoices:
+        """Validate the user's `sizes=`, in which each value is an integer, a list or a range."""
         given, listed = {}, {}
         for name, size in sizes.items():
-            is_listed = isinstance(size, list | tuple | range)
-            values = (
-                size
-                if isinstance(size, range)
-                else integers("sizes", size if is_listed else [size])
-            )
-            if not values or min(values[0], values[-1], *values[:_MOST_LISTED]) < 0:
+            values: Sequence[int]
+            if isinstance(size, range):
+                values = listed[name] = size  # It may be too long to turn into a list.
+            elif isinstance(size, list | tuple):
+                values = listed[name] = integers("sizes", size)
+            else:
+                values = integers("sizes", [size])
+            if not values or min(values[-1], *values[:_MAX_LISTED_VALUES]) < 0:
                 raise BadValueError(
                     f"size {name!r} is {size!r}; give one or more values, of 0 or more"
                 )
             given[name] = values[0]
-            if is_listed:
-                listed[name] = values
         return cls(given, listed, keeps_alignment)
 
-    def step(self, name: str) -> int:
-        """What every value that is tried is a multiple of."""
+    def get_step(self, name: str) -> int:
+        """Return the number that every value tried for this size is a multiple of."""
         if name in self.listed:
-            return math.gcd(*self.listed[name][:_MOST_LISTED]) or 1
-        return math.gcd(self.given[name], _MOST_ALIGNMENT) if self.keeps_alignment else 1
+            return math.gcd(*self.listed[name][:_MAX_LISTED_VALUES]) or 1
+        return math.gcd(self.given[name], _MAX_ALIGNMENT) if self.keeps_alignment else 1
 
-    def allows(self, name: str, size: int) -> bool:
+    def allows(self, name: str, value: int) -> bool:
+        """Return whether the check may try this value for the size."""
         if name in self.listed:
-            return size in self.listed[name]
-        return size == self.given[name] or (size > 0 and size % self.step(name) == 0)
+            return value in self.listed[name]
+        return value == self.given[name] or (value > 0 and value % self.get_step(name) == 0)
 
-    def some_listed(self, name: str) -> list[int]:
-        """All of a short list; of a long one, values from its start to its end."""
+    def sample_listed(self, name: str) -> list[int]:
+        """Return all values of a short list, or the first two and an even sample of a long one."""
         values = self.listed[name]
-        places = (
-            round(nth * (len(values) - 1) / (_MOST_LISTED - 1)) for nth in range(_MOST_LISTED)
-        )
-        return list(dict.fromkeys([*values[:2], *(values[place] for place in places)]))
-
-
-def sizes_text(sizes: Sizes) -> str:
-    return ", ".join(f"{name}={size}" for name, size in sizes.items())
+        last = len(values) - 1
+        positions = [
+            round(count * last / (_MAX_LISTED_VALUES - 1)) for count in range(_MAX_LISTED_VALUES)
+        ]
+        return list(dict.fromkeys([*values[:2], *(values[position] for position in positions)]))

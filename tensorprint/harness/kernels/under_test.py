@@ -1,15 +1,13 @@
-"""A kernel, its reference and their inputs: calling either side, on those values or on others."""
+"""A kernel, its reference and their inputs, with the methods that call either function."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
-import math
 import sys
-import time
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, nullcontext
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -17,287 +15,315 @@ import numpy as np
 from tensorprint import dtypes
 from tensorprint.dtypes import Array, DType
 from tensorprint.harness import memory, uninitialized
+from tensorprint.harness.kernels.budget import Budget
 from tensorprint.harness.kernels.calling import name_outputs
-from tensorprint.harness.kernels.wide_sums import WideSums
+from tensorprint.harness.kernels.wide_sums import WideSumArray
 from tensorprint.harness.runner import Inputs, Placements, Side, find_change
-from tensorprint.harness.tensors import framework_of, like, to_host, to_torch
-from tensorprint.reports.harness.runs import ChangedInput, Problem, Raised, WroteOutside
+from tensorprint.harness.tensors import framework_of, from_host, to_host, to_torch
+from tensorprint.reports.harness.problems import ChangedInput, Problem, Raised, WroteOutside
 from tensorprint.sources.resolve import as_source
 
-Values: TypeAlias = dict[str, Any]  # on the host, by the name of the input or the output
+# NumPy arrays by the name of an input or an output. Changes to the inputs may also hold scalars.
+Arrays: TypeAlias = dict[str, Any]
 FLOAT64 = np.dtype(np.float64)
 
 
 class CannotRunError(Exception):
-    """A side raised. On inputs of our making, that is no fault of the kernel."""
+    """A run gave no usable result. On inputs that the check made up, that is no fault of the kernel."""
 
     def __init__(self, reason: str, problem: Problem | None = None) -> None:
         super().__init__(reason)
         self.problem = problem
 
-    def is_from(self, side: Side) -> bool:
-        return isinstance(self.problem, Raised) and self.problem.side == side.title
-
-
-class OutOfBudgetError(Exception):
-    pass
-
-
-class Budget:
-    """The kernel calls and the time that one check has left."""
-
-    def __init__(self) -> None:
-        self.on_call: Callable[[], object] = lambda: None
-        self.limit(math.inf, math.inf)
-
-    def limit(self, kernel_calls: float, seconds: float) -> None:
-        self.kernel_calls, self.deadline = kernel_calls, time.monotonic() + seconds
-
-    @contextmanager
-    def share(self, share: float) -> Iterator[None]:
-        """Inside, only that share of what is left may be spent."""
-        kept_calls = self.kernel_calls * (1 - share)
-        kept_seconds = (self.deadline - time.monotonic()) * (1 - share)
-        self.kernel_calls, self.deadline = (
-            self.kernel_calls - kept_calls,
-            self.deadline - kept_seconds,
-        )
-        try:
-            yield
-        finally:
-            self.kernel_calls, self.deadline = (
-                self.kernel_calls + kept_calls,
-                self.deadline + kept_seconds,
-            )
-
-    def spend(self, kernel_calls: int) -> None:
-        if self.kernel_calls < kernel_calls or time.monotonic() > self.deadline:
-            raise OutOfBudgetError
-        self.kernel_calls -= kernel_calls
-        if kernel_calls:
-            self.on_call()
+    def was_raised_by(self, side: Side) -> bool:
+        return isinstance(self.problem, Raised) and self.problem.side == side.name
 
 
 class Widening(NamedTuple):
-    """How the reference is run more precisely."""
+    """How the reference's wide run is made."""
 
-    dtype: DType | None = FLOAT64  # None if it runs only in its inputs' own types
-    keeps_torch_dtypes: bool = True  # see `harness.widening`
+    dtype: DType | None  # None if the reference runs only in its inputs' own dtypes
+    # If True, torch inputs keep their dtypes and get shadows, as `harness.widening` describes.
+    # All other float inputs are cast to `dtype`.
+    shadows_torch_inputs: bool = False
 
 
-class Call(NamedTuple):
-    outputs: Values
+SHADOWED_FLOAT64 = Widening(FLOAT64, shadows_torch_inputs=True)
+
+
+class KernelCall(NamedTuple):
+    """The outputs of one call of the kernel, and the forbidden writes that it made."""
+
+    outputs: Arrays
     problems: tuple[Problem, ...] = ()
 
 
 @dataclasses.dataclass(frozen=True)
 class KernelUnderTest:
-    """The outputs of a call are what it returns, and the arguments that the reference writes to."""
+    """A kernel and its reference, with one set of inputs.
+
+    Each `run_*` method calls one function on fresh copies of the inputs, in which `changes` replace
+    some values by name. It returns the outputs: what the function returns, and the arguments that
+    the reference writes to. If the function raises, the method raises CannotRunError.
+    """
 
     kernel: Side
     reference: Side
-    given: Inputs
+    arguments: Inputs
     seed: int
     budget: Budget
-    scratch: tuple[str, ...] = ()  # arguments that the kernel may overwrite
-    # The rest is learnt from the reference's first calls.
-    written: tuple[str, ...] = ()
-    poisoned: Mapping[str, Array] = dataclasses.field(default_factory=dict)  # masks of elements
-    returns_nothing: bool = False  # other than arguments that it wrote to
-    widening: Widening = dataclasses.field(default_factory=Widening)
+    scratch: tuple[str, ...] = ()  # the arguments that the kernel may overwrite
+    # `gradients.py` sets these two.
+    upstream_inputs: tuple[str, ...] = ()
+    gradient_outputs: tuple[str, ...] = ()
+    # `baseline.py` learns the rest from the reference's first calls.
+    written: tuple[str, ...] = ()  # the input tensors that the reference writes to
+    # For each written tensor, a mask of the elements that hold poison; see `writes.py`.
+    poisoned: Mapping[str, Array] = dataclasses.field(default_factory=dict)
+    returns_nothing: bool = (
+        False  # True if the reference returns at most the tensors that it wrote.
+    )
+    widening: Widening = SHADOWED_FLOAT64
 
     @functools.cached_property
-    def originals(self) -> dict[str, Any]:
-        """The tensors among the inputs, in their own framework."""
-        return memory.collect_tensors(self.given, objects=True)
+    def tensors(self) -> dict[str, Any]:
+        """The tensors among the arguments, in the user's framework."""
+        return memory.collect_tensors(self.arguments, objects=True)
 
     @functools.cached_property
-    def tensors(self) -> Values:
-        return {name: to_host(tensor) for name, tensor in self.originals.items()}
+    def arrays(self) -> Arrays:
+        """NumPy copies of `tensors`."""
+        return {name: to_host(tensor) for name, tensor in self.tensors.items()}
 
     @functools.cached_property
-    def floats(self) -> list[str]:
-        """The float tensors that have any element for the reference to read."""
-        return [
-            name
-            for name, values in self.tensors.items()
+    def float_arrays(self) -> Arrays:
+        """The float and complex `arrays` that have at least one element for the reference to read."""
+        return {
+            name: values
+            for name, values in self.arrays.items()
             if dtypes.info(values.dtype).format
             and values.size
             and not np.all(self.poisoned.get(name, False))
-        ]
+        }
 
     @functools.cached_property
-    def aliases(self) -> list[list[str]]:
-        """Groups of tensors that share memory."""
-        return [group for group in memory.overlapping_groups(self.originals) if len(group) > 1]
+    def alias_groups(self) -> list[list[str]]:
+        """The groups of input tensors that share memory."""
+        return [group for group in memory.group_by_overlap(self.tensors) if len(group) > 1]
 
     @property
-    def is_torch(self) -> bool:
-        return any(framework_of(tensor) == "torch" for tensor in self.originals.values())
+    def aliased_inputs(self) -> set[str]:
+        """The names of the input tensors that share memory with another."""
+        return {name for group in self.alias_groups for name in group}
+
+    @property
+    def uses_torch(self) -> bool:
+        return any(framework_of(tensor) == "torch" for tensor in self.tensors.values())
+
+    @property
+    def uses_shadows(self) -> bool:
+        """Whether the wide run goes through `harness.widening`, which can also simulate rounding."""
+        return self.widening.shadows_torch_inputs and self.uses_torch
 
     @functools.cached_property
     def is_on_host(self) -> bool:
-        return not any(as_source(tensor).device for tensor in self.originals.values())
+        """Whether no input is on an accelerator, where a bad index could kill the process's context."""
+        return not any(as_source(tensor).device for tensor in self.tensors.values())
 
     def is_scratch(self, name: str) -> bool:
-        return any(name == own or name.startswith((f"{own}.", f"{own}[")) for own in self.scratch)
+        """Return whether this tensor is a scratch argument, or lies inside one."""
+        return any(
+            name == argument or name.startswith((f"{argument}.", f"{argument}["))
+            for argument in self.scratch
+        )
 
-    def with_inputs(
-        self, changes: Values | None = None, placements: Placements | None = None
+    def with_changes(
+        self, changes: Arrays | None = None, placements: Placements | None = None
     ) -> KernelUnderTest:
-        """The same pair, with some inputs of other values, or in other layouts."""
-        tensors = self._copies(changes or {}, placements or {}).tensors
-        return self.with_given(memory.substitute_tensors(self.given, self.originals, tensors))
+        """Return the same pair with copies of the inputs, some with other values or layouts."""
+        copies = self._copy_inputs(changes or {}, placements)
+        return self.with_arguments(self._build_arguments(copies.tensors, {}))
 
-    def with_given(self, given: Inputs) -> KernelUnderTest:
-        return dataclasses.replace(self, given=given)
+    def with_arguments(self, arguments: Inputs) -> KernelUnderTest:
+        return dataclasses.replace(self, arguments=arguments)
 
     def run_kernel(
         self,
-        changes: Values | None = None,
+        changes: Arrays | None = None,
         *,
-        bands: memory.Fill | Mapping[str, memory.Fill] = "numbers",
-        empty: uninitialized.Fill | None = "nan",
-    ) -> Call:
-        """`changes` are rounded to the inputs' own types. `empty` is what new memory holds."""
-        self.budget.spend(1)
-        copies = self._copies(changes or {}, {}, bands)
-        arguments = self._arguments(copies.tensors, changes or {})
-        with uninitialized.filled(empty) if empty else nullcontext():
-            returned = call_quietly(self.kernel, arguments)
+        guard_bands: memory.BandFill | Mapping[str, memory.BandFill] = "numbers",
+        new_memory: uninitialized.Fill | None = "nan",
+    ) -> KernelCall:
+        """Call the kernel, with `changes` rounded to the inputs' dtypes.
+
+        `guard_bands` is what lies around the inputs, and `new_memory` what `empty()` returns.
+        """
+        changes = changes or {}
+        self.budget.spend_kernel_call()
+        copies = self._copy_inputs(changes, fill=guard_bands)
+        arguments = self._build_arguments(copies.tensors, changes)
+        with uninitialized.fill_new_memory(new_memory) if new_memory else nullcontext():
+            returned = call_without_warnings(self.kernel, arguments)
         problems: list[Problem] = [
-            WroteOutside(self.kernel.title, *write) for write in copies.stray_writes()
+            WroteOutside(self.kernel.name, *write) for write in copies.find_stray_writes()
         ]
         if not changes:
-            problems += self.forbidden_changes(self.kernel, arguments)
-        return Call(self.read_outputs(returned, arguments), tuple(problems))
+            problems += self.find_forbidden_changes(self.kernel, arguments)
+        return KernelCall(self.read_outputs(returned, arguments), tuple(problems))
 
-    def run_reference(self, changes: Values | None = None, *, wide_sums: bool = False) -> Values:
-        """In the inputs' own types."""
-        self.budget.spend(0)
-        tensors = self._copies(changes or {}, {}).tensors
+    def run_native(self, changes: Arrays | None = None, *, wide_sums: bool = False) -> Arrays:
+        """Call the reference in the inputs' own dtypes. With `wide_sums`, NumPy sums in float32."""
+        changes = changes or {}
+        self.budget.check_deadline()
+        tensors = self._copy_inputs(changes).tensors
         if wide_sums:
             tensors = {
-                n: x.view(WideSums) if type(x) is np.ndarray else x for n, x in tensors.items()
+                name: tensor.view(WideSumArray) if type(tensor) is np.ndarray else tensor
+                for name, tensor in tensors.items()
             }
-        arguments = self._arguments(tensors, changes or {})
-        return self.read_outputs(call_quietly(self.reference, arguments), arguments)
+        arguments = self._build_arguments(tensors, changes)
+        return self.read_outputs(call_without_warnings(self.reference, arguments), arguments)
 
-    def run_wide(self, changes: Values | None = None, rounding_seed: int | None = None) -> Values:
+    def run_wide(self, changes: Arrays | None = None, rounding_seed: int | None = None) -> Arrays:
+        """Call the reference in its widest type. A `rounding_seed` makes each torch op round at random."""
         return self.run_wide_and_list_narrow_ops(changes or {}, rounding_seed)[0]
 
     def run_wide_and_list_narrow_ops(
-        self, changes: Values, rounding_seed: int | None = None
-    ) -> tuple[Values, Iterable[str]]:
-        """The reference in its widest type, and the torch ops that could not be widened."""
-        self.budget.spend(0)
+        self, changes: Arrays, rounding_seed: int | None = None
+    ) -> tuple[Arrays, set[str]]:
+        """Return the result of `run_wide`, and the names of the torch ops that could not be widened."""
+        self.budget.check_deadline()
         with ExitStack() as stack:
             if self.widening.dtype == FLOAT64 and "jax" in sys.modules:
                 stack.enter_context(sys.modules["jax"].enable_x64(True))
-            tensors = self._wide_tensors(changes)
-            arguments = self._arguments(tensors, changes)
-            if not self.has_twins:
-                return self.read_outputs(call_quietly(self.reference, arguments), arguments), ()
-            from tensorprint.harness.widening import Widened
-
-            mode = Widened(rounding_seed=rounding_seed)
-            for name, tensor in tensors.items():
-                if framework_of(tensor) == "torch":
-                    is_changed = name in changes and name in self.floats
-                    mode.add_input(
-                        tensor, to_torch(_cast(changes[name], FLOAT64)) if is_changed else None
-                    )
+            tensors = self._copy_inputs_for_wide_run(changes)
+            arguments = self._build_arguments(tensors, changes)
+            if not self.uses_shadows:
+                returned = call_without_warnings(self.reference, arguments)
+                return self.read_outputs(returned, arguments), set()
+            mode = self._make_widening_mode(tensors, changes, rounding_seed)
             with mode.running():
-                returned = call_quietly(self.reference, arguments)
+                returned = call_without_warnings(self.reference, arguments)
             return self.read_outputs(returned, arguments, mode.wide), mode.narrow_ops
 
-    @property
-    def has_twins(self) -> bool:
-        return self.widening.keeps_torch_dtypes and self.is_torch
-
     def read_outputs(
-        self, returned: object, arguments: Inputs, widen: Callable[[Any], Any] = lambda x: x
-    ) -> Values:
-        # Beside a reference that returns nothing, a status code or a launch's handle is no output.
-        tensors = {} if self.returns_nothing else name_outputs(returned, self.given)
-        after = memory.collect_tensors(arguments, objects=True) if self.written else {}
+        self, returned: object, arguments: Inputs, widen: Callable[[Any], Any] | None = None
+    ) -> Arrays:
+        """Return the outputs of a finished call. `widen` gives the wide values of a torch tensor."""
+        # If the reference returns nothing, the kernel's status code or launch handle is no output.
+        tensors = {} if self.returns_nothing else name_outputs(returned, self.arguments)
+        inputs_after = memory.collect_tensors(arguments, objects=True) if self.written else {}
         for name in self.written:
-            if name in after and not self.is_scratch(name):
-                tensors[f"{name} as written" if name in tensors else name] = after[name]
+            if name in inputs_after and not self.is_scratch(name):
+                output_name = f"{name} as written" if name in tensors else name
+                tensors[output_name] = inputs_after[name]
         outputs = {}
         for name, tensor in tensors.items():
             if np.ma.is_masked(tensor):
                 outputs[f"mask of {name}"] = np.ma.getmaskarray(tensor).copy()
                 tensor = tensor.filled(0)
-            outputs[name] = to_host(widen(tensor))
+            outputs[name] = to_host(widen(tensor) if widen else tensor)
         return outputs
 
-    def forbidden_changes(self, side: Side, arguments: Inputs) -> list[Problem]:
-        """The inputs that a call changed, other than those that are outputs or scratch."""
-        after = arguments | memory.collect_tensors(arguments, objects=True)
-        plain = {
-            n: x for n, x in self.given.items() if not memory.collect_tensors({n: x}, objects=True)
+    def find_forbidden_changes(self, side: Side, arguments: Inputs) -> list[Problem]:
+        """Return the `arguments` that a call changed, other than outputs and scratch."""
+        without_tensors = {
+            name: argument
+            for name, argument in self.arguments.items()
+            if not memory.collect_tensors({name: argument}, objects=True)
         }
-        return [
-            ChangedInput(side.title, name, change, "")
-            for name, before in (plain | self.originals).items()
-            if not (name in self.written or self.is_scratch(name))
-            and (change := find_change(after.get(name), before))
-        ]
+        after = arguments | memory.collect_tensors(arguments, objects=True)
+        problems: list[Problem] = []
+        for name, before in (without_tensors | self.tensors).items():
+            if name in self.written or self.is_scratch(name):
+                continue
+            change = find_change(after.get(name), before)
+            if change is not None:
+                problems.append(ChangedInput(side.name, name, change))
+        return problems
 
-    def _copies(
+    def _copy_inputs(
         self,
-        changes: Values,
-        placements: Placements,
-        bands: memory.Fill | Mapping[str, memory.Fill] = "numbers",
-    ) -> memory.Copies:
-        """Changed tensors keep their layout, unless their new shape or values do not fit it."""
-        originals, values = dict(self.originals), {}
+        changes: Arrays,
+        placements: Placements | None = None,
+        fill: memory.BandFill | Mapping[str, memory.BandFill] = "numbers",
+    ) -> memory.GuardedCopies:
+        """Return guarded copies. A changed tensor keeps its layout if that can hold the new values."""
+        placements = placements or {}
+        originals = dict(self.tensors)
+        new_values = {}
         for name in changes.keys() & originals.keys():
-            values[name] = like(originals[name], _cast(changes[name], self.tensors[name].dtype))
-            if name not in placements and not _fits(values[name], originals[name]):
-                originals[name] = values[name]
-        return memory.Copies(originals, values=values, placements=placements, fill=bands)
+            values = _cast(changes[name], self.arrays[name].dtype)
+            new_values[name] = from_host(values, like=originals[name])
+            if name not in placements and not _layout_can_hold(originals[name], values):
+                originals[name] = new_values[name]
+        return memory.GuardedCopies(originals, values=new_values, placements=placements, fill=fill)
 
-    def _wide_tensors(self, changes: Values) -> dict[str, Any]:
-        tensors = {}
-        for name, original in self.originals.items():
-            dtype = self.tensors[name].dtype
-            stays = self.has_twins and framework_of(original) == "torch"
-            if dtypes.info(dtype).format and self.widening.dtype is not None and not stays:
-                dtype = np.result_type(dtypes.info(dtype).wide, self.widening.dtype)
-            if name in changes or dtype != self.tensors[name].dtype:
-                tensors[name] = like(original, _cast(changes.get(name, self.tensors[name]), dtype))
+    def _copy_inputs_for_wide_run(self, changes: Arrays) -> dict[str, Any]:
+        """Return unguarded copies of the inputs, in the dtypes of the wide run."""
+        copies = {}
+        for name, original in self.tensors.items():
+            dtype = self._choose_wide_dtype(name)
+            if name in changes or dtype != self.arrays[name].dtype:
+                values = _cast(changes.get(name, self.arrays[name]), dtype)
+                copies[name] = from_host(values, like=original)
             else:
-                tensors[name] = memory.copy_tensor(original)
-        # Sharing memory changes the result only of a reference that writes.
-        for group in self.aliases if self.written else ():
-            originals = {name: self.originals[name] for name in group}
-            if len({x.dtype for x in originals.values()}) == 1 and all(
-                _fits(tensors[name], x) for name, x in originals.items()
+                copies[name] = memory.copy_tensor(original)
+        if not self.written:
+            return copies  # Shared memory matters only to a reference that writes.
+        for group in self.alias_groups:
+            originals = {name: self.tensors[name] for name in group}
+            has_one_dtype = len({tensor.dtype for tensor in originals.values()}) == 1
+            if has_one_dtype and all(
+                _layout_can_hold(originals[name], copies[name]) for name in group
             ):
-                tensors |= memory.Copies(originals, values={n: tensors[n] for n in group}).tensors
-        return tensors
+                values_of_group = {name: copies[name] for name in group}
+                copies |= memory.GuardedCopies(originals, values=values_of_group).tensors
+        return copies
 
-    def _arguments(self, tensors: Mapping[str, Any], changes: Values) -> Inputs:
-        scalars = {name: value for name, value in changes.items() if name not in self.originals}
-        return memory.substitute_tensors(self.given, self.originals, tensors) | scalars
+    def _choose_wide_dtype(self, name: str) -> DType:
+        """Return the dtype in which the wide run gets this input."""
+        dtype: DType = self.arrays[name].dtype
+        info = dtypes.info(dtype)
+        is_shadowed = self.uses_shadows and framework_of(self.tensors[name]) == "torch"
+        if info.format is None or self.widening.dtype is None or is_shadowed:
+            return dtype
+        return np.result_type(info.wide, self.widening.dtype)
+
+    def _make_widening_mode(
+        self, tensors: Mapping[str, Any], changes: Arrays, rounding_seed: int | None
+    ) -> Any:
+        """Return a `Widened` mode in which the shadows of changed inputs hold the unrounded changes."""
+        from tensorprint.harness.widening import Widened  # This imports torch.
+
+        mode = Widened(rounding_seed=rounding_seed)
+        for name, tensor in tensors.items():
+            if framework_of(tensor) != "torch":
+                continue
+            if name in changes and name in self.float_arrays:
+                mode.add_input(tensor, to_torch(_cast(changes[name], FLOAT64)))
+            else:
+                mode.add_input(tensor)
+        return mode
+
+    def _build_arguments(self, copies: Mapping[str, Any], changes: Arrays) -> Inputs:
+        """Return the arguments for one call, from copies of the tensors and any changed scalars."""
+        scalars = {name: value for name, value in changes.items() if name not in self.tensors}
+        return memory.substitute_tensors(self.arguments, self.tensors, copies) | scalars
 
 
-def call_quietly(side: Side, arguments: Inputs) -> Any:
+def call_without_warnings(side: Side, arguments: Inputs) -> Any:
+    """Return what the function returns. If it raises, raise CannotRunError."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        returned, raised = side.attempt(arguments)
+        returned, raised = side.call_directly(arguments)
     if raised is not None:
-        raise CannotRunError(_message(raised), raised)
+        raise CannotRunError(raised.describe_error(), raised)
     return returned
 
 
-def _message(raised: Raised) -> str:
-    return next((line for line in raised.traceback if not line.startswith(" ")), raised.error)
-
-
 def _cast(values: Any, dtype: DType) -> Array:
+    """Convert values to `dtype`, with no warnings. For complex values, float64 means complex128."""
     values = np.asarray(values)
     if dtype == FLOAT64 and dtypes.info(values.dtype).kind == "complex":
         dtype = np.dtype(np.complex128)
@@ -307,9 +333,9 @@ def _cast(values: Any, dtype: DType) -> Array:
         return np.asarray(dtypes.widen(values).astype(dtype))
 
 
-def _fits(values: Any, original: Any) -> bool:
-    """Whether the layout of `original` has a place of its own for each of `values`."""
-    if values.shape != original.shape or not memory.has_strides(original):
+def _layout_can_hold(original: Any, values: Any) -> bool:
+    """Return whether the layout of `original` has a separate address for each of `values`."""
+    if tuple(values.shape) != tuple(original.shape) or not memory.has_strides(original):
         return False
-    strides = memory.placement_of(original).strides
-    return all(step or length < 2 for step, length in zip(strides, original.shape, strict=True))
+    strides = memory.get_placement(original).strides
+    return all(stride or length < 2 for stride, length in zip(strides, original.shape, strict=True))

@@ -9,22 +9,31 @@ import numpy as np
 from tensorprint import dtypes
 
 
-class WideSums(np.ndarray[Any, Any]):
-    """NumPy's own sum of 4096 bfloat16 ones is 256. No kernel is allowed such an error."""
+class WideSumArray(np.ndarray[Any, Any]):
+    """An array that sums in float32, and whose results do so too.
+
+    NumPy's own sum of 4096 bfloat16 ones is 256. If a reference has such an error, it must not
+    widen the kernel's tolerance.
+    """
 
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
-        inputs = tuple(map(_plain, inputs))
+        first, *others = map(_unwrap, inputs)
         if "out" in options:
-            options["out"] = tuple(map(_plain, options["out"]))
-        function, first = getattr(ufunc, method), inputs[0]
+            options["out"] = tuple(map(_unwrap, options["out"]))
+        function = getattr(ufunc, method)
         is_sum = ufunc is np.add and method in ("reduce", "accumulate", "reduceat")
-        fmt = dtypes.info(first.dtype).format if is_sum else None
-        if fmt and fmt.bits <= 16 and options.get("dtype") is None and "out" not in options:
-            result = function(first.astype(np.float32), *inputs[1:], **options).astype(first.dtype)
+        has_chosen_dtype = options.get("dtype") is not None or "out" in options
+        if is_sum and not has_chosen_dtype and _is_narrow_float(first):
+            result = function(first.astype(np.float32), *others, **options).astype(first.dtype)
         else:
-            result = function(*inputs, **options)
-        return result.view(WideSums) if type(result) is np.ndarray else result
+            result = function(first, *others, **options)
+        return result.view(WideSumArray) if type(result) is np.ndarray else result
 
 
-def _plain(value: Any) -> Any:
-    return value.view(np.ndarray) if isinstance(value, WideSums) else value
+def _is_narrow_float(values: Any) -> bool:
+    fmt = dtypes.info(values.dtype).format
+    return fmt is not None and fmt.bits <= 16
+
+
+def _unwrap(value: Any) -> Any:
+    return value.view(np.ndarray) if isinstance(value, WideSumArray) else value

@@ -1,1 +1,1 @@
-"""The reports of running users' code: kernels, models and recordings."""
+"""The records and reports of running users' code: kernels, models and recordings."""

@@ -1,78 +1,45 @@
-"""The record of running two sides, and its report."""
+"""The record and the report of `run_and_compare` and `run_model`."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Literal, NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from tensorprint.config import TensorPrintConfig
-from tensorprint.formatting import text
-from tensorprint.formatting.styles import Line, Span, paragraphs
+from tensorprint.formatting.styles import Line, paragraphs
 from tensorprint.reports.comparison import trees
 from tensorprint.reports.comparison.records import Record, Vocabulary
-from tensorprint.reports.harness import specs
+from tensorprint.reports.harness.problems import Problem, format_problem, format_sentence
 
-_BUFFER_ADVICE = (
-    "If it fills an output buffer, wrap it in a function that allocates and returns that."
-)
-
-
-class Raised(NamedTuple):
-    side: str
-    error: str  # its class
-    traceback: tuple[str, ...]
-
-
-class ChangedInput(NamedTuple):
-    side: str
-    name: str
-    change: Record
-    advice: str = _BUFFER_ADVICE
-
-
-class WroteOutside(NamedTuple):
-    side: str
-    name: str
-    where: Literal["before", "between", "after"]
-    distance: int  # in elements
-    elements: int
-
-
-class ReturnedNone(NamedTuple):
-    side: str
-
-
-class Differs(NamedTuple):
-    record: Record
-
-
-class UnfitOutputs(NamedTuple):
-    rows: tuple[specs.SpecRow, ...]
-
-
-class WrongLayout(NamedTuple):
-    path: str | None
-    found: tuple[int, ...]
-    required: tuple[int, ...]
-
-
-Problem: TypeAlias = (
-    Raised | ChangedInput | WroteOutside | ReturnedNone | Differs | UnfitOutputs | WrongLayout
-)
+# Values of `Trial.layout` that are not among the layouts of `layouts="all"`.
+REFERENCE_CALL = ""
+GIVEN_LAYOUT = "given"
+REORDERED_LAYOUT = "reordered"
 
 
 class Trial(NamedTuple):
-    layout: str  # of the inputs; "" for the reference's trial, and "given" for their own
+    """What went wrong in the call of the reference, or in one call of the test function."""
+
+    layout: str  # the memory layout of the inputs
     problems: tuple[Problem, ...]
+    axis_orders: Mapping[str, tuple[int, ...]] = {}  # by input, for REORDERED_LAYOUT
+
+    def describe_layout(self) -> str:
+        if self.layout != REORDERED_LAYOUT:
+            return self.layout
+        orders = (f"{name} in axis order {order}" for name, order in self.axis_orders.items())
+        return f"reordered ({', '.join(orders)})"
 
 
 class Run(NamedTuple):
-    names: tuple[str, str]
+    """The outcome of running a test function and its reference on the same inputs."""
+
+    names: tuple[str, str]  # of the test function and of the reference
     seed: int
     trials: tuple[Trial, ...]
-    record: Record | None
-    lists_layouts: bool = False
-    assumed_sizes: Mapping[str, int] = {}
+    record: Record | None  # the first failing comparison, or else a passing one
+    lists_layouts: bool = False  # True if the report names the layouts that pass.
+    assumed_sizes: Mapping[str, int] = {}  # of a model's symbolic axes that the user did not set
     unused_inputs: tuple[str, ...] = ()
 
     @property
@@ -80,80 +47,62 @@ class Run(NamedTuple):
         return not any(trial.problems for trial in self.trials)
 
 
-def heading(run: Run, is_ok: bool) -> list[Line]:
-    head = [f"{'Passed' if is_ok else 'FAILED'}: {' against '.join(run.names)} (seed {run.seed})"]
-    if run.lists_layouts and (
-        passed := [t.layout for t in run.trials if t.layout and not t.problems]
-    ):
-        head.append(f"Layouts that pass: {', '.join(passed)}.")
-    if run.assumed_sizes:
-        sizes = ", ".join(f"{name}={length}" for name, length in run.assumed_sizes.items())
-        head.append(f"Symbolic sizes were taken as {sizes}; --dim or inputs= sets them.")
-    if run.unused_inputs:
-        head.append(f"Unused inputs: {', '.join(run.unused_inputs)}.")
-    return _plain(*head)
-
-
 def report(run: Run, config: TensorPrintConfig, words: Vocabulary) -> list[Line]:
-    sections, is_told = [heading(run, run.ok)], False
-    for layout, problems in (trial for trial in run.trials if trial.problems):
-        if is_told:  # One layout in full is enough to read.
-            sections.append(_plain(f"It also fails with {layout} inputs."))
+    """Return the whole report. Only the first failing layout is shown in full."""
+    sections = [heading(run, run.ok, config)]
+    has_shown_layout = False
+    for trial in run.trials:
+        if not trial.problems:
             continue
-        title = _plain(f"With {layout} inputs:") if layout not in ("", "given") else []
-        sections += [title + problem_lines(problem, config, words) for problem in problems]
-        is_told = bool(layout)
+        layout = trial.describe_layout()
+        if has_shown_layout:
+            sections.append(format_sentence(f"It also fails with {layout} inputs.", config))
+            continue
+        problems = paragraphs(format_problem(problem, config, words) for problem in trial.problems)
+        if trial.layout not in (REFERENCE_CALL, GIVEN_LAYOUT):
+            problems = format_sentence(f"With {layout} inputs:", config) + problems
+        sections.append(problems)
+        has_shown_layout = trial.layout != REFERENCE_CALL
     if run.ok and run.record is not None:
         sections.append(trees.report(run.record, config, words))
     return paragraphs(sections)
 
 
-def problem_lines(problem: Problem, config: TensorPrintConfig, words: Vocabulary) -> list[Line]:
-    match problem:
-        case Raised(side, error, traceback):
-            return _plain(f"{side} raised {error}:", *traceback)
-        case ChangedInput(side, name, change, advice):
-            title = (
-                f"{side} changed its input {name!r} (actual is after the call, expected before):"
-            )
-            return [
-                *_plain(title),
-                *trees.report(change, config, words),
-                *(_plain("", advice) if advice else []),
-            ]
-        case WroteOutside():
-            return _plain(f"{problem.side} {stray_write_text(problem)}.")
-        case ReturnedNone(side):
-            return _plain(f"{side} returned None. {_BUFFER_ADVICE}")
-        case Differs(record):
-            return trees.report(record, config, words)
-        case UnfitOutputs(rows):
-            return _plain("The test function's outputs do not fit output_specs:") + specs.report(
-                rows
-            )
-        case WrongLayout(path, found, required):
-            which = "The result" if path is None else f"Result {path}"
-            return _plain(
-                f"{which} has the layout {found}, where result_layout requires {required}."
-            )
+def heading(run: Run, is_ok: bool, config: TensorPrintConfig | None = None) -> list[Line]:
+    """Return the lines that open the report: the verdict, and what was assumed to reach it."""
+    verdict = "Passed" if is_ok else "FAILED"
+    sentences = [f"{verdict}: {' against '.join(run.names)} (seed {run.seed})"]
+    passing_layouts = [
+        trial.layout
+        for trial in run.trials
+        if trial.layout != REFERENCE_CALL and not trial.problems
+    ]
+    if run.lists_layouts and passing_layouts:
+        sentences.append(f"Layouts that pass: {', '.join(passing_layouts)}.")
+    if run.assumed_sizes:
+        sizes = ", ".join(f"{name}={length}" for name, length in run.assumed_sizes.items())
+        sentences.append(f"Symbolic sizes were taken as {sizes}; --dim or inputs= sets them.")
+    if run.unused_inputs:
+        sentences.append(f"Unused inputs: {', '.join(run.unused_inputs)}.")
+    config = config or TensorPrintConfig()
+    return [line for sentence in sentences for line in format_sentence(sentence, config)]
 
 
-def stray_write_text(write: WroteOutside) -> str:
-    distance = text.count(write.distance)
-    places = {
-        "before": f"up to {distance} before its start",
-        "between": f"in the gaps that its strides leave, the first at offset {distance}",
-        "after": f"up to {distance} past its end",
-    }
-    elements = text.counted(write.elements, "element")
-    return f"wrote outside {write.name}: {elements}, {places[write.where]}"
+def divergence_lines(
+    path: str, nodes: Mapping[str, str], config: TensorPrintConfig | None = None
+) -> list[Line]:
+    """Name the graph node that produced the first wrong tensor. `nodes` is keyed by output name."""
+    sequence_name = path.rpartition("[")[0]  # The path of a sequence's element ends in an index.
+    node = nodes.get(path) or nodes.get(sequence_name, "no node")
+    sentence = f"The first to diverge is {node} (output {path!r})."
+    return format_sentence(sentence, config or TensorPrintConfig())
 
 
-def divergence_lines(path: str, nodes: Mapping[str, str]) -> list[Line]:
-    """`nodes` describes the node that makes each output."""
-    node = nodes.get(path) or nodes.get(path.rpartition("[")[0], "no node")
-    return _plain(f"The first to diverge is {node} (output {path!r}).")
+def describe_node(number: int, node_count: int, op_type: str, name: str) -> str:
+    """Return a phrase such as "node 3 of 10, Add residual". The name may be empty."""
+    return f"node {number} of {node_count}, {op_type} {name}".rstrip()
 
 
-def _plain(*lines: str) -> list[Line]:
-    return [[Span(text.escaped(line))] for line in lines]
+def describe_backend(backend: str, is_optimized: bool) -> str:
+    """Return the backend's name as it stands before "against" in the heading."""
+    return backend if is_optimized else f"{backend}, unoptimised,"

@@ -105,7 +105,7 @@ def test_a_terminal_gets_a_progress_bar(monkeypatch):
             return True
 
     monkeypatch.setattr(sys, "stderr", Terminal())
-    monkeypatch.setattr("tensorprint.harness.kernels.check._BAR_DELAY", 0)
+    monkeypatch.setattr("tensorprint.harness.kernels.budget._PROGRESS_BAR_DELAY", 0)
     check_kernel(row_sums, row_sums, make(4, 8), explore=True)
     assert "check_kernel" in sys.stderr.getvalue()
 

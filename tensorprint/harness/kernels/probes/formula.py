@@ -1,4 +1,4 @@
-"""Errors that follow from the values: a smooth function of one input, or all to one side."""
+"""The probe for errors that follow the values: a smooth function of one input, or a constant sign."""
 
 from __future__ import annotations
 
@@ -6,66 +6,67 @@ import math
 
 import numpy as np
 
-from tensorprint.formatting import numbers, text
-from tensorprint.harness.kernels.probes.failing import FailingOutput
-from tensorprint.harness.kernels.scores import errors
+from tensorprint.dtypes import Array
+from tensorprint.harness.kernels.probes.failing_output import FailingOutput
+from tensorprint.harness.kernels.scores import compute_errors
 from tensorprint.harness.tensors import to_float64
-from tensorprint.reports.harness.kernels import Finding
+from tensorprint.reports.harness.kernels.numeric_findings import BiasedErrors, OtherFormula
 
-_FEWEST = 64  # wrong elements, for a pattern among them to be no chance
-_ONE_WAY = 0.99
-# The correlation of neighbours' errors, in the order of an input's values; 0 for noise.
-_SMOOTH = 0.8
+_MIN_ERROR_SIGMAS = 2  # Smaller errors are mostly rounding, which would blur a pattern.
+_MIN_WRONG_ELEMENTS = 64  # Among fewer, a pattern may be chance.
+_MIN_BIASED_FRACTION = 0.99
+# The rank correlation of neighbouring errors, in the order of an input's values. Rounding gives 0.
+_MIN_SMOOTHNESS = 0.8
 
 
-def probe(output: FailingOutput) -> Finding | None:
-    noise, under_test = output.noise, output.under_test
-    if noise is None or output.ratio == math.inf:
+def probe(output: FailingOutput) -> OtherFormula | BiasedErrors | None:
+    """Report if the errors are a function of one elementwise input, or nearly all go one way."""
+    if output.noise is None or output.error_ratio == math.inf:
         return None
-    truth, error = to_float64(output.truth).real, errors(output.actual, output.truth).real
-    is_wrong = np.abs(error) > 2 * noise.unpooled
-    if is_wrong.sum() < _FEWEST:
+    error = compute_errors(output.actual, output.expected).real
+    is_wrong = np.abs(error) > _MIN_ERROR_SIGMAS * output.noise.unpooled_std
+    if is_wrong.sum() < _MIN_WRONG_ELEMENTS:
         return None
-    for name in (
-        name for name in under_test.floats if under_test.tensors[name].shape == error.shape
-    ):
-        values = to_float64(under_test.tensors[name]).real[is_wrong]
-        # Another input may multiply it, as a gradient does; that divides out of the relative error.
-        for shown, kind in (
-            (error[is_wrong], "error"),
-            (np.nan_to_num(error / truth)[is_wrong], "relative error"),
-        ):
-            ranks = np.argsort(np.argsort(shown))[np.argsort(values)]
-            if (
-                np.unique(values).size >= _FEWEST
-                and np.corrcoef(ranks[1:], ranks[:-1])[0, 1] > _SMOOTH
-            ):
-                peak = np.abs(error[is_wrong]).argmax()
-                size, place = (
-                    numbers.significant(float(each[peak]), 2) for each in (error[is_wrong], values)
-                )
-                return Finding(
-                    "formula",
-                    f"the {kind} is a function of {name}'s value, and the error reaches"
-                    f" {size} near {name} = {place}."
-                    f" So it computes another function of {name} than the reference does.",
-                    (name,),
-                    facts={"output": output.name},
-                )
-    sides = {
-        "toward zero": error * truth < 0,
-        "away from zero": error * truth > 0,
+    error = error[is_wrong]
+    expected = to_float64(output.expected).real[is_wrong]
+    for name, array in output.under_test.float_arrays.items():
+        if array.shape != is_wrong.shape:
+            continue
+        values = to_float64(array).real[is_wrong]
+        is_absolute = _is_smooth_function(error, values)
+        # Another input may multiply the result, as an upstream gradient does. That divides out.
+        if is_absolute or _is_smooth_function(np.nan_to_num(error / expected), values):
+            peak = np.abs(error).argmax()
+            return OtherFormula(
+                output.name,
+                name,
+                is_relative=not is_absolute,
+                largest_error=float(error[peak]),
+                at_value=float(values[peak]),
+            )
+    return _find_bias(error, expected)
+
+
+def _is_smooth_function(error: Array, values: Array) -> bool:
+    """Return whether elements with neighbouring `values` have similar errors."""
+    if np.unique(values).size < _MIN_WRONG_ELEMENTS:
+        return False
+    ranks = np.argsort(np.argsort(error))[np.argsort(values)]
+    return bool(np.corrcoef(ranks[1:], ranks[:-1])[0, 1] > _MIN_SMOOTHNESS)
+
+
+def _find_bias(error: Array, expected: Array) -> BiasedErrors | None:
+    """Return the direction that nearly all errors share, if there is one."""
+    # With values of only one sign, "toward zero" and "too low" could not be told apart.
+    if not ((expected < 0).any() and (expected > 0).any()):
+        return None
+    directions = {
+        "toward zero": error * expected < 0,
+        "away from zero": error * expected > 0,
         "too low": error < 0,
         "too high": error > 0,
     }
-    for side, holds in (
-        sides.items() if (truth[is_wrong] < 0).any() and (truth[is_wrong] > 0).any() else ()
-    ):
-        if holds[is_wrong].mean() > _ONE_WAY:
-            count = text.counted(int(holds[is_wrong].sum()), "error")
-            return Finding(
-                "biased",
-                f"the errors go one way: {count} of {text.count(int(is_wrong.sum()))} are {side}.",
-                facts={"side": side},
-            )
+    for direction, mask in directions.items():
+        if mask.mean() > _MIN_BIASED_FRACTION:
+            return BiasedErrors(direction, int(mask.sum()), error.size)
     return None

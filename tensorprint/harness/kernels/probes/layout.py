@@ -1,54 +1,66 @@
-"""Whether a failure goes away once the inputs are contiguous and share no memory."""
+"""The probe for a kernel that passes once its inputs are contiguous and share no memory."""
 
 from __future__ import annotations
 
+from typing import Any, NamedTuple
+
 from tensorprint.harness import layouts, memory
-from tensorprint.harness.kernels.trial import Trial
-from tensorprint.harness.kernels.under_test import KernelUnderTest
-from tensorprint.reports.harness.kernels import Finding
+from tensorprint.harness.kernels.evaluation import Evaluation, evaluate_cheaply
+from tensorprint.reports.harness.kernels.memory_findings import (
+    FailsOnAliasing,
+    FailsOnLayout,
+    UnusualLayout,
+)
 
 
-def probe(trial: Trial) -> Finding | Trial:
-    """The layout that is to blame, or else the failure as it is on plain inputs."""
-    under_test = trial.under_test
-    shared = [name for group in under_test.aliases for name in group]
-    odd = [
+class LayoutProbeResult(NamedTuple):
+    """At most one field is set. Neither is if all inputs already have the default layout."""
+
+    finding: FailsOnLayout | FailsOnAliasing | None = None
+    failure_on_contiguous_inputs: Evaluation | None = None
+
+
+def probe(evaluation: Evaluation) -> LayoutProbeResult:
+    """Run the kernel on contiguous copies. If it passes, find out which inputs had to be copied."""
+    under_test = evaluation.under_test
+    aliased = under_test.aliased_inputs
+    suspects = [
         name
-        for name, tensor in under_test.originals.items()
-        if memory.has_strides(tensor)
-        and 0 not in tensor.shape
-        and (name in shared or not layouts.is_plain(tensor))
+        for name, tensor in under_test.tensors.items()
+        if memory.is_placeable(tensor)
+        and (name in aliased or not layouts.has_default_layout(tensor))
     ]
-    if not odd:
-        return trial
+    if not suspects:
+        return LayoutProbeResult()
 
-    def run_with_plain(names: list[str]) -> Trial:
-        placements = {n: layouts.placement_in("contiguous", under_test.originals[n]) for n in names}
-        return Trial.run(under_test.with_inputs({}, placements), trial.slack)
+    def evaluate_with_contiguous(names: list[str]) -> Evaluation:
+        placements = {
+            name: layouts.place_in_layout(under_test.tensors[name], "contiguous") for name in names
+        }
+        return evaluate_cheaply(under_test.with_changes(placements=placements), evaluation.slack)
 
-    plain = run_with_plain(odd)
-    if plain.failing:
-        return plain
-    blamed = [
-        name
-        for name in odd
-        if odd == [name] or run_with_plain([n for n in odd if n != name]).failing
-    ]
-    if blamed or not shared:
-        reasons = [f"{name} {_described(under_test, name)}" for name in blamed or odd]
-        statement = f"it fails as {' and '.join(reasons)}. On contiguous copies it passes."
-    else:
-        groups = "; ".join(" and ".join(group) for group in under_test.aliases)
-        statement = f"it fails as {groups} share memory. On separate copies it passes."
-    return Finding("layout", statement, tuple(blamed or odd))
+    def fails_when_only_this_is_kept(name: str) -> bool:
+        others = [other for other in suspects if other != name]
+        return not others or bool(evaluate_with_contiguous(others).failing_outputs)
+
+    all_contiguous = evaluate_with_contiguous(suspects)
+    if all_contiguous.failing_outputs:
+        return LayoutProbeResult(failure_on_contiguous_inputs=all_contiguous)
+    blamed = [name for name in suspects if fails_when_only_this_is_kept(name)]
+    if aliased and not blamed:
+        groups = tuple(map(tuple, under_test.alias_groups))
+        return LayoutProbeResult(FailsOnAliasing(groups, tuple(suspects)))
+    unusual = tuple(_record_layout(name, under_test.tensors[name]) for name in blamed or suspects)
+    return LayoutProbeResult(FailsOnLayout(unusual))
 
 
-def _described(under_test: KernelUnderTest, name: str) -> str:
-    tensor = under_test.originals[name]
-    own, dense = memory.placement_of(tensor), layouts.placement_in("contiguous", tensor)
-    if own.strides != dense.strides:
-        strides = [tuple(step // tensor.itemsize for step in p.strides) for p in (own, dense)]
-        return f"has the strides {strides[0]}, not {strides[1]}"
-    if own.storage_offset:
-        return f"has a storage offset of {own.storage_offset // tensor.itemsize}"
-    return f"starts {own.address % 16} bytes past a 16-byte boundary"
+def _record_layout(name: str, tensor: Any) -> UnusualLayout:
+    placement = memory.get_placement(tensor)
+    contiguous = layouts.place_in_layout(tensor, "contiguous")
+    return UnusualLayout(
+        name,
+        strides=tuple(stride // tensor.itemsize for stride in placement.strides),
+        contiguous_strides=tuple(stride // tensor.itemsize for stride in contiguous.strides),
+        storage_offset=placement.storage_offset // tensor.itemsize,
+        misalignment=placement.address % layouts.VECTOR_BYTES,
+    )

@@ -1,30 +1,34 @@
-"""Whether the kernel's NaN comes from a NaN or an inf in an input, which the reference keeps out."""
+"""The probe for a kernel that lets an input's NaN or inf into its output, where the reference does not."""
 
 from __future__ import annotations
 
 import numpy as np
 
-from tensorprint.harness.kernels.probes.failing import FailingOutput
-from tensorprint.harness.kernels.probes.parts import located
+from tensorprint.harness.kernels.probes.failing_output import FailingOutput
+from tensorprint.harness.kernels.probes.slices import locate_elements
 from tensorprint.harness.tensors import to_float64
-from tensorprint.reports.harness.kernels import Finding
+from tensorprint.reports.harness.kernels.dependence_findings import PropagatesNonfinite
 
 
-def probe(output: FailingOutput) -> Finding | None:
+def probe(output: FailingOutput) -> PropagatesNonfinite | None:
+    """Report an input whose NaN or inf elements, when set to 0, make the output finite."""
+    if not output.is_wrongly_nonfinite.any():
+        return None
     under_test = output.under_test
-    for name in under_test.floats if output.broken.any() else ():
-        values = to_float64(under_test.tensors[name])
-        odd = ~np.isfinite(values) & ~under_test.poisoned.get(name, np.False_)
-        if not odd.any():
+    for name, array in under_test.float_arrays.items():
+        values = to_float64(array)
+        is_suspect = ~np.isfinite(values) & ~under_test.poisoned.get(name, np.False_)
+        if not is_suspect.any():
             continue
-        changes = {name: np.where(odd, 0, values)}
-        if not np.isfinite(to_float64(output.from_kernel(changes))[output.broken]).all():
+        changes = {name: np.where(is_suspect, 0, values)}
+        rerun = to_float64(output.rerun_kernel(changes))
+        if not np.isfinite(rerun[output.is_wrongly_nonfinite]).all():
             continue
-        kind = "NaN" if np.isnan(values[odd]).any() else "inf"
-        statement = f"the {kind} in {located(name, odd)} reaches its {output.title}."
-        if output.moved(output.wide, output.from_reference(changes)).any():
-            statement += " The reference's result stays finite."
-        else:
-            statement += f" The reference does not use those elements; 0 times {kind} is NaN."
-        return Finding("nonfinite input", statement, (name,), facts={"output": output.name})
+        reference_changes = output.mask_changed(output.wide, output.rerun_reference(changes))
+        return PropagatesNonfinite(
+            output.reported_as,
+            locate_elements(name, is_suspect),
+            has_nan=bool(np.isnan(values[is_suspect]).any()),
+            is_used_by_reference=bool(reference_changes.any()),
+        )
     return None
