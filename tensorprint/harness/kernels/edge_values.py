@@ -105,7 +105,7 @@ def _make_halves(values: Array) -> Array:
     """Return values that end in .5, with 127 in each row so that an int8 quantiser's scale is 1."""
     halves = np.atleast_1d(np.floor(_scale_to_rms(values, 16).clip(-100, 100)) + 0.5)
     halves[..., 0] = 127
-    return halves.reshape(values.shape)
+    return np.asarray(halves.reshape(values.shape))
 
 
 def _mask_some_rows(values: Array) -> Array:

@@ -26,7 +26,8 @@ class SizeChoices(NamedTuple):
     @classmethod
     def parse(cls, sizes: Mapping[str, Any], *, keeps_alignment: bool) -> SizeChoices:
         """Validate the user's `sizes=`, in which each value is an integer, a list or a range."""
-        given, listed = {}, {}
+        given: dict[str, int] = {}
+        listed: dict[str, Sequence[int]] = {}
         for name, size in sizes.items():
             values: Sequence[int]
             if isinstance(size, range):

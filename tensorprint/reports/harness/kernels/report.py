@@ -75,7 +75,7 @@ def report(run: KernelRun, config: TensorPrintConfig) -> list[Line]:
             sections.append(format_changed_input(problem, config, KEYWORDS))
     if run.failing_outputs and run.leaf is not None:
         lines_left = _MAX_LINES - len(paragraphs(sections)) - 1
-        without_causes = Leaf(run.leaf.outcome)  # They are among the findings.
+        without_causes = Leaf(run.leaf.result)  # They are among the findings.
         sections.append(failure.report(without_causes, config, KEYWORDS, lines_left))
     elif run.failing_outputs and run.comparison is not None:
         sections.append(trees.report(run.comparison, config, KEYWORDS))
@@ -130,9 +130,9 @@ def _describe_error_ratio(run: KernelRun, error_ratio: float) -> str:
 
 def _describe_extent(leaf: Leaf | None, config: TensorPrintConfig) -> str:
     """Return a clause that counts the wrong elements, or "" if no single element is wrong."""
-    if leaf is None or not leaf.outcome.mismatches:
+    if leaf is None or not leaf.result.mismatches:
         return ""
-    mismatches, size = leaf.outcome.mismatches, leaf.outcome.actual.size
+    mismatches, size = leaf.result.mismatches, leaf.result.actual.size
     elements = text.counted(size, "element", config.thousands_sep)
     if mismatches == size > 1:
         return f", in all {elements}"
