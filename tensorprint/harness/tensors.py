@@ -8,8 +8,7 @@ from typing import Any, Literal
 import numpy as np
 
 from tensorprint import dtypes, nditer
-from tensorprint.comparison.comparators import WithinTolerance
-from tensorprint.comparison.tolerance import ToleranceFormula
+from tensorprint.comparison.comparators import EQUAL_VALUES
 from tensorprint.dtypes import Array
 from tensorprint.sources.resolve import as_leaf_source
 
@@ -66,7 +65,7 @@ def from_host(values: Array, *, like: Any) -> Any:
 
 def mask_unequal(left: Array, right: Array) -> Array:
     """Return a mask of the elements whose values differ, whatever the dtypes. NaN equals NaN."""
-    return WithinTolerance("", True, ToleranceFormula(0, 0)).mismatches([left, right])
+    return EQUAL_VALUES.mismatches([left, right])
 
 
 def are_equal(left: Array, right: Array) -> bool:

@@ -8,8 +8,8 @@ import math
 from collections.abc import Mapping
 from typing import Any, ClassVar, Literal, NamedTuple
 
-from tensorprint.diagnosis.fitting.words import subscript
 from tensorprint.formatting import numbers
+from tensorprint.reports.causes.phrases import subscript
 from tensorprint.reports.harness.kernels.findings import KernelFinding
 from tensorprint.reports.harness.kernels.regions import Output
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from tensorprint.diagnosis.fitting.words import subscript
 from tensorprint.formatting import text
 from tensorprint.nditer import Shape
+from tensorprint.reports.causes.phrases import subscript
 
 
 class Output(NamedTuple):
