@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from tensorprint.api.calls import named_arguments, untraced
@@ -17,10 +17,9 @@ from tensorprint.reports.page.tensor import limit_table, write_tensor_page
 from tensorprint.reports.page.tree import write_tree_page
 from tensorprint.reports.show.objects import NamedValue, lines_of
 from tensorprint.reports.show.options import WIDTH, ShowOptions
-from tensorprint.reports.show.values import unwrap
+from tensorprint.reports.show.values import TensorValue, TreeValue, classify
 from tensorprint.sources.base import Source
 from tensorprint.sources.resolve import as_source
-from tensorprint.summary.inspection import inspect_tensor
 
 # The types that the extension displays. They are given by name, so that no framework is imported.
 _DISPLAYED_TYPES = (
@@ -57,14 +56,14 @@ def view(*args: Any, config: TensorPrintConfig | None = None, **options: Any) ->
     """
     name, value, config = named_arguments(args, config, options)
     show_options = ShowOptions(given=options.keys())
-    leaves = unwrap(value)
-    if isinstance(leaves, dict):
+    content = classify(value)
+    if isinstance(content, TreeValue):
         lines = _write_text(NamedValue(name, value), config, show_options)
-        page = _write_tree_page(NamedValue(name, value), leaves, config, read_all=True)
+        page = write_tree_page(name, content, config, read_all=True)
         return View(page, styles.to_text(lines, color=False))
-    source = leaves if isinstance(leaves, Source) else as_source(value)
-    inspection = inspect_tensor(source, read_all=True)
-    page = write_tensor_page(name, inspection, config, show_options)
+    tensor = content if isinstance(content, TensorValue) else TensorValue(as_source(value))
+    page = write_tensor_page(name, tensor, config, show_options, read_all=True)
+    source = tensor.source
     text_config = dataclasses.replace(limit_table(source, config), show_indices=config.show_indices)
     return View(page, "".join(table_text(Table(name, source, text_config), color=False)))
 
@@ -80,10 +79,7 @@ def display(values: Sequence[NamedValue], config: TensorPrintConfig, options: Sh
     from IPython.display import display
 
     for named in values:
-        source = unwrap(named.value)
-        own_config = config
-        if len(values) > 1 and isinstance(source, Source):
-            own_config = fitting(config, source.shape, source.dims)
+        own_config = _fit_config(config, named.value) if len(values) > 1 else config
         display(_make_view(named, own_config, options))
 
 
@@ -107,39 +103,36 @@ def unload_extension(shell: Any) -> None:
 
 @untraced
 def _make_mime_bundle(tensor: object) -> dict[str, str]:
-    config, source = resolve(None, {}), unwrap(tensor)
-    if isinstance(source, Source):
-        config = fitting(config, source.shape, source.dims)
+    config = _fit_config(resolve(None, {}), tensor)
     tensor_view = _make_view(NamedValue(None, tensor), config, ShowOptions())
     return {"text/plain": repr(tensor_view), "text/html": tensor_view._repr_html_()}
+
+
+def _fit_config(config: TensorPrintConfig, value: object) -> TensorPrintConfig:
+    """Return the options without any names of axes, or plane, that do not fit this value."""
+    content = classify(value)
+    if not isinstance(content, TensorValue):
+        return config
+    return fitting(config, content.source.shape, content.source.dims)
 
 
 def _make_view(named: NamedValue, config: TensorPrintConfig, options: ShowOptions) -> View:
     """Return what `show` displays. Unlike `view`, it leaves large lazy tensors unread."""
     lines = _write_text(named, config, options)
-    content = unwrap(named.value)
-    if isinstance(content, dict):
-        page = _write_tree_page(named, content, config, read_all=False)
-    elif isinstance(content, str) or content.size < 2 or content.dtype.names or options.top:
+    content = classify(named.value)
+    if isinstance(content, TreeValue):
+        page = write_tree_page(named.name, content, config, read_all=False)
+    elif isinstance(content, str) or options.top or _is_scalar_or_records(content.source):
         page = html.write_fragment(html.write_lines(lines), has_script=False)
     else:
-        inspection = inspect_tensor(content)
-        page = write_tensor_page(named.name, inspection, config, options)
+        page = write_tensor_page(named.name, content, config, options, read_all=False)
     return View(page, styles.to_text(lines, color=False))
+
+
+def _is_scalar_or_records(source: Source) -> bool:
+    return source.size < 2 or bool(source.dtype.names)
 
 
 def _write_text(named: NamedValue, config: TensorPrintConfig, options: ShowOptions) -> list[Line]:
     config = dataclasses.replace(config, line_width=config.line_width or WIDTH)
     return lines_of([named], config, options, color=False)
-
-
-def _write_tree_page(
-    tree: NamedValue, leaves: Mapping[str, object], config: TensorPrintConfig, *, read_all: bool
-) -> str:
-    contents: dict[str, Source | str] = {}
-    for path, leaf in leaves.items():
-        content = unwrap(leaf)
-        contents[path] = type(leaf).__name__ if isinstance(content, dict) else content
-    is_plain = type(tree.value) in (dict, list, tuple)
-    title_parts = [tree.name, None if is_plain else type(tree.value).__name__]
-    return write_tree_page(" ".join(filter(None, title_parts)), contents, config, read_all=read_all)

@@ -11,6 +11,11 @@ from tensorprint.dtypes import Array
 # Values past a gap of this many times the range of all others would leave those one flat colour.
 # Scores that are masked with -1e4, -1e9 or finfo.min are the usual case.
 _OFF_SCALE_GAP = 100
+# What stays on the scale must be more than the odd tiny value. A mask for padding can hide nearly
+# all of its scores, so a small share is enough.
+_MIN_INNER_SHARE = 0.01
+_MAX_OUTLIER_SHARE = 0.05
+_MAX_FILL_RATIO = 2.5  # Where two masks were added, some of the fill is twice the rest.
 
 
 class ColorScale(NamedTuple):
@@ -39,9 +44,17 @@ def _drop_far_values(ordered: Array) -> Array:
     with np.errstate(all="ignore"):
         is_gap = (magnitudes[1:] / _OFF_SCALE_GAP > magnitudes[:-1]) & (magnitudes[:-1] > 0)
     for last in np.flatnonzero(is_gap)[::-1]:
-        inner: Array = ordered[np.abs(ordered) <= magnitudes[last]]
-        # What stays must need a scale, and be more than the odd tiny value. A row of a mask
-        # for padding can hide nearly all of its scores, so a small share is enough.
-        if inner[0] < inner[-1] and inner.size * _OFF_SCALE_GAP >= ordered.size:
+        is_inner = np.abs(ordered) <= magnitudes[last]
+        inner: Array = ordered[is_inner]
+        needs_scale = inner[0] < inner[-1] and inner.size >= _MIN_INNER_SHARE * ordered.size
+        if needs_scale and _can_share_one_color(ordered[~is_inner], ordered.size):
             return inner
     return ordered
+
+
+def _can_share_one_color(far: Array, total: int) -> bool:
+    """Return whether sorted values are a few outliers among `total`, or else a mask's fill."""
+    if far.size <= _MAX_OUTLIER_SHARE * total:
+        return True
+    with np.errstate(all="ignore"):
+        return bool(1 / _MAX_FILL_RATIO <= far[0] / far[-1] <= _MAX_FILL_RATIO)

@@ -10,46 +10,57 @@ from tensorprint.config import TensorPrintConfig
 from tensorprint.formatting import html, text
 from tensorprint.formatting.axes import Axes
 from tensorprint.formatting.cells import CellFormat, roles
+from tensorprint.formatting.scaled import ScaledFormat
 from tensorprint.formatting.styles import Span
 from tensorprint.formatting.table import Table
 from tensorprint.formatting.window import Window
-from tensorprint.nditer import Index
 from tensorprint.reports.page.explorer import draw_tensor
-from tensorprint.reports.show.header import heading
-from tensorprint.reports.show.options import ShowOptions
+from tensorprint.reports.show import header
+from tensorprint.reports.show.options import LIMITS, ShowOptions
+from tensorprint.reports.show.values import TensorValue
 from tensorprint.sources.base import Absent, Source
+from tensorprint.sources.resolve import as_source
 from tensorprint.summary.fit_picture import MAX_PICTURE_BYTES, choose_plane
-from tensorprint.summary.inspection import Inspection
+from tensorprint.summary.inspection import Inspection, inspect_tensor
 
 _MAX_TABLE_CELLS = 2500  # A page with more is slow, and bloats the saved notebook.
 _MAX_TABLE_SLICES = 32
 _MAX_SPELLED_SIZE = 256  # A tensor of up to this many elements has all its numbers shown.
 _MIN_INTEGER_MAP_SIDE = 8  # Small integer tensors with a shorter side are ids, and not patterns.
-_LIMITS = ("slice_limit", "row_limit", "col_limit")
 
 
 def write_tensor_page(
-    name: str | None, inspection: Inspection, config: TensorPrintConfig, options: ShowOptions
+    name: str | None,
+    tensor: TensorValue,
+    config: TensorPrintConfig,
+    options: ShowOptions,
+    *,
+    read_all: bool,
 ) -> str:
-    """Return the HTML of one tensor."""
-    source = inspection.source
-    overview = write_overview(name, inspection, config, MAX_PICTURE_BYTES)
-    if isinstance(source, Absent):
-        return html.write_fragment(overview, has_script=False)
-    return html.write_fragment(overview, write_values(name, inspection, config, options))
-
-
-def write_overview(
-    name: str | None, inspection: Inspection, config: TensorPrintConfig, max_picture_bytes: int
-) -> str:
-    """Return a tensor's heading, and its picture if it has been read and is worth one."""
-    source, stats = inspection.source, inspection.stats
+    """Return the HTML of one tensor. A large lazy one is read only with `read_all`."""
+    inspection = inspect_tensor(tensor.source, read_all=read_all)
+    source, autograd = inspection.source, tensor.autograd
     axes = None if isinstance(source, Absent) else Axes.of(source.shape, config, source.dims)
-    title = html.write_lines(heading(name, inspection, axes, config), wrap=True)
-    if axes is None or stats is None or not max_picture_bytes or _is_few_integers(source):
-        return title
-    start: Index | None = inspection.focus
-    return title + draw_tensor(source, stats, axes, start, config, max_picture_bytes)
+    lines = header.heading(name, inspection, axes, config, grad_fn=autograd.grad_fn)
+    if autograd.grad is not None:
+        gradient = inspect_tensor(as_source(autograd.grad))
+        lines += header.describe_values(gradient, axes, config, prefix=".grad:")
+    heading = html.write_lines(lines, wrap=True)
+    if axes is None:
+        return html.write_fragment(heading, has_script=False)
+    picture = write_picture(inspection, axes, config, MAX_PICTURE_BYTES)
+    values = write_values(name, inspection, config, options)
+    return html.write_fragment(heading, picture, values, has_script=bool(picture))
+
+
+def write_picture(
+    inspection: Inspection, axes: Axes, config: TensorPrintConfig, max_bytes: int
+) -> str:
+    """Return a tensor's explorer, if the tensor has been read and is worth a picture."""
+    source, stats = inspection.source, inspection.stats
+    if stats is None or _is_few_integers(source):
+        return ""
+    return draw_tensor(source, stats, axes, inspection.focus, config, max_bytes)
 
 
 def write_values(
@@ -57,15 +68,17 @@ def write_values(
 ) -> str:
     """Return the numbers of a small tensor, or a table of part of a large one."""
     source = inspection.source
-    is_chosen = options.at is not None or options.around is not None
-    is_whole = is_small(source) and not is_chosen and not options.sets(config, *_LIMITS)
+    is_whole = is_small(source) and not options.has_window and not options.sets(config, *LIMITS)
     if is_whole and inspection.stats is not None and len(choose_plane(source.shape)) == 1:
-        return _write_vector(source, config)
+        return _write_vector(source, config, options)
+    if not options.has_window and len(choose_plane(source.shape)) == 2 and config.plane is None:
+        rows, columns = choose_plane(source.shape)
+        config = dataclasses.replace(config, plane=(rows, columns))
     if is_whole:
         config = dataclasses.replace(config, slice_limit=None, row_limit=None, col_limit=None)
     elif not options.sets(config, "slice_limit"):
         config = dataclasses.replace(config, slice_limit=1)
-    around = options.around if is_chosen else inspection.focus
+    around = options.around if options.has_window else inspection.focus
     table = Table(name, source, limit_table(source, config), options.at, around, own_names=True)
     table.title = text.escaped(name or "Tensor")
     return "" if table.remark else html.write_table(table)
@@ -99,7 +112,11 @@ def _is_few_integers(source: Source) -> bool:
     return len(sides) < 2 or min(sides) < _MIN_INTEGER_MAP_SIDE
 
 
-def _write_vector(source: Source, config: TensorPrintConfig) -> str:
+def _write_vector(source: Source, config: TensorPrintConfig, options: ShowOptions) -> str:
     values = source.read(nditer.whole(source.shape)).reshape(-1)
-    texts = CellFormat(config, lambda: [values]).texts(values)
+    is_float = dtypes.info(source.dtype).format is not None
+    if is_float and not options.sets(config, "float_format", "float_precision"):
+        texts = ScaledFormat.fit(config, values).texts(values)
+    else:
+        texts = CellFormat(config, lambda: [values]).texts(values)
     return html.write_vector(map(Span, texts, roles(values)))

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
 from typing import Any
 
 from tensorprint.config import TensorPrintConfig
 from tensorprint.formatting import html, numbers, text
-from tensorprint.formatting.axes import fitting
+from tensorprint.formatting.axes import Axes, fitting
 from tensorprint.formatting.styles import Span
 from tensorprint.reports.page.budget import MAX_TREE_PAGE_BYTES, share_picture_bytes
-from tensorprint.reports.page.tensor import is_small, write_overview, write_values
+from tensorprint.reports.page.tensor import is_small, write_picture, write_values
 from tensorprint.reports.page.tensor_list import Cell, Column, Row, write_tensor_list
+from tensorprint.reports.show.header import heading
 from tensorprint.reports.show.options import ShowOptions
-from tensorprint.sources.base import Absent, Source
+from tensorprint.reports.show.patterns import name_fill
+from tensorprint.reports.show.summaries import format_label
+from tensorprint.reports.show.values import TensorValue, TreeValue
+from tensorprint.sources.base import Absent
 from tensorprint.summary.inspection import Inspection, inspect_tensor, reading_cost
 
 _STATISTICS = ("min", "max", "mean", "std")
@@ -27,59 +30,51 @@ _COLUMNS = (
 
 
 def write_tree_page(
-    title: str, leaves: Mapping[str, Source | str], config: TensorPrintConfig, *, read_all: bool
+    name: str | None, tree: TreeValue, config: TensorPrintConfig, *, read_all: bool
 ) -> str:
-    """Return the HTML of a tree, whose leaves are tensors or the text of other objects.
-
-    Lazy tensors that are large in total are read only with `read_all`.
-    """
-    sources = {path: leaf for path, leaf in leaves.items() if isinstance(leaf, Source)}
-    is_too_large = not read_all and sum(map(reading_cost, sources.values())) > 1
+    """Return the HTML of a tree. Lazy tensors that are large in total are read only with `read_all`."""
+    sources = {
+        path: leaf.source for path, leaf in tree.leaves.items() if isinstance(leaf, TensorValue)
+    }
+    skips_lazy = not read_all and sum(map(reading_cost, sources.values())) > 1
     sizes = {path: source.size for path, source in sources.items()}
     picture_bytes = share_picture_bytes(sizes, MAX_TREE_PAGE_BYTES)
     rows = []
-    for path, leaf in leaves.items():
+    for path, leaf in tree.leaves.items():
         if isinstance(leaf, str):
-            rows.append(Row(path, [*[Cell()] * (len(_COLUMNS) - 1), Cell(leaf)]))
+            rows.append(Row(path, [Cell(leaf), *(Cell() for _ in _COLUMNS[1:])]))
             continue
-        if is_too_large and leaf.is_lazy:
-            inspection = Inspection(leaf, is_too_large=True)
+        if skips_lazy and leaf.source.is_lazy:
+            inspection = Inspection(leaf.source, is_too_large=True)
         else:
-            inspection = inspect_tensor(leaf, read_all=read_all)
-        rows.append(_make_row(path, inspection, config, picture_bytes.get(path, 0)))
+            inspection = inspect_tensor(leaf.source, read_all=read_all)
+        row = Row(path, _list_cells(inspection, leaf.autograd.is_frozen, config))
+        if inspection.stats is not None:
+            max_bytes = picture_bytes.get(path, 0)
+            write_details = functools.partial(_write_details, inspection, config, max_bytes)
+            row = row._replace(is_flagged=inspection.has_fault, write_details=write_details)
+        rows.append(row)
 
     tensors = text.counted(len(sources), "tensor", config.thousands_sep)
     elements = text.counted(sum(sizes.values()), "element", config.thousands_sep)
-    heading = [Span(f"{tensors}, {elements}")]
-    if title:
-        heading[:0] = [Span(text.escaped(title), "heading"), Span(": ")]
+    facts = ", ".join(filter(None, [text.escaped(tree.type_name), tensors, elements]))
+    lines = [[*format_label(name), Span(facts)]]
+    lines += [[Span(text.escaped(remark), "bad")] for remark in tree.remarks]
     table = write_tensor_list(_COLUMNS, rows, "only those with NaN or inf", MAX_TREE_PAGE_BYTES)
-    return html.write_fragment(html.write_lines([heading], wrap=True), table)
+    return html.write_fragment(html.write_lines(lines, wrap=True), table)
 
 
-def _make_row(
-    path: str, inspection: Inspection, config: TensorPrintConfig, picture_bytes: int
-) -> Row:
-    source, stats = inspection.source, inspection.stats
-    cells = [
+def _list_cells(inspection: Inspection, is_frozen: bool, config: TensorPrintConfig) -> list[Cell]:
+    source, stats = inspection.source, inspection.unmasked_stats
+    notes = _list_notes(inspection, config)
+    if is_frozen:
+        notes.append("frozen")
+    return [
         Cell(source.dtype_name + text.shape_text(source)),
         Cell(text.count(source.size, config.thousands_sep), source.size),
         *(_make_number_cell(getattr(stats, name, None)) for name in _STATISTICS),
-        _make_notes_cell(inspection, config),
+        Cell(", ".join(notes), role="bad" if inspection.has_fault else "plain"),
     ]
-    if stats is None:
-        return Row(path, cells)
-    own_config = fitting(config, source.shape, source.dims)
-    write_details = functools.partial(_write_details, inspection, own_config, picture_bytes)
-    return Row(path, cells, _has_faults(inspection), write_details)
-
-
-def _has_faults(inspection: Inspection) -> bool:
-    """Return whether a tensor has NaNs, or infinities other than those of an attention mask."""
-    stats = inspection.stats
-    return stats is not None and bool(
-        stats.nans or (stats.infs and not inspection.nonfinite.is_mask)
-    )
 
 
 def _make_number_cell(value: Any) -> Cell:
@@ -92,26 +87,32 @@ def _make_number_cell(value: Any) -> Cell:
     return Cell(numbers.significant(value, 3), float(value))
 
 
-def _make_notes_cell(inspection: Inspection, config: TensorPrintConfig) -> Cell:
+def _list_notes(inspection: Inspection, config: TensorPrintConfig) -> list[str]:
     source, stats = inspection.source, inspection.stats
     if isinstance(source, Absent):
-        return Cell(f"no values: {source.reason}", role="faint")
+        return [f"no values: {source.reason}"]
     if stats is None:
-        return Cell("lazy and large, so not read; tp.view reads it", role="faint")
+        return ["lazy, so not read; tp.view reads it"]
     counts = {"nan": stats.nans, "inf": stats.infs, "masked": stats.masked}
     notes = [
         f"{name} {text.count(count, config.thousands_sep)}"
         for name, count in counts.items()
         if count
     ]
+    if inspection.fill is not None:
+        notes.append(f"masked with {name_fill(inspection.fill)}")
     if stats.size and stats.zeros == stats.size:
         notes.append("all zeros")
-    notes += filter(None, [source.device, source.storage])
-    return Cell(", ".join(notes), role="bad" if _has_faults(inspection) else "plain")
+    return [*notes, *filter(None, [source.device, source.storage])]
 
 
 def _write_details(inspection: Inspection, config: TensorPrintConfig, picture_bytes: int) -> str:
-    details = write_overview(None, inspection, config, picture_bytes)
-    if is_small(inspection.source) or not picture_bytes:
-        details += write_values(None, inspection, config, ShowOptions())
-    return details
+    """Return a tensor's heading, with its picture if it has room for one, and else its numbers."""
+    source = inspection.source
+    config = fitting(config, source.shape, source.dims)
+    axes = Axes.of(source.shape, config, source.dims)
+    details = html.write_lines(heading(None, inspection, axes, config), wrap=True)
+    picture = write_picture(inspection, axes, config, picture_bytes) if picture_bytes else ""
+    if is_small(source) or not picture:
+        return details + picture + write_values(None, inspection, config, ShowOptions())
+    return details + picture

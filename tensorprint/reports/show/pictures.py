@@ -28,7 +28,7 @@ def is_mask(source: Source) -> bool:
     return source.dtype == np.bool_ and source.size > _MAX_SPELLED_MASK
 
 
-def mask(source: Source, axes: Axes, height: int, width: int) -> list[Line]:
+def draw_mask(source: Source, axes: Axes, height: int, width: int) -> list[Line]:
     """Draw as many slices of a boolean tensor as fit side by side."""
     margin = len(str(axes.shape[axes.drawn[0]])) + 2 if len(axes.drawn) > 1 else 0
     outer_shape = tuple(axes.shape[axis] for axis in axes.outer)
@@ -65,7 +65,7 @@ def mask(source: Source, axes: Axes, height: int, width: int) -> list[Line]:
     return [*picture, [Span(_INDENT + "; ".join(legend), "faint")]]
 
 
-def heatmap(source: Source, axes: Axes, through: Index, height: int, width: int) -> list[Line]:
+def draw_heatmap(source: Source, axes: Axes, through: Index, height: int, width: int) -> list[Line]:
     """Draw the slice that holds the element at `through`."""
     index = {axis: through[axis] for axis in axes.outer}
     block = _choose_block(axes, 2 * (height - 1), width - len(_INDENT))
@@ -87,7 +87,7 @@ def heatmap(source: Source, axes: Axes, through: Index, height: int, width: int)
     return [*_draw_half_blocks(pixels), _write_legend(keys, values, remarks)]
 
 
-def image(
+def draw_image(
     source: Source, axes: Axes, channel: int, levels: tuple[float, float], height: int, width: int
 ) -> list[Line]:
     """Draw the first image of a tensor whose colours lie along the axis `channel`."""

@@ -76,13 +76,13 @@ def _draw_body(layout: CellLayout, axes: Axes, height: int) -> list[Line]:
     if stats is None or stats.masked or not is_free:
         return layout.draw_whole(window, height) or layout.draw_part(window, height)
     if pictures.is_mask(source):
-        return [clipped(line, width) for line in pictures.mask(source, axes, height, width)]
+        return [clipped(line, width) for line in pictures.draw_mask(source, axes, height, width)]
 
     can_paint = layout.color and height >= _MIN_PICTURE_HEIGHT + _WINDOW_HEIGHT
     picture: list[Line] = []
     if can_paint and image is not None:
         picture_height = height if inspection.focus is None else height - _WINDOW_HEIGHT
-        picture = pictures.image(
+        picture = pictures.draw_image(
             source, axes, image.channel_axis, image.levels, picture_height, width
         )
         if inspection.focus is None:
@@ -91,6 +91,6 @@ def _draw_body(layout: CellLayout, axes: Axes, height: int) -> list[Line]:
         return whole
     elif can_paint and stats.min is not None and min(window.extent[1:]) >= _MIN_HEATMAP_SIDE:
         through = inspection.focus or (0,) * len(axes.shape)
-        picture = pictures.heatmap(source, axes, through, height - _WINDOW_HEIGHT, width)
+        picture = pictures.draw_heatmap(source, axes, through, height - _WINDOW_HEIGHT, width)
     picture = [clipped(line, width) for line in picture]
     return picture + layout.draw_part(window, height - len(picture))

@@ -60,14 +60,6 @@ def classify(value: object) -> Value:
     return _format_repr(value)
 
 
-def unwrap(value: object) -> Source | dict[str, object] | str:
-    """Return a tensor's source, a tree's own leaves by path, or the text of any other value."""
-    classified = classify(value)
-    if isinstance(classified, TreeValue):
-        return _add_gradients(find_leaves(value))
-    return classified if isinstance(classified, str) else classified.source
-
-
 def find_leaves(value: Any) -> dict[str, object]:
     """Return the leaves of a tree or of a torch module by path, or {} for any other value."""
     if hasattr(type(value), "named_parameters") and hasattr(type(value), "named_buffers"):
