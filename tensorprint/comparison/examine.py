@@ -17,15 +17,13 @@ from tensorprint.comparison.rules import Ulp
 from tensorprint.comparison.tolerance import as_float
 from tensorprint.dtypes import Array
 from tensorprint.nditer import Shape
-from tensorprint.sources.base import ArraySource, Source
+from tensorprint.sources.aliasing import share_memory
 from tensorprint.summary.grid import Grid
 from tensorprint.summary.statistics import statistics
 from tensorprint.summary.tensor_stats import TensorStats
 
 _SAMPLE_SIZE = 8192  # elements; a share is then known to about 1%
 _GRID_CELLS = 128  # along each side of the grid that counts mismatches
-# Whether two strided views overlap is an NP-complete question. Ordinary views take a few steps.
-_MAX_OVERLAP_STEPS = 1000
 
 
 def examine(tensor_pair: TensorPair) -> tuple[TensorResult, DiffStats]:
@@ -69,7 +67,7 @@ def examine(tensor_pair: TensorPair) -> tuple[TensorResult, DiffStats]:
         max_rel_error=stats.max_rel_error,
         max_ulp_error=stats.max_ulp_error,
         accepts_nans=stats.expected.nans > stats.hard,
-        shares_memory=_share_memory(actual, expected),
+        shares_memory=share_memory(actual, expected),
         grid=grid,
         **fields,
     )
@@ -151,13 +149,3 @@ def _atol_exceeds_values(tensor_pair: TensorPair, stats: DiffStats) -> bool:
     nonzero = int(np.count_nonzero(magnitudes))
     at_least_atol = int(np.count_nonzero(magnitudes >= as_float(tolerance.atol)))
     return 2 * at_least_atol < nonzero
-
-
-def _share_memory(actual: Source, expected: Source) -> bool:
-    """Return whether some element of one tensor lies in the same memory as one of the other."""
-    if not (isinstance(actual, ArraySource) and isinstance(expected, ArraySource)):
-        return False
-    try:
-        return bool(np.shares_memory(actual.array, expected.array, _MAX_OVERLAP_STEPS))  # type: ignore[arg-type]
-    except (np.exceptions.TooHardError, OverflowError):
-        return False

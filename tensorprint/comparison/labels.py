@@ -1,37 +1,55 @@
-"""Where both tensors name their axes or carry coordinates, those must agree too."""
+"""Checking that two labelled tensors, such as xarray's, agree in axis names and coordinates."""
 
 from __future__ import annotations
 
 import numpy as np
 
 from tensorprint import nditer
-from tensorprint.comparison.comparators import WithinTolerance
-from tensorprint.comparison.tolerance import ToleranceFormula
+from tensorprint.comparison.comparators import EQUAL_VALUES
 from tensorprint.dtypes import Array
 from tensorprint.formatting import text
 from tensorprint.sources.base import Source
 from tensorprint.sources.resolve import as_source
 
+_MAX_LABEL_LENGTH = 30  # the characters of a label that a message quotes
+
 
 def label_faults(actual: Source, expected: Source) -> tuple[str, ...]:
+    """Describe the first difference in labels, if any. Labels that only one side has are ignored."""
     if actual.shape != expected.shape:
         return ()
+    fault = _compare_axis_names(actual, expected) or _compare_coordinates(actual, expected)
+    return () if fault is None else (text.escaped(fault),)
+
+
+def _compare_axis_names(actual: Source, expected: Source) -> str | None:
     pairs = zip(actual.dims or (), expected.dims or (), strict=False)
-    if any(None not in names and names[0] != names[1] for names in pairs):
-        dims = [f"({', '.join(map(str, side.dims or ()))})" for side in (actual, expected)]
-        return (text.escaped(f"dims {dims[0]} are not the expected {dims[1]}"),)
-    for key in (key for key in actual.ticks if key in expected.ticks):
-        ours, theirs = (_whole(side.ticks[key]) for side in (actual, expected))
+    if all(None in names or names[0] == names[1] for names in pairs):
+        return None
+    actual_dims, expected_dims = (
+        ", ".join(map(str, side.dims or ())) for side in (actual, expected)
+    )
+    return f"dims ({actual_dims}) are not the expected ({expected_dims})"
+
+
+def _compare_coordinates(actual: Source, expected: Source) -> str | None:
+    for key in actual.ticks:
+        if key not in expected.ticks:
+            continue
         name = key if isinstance(key, str) else (actual.dims and actual.dims[key]) or f"axis {key}"
-        if ours.shape != theirs.shape:
-            return (text.escaped(f"the labels of {name} have another shape than expected"),)
-        same = WithinTolerance("", True, ToleranceFormula(0, 0))
-        for at in np.flatnonzero(same.mismatches([ours, theirs]))[:1]:
-            found, wanted = (text.shortened(str(side.ravel()[at]), 30) for side in (ours, theirs))
-            return (text.escaped(f"the labels of {name} differ, first {found} against {wanted}"),)
-    return ()
+        labels = [_read_labels(side.ticks[key]) for side in (actual, expected)]
+        if labels[0].shape != labels[1].shape:
+            return f"the labels of {name} have another shape than expected"
+        mismatches = np.flatnonzero(EQUAL_VALUES.mismatches(labels))
+        if mismatches.size:
+            actual_label, expected_label = (
+                text.shortened(str(side.ravel()[mismatches[0]]), _MAX_LABEL_LENGTH)
+                for side in labels
+            )
+            return f"the labels of {name} differ, first {actual_label} against {expected_label}"
+    return None
 
 
-def _whole(ticks: object) -> Array:
-    source = as_source(ticks)
+def _read_labels(coordinate: object) -> Array:
+    source = as_source(coordinate)
     return source.read(nditer.whole(source.shape))

@@ -1,4 +1,4 @@
-"""Every mismatch, in row-major order, a block at a time."""
+"""Listing every mismatch of two tensors in row-major order, in bounded memory."""
 
 from __future__ import annotations
 
@@ -11,16 +11,23 @@ from tensorprint.comparison.options import TensorPair
 from tensorprint.dtypes import Array
 from tensorprint.sources import map_reduce
 
+_BATCH_SIZE = (
+    2**14
+)  # The caller formats a batch at once, and text takes far more memory than values.
+
 
 def mismatching_values(tensor_pair: TensorPair, limit: int | None) -> Iterator[tuple[Array, Array]]:
-    """Runs of actual and expected values, which may be masked, up to `limit` pairs in all."""
-    left = tensor_pair.actual.size if limit is None else limit
+    """Yield batches of the actual and expected values that mismatch, up to `limit` pairs in all.
+
+    The arrays may be masked.
+    """
+    remaining = tensor_pair.actual.size if limit is None else limit
     for region in nditer.row_major_blocks(tensor_pair.actual.shape, map_reduce.BLOCK_SIZE):
-        if not left:
+        if not remaining:
             return
         arrays = [source.read(region) for source in tensor_pair.sources]
-        found = np.flatnonzero(tensor_pair.judge.mismatches(arrays))[:left]
-        left -= found.size
-        for start in range(0, found.size, 2**14):
-            run = found[start : start + 2**14]
-            yield arrays[0].reshape(-1)[run], arrays[1].reshape(-1)[run]
+        offsets = np.flatnonzero(tensor_pair.comparator.mismatches(arrays))[:remaining]
+        remaining -= offsets.size
+        for start in range(0, offsets.size, _BATCH_SIZE):
+            batch = offsets[start : start + _BATCH_SIZE]
+            yield arrays[0].reshape(-1)[batch], arrays[1].reshape(-1)[batch]

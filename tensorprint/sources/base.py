@@ -159,6 +159,10 @@ class Source:
         """Return a region as the framework's own view, if it has one. See `views.slice_source`."""
         return None
 
+    def get_address(self) -> int | None:
+        """Return the address of the first element on `device`, if `strides` locate the others."""
+        return None
+
     def split_columns(self) -> Mapping[Hashable, Source] | None:
         """Return a source for each column, if this is a data frame whose columns differ in type."""
         return None

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from tensorprint import trees
-from tensorprint.comparison.bounds import allowance, own_rounding, reach
+from tensorprint.comparison.bounds import largest_original, rounding_bounds, rounding_rule
 from tensorprint.comparison.by_value.match import Match, Part
 from tensorprint.comparison.by_value.patterns import Pattern, covers_tensor, match_checkpoints
 from tensorprint.comparison.by_value.tolerances import find_error_bounds
@@ -48,7 +48,7 @@ def pair_by_value(actual: object, expected: object, named: TreeMatch) -> ByValue
         right = match.transform.apply(match.expected.look_up(expected_tensors), left.shape)
         path = match.actual.name + match.actual.view.subscript()
         leaves[path] = left, right
-        rules[path] = own_rounding([left, right], bounds[match])
+        rules[path] = rounding_rule([left, right], bounds[match])
     paired = TreeMatch(
         leaves,
         _find_uncovered(actual_names, actual_tensors, (match.actual for match in matches)),
@@ -64,8 +64,11 @@ def _rules_for_quantised_leaves(named: TreeMatch) -> dict[str, Rule | None]:
     for path, sides in named.leaves.items():
         if all(map(is_tensor, sides)):
             left, right = map(as_source, sides)
-            bounds = [allowance(left, reach(right)), allowance(right, reach(left))]
-            if rule := own_rounding([left, right], bounds):
+            bounds = [
+                rounding_bounds(left, largest_original(right)),
+                rounding_bounds(right, largest_original(left)),
+            ]
+            if rule := rounding_rule([left, right], bounds):
                 rules[path] = rule
     return rules
 

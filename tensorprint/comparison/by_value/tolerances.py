@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from tensorprint import nditer
-from tensorprint.comparison.bounds import allowance, reach
+from tensorprint.comparison.bounds import largest_original, rounding_bounds
 from tensorprint.comparison.by_value.match import Match, Part
 from tensorprint.comparison.by_value.views import View
 from tensorprint.dtypes import Array
@@ -50,14 +50,14 @@ def _bound_actual_side(
         if actual[part.name].rounding is None:
             continue
         shape = part.look_up(actual).shape
-        original = transform.apply(other.cut_from(reach(expected[other.name])), shape)
+        original = transform.apply(other.cut_from(largest_original(expected[other.name])), shape)
         if original.shape == shape:
             originals[part.name][part.view] = original
     bounds: dict[Part, Source] = {}
     for name, by_view in originals.items():
         quantised = actual[name]
         whole = next((part for part in by_view.values() if part.shape == quantised.shape), None)
-        if bound := allowance(quantised, whole or _FusedOriginals(quantised, by_view)):
+        if bound := rounding_bounds(quantised, whole or _FusedOriginals(quantised, by_view)):
             for view in by_view:
                 bounds[Part(name, view)] = Part(name, view).cut_from(bound)
     return bounds

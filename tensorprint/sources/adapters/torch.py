@@ -221,6 +221,12 @@ class DeviceTensor(Source):
         with self.reading():
             return DeviceTensor(self.cut(region)) if type(self) is DeviceTensor else None
 
+    def get_address(self) -> int | None:
+        if type(self) is not DeviceTensor or not torch_memory.is_plain(self.tensor):
+            return None
+        with self.reading():
+            return int(self.tensor.data_ptr())
+
     def on_device(self) -> Device | None:
         is_dense = type(self) is DeviceTensor and self.tensor.element_size() in _SIGNED
         return _TorchDevice(self) if self.device and is_dense else None
