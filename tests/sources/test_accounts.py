@@ -89,3 +89,12 @@ def test_crossed_compressed_members_are_inflated_about_once(tmp_path, monkeypatc
     assert len(pages) < 1.2 * 2 * values.nbytes / 2**12
     values[300, 7] += 1
     assert tp.compare(archive["f"], values, diagnose=False).worst.index == (300, 7)
+
+
+def test_two_npz_files_end_to_end_are_not_read_as_the_last(tmp_path):
+    np.savez(tmp_path / "first.npz", a=np.ones(2))
+    np.savez(tmp_path / "last.npz", b=np.ones(2))
+    joined = tmp_path / "joined.npz"
+    joined.write_bytes((tmp_path / "first.npz").read_bytes() + (tmp_path / "last.npz").read_bytes())
+    with pytest.raises(ValueError, match="several zip files end to end"):
+        tp.load(joined)

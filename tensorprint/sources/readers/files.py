@@ -11,7 +11,7 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path, PureWindowsPath
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from tensorprint import trees
 from tensorprint.descriptor import MAX_RANK
@@ -27,6 +27,9 @@ from tensorprint.errors import (
 from tensorprint.nditer import Region, Shape
 from tensorprint.sources.base import Absent, Source
 from tensorprint.sources.readers.unread import NOT_TENSORS
+
+if TYPE_CHECKING:
+    import zipfile
 
 # Entries for `Archive.unread` that several readers use.
 METADATA = {"metadata": NOT_TENSORS}
@@ -187,6 +190,15 @@ class Guarded(Source):
 def describe_trailing_bytes(count: int) -> dict[str, str]:
     """Return the entry of `unread` for `count` bytes after the last tensor, if there are any."""
     return {f"the last {count} bytes": "after the last tensor"} if count > 0 else {}
+
+
+def check_single_zip(path: Path, zip_file: zipfile.ZipFile) -> None:
+    """Raise an error if other data, which `zipfile` would silently skip, precedes a zip's members."""
+    if min((entry.header_offset for entry in zip_file.infolist()), default=0):
+        raise BadFileError(
+            f"{path} is several zip files end to end, of which only the last can be found; if it is"
+            " from torch.distributed.checkpoint, convert it with dcp_to_torch_save"
+        )
 
 
 def parse_json_object(data: bytes, path: Path) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Opening a folder as one archive, with a record of every file in it that is not read."""
 
 import copy
+import os
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
@@ -34,7 +35,7 @@ def contents_of(path: Path, options: RawOptions, *, strict: bool = False) -> Con
 
     In a folder, a tensor's name is its file's path without the suffix, and then its own name.
     """
-    if formats.detect_by_signature(path) is not None or not path.is_dir():
+    if not os.path.isdir(path) or formats.detect_by_signature(path):  # A zarr store is a folder.
         return open_path(path, options, strict=strict)
     walk = _FolderWalk(path, options)
     files = list(walk.open_files(path))

@@ -3,10 +3,11 @@
 import importlib
 import re
 from pathlib import Path
+from typing import IO
 
 from tensorprint.errors import BadFileError
 from tensorprint.sources.readers import zarr
-from tensorprint.sources.readers.files import Contents, reading
+from tensorprint.sources.readers.files import Contents, check_single_zip, reading
 from tensorprint.sources.suffixes import READERS, STANDARD_INPUT, TEXT
 
 # The formats in which a model may be split over several files.
@@ -51,7 +52,8 @@ def detect_by_signature(path: Path) -> str | None:
                 raise BadFileError(f"{path} is a Git LFS pointer, not the data; run 'git lfs pull'")
             for magic, suffix in _SIGNATURES.items():
                 if start.startswith(magic):
-                    return _detect_zip_format(path) if suffix == ".npz" else suffix
+                    is_other_zip = suffix == ".npz" and not _starts_with_npy_member(file)
+                    return _detect_zip_format(path) if is_other_zip else suffix
             # safetensors has no signature, but starts with a length and then a JSON object.
             if start[8:10] == b'{"' and int.from_bytes(start[:8], "little") < size:
                 return ".safetensors"
@@ -83,6 +85,13 @@ def _read_start(path: Path) -> bytes:
         return file.read(_SAMPLE_BYTES)
 
 
+def _starts_with_npy_member(zip_file: IO[bytes]) -> bool:
+    """Return whether a zip's first member is an .npy. This is far quicker than listing a large zip."""
+    zip_file.seek(26)  # The lengths of the name and of the extra field come just before the name.
+    name_length = int.from_bytes(zip_file.read(4)[:2], "little")
+    return zip_file.read(name_length).endswith(b".npy")
+
+
 def _detect_zip_format(path: Path) -> str:
     """Return whether a zip file is a torch checkpoint, a zarr store or an .npz, as a suffix."""
     import zipfile
@@ -91,11 +100,7 @@ def _detect_zip_format(path: Path) -> str:
         return ".pt" if path.suffix.lower() in SHARDED else ".npz"
     with zipfile.ZipFile(path) as archive:
         names = archive.namelist()
-        if min((entry.header_offset for entry in archive.infolist()), default=0):
-            raise BadFileError(
-                f"{path} is several zip files end to end, of which only the last can be found; if it is from"
-                " torch.distributed.checkpoint, convert it with dcp_to_torch_save"
-            )
+        check_single_zip(path, archive)
     if any(name.endswith("/data.pkl") for name in names):
         if any(name.endswith("/constants.pkl") for name in names):
             raise BadFileError(

@@ -55,9 +55,9 @@ def read(path: Path) -> Contents:
 
 def open_array(store: Store, size: int, label: object) -> tuple[Source, int]:
     """Open the array at the start of a store of `size` bytes. Also return the bytes that it takes."""
-    header, data_start = _read_header(store, size, label)
+    header, encoding, data_start = _read_header(store, size, label)
     with reading(label, "read as .npy"):
-        dtype, lengths, fortran_order = _parse_header(header)
+        dtype, lengths, fortran_order = _parse_header(header.decode(encoding))
         shape = check_shape(label, lengths)
         if dtype.subdtype or not isinstance(fortran_order, bool):
             raise BadFileError(f"{label} has a header that NumPy does not write; it is damaged")
@@ -70,8 +70,8 @@ def open_array(store: Store, size: int, label: object) -> tuple[Source, int]:
     return StoredSource(store, layout, data_start), data_start + nbytes
 
 
-def _read_header(store: Store, size: int, label: object) -> tuple[str, int]:
-    """Return the text of an .npy header, and the offset of the data that follows it."""
+def _read_header(store: Store, size: int, label: object) -> tuple[bytes, str, int]:
+    """Return an .npy header, its encoding, and the offset of the data that follows it."""
     with store.open() as read_bytes:
         preamble = read_bytes(0, min(size, _PREAMBLE)).tobytes()
         if not preamble.startswith(MAGIC[: max(size, 1)]):
@@ -89,8 +89,7 @@ def _read_header(store: Store, size: int, label: object) -> tuple[str, int]:
             raise BadFileError(f"{label} claims a header of {header_size} bytes; it is damaged")
         check_fits(label, header_start + header_size, size)
         header = read_bytes(header_start, header_size).tobytes()
-    with reading(label, "read as .npy"):
-        return header.decode("utf-8" if version == 3 else "latin-1"), header_start + header_size
+    return header, "utf-8" if version == 3 else "latin-1", header_start + header_size
 
 
 @functools.lru_cache(256)  # The members of an .npz mostly share a few headers.

@@ -19,7 +19,12 @@ from tensorprint.dtypes import Array, parse_dtype
 from tensorprint.errors import BadFileError
 from tensorprint.sources.base import Source
 from tensorprint.sources.readers import npy, unread
-from tensorprint.sources.readers.files import Archive, describe_trailing_bytes, reading
+from tensorprint.sources.readers.files import (
+    Archive,
+    check_single_zip,
+    describe_trailing_bytes,
+    reading,
+)
 from tensorprint.sources.readers.stored import FileStore, ReadBytes, Store, check_fits
 from tensorprint.sources.views import Masked, Retyped
 
@@ -39,6 +44,7 @@ def read(path: Path) -> Archive:
     archive = Archive(ordered=True)
     whole_file = FileStore(path)
     with path.open("rb") as file, zipfile.ZipFile(file) as zip_file:
+        check_single_zip(path, zip_file)
         for entry in zip_file.infolist():
             name = entry.filename.removesuffix(".npy")
             # Zipping a folder on macOS adds a resource fork for each file.
