@@ -23,6 +23,7 @@ def label_faults(actual: Source, expected: Source) -> tuple[str, ...]:
 
 
 def _compare_axis_names(actual: Source, expected: Source) -> str | None:
+    """Describe the two sides' axis names, if an axis that both name is named differently."""
     pairs = zip(actual.dims or (), expected.dims or (), strict=False)
     if all(None in names or names[0] == names[1] for names in pairs):
         return None
@@ -33,6 +34,7 @@ def _compare_axis_names(actual: Source, expected: Source) -> str | None:
 
 
 def _compare_coordinates(actual: Source, expected: Source) -> str | None:
+    """Describe the first coordinate that both sides have and that differs, if there is one."""
     for key in actual.ticks:
         if key not in expected.ticks:
             continue

@@ -90,6 +90,7 @@ class _PairingWalk:
     def _visit_children(
         self, lefts: Mapping[Any, Any], rights: Mapping[Any, Any], keys: trees.Keys
     ) -> None:
+        """Visit each key that both nodes have, and record the keys that only one has."""
         for key in lefts:
             if self._skip_if_ignored((*keys, key)):
                 continue

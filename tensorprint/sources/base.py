@@ -58,49 +58,51 @@ class PrintedArray(np.ndarray[Any, np.dtype[Any]]):
 
 
 class Device:
-    """What an adapter gives for a tensor that lives off the host."""
+    """The operations that an adapter provides for computing on a tensor on its accelerator."""
 
-    xp: Any  # the namespace
-    place: Any  # the framework's own name for the device
+    xp: Any  # the array API namespace
+    place: Any  # the framework's own object for the device
     has_float64: bool
     keeps_subnormals: bool
 
     def codes(self, region: Region) -> Any:
-        """That region's bits, as signed integers of the same width."""
+        """Return the bits of a region of the tensor, as signed integers of the same width."""
         raise NotImplementedError
 
     def put(self, values: Array) -> Any:
+        """Copy a NumPy array to the device."""
         raise NotImplementedError
 
     def get(self, values: Any) -> Array:
+        """Copy a device array to the host."""
         raise NotImplementedError
 
     def active(self) -> AbstractContextManager[object]:
-        """What all work on it is done within."""
+        """Return the context in which all work on the device must be done."""
         raise NotImplementedError
 
     def fetch(self, arrays: Sequence[Any]) -> list[Array]:
-        """With one wait. Floats come back as float64, and all else as int64."""
-        xp, bits = self.xp, 64 if self.has_float64 else 32
-        whole, real = (getattr(xp, f"{kind}{bits}") for kind in ("int", "float"))
-        are_real = [xp.isdtype(each.dtype, "real floating") for each in arrays]
-        flat = [xp.reshape(each, (-1,)) for each in arrays]
-        # All travel as int64, also where floats are short: an integer must keep all of its bits.
-        carried = [
-            xp.astype(xp.astype(each, real).view(whole) if is_real else each, xp.int64, copy=False)
-            for each, is_real in zip(flat, are_real, strict=True)
-        ]
-        parts = np.split(
-            self.get(xp.concat(carried)), np.cumsum([each.shape[0] for each in flat])[:-1]
-        )
-        return [
-            (
-                part.astype(f"i{bits // 8}").view(f"f{bits // 8}").astype(np.float64)
-                if is_real
-                else part.astype(np.int64)
-            ).reshape(each.shape)
-            for part, each, is_real in zip(parts, arrays, are_real, strict=True)
-        ]
+        """Copy several device arrays to the host in one transfer, as float64 or else int64."""
+        xp = self.xp
+        float_type, int_type = ("float64", "int64") if self.has_float64 else ("float32", "int32")
+        are_float = [xp.isdtype(array.dtype, "real floating") for array in arrays]
+        # Everything travels as int64, with floats as their bits, so that no value is rounded.
+        encoded = []
+        for array, is_float in zip(arrays, are_float, strict=True):
+            flat = xp.reshape(array, (-1,))
+            if is_float:
+                flat = xp.astype(flat, getattr(xp, float_type)).view(getattr(xp, int_type))
+            encoded.append(xp.astype(flat, xp.int64, copy=False))
+        ends = np.cumsum([flat.shape[0] for flat in encoded])
+        parts = np.split(self.get(xp.concat(encoded)), ends[:-1])
+        fetched = []
+        for part, array, is_float in zip(parts, arrays, are_float, strict=True):
+            if is_float:
+                values = part.astype(int_type).view(float_type).astype(np.float64)
+            else:
+                values = part.astype(np.int64)
+            fetched.append(values.reshape(array.shape))
+        return fetched
 
 
 class Source:

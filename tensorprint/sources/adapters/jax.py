@@ -146,6 +146,8 @@ class _SingleDeviceSource(_ShardedSource):
 
 
 class _JaxDevice(Device):
+    """The accelerator that holds one JAX array. XLA flushes subnormals, and TPUs lack float64."""
+
     keeps_subnormals = False
 
     def __init__(self, array: Any) -> None:

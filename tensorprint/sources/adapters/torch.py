@@ -43,6 +43,7 @@ def adapt(tensor: Any, *, as_view: bool = True) -> Source:
 
 
 def _adapt(tensor: Any, as_view: bool) -> Source:
+    """Remove a tensor's wrappers and subclasses, and return the source for what is inside."""
     if torch.nn.parameter.is_lazy(tensor):
         return Absent(None, _dtype_name(tensor), "a lazy parameter gets them at the first forward")
     if tensor.is_nested:  # The jagged kind is a subclass, which needs its dispatch.
@@ -233,6 +234,8 @@ class DeviceTensor(Source):
 
 
 class _TorchDevice(Device):
+    """The accelerator that holds one dense torch tensor."""
+
     def __init__(self, source: DeviceTensor) -> None:
         import array_api_compat.torch
 

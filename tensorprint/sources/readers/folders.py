@@ -112,6 +112,7 @@ class _FolderWalk:
                     yield _OpenedFile(name.removesuffix(entry.suffix), name, Unopened(error))
 
     def _open_entry(self, entry: Path, name: str, *, is_index: bool) -> Iterator[_OpenedFile]:
+        """Yield what one file or subfolder holds, or record why it is skipped."""
         if not is_index and (reason := self._why_skipped(entry)):
             self.unread[name] = reason
             return

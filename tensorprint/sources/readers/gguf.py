@@ -84,6 +84,7 @@ class _HeaderReader:
         return alignment
 
     def read_tensor_entries(self, count: int) -> dict[str, _TensorEntry]:
+        """Read the name, shape, type and offset of each of `count` tensors."""
         entries = {}
         for _ in range(count):
             name = self.read_name()
@@ -97,6 +98,7 @@ class _HeaderReader:
         return entries
 
     def _skip_values(self, value_type: int, count: int = 1) -> None:
+        """Step over `count` metadata values of one type, which may be arrays themselves."""
         if value_type in _VALUE_SIZES:
             self._file.seek(count * _VALUE_SIZES[value_type], os.SEEK_CUR)
         elif value_type == _STRING:

@@ -85,6 +85,7 @@ def _open_text(path: Path, options: RawOptions, strict: bool) -> Source:
 
 
 def _open_raw(path: Path, options: RawOptions, *, has_format: bool) -> Source:
+    """Open a file as a raw dump, which needs a dtype from the user."""
     if options.bits is None:
         problem = (
             "is read as a raw dump" if has_format else "is in no format that tensorprint knows"

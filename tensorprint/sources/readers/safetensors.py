@@ -98,6 +98,7 @@ def _is_tie(name: str, target: object, stored: Container[str]) -> bool:
 
 
 def _open_tensor(store: FileStore, entry: Any, label: str) -> Source:
+    """Check one entry of the header, and return the source for its tensor."""
     if not isinstance(entry, dict) or not entry.keys() >= _ENTRY_KEYS:
         raise BadFileError(f"{label} lacks its dtype, shape or data_offsets; the header is damaged")
     shape = check_shape(label, entry["shape"])

@@ -185,6 +185,7 @@ class StoredSource(Source):
         return dtypes.native(taken)
 
     def _read_region(self, read: ReadBytes, region: Region) -> Array:
+        """Read a region in the file's byte order, in as few reads as its gaps allow."""
         shape = nditer.region_shape(region)
         if 0 in shape or not self.dtype.itemsize:
             return np.empty(shape, self._layout.dtype)

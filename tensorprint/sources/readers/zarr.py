@@ -61,6 +61,7 @@ def read(path: Path) -> Contents:
 
 
 def _open_array(array: Any, path: Path, label: str) -> Source:
+    """Return the source for one array, or refuse it if decoding it would run pickle."""
     metadata = array.metadata.to_dict()
     codecs = [metadata.get(key) for key in ("filters", "compressor", "codecs")]
     if re.search("pickle", repr(codecs), re.IGNORECASE):

@@ -110,6 +110,7 @@ def parse_shape(text: str, line: int) -> Shape:
 
 
 def _parse_list_or_scalar(text: str, line: int) -> TensorText:
+    """Parse the nested list or the single number that `text` starts with, after any white space."""
     start = text.lstrip()
     line += text.count("\n", 0, len(text) - len(start))
     if start[:1] in ("[", "{"):
