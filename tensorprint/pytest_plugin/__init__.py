@@ -79,8 +79,10 @@ def _fit_own_message(error: BaseException, config: pytest.Config) -> None:
     if results is None or not isinstance(error, results.MismatchError):
         return
     if options := _choose_print_options(config, _ERROR_MARGIN):
-        comparison = error.comparison
-        error.args = (str(error).replace(comparison.format(), comparison.format(**options)),)
+        from tensorprint.reports.comparison.failure import WIDTH
+
+        as_raised = error.comparison.format(line_width=WIDTH)
+        error.args = (str(error).replace(as_raised, error.comparison.format(**options)),)
 
 
 def _choose_print_options(config: pytest.Config, margin: int) -> dict[str, Any]:

@@ -80,7 +80,7 @@ def _choose_tolerances(result: TensorResult, diagnosis: Diagnosis, words: Vocabu
         return [words.relative_l2.format(numbers.rounded_up(error * _NORM_MARGIN))]
     largest_atol = share * _PEAK_OVER_TYPICAL * result.typical_magnitude or _ROUNDING_BESIDE_ZEROS
     # A rounding that was checked on the values, such as a text's few digits, may be of any size.
-    is_proven = any(cause.kind == "rounded" for cause in diagnosis.causes)
+    is_proven = diagnosis.is_rounding and any(cause.kind == "rounded" for cause in diagnosis.causes)
     offers_atol = result.max_abs_error <= largest_atol or is_proven
     offers_rtol = (result.max_rel_error or 0) <= share
     if not (offers_atol or offers_rtol):
