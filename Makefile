@@ -1,7 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench programs
+CORE_SOURCES := setup.py $(wildcard tensorprint/reduce/core/*)
+
+.PHONY: demo test sanitize lint bench programs
 
 demo: .venv/core.stamp
 	$(BIN)/python examples/tour.py
@@ -10,6 +12,19 @@ demo: .venv/core.stamp
 test: programs .venv/dev.stamp .venv/oracle.stamp
 	$(BIN)/python -m pytest -n auto --maxprocesses 4
 	$(BIN)/python -m pytest -n auto --maxprocesses 4 tests/devices/test_devices.py
+
+# The core's tests, on a copy of the package whose core has the address and undefined-behaviour
+# sanitizers. Python itself is not built with them, so they are preloaded and leaks are not sought.
+SANITIZERS := -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all
+sanitize: programs .venv/dev.stamp
+	rm -rf build/sanitize
+	CC=gcc CFLAGS='-g -fno-wrapv $(SANITIZERS)' LDFLAGS='$(SANITIZERS)' $(BIN)/python setup.py --quiet \
+		build --build-base build/sanitize --build-lib build/sanitize/lib
+	cp -r tests conftest.py pyproject.toml build/sanitize/lib
+	cd build/sanitize/lib && grep -q __asan_init tensorprint/reduce/_core*.so && \
+		LD_PRELOAD="$$(gcc -print-file-name=libasan.so) $$(gcc -print-file-name=libstdc++.so)" \
+		ASAN_OPTIONS=detect_leaks=0 $(abspath $(BIN))/python -m pytest -q --capture=sys \
+		-n auto --maxprocesses 4 tests/reduce -k 'not portable and not exact'
 
 # The browser tests need Chromium, and those of torch.compile and gdb a C++ compiler. Lint needs npm.
 PACKAGES := chromium fonts-dejavu-core g++ gdb npm python3-venv python3-dev
@@ -46,10 +61,10 @@ $(BIN)/python:
 	npm install --silent --no-audit --no-fund --prefix .venv/typescript typescript@5.9.3
 	touch $@
 
-.venv/core.stamp: pyproject.toml | $(BIN)/python
+.venv/core.stamp: pyproject.toml $(CORE_SOURCES) | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable .
 	touch $@
 
-.venv/%.stamp: pyproject.toml | $(BIN)/python
+.venv/%.stamp: pyproject.toml $(CORE_SOURCES) | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable '.[$*]'
 	touch $@

@@ -23,9 +23,12 @@ FUNCTION int64_t larger(int64_t left, int64_t right) { return left > right ? lef
 
 FUNCTION int64_t smaller(int64_t left, int64_t right) { return left < right ? left : right; }
 
+/* Return -1 for a negative number, and otherwise 0. Signs are random, so a branch would be slow. */
+FUNCTION int64_t sign_mask(int64_t number) { return -(int64_t)(number < 0); }
+
 /* Turn a double's bits into an integer that sorts as the double does, or turn that back.
  * A NaN sorts beyond the infinity of its sign. */
-FUNCTION int64_t toggle_sort_key(int64_t bits) { return bits < 0 ? bits ^ INT64_MAX : bits; }
+FUNCTION int64_t toggle_sort_key(int64_t bits) { return bits ^ (sign_mask(bits) & INT64_MAX); }
 
 /* Knuth's two-sum, which keeps the rounding error of the addition. */
 FUNCTION void add_to(Sum *sum, double term) {
@@ -127,7 +130,8 @@ FUNCTION int64_t rank_of(double value, UlpScale scale) {
     normal = (normal + (uint64_t)scale.below_half + is_odd) >> scale.dropped_bits;
     int64_t subnormal = bits_of(size + scale.subnormal_rounder) - bits_of(scale.subnormal_rounder);
     int64_t rank = size < scale.smallest_normal ? subnormal : (int64_t)normal;
-    return value < 0 ? -rank : rank;
+    int64_t sign = sign_mask(bits_of(value));
+    return (rank ^ sign) - sign;
 }
 
 FUNCTION uint64_t ulp_distance(double actual, double expected, UlpScale scale) {
