@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-_SMALL = 2**15  # bytes, which the allocator recycles by itself
+_LEAST_KEPT_BYTES = 2**15  # The allocator recycles smaller buffers by itself.
 
 
 class _Scratch(threading.local):
@@ -20,15 +20,16 @@ class _Scratch(threading.local):
     def __call__(
         self, name: str | None, size: int, dtype: np.typing.DTypeLike
     ) -> np.ndarray[Any, np.dtype[Any]]:
-        """With no name, a fresh array that the caller may keep."""
+        """Return an uninitialised vector. With no name it is a fresh one, which may be kept."""
         needed = size * np.dtype(dtype).itemsize
-        if name is None or needed < _SMALL:
+        if name is None or needed < _LEAST_KEPT_BYTES:
             return np.empty(size, dtype)
         if name not in self._buffers or self._buffers[name].size < needed:
             self._buffers[name] = np.empty(needed, np.uint8)
         return self._buffers[name][:needed].view(dtype)
 
     def release(self) -> None:
+        """Free this thread's buffers."""
         self._buffers.clear()
 
 

@@ -40,23 +40,22 @@ def compare(
 ) -> Comparison:
     """Compare two tensors or trees by a rule, by rtol and atol, or by the dtype's defaults.
 
-    `outliers` is the count, or share below 1, of finite mismatches that is let pass. With
-    `broadcast`, expected is broadcast to actual's shape. `pair_by="value"` pairs by their values the
-    leaves that names leave over. `ignore` leaves out the names that fit these globs.
+    `outliers` is the count, or share below 1, of finite mismatches that may pass. With
+    `broadcast`, expected is broadcast to actual's shape. With `pair_by="value"`, leaves whose
+    names do not match are paired by their values. `ignore` leaves out the names that fit these globs.
 
     >>> result = compare(np.uint8([2, 7]), np.uint8([250, 7]))
     >>> result.ok, result.mismatches, result.max_abs_error
     (False, 1, 248)
     """
-    compare_options = CompareOptions.from_arguments(
+    options = CompareOptions.from_arguments(
         rule, rtol, atol, equal_nan, check_dtype, outliers, broadcast
     )
     if pair_by not in ("name", "value"):
         raise BadValueError(f"pair_by={pair_by!r} is not allowed; use 'name' or 'value'")
-    prepared = (PairedTree.by_value if pair_by == "value" else PairedTree.of)(
-        actual, expected, compare_options, _globs(ignore)
-    )
-    return Comparison._of(prepared.examined(diagnose=diagnose))
+    pair_leaves = PairedTree.by_value if pair_by == "value" else PairedTree.of
+    paired = pair_leaves(actual, expected, options, _check_globs(ignore))
+    return Comparison._of(paired.examine(diagnose=diagnose))
 
 
 @untraced
@@ -83,15 +82,15 @@ def assert_close(
     >>> assert_close(np.float32([0.1 + 0.2]), [0.3])
     """
     __tracebackhide__ = True
-    compare_options = CompareOptions.from_arguments(
+    options = CompareOptions.from_arguments(
         rule, rtol, atol, equal_nan, check_dtype, outliers, broadcast
     )
     config = resolve(config, {})
-    if proves_arrays_close(actual, expected, compare_options):
+    if proves_arrays_close(actual, expected, options):
         return
-    prepared = PairedTree.of(actual, expected, compare_options, _globs(ignore))
-    if not prepared.surely_passes():
-        record = prepared.examined(diagnose=diagnose, pictures="never")
+    paired = PairedTree.of(actual, expected, options, _check_globs(ignore))
+    if not paired.proves_close():
+        record = paired.examine(diagnose=diagnose, pictures="never")
         raise_unless_ok(Comparison._of(record), msg, config)
 
 
@@ -166,7 +165,8 @@ def format_mismatches(
     return "".join(mismatch_rows(tensor_pair, limit))
 
 
-def _globs(ignore: object) -> list[str]:
+def _check_globs(ignore: object) -> list[str]:
+    """Return the `ignore` argument as a list of globs."""
     is_several = isinstance(ignore, Iterable) and not isinstance(ignore, str)
     globs: list[Any] = list(ignore) if is_several else [ignore]  # type: ignore[call-overload]
     if not all(isinstance(glob, str) for glob in globs):
@@ -175,6 +175,7 @@ def _globs(ignore: object) -> list[str]:
 
 
 def mismatch_rows(tensor_pair: TensorPair, limit: int | None) -> Iterator[str]:
+    """Yield the text of `print_mismatches` in pieces, without the last newline."""
     if limit is not None and (not isinstance(limit, numbers.Integral) or limit < 0):
         raise BadValueError(f"limit={limit!r} is not allowed; use a count, or None for all")
     if tensor_pair.shapes_differ:
@@ -194,5 +195,8 @@ def raise_unless_ok(comparison: Comparison, msg: Message, config: TensorPrintCon
     __tracebackhide__ = True
     if not comparison.ok:
         report = comparison.format(config)
-        text = report if msg is None else msg(report) if callable(msg) else f"{msg}\n{report}"
-        raise MismatchError(text, comparison)
+        if callable(msg):
+            report = msg(report)
+        elif msg is not None:
+            report = f"{msg}\n{report}"
+        raise MismatchError(report, comparison)

@@ -1,4 +1,4 @@
-"""From paired tensors to the record of their comparison: the path that every caller shares."""
+"""From two tensors or trees to the record of their comparison: the path that every caller shares."""
 
 from __future__ import annotations
 
@@ -22,15 +22,15 @@ from tensorprint.sources.readers.unread import obstacles
 if TYPE_CHECKING:
     from tensorprint.comparison.by_value.patterns import Pattern
 
-# A diagnosis costs about as much as looking at this many elements, and at up to 2^17 more.
+# The cost of diagnosing a tensor, counted in elements: a fixed part, and its size up to a limit.
 _FIXED_COST, _LARGEST_COST = 2**15, 2**15 + 2**17
-_BUDGET = 16 * _LARGEST_COST  # about a second
-# A leaf with this many times the mildest error so far is worth the second half of the budget.
-_UNLIKE = 4
+_DIAGNOSIS_BUDGET = 16 * _LARGEST_COST  # for one tree; under a second
+# Once half of the budget is spent, a leaf needs this many times the smallest error so far.
+_OUTSTANDING_ERROR_RATIO = 4
 
 
 class PairedTree(NamedTuple):
-    """Every leaf with its bound rule. Two tensors are one leaf, with the path None."""
+    """The pairs of leaves, each with its bound rule. Two tensors are one leaf, whose path is None."""
 
     tensor_pairs: dict[str | None, TensorPair]
     only_in_actual: tuple[str, ...] = ()
@@ -41,94 +41,71 @@ class PairedTree(NamedTuple):
 
     @classmethod
     def of(
-        cls,
-        actual: object,
-        expected: object,
-        compare_options: CompareOptions,
-        ignore: Sequence[str] = (),
+        cls, actual: object, expected: object, options: CompareOptions, ignore: Sequence[str] = ()
     ) -> PairedTree:
-        return cls.of_paired(pair(actual, expected, ignore), compare_options)
+        """Pair the leaves by their names."""
+        return cls.of_paired(pair(actual, expected, ignore), options)
 
     @classmethod
-    def of_paired(cls, paired: TreeMatch, compare_options: CompareOptions) -> PairedTree:
+    def of_paired(cls, match: TreeMatch, options: CompareOptions) -> PairedTree:
+        """Bind the rule to leaves that are paired already."""
         tensor_pairs = {
-            path: pair_tensors(*sides, compare_options, path)
-            for path, sides in paired.leaves.items()
+            path: pair_tensors(*sides, options, path) for path, sides in match.leaves.items()
         }
-        return cls(
-            tensor_pairs,
-            tuple(paired.only_in_actual),
-            tuple(paired.only_in_expected),
-            paired.unread,
-        )
+        only_in = tuple(match.only_in_actual), tuple(match.only_in_expected)
+        return cls(tensor_pairs, *only_in, match.unread)
 
     @classmethod
     def by_value(
-        cls,
-        actual: object,
-        expected: object,
-        compare_options: CompareOptions,
-        ignore: Sequence[str] = (),
+        cls, actual: object, expected: object, options: CompareOptions, ignore: Sequence[str] = ()
     ) -> PairedTree:
-        """Converters change types, so a tensor that was paired by value or quantised may have any."""
+        """Pair the leaves by their names, and those that are left over by their values."""
         from tensorprint.comparison.by_value.checkpoints import pair_by_value
 
         by_name = pair(actual, expected, ignore)
-        paired, rules, patterns, misplaced = pair_by_value(actual, expected, by_name)
-        tensor_pairs = {
-            path: pair_tensors(
-                *sides,
-                compare_options._replace(
-                    rule=compare_options.rule or rules[path], check_dtype=False
-                )
-                if path in rules
-                else compare_options,
-                path,
-            )
-            for path, sides in paired.leaves.items()
-        }
-        return cls(
-            tensor_pairs,
-            tuple(paired.only_in_actual),
-            tuple(paired.only_in_expected),
-            paired.unread,
-            patterns,
-            misplaced,
-        )
+        match, rules, patterns, misplaced = pair_by_value(actual, expected, by_name)
+        tensor_pairs = {}
+        for path, sides in match.leaves.items():
+            leaf_options = options
+            # Converters change dtypes, so a tensor that is paired by value or quantised may have any.
+            if path in rules:
+                leaf_options = options._replace(rule=options.rule or rules[path], check_dtype=False)
+            tensor_pairs[path] = pair_tensors(*sides, leaf_options, path)
+        only_in = tuple(match.only_in_actual), tuple(match.only_in_expected)
+        return cls(tensor_pairs, *only_in, match.unread, patterns, misplaced)
 
-    def surely_passes(self) -> bool:
+    def proves_close(self) -> bool:
+        """Return true only if everything passes with no mismatch. Otherwise `examine` must decide."""
         if self.only_in_actual or self.only_in_expected or obstacles(self.unread):
             return False
-        return bool(self.tensor_pairs) and in_standard_mode(
-            all, map(proves_close, self.tensor_pairs.values())
-        )
+        verdicts = map(proves_close, self.tensor_pairs.values())
+        return bool(self.tensor_pairs) and in_standard_mode(all, verdicts)
 
     @untraced
-    def examined(
+    def examine(
         self, *, diagnose: bool, diagnose_all: bool = False, pictures: PictureMode = "auto"
     ) -> Record:
         """Compare every leaf in full. `diagnose_all` lifts the tree's budget for diagnosis."""
         record = self._examine_leaves(diagnose, diagnose_all)
         return add_pictures(record, self.tensor_pairs, pictures if diagnose else "never")
 
-    def _examine_leaves(self, diagnose: bool, diagnose_all: bool) -> Record:
-        budget, leaves = _Budget(), {}
-        for path, tensor_pair in self.tensor_pairs.items():
-            outcome, measurement = examine(tensor_pair)
-            diagnosis: Diagnosis | None = Diagnosis()
-            if diagnose and not outcome.values_pass:
-                from tensorprint.diagnosis.search import (
-                    find_causes,  # Only a failure pays for the import.
-                )
+    surely_passes, examined = proves_close, examine  # OLD NAME
 
-                diagnosis = (
-                    find_causes(tensor_pair, outcome, measurement)
-                    if diagnose_all or budget.spent_on(outcome)
-                    else None
-                )
+    def _examine_leaves(self, diagnose: bool, diagnose_all: bool) -> Record:
+        budget, leaves = _DiagnosisBudget(), {}
+        for path, tensor_pair in self.tensor_pairs.items():
+            result, measurement = examine(tensor_pair)
+            diagnosis: Diagnosis | None = Diagnosis()
+            if diagnose and not result.values_pass:
+                # Imported here, so that only a failure pays for loading the detectors.
+                from tensorprint.diagnosis.search import find_causes
+
+                diagnosis = None
+                if diagnose_all or budget.try_to_spend(result):
+                    diagnosis = find_causes(tensor_pair, result, measurement)
             if path is None:
-                return Leaf(outcome, diagnosis, self.unread)
-            leaves[path] = Leaf(outcome, diagnosis)
+                return Leaf(result, diagnosis, self.unread)
+            leaves[path] = Leaf(result, diagnosis)
         return Tree(
             leaves,
             self.only_in_actual,
@@ -139,19 +116,22 @@ class PairedTree(NamedTuple):
         )
 
 
-class _Budget:
-    """For all the diagnoses of one tree. Half is kept for leaves that are worse than the others."""
+class _DiagnosisBudget:
+    """Limits the time that one tree's diagnoses take. Half is kept for the worst leaves."""
 
     def __init__(self) -> None:
-        self._left, self._usual_error = _BUDGET, 0.0
+        self._remaining = _DIAGNOSIS_BUDGET
+        self._smallest_error = 0.0  # of the first leaves: a relative L2 error
 
-    def spent_on(self, outcome: TensorResult) -> bool:
-        error = outcome.norms.relative_error
-        error = math.inf if outcome.hard or error is None else error
-        is_early = self._left > _BUDGET / 2
-        if not is_early and (self._left <= 0 or error <= _UNLIKE * self._usual_error):
+    def try_to_spend(self, result: TensorResult) -> bool:
+        """Return whether this leaf is to be diagnosed, and if so, deduct its cost."""
+        error = result.norms.relative_error
+        if error is None or result.nonfinite_mismatches:
+            error = math.inf
+        if self._remaining > _DIAGNOSIS_BUDGET / 2:
+            if error < math.inf:
+                self._smallest_error = min(self._smallest_error or error, error)
+        elif self._remaining <= 0 or error <= _OUTSTANDING_ERROR_RATIO * self._smallest_error:
             return False
-        if is_early and error < math.inf:
-            self._usual_error = min(self._usual_error or error, error)
-        self._left -= min(_FIXED_COST + outcome.actual.size, _LARGEST_COST)
+        self._remaining -= min(_FIXED_COST + result.actual.size, _LARGEST_COST)
         return True

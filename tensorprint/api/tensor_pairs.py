@@ -1,4 +1,4 @@
-"""Preparing two tensors, of which one may be text that names no dtype."""
+"""Pairing two tensors, of which one may have been parsed from text that names no dtype."""
 
 from __future__ import annotations
 
@@ -7,41 +7,42 @@ import numpy as np
 from tensorprint import dtypes, nditer
 from tensorprint.comparison.options import CompareOptions, TensorPair, prepare
 from tensorprint.comparison.rules import default_tolerance
+from tensorprint.reduce.rule import EXACT_INTEGER_LIMIT
 from tensorprint.sources.base import PrintedArray, Source
 from tensorprint.sources.resolve import Backed, as_source, is_tensor
 from tensorprint.sources.views import Computed
 
-_EXACT_BELOW = 2**53  # float64 holds every integer up to here.
-
 
 def pair_tensors(
-    actual: object, expected: object, compare_options: CompareOptions, path: str | None = None
+    actual: object, expected: object, options: CompareOptions, path: str | None = None
 ) -> TensorPair:
-    """Such text is compared by value, with the tolerance of the other side's dtype."""
+    """Bind the rule to two tensors. Text with no dtype gets the tolerance of the other side's."""
     if not (_is_untyped(actual) or _is_untyped(expected)):
-        return prepare(actual, expected, compare_options, path)
+        return prepare(actual, expected, options, path)
     typed = [
         as_source(side) for side in (actual, expected) if is_tensor(side) and not _is_untyped(side)
     ]
-    rule = compare_options.rule or (
-        default_tolerance(typed[0].dtype, typed[0].dtype) if typed else None
-    )
+    rule = options.rule or (default_tolerance(typed[0].dtype, typed[0].dtype) if typed else None)
     if _is_untyped(actual) and is_tensor(expected):
-        actual = _as_floats_beside(as_source(actual), as_source(expected))
-    return prepare(actual, expected, compare_options._replace(rule=rule, check_dtype=False), path)
+        actual = _read_integers_as_floats(as_source(actual), as_source(expected))
+    return prepare(actual, expected, options._replace(rule=rule, check_dtype=False), path)
 
 
 def _is_untyped(side: object) -> bool:
+    """Return whether a tensor was parsed from text that names no dtype."""
     side = side._source if isinstance(side, Backed) else side
     printing = side.printing if isinstance(side, Source | PrintedArray) else None
     return printing is not None and not printing.is_typed
 
 
-def _as_floats_beside(actual: Source, expected: Source) -> Source:
-    """`%g` prints whole floats as integers, whose ulp would be all of 1."""
+def _read_integers_as_floats(actual: Source, expected: Source) -> Source:
+    """Return `actual` as floats if it holds integers and `expected` holds floats.
+
+    `%g` prints whole floats as integers, and as integers their ulp would be 1.
+    """
     if actual.dtype.kind not in "iu" or dtypes.info(expected.dtype).format is None:
         return actual
     values = actual.read(nditer.whole(actual.shape))
-    is_exact = max(int(values.max(initial=0)), -int(values.min(initial=0))) <= _EXACT_BELOW
+    is_exact = max(int(values.max(initial=0)), -int(values.min(initial=0))) <= EXACT_INTEGER_LIMIT
     wide = np.dtype(np.float64 if is_exact else np.longdouble)
     return Computed(lambda part: part.astype(wide), wide, actual)

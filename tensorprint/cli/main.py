@@ -1,4 +1,4 @@
-"""Parsing the command line, and turning trouble into one line and a status."""
+"""The entry point: parses the command line, and turns an error into one line and a status."""
 
 from __future__ import annotations
 
@@ -11,7 +11,8 @@ from typing import Any, NoReturn
 from tensorprint import __version__
 from tensorprint.errors import TensorPrintError, did_you_mean
 
-TROUBLE = 2
+TROUBLE = 2  # The status for an error. 1 means that the tensors differ.
+_INTERRUPTED = 130  # as shells report Ctrl-C
 _COMMANDS = {
     "show": "print a tensor from a file",
     "ls": "list the tensors in a file",
@@ -24,9 +25,7 @@ _COMMANDS = {
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        self.exit(
-            TROUBLE, f"{self.prog}: error: {_printable(message)} (see '{self.prog} --help')\n"
-        )
+        self.exit(TROUBLE, f"{self.prog}: error: {_escape(message)} (see '{self.prog} --help')\n")
 
 
 class _PrintVersion(argparse.Action):
@@ -40,8 +39,8 @@ class _PrintVersion(argparse.Action):
         parser.exit()
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    words = list(sys.argv[1:] if argv is None else argv)
+def _build_parser(chosen: str | None) -> argparse.ArgumentParser:
+    """Return the parser. Only the `chosen` command is imported and configured, for a quick start."""
     parser = _Parser(
         prog="tensorprint", description="Print and compare N-D tensors.", allow_abbrev=False
     )
@@ -61,32 +60,39 @@ def main(argv: Sequence[str] | None = None) -> int:
             allow_abbrev=False,
             formatter_class=argparse.RawDescriptionHelpFormatter,
         )
-        if words[:1] == [name]:  # The others are not imported, for a quick start.
+        if name == chosen:
             module = importlib.import_module(f"tensorprint.cli.{name}")
             module.configure(command)
             command.set_defaults(run=module.run, parser=command)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command, and return its exit status."""
+    words = list(sys.argv[1:] if argv is None else argv)
+    parser = _build_parser(words[0] if words else None)
     if not words:
         parser.print_help(sys.stderr)
         return TROUBLE
     args, unknown = parser.parse_known_args(_attach_negative_values(words))
     if unknown:
-        _reject(args.parser, unknown[0])
+        _reject_unknown_argument(args.parser, unknown[0])
     try:
         status: int = args.run(args)
     except (TensorPrintError, OSError, MemoryError) as error:
-        print(f"tensorprint: error: {_printable(str(error) or 'out of memory')}", file=sys.stderr)
+        print(f"tensorprint: error: {_escape(str(error) or 'out of memory')}", file=sys.stderr)
         return TROUBLE
     except Exception as error:
         # Python's own status for a crash is 1, which would mean "they differ".
-        print(f"tensorprint: internal error: {_printable(repr(error))}", file=sys.stderr)
+        print(f"tensorprint: internal error: {_escape(repr(error))}", file=sys.stderr)
         return TROUBLE
     except KeyboardInterrupt:
-        return 130
+        return _INTERRUPTED
     return status
 
 
 def _attach_negative_values(words: list[str]) -> list[str]:
-    """argparse would take the value in `--at -1,:` for a flag."""
+    """Join `--at -1,:` into `--at=-1,:`, since argparse would take the value for a flag."""
     joined: list[str] = []
     for word in words:
         is_negative = word[:1] == "-" and word[1:2].isdigit()
@@ -97,12 +103,12 @@ def _attach_negative_values(words: list[str]) -> list[str]:
     return joined
 
 
-def _reject(parser: argparse.ArgumentParser, word: str) -> NoReturn:
+def _reject_unknown_argument(parser: argparse.ArgumentParser, word: str) -> NoReturn:
     flags = [flag for flag in parser._option_string_actions if flag.startswith("--")]
     parser.error(f"unknown argument {word!r}{did_you_mean(word.partition('=')[0], flags)}")
 
 
-def _printable(message: str) -> str:
+def _escape(message: str) -> str:
     from tensorprint.formatting.text import escaped
 
     return escaped(message)

@@ -53,7 +53,9 @@ def proves_close(sources: Sequence[Source], rule: ElementRule | CustomRule) -> b
     def gather(region: Region, fetched: Sequence[Array]) -> bool | None:
         return bool(fetched[0]) if fetched[0] or is_decisive else None
 
-    return map_reduce.on_device(device, sources, reduction, gather, task, all, until=operator.not_)
+    return map_reduce.run_on_device(
+        device, sources, reduction, gather, task, all, until=operator.not_
+    )
 
 
 def device_to_compare_on(
@@ -215,7 +217,7 @@ def _stats_on_device(device: Device, source: Source, sample_size: int) -> Partia
         return figures.to_stats(raw, Block.of(source.shape, region), source.dtype, working)
 
     task = functools.partial(_task_stats, source.shape, 0, False)
-    result = map_reduce.on_device(device, [source], reduction, gather, task, PartialStats.merge)
+    result = map_reduce.run_on_device(device, [source], reduction, gather, task, PartialStats.merge)
     if not sample_size:
         return result
     sample = dtypes.widen(source.take(nditer.scattered(source.size, sample_size)))

@@ -1,4 +1,7 @@
-"""A pass over whole tensors in bounded memory: a job for each region, and results that merge."""
+"""A pass over whole tensors in bounded memory: a job runs on each region, and the results merge.
+
+A *task* is one region that is read and given to the job. A job may split it into smaller blocks.
+"""
 
 from __future__ import annotations
 
@@ -30,12 +33,12 @@ from tensorprint.sources.base import (
 )
 from tensorprint.sources.float_mode import in_standard_mode
 
-TASK_SIZE = 2**20  # 4-byte elements read at a time
-BLOCK_SIZE = 2**18  # elements worked on at a time: smaller ones leave threads fighting for the GIL
+TASK_SIZE = 2**20  # 4-byte elements that are read at a time
+BLOCK_SIZE = 2**18  # elements that NumPy works on at a time; with fewer, threads fight for the GIL
 _MAX_THREADS = 2  # Each has up to 30 MB of buffers, and a pass is to stay under 64 MB.
-_MERGE_EVERY = 8
+_MERGE_EVERY = 8  # results, so that few are held and yet merging is not done after every task
 
-# Told the number of elements after each task.
+# A function that is called with the number of elements of each finished task.
 progress: ContextVar[Callable[[int], object] | None] = ContextVar(
     "tensorprint_progress", default=None
 )
@@ -56,86 +59,27 @@ def run(
     for source in sources:
         if (result := source.run_remotely(sources, job, merge)) is not None:
             return result
-    if regions is not None or sources[0].size <= TASK_SIZE or not any(s.read_unit for s in sources):
-        return _run_here(sources, job, merge, regions, until)
+    if regions is not None:
+        return _run_tasks(sources, job, merge, regions, until)
+    size = sources[0].size
+    if 0 < size <= TASK_SIZE // 2:  # It is one task, even with 8-byte elements.
+        return in_standard_mode(_run_task, sources, job, nditer.whole(sources[0].shape))
+    if size <= TASK_SIZE or not any(source.read_unit for source in sources):
+        return _run_tasks(sources, job, merge, task_regions(sources), until)
     from tensorprint.sources import spool
 
+    # A source whose chunks would each be read by many tasks is first copied to a temporary file.
     with ExitStack() as copies:
-        block = _task_shape(sources)
-        suited = [
-            copies.enter_context(spool.spooled(s, TASK_SIZE))
-            if spool.is_cut_across(s, block)
-            else s
-            for s in sources
-        ]
-        return _run_here(suited, job, merge, None, until)
-
-
-def _run_here(
-    sources: Sequence[Source],
-    job: Job[Partial],
-    merge: Merge[Partial],
-    regions: Iterable[Region] | None,
-    until: Callable[[Partial], bool] | None,
-) -> Partial:
-    pending = iter(task_regions(sources) if regions is None else regions)
-    lock, ended, report = threading.Lock(), threading.Event(), progress.get()
-
-    def work() -> Partial:
-        partials: list[Partial] = []
-        try:
-            while not ended.is_set():
-                with lock:
-                    region = next(pending, None)
-                if region is None:
-                    break
-                with np.errstate(all="ignore"):
-                    partials.append(job(region, [source.read(region) for source in sources]))
-                if report is not None:
-                    report(math.prod(nditer.region_shape(region)))
-                if until is not None and until(partials[-1]):
-                    break
-                if len(partials) == _MERGE_EVERY:
-                    partials = [merge(partials)]
-        finally:
-            ended.set()
-            if sources[0].size > TASK_SIZE:  # Kept after a short pass, for the next of many.
-                scratch.release()
-        return partials[0] if len(partials) == 1 else merge(partials)
-
-    count = _thread_count(sources)
-    # On each thread, since each has a mode of its own.
-    guarded = functools.partial(in_standard_mode, work)
-    return guarded() if count == 1 else in_standard_mode(merge, _on_threads(guarded, count))
-
-
-def _on_threads(work: Callable[[], Partial], count: int) -> list[Partial]:
-    """Plain threads: a pool refuses work once the main thread has ended."""
-    results: list[Partial] = []
-    errors: list[BaseException] = []
-
-    def helped() -> None:
-        try:
-            results.append(work())
-        except BaseException as error:
-            errors.append(error)
-
-    helpers = []
-    with suppress(RuntimeError):  # At exit no thread starts, and this one does it all.
-        for _ in range(count - 1):
-            helper = threading.Thread(target=helped, name="tensorprint")
-            helper.start()
-            helpers.append(helper)
-    helped()
-    for helper in helpers:
-        helper.join()
-    if errors:
-        raise errors[0]
-    return results
+        task_shape, readable = _task_shape(sources), []
+        for source in sources:
+            if spool.is_cut_across(source, task_shape):
+                source = copies.enter_context(spool.spooled(source, TASK_SIZE))
+            readable.append(source)
+        return _run_tasks(readable, job, merge, task_regions(readable), until)
 
 
 def task_regions(sources: Sequence[Source]) -> Iterator[Region]:
-    """Regions that cover the sources and suit the way that each is stored."""
+    """Yield regions that cover the sources, and suit the way that each is stored."""
     return nditer.blocks(sources[0].shape, _task_shape(sources), sources[0].order)
 
 
@@ -147,17 +91,92 @@ def _task_shape(sources: Sequence[Source]) -> Shape:
     return nditer.block_shape(sources[0].shape, limit, [source.order for source in sources], chunks)
 
 
-def _thread_count(sources: Sequence[Source]) -> int:
+def _run_task(sources: Sequence[Source], job: Job[Partial], region: Region) -> Partial:
+    with np.errstate(all="ignore"):
+        result = job(region, [source.read(region) for source in sources])
+    if (report := progress.get()) is not None:
+        report(math.prod(nditer.region_shape(region)))
+    return result
+
+
+def _run_tasks(
+    sources: Sequence[Source],
+    job: Job[Partial],
+    merge: Merge[Partial],
+    regions: Iterable[Region],
+    until: Callable[[Partial], bool] | None,
+) -> Partial:
+    """Run the tasks in this process. Each thread takes the next region when it is free."""
+    pending, lock, has_ended = iter(regions), threading.Lock(), threading.Event()
+    report = progress.get()
+
+    def work() -> Partial:
+        progress.set(report)  # A new thread does not inherit it.
+        results: list[Partial] = []
+        try:
+            while not has_ended.is_set():
+                with lock:
+                    region = next(pending, None)
+                if region is None:
+                    break
+                results.append(_run_task(sources, job, region))
+                if until is not None and until(results[-1]):
+                    break
+                if len(results) == _MERGE_EVERY:
+                    results = [merge(results)]
+        finally:
+            has_ended.set()
+            # After a short pass the buffers are kept, since many more such passes may follow.
+            if sources[0].size > TASK_SIZE:
+                scratch.release()
+        return results[0] if len(results) == 1 else merge(results)
+
+    # Each thread has a floating-point mode of its own.
+    work_in_standard_mode = functools.partial(in_standard_mode, work)
+    count = _count_threads(sources)
+    if count == 1:
+        return work_in_standard_mode()
+    return in_standard_mode(merge, _run_on_threads(work_in_standard_mode, count))
+
+
+def _count_threads(sources: Sequence[Source]) -> int:
     if sources[0].size <= TASK_SIZE or not all(source.thread_safe for source in sources):
         return 1
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
-    return min(
-        cores or 1, _MAX_THREADS, int(asked) if asked.isdecimal() and int(asked) else _MAX_THREADS
-    )
+    count = min(cores or 1, _MAX_THREADS)
+    limit = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    return min(count, int(limit)) if limit.isdecimal() and int(limit) else count
 
 
-def reduced(
+def _run_on_threads(work: Callable[[], Partial], count: int) -> list[Partial]:
+    """Call `work` on this thread and on `count - 1` others, and return what each call returns.
+
+    These are plain threads, since a pool refuses work once the main thread has ended.
+    """
+    results: list[Partial] = []
+    errors: list[BaseException] = []
+
+    def work_and_record() -> None:
+        try:
+            results.append(work())
+        except BaseException as error:
+            errors.append(error)
+
+    threads = []
+    with suppress(RuntimeError):  # At exit no thread starts, and this one does all the work.
+        for _ in range(count - 1):
+            thread = threading.Thread(target=work_and_record, name="tensorprint")
+            thread.start()
+            threads.append(thread)
+    work_and_record()
+    for thread in threads:
+        thread.join()
+    if errors:
+        raise errors[0]
+    return results
+
+
+def run_reduction(
     sources: Sequence[Source],
     reduction: Reduction,
     gather: Callable[[Region, Sequence[Array]], Partial],
@@ -165,21 +184,25 @@ def reduced(
     *,
     until: Callable[[Partial], bool] | None = None,
 ) -> Partial:
-    """A pass whose heavy part, `reduction`, is written for any array library and gives small arrays.
+    """Run a pass whose heavy part is written against the array API, on a device or on the host.
 
-    It gets widened values, with masked ones as 0. `gather` gets its results, on the host.
+    `reduction(xp, region, blocks)` gets widened values, with masked ones as 0, and returns a few
+    small arrays. `gather(region, arrays)` turns those into a result, on the host.
     """
-    on_host = functools.partial(_reduced_here, reduction, gather, merge)
+    job = functools.partial(_reduce_on_host, reduction, gather, merge)
     if (device := devices.device_for(sources)) is None:
-        return run(sources, on_host, merge, until=until)
+        return run(sources, job, merge, until=until)
 
-    def there(region: Region, blocks: list[devices.DeviceBlock]) -> Sequence[Any]:
+    def reduce_widened(region: Region, blocks: list[devices.DeviceBlock]) -> Sequence[Any]:
         return reduction(device.xp, region, [block.widened() for block in blocks])
 
-    return on_device(device, sources, there, gather, on_host, merge, until=until)
+    return run_on_device(device, sources, reduce_widened, gather, job, merge, until=until)
 
 
-def on_device(
+reduced = run_reduction  # OLD NAME
+
+
+def run_on_device(
     device: Device,
     sources: Sequence[Source],
     reduction: Callable[[Region, list[devices.DeviceBlock]], Sequence[Any]],
@@ -218,26 +241,27 @@ def run_on_fetched(
     """Fetch some blocks from a device, a part at a time, and run a job over them on the host."""
     # Half a task, since the elements may have 8 bytes.
     tasks = [task for region in regions for task in nditer.within(region, TASK_SIZE // 2)]
-    return _run_here(sources, job, merge, tasks, until)
+    return _run_tasks(sources, job, merge, tasks, until)
 
 
-def _reduced_here(
+def _reduce_on_host(
     reduction: Reduction,
     gather: Callable[[Region, Sequence[Array]], Partial],
     merge: Merge[Partial],
     task: Region,
     arrays: Sequence[Array],
 ) -> Partial:
-    parts, shape = [], arrays[0].shape
-    block = nditer.block_shape(shape, 2 * BLOCK_SIZE, [nditer.memory_order(arrays[0].strides)])
-    for part in nditer.blocks(shape, block):
-        filled = []
-        for name, array in zip(("actual", "expected"), arrays, strict=False):
+    results, shape = [], arrays[0].shape
+    order = nditer.memory_order(arrays[0].strides)
+    for part in nditer.blocks(shape, nditer.block_shape(shape, 2 * BLOCK_SIZE, [order])):
+        blocks = []
+        for buffer_name, array in zip(("actual", "expected"), arrays, strict=False):
             data, mask = split_mask(nditer.part_of(array, part))
-            wide = widen(data, name)
-            filled.append(wide if mask is None else np.where(mask, wide.dtype.type(0), wide))
+            wide = widen(data, buffer_name)
+            blocks.append(wide if mask is None else np.where(mask, wide.dtype.type(0), wide))
         region = tuple(
-            slice(t.start + p.start, t.start + p.stop) for t, p in zip(task, part, strict=True)
+            slice(outer.start + inner.start, outer.start + inner.stop)
+            for outer, inner in zip(task, part, strict=True)
         )
-        parts.append(gather(region, reduction(np, region, filled)))
-    return merge(parts)
+        results.append(gather(region, reduction(np, region, blocks)))
+    return merge(results)

@@ -47,7 +47,7 @@ class Status(enum.IntEnum):
 
 @dataclasses.dataclass(frozen=True)
 class CheckResult:
-    """`comparison` is None if the check ended before any values were compared."""
+    """What `check_result` found. `comparison` is None if no values were compared."""
 
     status: Status
     message: str
@@ -93,7 +93,7 @@ def check_result(
             report.partition("\n")[0] if comparison.ok else report,
         ]
         return CheckResult(status, "\n".join(filter(None, lines)), comparison)
-    except files.UnfitError as error:
+    except files.NonCompliantFileError as error:
         return CheckResult(Status.MISMATCH, escaped(f"MISMATCH: {error}"))
     except MissingFileError as error:
         return CheckResult(Status.MISSING_FILE, escaped(str(error)))
@@ -119,9 +119,9 @@ class _Test:
             )
         with reading(self._path, "read as JSON"):
             desc = json.loads(self._path.read_bytes())
-        self.entries = self._field(desc, "meta", "compliance")
+        self.entries = self._find_object(desc, "meta", "compliance")
         if self.entries is not None:
-            self.entries = self._field(desc, "meta", "compliance", "tensors") or {}
+            self.entries = self._find_object(desc, "meta", "compliance", "tensors") or {}
         names = desc.get("ofm_name")
         if (
             not isinstance(names, list)
@@ -138,50 +138,49 @@ class _Test:
         self._name: str = names[0] if ofm_name is None else ofm_name
 
     def check(self, ref: PathLike, imp: PathLike, bnd: PathLike | None) -> tuple[Comparison, str]:
-        own = self._settings(self._name)
-        if own.needs_bounds and bnd is None:
-            raise MissingFileError(
-                f"mode {own.mode} needs the bounds file; give it with --bnd-result-path"
-            )
-        marks = own.older_marks
-        note = (
-            f"This is an older test ({', '.join(marks)}), judged by the older rules."
-            if marks
-            else ""
-        )
-        bounds = files.reference(Path(bnd), own) if own.needs_bounds and bnd is not None else None
+        """Return the comparison of the output's files, and a note if the test is an older one."""
+        output = self._parse_settings(self._name)
+        bounds = None
+        if output.needs_bounds:
+            if bnd is None:
+                raise MissingFileError(
+                    f"mode {output.mode} needs the bounds file; give it with --bnd-result-path"
+                )
+            bounds = files.open_reference(Path(bnd), output)
         rule = Compliance(self.entries[self._name], bounds)
-        if own.scale_name is None:
-            return compare(
-                files.result(Path(imp), own), files.reference(Path(ref), own), rule
-            ), note
-        return self._check_block_scaled(
-            own, own.scale_name, rule, _two_paths(ref), _two_paths(imp)
-        ), note
+        if output.scale_name is None:
+            result = files.open_result(Path(imp), output)
+            comparison = compare(result, files.open_reference(Path(ref), output), rule)
+        else:
+            paths = _split_data_and_scale(ref), _split_data_and_scale(imp)
+            comparison = self._check_block_scaled(output, output.scale_name, rule, *paths)
+        if signs := ", ".join(output.signs_of_older_test):
+            return comparison, f"This is an older test ({signs}), judged by the older rules."
+        return comparison, ""
 
     def _check_block_scaled(
-        self, own: Settings, scale_name: str, rule: Compliance, ref: list[Path], imp: list[Path]
+        self, output: Settings, scale_name: str, rule: Compliance, ref: list[Path], imp: list[Path]
     ) -> Comparison:
-        scale = self._settings(scale_name)
-        assert own.shape is not None and own.block_size is not None
-        if scale.shape != (*own.shape[:-1], own.shape[-1] // own.block_size):
+        scale = self._parse_settings(scale_name)
+        assert output.shape is not None and output.block_size is not None
+        if scale.shape != (*output.shape[:-1], output.shape[-1] // output.block_size):
             raise BadValueError(
                 f"{self._where(scale_name)}.shape does not give one scale for each block"
             )
-        result, reference = files.result(imp[0], own), files.reference(ref[0], own)
-        scales = (files.result(imp[1], scale), files.reference(ref[1], scale))
-        if own.mode == "EXACT":  # The verifier ignores the scales' values here.
+        result, reference = files.open_result(imp[0], output), files.open_reference(ref[0], output)
+        scales = (files.open_result(imp[1], scale), files.open_reference(ref[1], scale))
+        if output.mode == "EXACT":  # The verifier ignores the scales' values here.
             return compare(result, reference, rule)
-        block = (*[1] * len(own.shape[:-1]), own.block_size)
-        stretched = (Stretched(each, own.shape, block) for each in scales)
-        rescaled = Computed(_rescaled, np.dtype(np.float64), reference, *stretched)
+        block = (*[1] * len(output.shape[:-1]), output.block_size)
+        stretched = (Stretched(source, output.shape, block) for source in scales)
+        rescaled = Computed(_rescale, np.dtype(np.float64), reference, *stretched)
         tensor_pairs: dict[str | None, TensorPair] = {
             scale_name: prepare(*scales, CompareOptions(Compliance(self.entries[scale_name]))),
             self._name: prepare(result, rescaled, CompareOptions(rule)),
         }
-        return Comparison._of(PairedTree(tensor_pairs).examined(diagnose=True))
+        return Comparison._of(PairedTree(tensor_pairs).examine(diagnose=True))
 
-    def _settings(self, name: str) -> Settings:
+    def _parse_settings(self, name: str) -> Settings:
         if name not in self.entries:
             raise BadValueError(f"{self._where(name)} is missing{did_you_mean(name, self.entries)}")
         return settings.parse(self.entries[name], self._where(name))
@@ -189,20 +188,24 @@ class _Test:
     def _where(self, name: str) -> str:
         return f"{self._path}: meta.compliance.tensors.{name}"
 
-    def _field(self, node: Any, *keys: str) -> Any:
-        """The object at a path, or None if a key is absent."""
-        for depth in range(len(keys) + 1):
-            if not isinstance(node, dict):
-                raise BadValueError(
-                    f"{self._path}: {trees.path(keys[:depth])} must be an object, not {str(node)[:40]}"
-                )
-            if depth < len(keys) and keys[depth] not in node:
+    def _find_object(self, node: Any, *keys: str) -> Any:
+        """Return the JSON object at a path of keys, or None if a key is absent."""
+        self._check_is_object(node, ())
+        for depth, key in enumerate(keys, 1):
+            if key not in node:
                 return None
-            node = node[keys[depth]] if depth < len(keys) else node
+            node = node[key]
+            self._check_is_object(node, keys[:depth])
         return node
 
+    def _check_is_object(self, node: Any, keys: tuple[str, ...]) -> None:
+        if not isinstance(node, dict):
+            raise BadValueError(
+                f"{self._path}: {trees.path(keys)} must be an object, not {str(node)[:40]}"
+            )
 
-def _two_paths(given: PathLike) -> list[Path]:
+
+def _split_data_and_scale(given: PathLike) -> list[Path]:
     paths = os.fspath(given).split(",")
     if len(paths) != 2:
         raise MissingFileError(
@@ -211,8 +214,8 @@ def _two_paths(given: PathLike) -> list[Path]:
     return list(map(Path, paths))
 
 
-def _rescaled(reference: Array, result_scale: Array, reference_scale: Array) -> Array:
-    """What the reference would be under the scale that the implementation chose."""
+def _rescale(reference: Array, result_scale: Array, reference_scale: Array) -> Array:
+    """Return what the reference would be under the scale that the implementation chose."""
     with np.errstate(all="ignore"):
         rescaled: Array = reference_scale * reference / dtypes.widen(result_scale)
     return rescaled

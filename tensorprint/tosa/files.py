@@ -18,8 +18,8 @@ from tensorprint.sources.views import Computed, Retyped, squeezed
 from tensorprint.tosa.settings import Settings
 
 
-class UnfitError(Exception):
-    """A sound file has the wrong type or shape for the test, which makes the result non-compliant."""
+class NonCompliantFileError(Exception):
+    """A file is readable, but its type or shape is wrong for the test."""
 
 
 def open_npy(path: Path) -> StoredSource:
@@ -33,15 +33,15 @@ def open_npy(path: Path) -> StoredSource:
     return source
 
 
-def result(path: Path, settings: Settings) -> Source:
-    """The implementation's values."""
+def open_result(path: Path, settings: Settings) -> Source:
+    """Open the implementation's values."""
     data_type, source = settings.data_type, open_npy(path)
     if settings.shape is None and _type_string(source) == _oldest_type_string(settings):
         return squeezed(source)
     _check_type(source, data_type.stored_as, path, settings.type_name)
     dtype, bits = dtypes.parse_dtype(data_type.dtype), data_type.packed_bits
     if bits is not None:
-        return _shaped(_unpacked(source, dtype, bits, path), path, settings)
+        return _check_shape(_unpack(source, dtype, bits, path), path, settings)
     if settings.numbers.get("unsigned_data"):
         dtype = np.dtype(f"u{dtype.itemsize}")
     decoded: Source = Retyped(source, dtype)
@@ -49,17 +49,17 @@ def result(path: Path, settings: Settings) -> Source:
         decoded = Computed(
             lambda codes: np.asarray(codes / np.float32(64)), np.dtype(np.float32), decoded
         )
-    return _shaped(decoded, path, settings)
+    return _check_shape(decoded, path, settings)
 
 
-def reference(path: Path, settings: Settings) -> Source:
-    """The reference's values, or the bounds: float64 for every real type."""
+def open_reference(path: Path, settings: Settings) -> Source:
+    """Open the reference's values or the bounds, which are float64 for every float type."""
     if settings.data_type.format is None:
-        return result(path, settings)
+        return open_result(path, settings)
     source = open_npy(path)
     if settings.shape is not None or source.dtype.kind != "f":
         _check_type(source, ("f8",), path, "a reference or bounds file")
-    return _shaped(source, path, settings)
+    return _check_shape(source, path, settings)
 
 
 def _type_string(source: Source) -> str:
@@ -67,6 +67,7 @@ def _type_string(source: Source) -> str:
 
 
 def _oldest_type_string(settings: Settings) -> str | None:
+    """Return the wider type that the oldest tests stored this data type in, if they did."""
     return {"BF16": "f4", "INT4": "i4", "INT8": "i4", "INT16": "i4"}.get(settings.type_name)
 
 
@@ -75,28 +76,29 @@ def _check_type(source: Source, allowed: tuple[str, ...], path: Path, what: str)
         first = np.dtype(allowed[0])
         wanted = f"untyped {first.itemsize}-byte elements" if first.kind == "V" else first.name
         order = "; the reference goes first" if _type_string(source) == "f8" else ""
-        raise UnfitError(
+        raise NonCompliantFileError(
             f"{path} holds {source.dtype_name}, but {what} is stored as {wanted}{order}"
         )
 
 
-def _unpacked(source: StoredSource, dtype: dtypes.DType, bits: int, path: Path) -> Source:
+def _unpack(source: StoredSource, dtype: dtypes.DType, bits: int, path: Path) -> Source:
     if not source.shape or source.shape[-1] * 8 % bits:
-        raise UnfitError(
+        raise NonCompliantFileError(
             f"{path} has shape {list(source.shape)}, whose rows are not whole {bits}-bit values"
         )
     return source.unpacked(dtype, bits)
 
 
-def _shaped(source: Source, path: Path, settings: Settings) -> Source:
+def _check_shape(source: Source, path: Path, settings: Settings) -> Source:
+    """Return the source if it has the test's shape. If the test gives none, return it squeezed."""
     if settings.shape is None:
         return squeezed(source)
-    # A shape of rank 0 has no entries.
+    # A SHAPE value that describes rank 0 has no entries.
     wanted: Shape = (0,) if settings.type_name == "SHAPE" and not settings.shape else settings.shape
     if source.shape != wanted:
-        raise UnfitError(
+        raise NonCompliantFileError(
             f"{path} holds values of shape {list(source.shape)}, but desc.json gives {list(wanted)}"
         )
     if 0 in settings.shape:
-        raise UnfitError(f"{path} is empty, and an empty tensor is never compliant")
+        raise NonCompliantFileError(f"{path} is empty, and an empty tensor is never compliant")
     return source

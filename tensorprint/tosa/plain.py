@@ -1,4 +1,4 @@
-"""The check of a result that has no compliance settings."""
+"""The check of a result whose test has no compliance settings: a plain tolerance."""
 
 from __future__ import annotations
 
@@ -28,6 +28,8 @@ from tensorprint.sources.bits import is_untyped
 from tensorprint.sources.views import Retyped, squeezed
 from tensorprint.tosa.files import open_npy
 
+_CHECKER_RTOL = 1e-5  # Fixed in Arm's checker, which has no flag for it.
+
 
 @dataclasses.dataclass(frozen=True)
 class _CheckerTolerance(Tolerance):
@@ -49,23 +51,26 @@ def _test_swapped(rule: ElementRule, pair: BlockDiff) -> BlockVerdict:
 def check(
     ref_path: Path, imp_path: Path, fp_tolerance: float, quantize_tolerance: int, bf16: bool
 ) -> tuple[Comparison, str]:
-    """The comparison, and advice on the tolerance if it failed."""
+    """Return the comparison, and advice on the tolerance if it failed."""
     for flag, amount in (
         ("--fp-tolerance", fp_tolerance),
         ("--quantize-tolerance", quantize_tolerance),
     ):
         if not amount >= 0:
             raise BadValueError(f"{flag} {amount} is not allowed; use 0 or more")
-    reference, result = (_opened(path, bf16) for path in (ref_path, imp_path))
+    reference, result = (_open(path, bf16) for path in (ref_path, imp_path))
     if reference.shape != result.shape:
         reference, result = squeezed(reference), squeezed(result)
-    rules: dict[str, Rule] = {
-        "int": _CheckerTolerance(0, quantize_tolerance),
-        "bool": _CheckerTolerance(0, 0),
-    }
     kind = dtypes.info(result.dtype).kind
-    is_raw = is_untyped(result.dtype) and result.dtype == reference.dtype
-    rule = Bitwise() if is_raw else rules.get(kind, _CheckerTolerance(1e-5, fp_tolerance))
+    rule: Rule
+    if is_untyped(result.dtype) and result.dtype == reference.dtype:
+        rule = Bitwise()
+    elif kind == "int":
+        rule = _CheckerTolerance(0, quantize_tolerance)
+    elif kind == "bool":
+        rule = _CheckerTolerance(0, 0)
+    else:
+        rule = _CheckerTolerance(_CHECKER_RTOL, fp_tolerance)
     comparison = compare(result, reference, rule, equal_nan=True)
     if comparison.first is None or result.dtype != reference.dtype:
         return comparison, ""
@@ -75,7 +80,7 @@ def check(
             " pass --bf16 or --test-path, or use 'tensorprint diff --dtype'"
         )
     assert isinstance(comparison._record, Leaf)
-    if comparison._record.outcome.hard or kind in ("bool", "text"):
+    if comparison._record.result.nonfinite_mismatches or kind in ("bool", "text"):
         return comparison, ""
     error = comparison.max_abs_error
     if error > 1.79e308:  # No float holds that tolerance.
@@ -88,19 +93,24 @@ def check(
     return comparison, f"It would pass with {flag}."
 
 
-def _opened(path: Path, bf16: bool) -> Source:
+def _open(path: Path, bf16: bool) -> Source:
+    """Open a file. With `bf16`, untyped elements are bfloat16, and float32 ones must fit that."""
     source = open_npy(path)
     if bf16 and is_untyped(source.dtype) and source.dtype.itemsize == 2:
         return Retyped(source, dtypes.parse_dtype("bfloat16"))
     if bf16 and source.dtype == np.float32:
-        found = map_reduce.run(
-            [source], _not_bfloat16, lambda parts: [x for part in parts for x in part], until=bool
+        inexact = map_reduce.run(
+            [source],
+            _find_non_bfloat16,
+            lambda parts: [x for part in parts for x in part],
+            until=bool,
         )
-        if found:
-            raise BadFileError(f"{path} holds {found[0]!r}, which is not exactly a bfloat16")
+        if inexact:
+            raise BadFileError(f"{path} holds {inexact[0]!r}, which is not exactly a bfloat16")
     return source
 
 
-def _not_bfloat16(region: Region, arrays: Sequence[Array]) -> list[float]:
+def _find_non_bfloat16(region: Region, arrays: Sequence[Array]) -> list[float]:
+    """Return a list of the first float32 value that bfloat16 cannot hold, if there is one."""
     values = arrays[0].ravel()
     return list(values[(dtypes.codes(values) & 0xFFFF != 0) & ~np.isnan(values)][:1].tolist())

@@ -1,4 +1,4 @@
-"""One output's entry in `meta.compliance.tensors` of a test's desc.json, checked."""
+"""One output's entry in `meta.compliance.tensors` of a test's desc.json: parsing and checking it."""
 
 from __future__ import annotations
 
@@ -14,6 +14,8 @@ _REQUIRED = None
 
 
 class _Mode(NamedTuple):
+    """What a compliance mode reads from an entry."""
+
     info: str = ""  # the name of its object of settings
     fields: Mapping[str, float | None] = {}  # with their defaults
     needs_bounds: bool = False
@@ -26,7 +28,7 @@ _MODES = {
         "ulp_info",
         {"ulp": _REQUIRED, "ulp_lower": math.nan},
         False,
-        tuple(name for name, each in DATA_TYPES.items() if each.format),
+        tuple(name for name, data_type in DATA_TYPES.items() if data_type.format),
     ),
     "ABS_ERROR": _Mode(
         "abs_error_info",
@@ -59,6 +61,8 @@ _FLAGS = ("bound_as_magnitude", "unsigned_data")
 
 
 class Settings(NamedTuple):
+    """How one output is to be checked."""
+
     mode: str
     type_name: str
     numbers: dict[str, Any]
@@ -75,23 +79,23 @@ class Settings(NamedTuple):
         return _MODES[self.mode].needs_bounds
 
     @property
-    def older_marks(self) -> list[str]:
-        """What shows that the test is an older one."""
-        marks = {
+    def signs_of_older_test(self) -> list[str]:
+        """The features which show that the test follows an older version of the rules."""
+        signs = {
             "mode RELATIVE": self.mode == "RELATIVE",
             "ks in place of ksb": "ks" in self.numbers,
             "no shape": self.shape is None,
         }
-        return [mark for mark, applies in marks.items() if applies]
+        return [sign for sign, applies in signs.items() if applies]
 
 
 def parse(entry: Any, where: str) -> Settings:
-    """`where` is the entry's place, for errors."""
+    """Check an entry, and return its settings. `where` names the entry in error messages."""
     if not isinstance(entry, Mapping):
         raise BadValueError(f"{where} must be an object with a mode and a data_type, not {entry!r}")
     mode, type_name = (
-        _choice(entry, "mode", _MODES, where),
-        _choice(entry, "data_type", DATA_TYPES, where),
+        _read_choice(entry, "mode", _MODES, where),
+        _read_choice(entry, "data_type", DATA_TYPES, where),
     )
     if type_name not in _MODES[mode].data_types:
         raise BadValueError(f"{where}.data_type is {type_name}, which mode {mode} does not support")
@@ -109,7 +113,7 @@ def parse(entry: Any, where: str) -> Settings:
             raise BadValueError(
                 f"{where}.block_size must divide the last length of the shape, and is {block_size!r}"
             )
-    numbers = _numbers(entry, mode, where)
+    numbers = _read_numbers(entry, mode, where)
     if numbers.get("unsigned_data") and type_name == "INT32":
         raise BadValueError(f"{where}.rescale_inexact_info.unsigned_data cannot be true for INT32")
     return Settings(
@@ -117,7 +121,9 @@ def parse(entry: Any, where: str) -> Settings:
     )
 
 
-def _choice(entry: Mapping[str, Any], field: str, known: Mapping[str, object], where: str) -> str:
+def _read_choice(
+    entry: Mapping[str, Any], field: str, known: Mapping[str, object], where: str
+) -> str:
     if field not in entry:
         raise BadValueError(f"{where}.{field} is missing")
     value = entry[field]
@@ -128,7 +134,8 @@ def _choice(entry: Mapping[str, Any], field: str, known: Mapping[str, object], w
     return value
 
 
-def _numbers(entry: Mapping[str, Any], mode: str, where: str) -> dict[str, Any]:
+def _read_numbers(entry: Mapping[str, Any], mode: str, where: str) -> dict[str, Any]:
+    """Return the mode's numbers and flags, with defaults for those that the entry leaves out."""
     name, fields = _MODES[mode][:2]
     given = entry.get(name)
     if given is None:  # Without the whole object, even the required numbers are 0.

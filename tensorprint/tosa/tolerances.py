@@ -1,10 +1,11 @@
-"""The modes that give each element an allowance, and the range check that they share.
+"""The modes that give each element a tolerance, and the range check that they share.
 
-`x` is the result, `r` the reference and `b` the bounds, all float64.
+The result, the reference and the bounds are all float64 here.
 """
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
 import numpy as np
@@ -13,93 +14,108 @@ from tensorprint.dtypes import Array, FloatFormat
 from tensorprint.tosa.settings import Settings
 from tensorprint.tosa.types import DataType
 
+_MXINT8_STEP = 1 / 64
 
-def allowed_errors(settings: Settings, r: Array, b: Any) -> tuple[Any, Any]:
-    """How far each element may lie from the reference: towards zero, and away from it."""
+
+def allowed_errors(settings: Settings, reference: Array, bounds: Any) -> tuple[Any, Any]:
+    """Return how far each element may lie from the reference: towards zero, and away from it."""
     fmt, numbers = settings.data_type.format, settings.numbers
     assert fmt is not None
     allowed: Any
     match settings.mode:
         case "ULP":
-            unit = 1 / 64 if settings.type_name == "MXINT8" else _ulp(fmt, r)
-            away = unit * numbers["ulp"]
-            return away if numbers["ulp_lower"] == numbers["ulp"] else unit * numbers[
-                "ulp_lower"
-            ], away
+            unit = _MXINT8_STEP if settings.type_name == "MXINT8" else _ulp_sizes(fmt, reference)
+            allowed = unit * numbers["ulp"]
+            if numbers["ulp_lower"] != numbers["ulp"]:
+                return unit * numbers["ulp_lower"], allowed
         case "ABS_ERROR":
-            allowed = _abs_error(fmt, numbers, r, b)
+            allowed = _abs_error_tolerance(fmt, numbers, reference, bounds)
         case "MAX_RELATIVE":
             floor = max(numbers["max"], fmt.smallest_normal) * fmt.epsilon * numbers["ulp_bound"]
             allowed = np.maximum(numbers["max"] * numbers["scale"], floor)
         case "RELATIVE":
-            allowed = np.maximum(
-                numbers["max"] * numbers["scale"], numbers["ulp_bound"] * _ulp(fmt, r)
-            )
+            floor = numbers["ulp_bound"] * _ulp_sizes(fmt, reference)
+            allowed = np.maximum(numbers["max"] * numbers["scale"], floor)
         case "REDUCE_PRODUCT":
             growth = np.float64(1 + fmt.epsilon / 2) ** numbers["n"] - 1
-            allowed = np.maximum(np.abs(r), fmt.smallest_normal) * growth
+            allowed = np.maximum(np.abs(reference), fmt.smallest_normal) * growth
         case "PRECOMPUTED":
-            allowed = b
+            allowed = bounds
         case "FROM_BLOCK":
-            allowed = _from_block(fmt, r, b)
+            allowed = _from_block_tolerance(fmt, reference, bounds)
         case _:
             allowed = 0.0
     return allowed, allowed
 
 
-def _ulp(fmt: FloatFormat, r: Array) -> Array:
-    unit = fmt.spacing(r)
-    unit[(r == 0) | ~np.isfinite(r)] = 0
-    return unit
+def _ulp_sizes(fmt: FloatFormat, reference: Array) -> Array:
+    """Return the size of an ulp at each value. TOSA gives none to a zero, a NaN or an infinity."""
+    sizes = fmt.spacing(reference)
+    sizes[(reference == 0) | ~np.isfinite(reference)] = 0
+    return sizes
 
 
-def _abs_error(fmt: FloatFormat, numbers: dict[str, Any], r: Array, b: Array) -> Array:
+def _abs_error_tolerance(
+    fmt: FloatFormat, numbers: dict[str, Any], reference: Array, bounds: Array
+) -> Array:
     base = np.float64(numbers["base_bound"])
-    magnitude, factor = (b, base) if numbers["bound_as_magnitude"] else (r, b + base)
+    factor: Any
+    if numbers["bound_as_magnitude"]:
+        magnitude, factor = bounds, base
+    else:
+        magnitude, factor = reference, bounds + base
     allowed: Array = np.maximum(np.abs(magnitude), fmt.smallest_normal)
     if numbers["lower_bound"] > 0:
         allowed = np.maximum(allowed, numbers["lower_bound"] / factor)
     allowed *= np.exp2(np.float64(-fmt.mantissa_bits) / numbers["normal_divisor"])
     allowed *= factor
     allowed[~np.isfinite(factor) & (magnitude == 0)] = 0
-    return np.maximum(allowed, numbers["max_compare"]) if numbers["max_compare"] > 0 else allowed
+    if numbers["max_compare"] > 0:
+        allowed = np.maximum(allowed, numbers["max_compare"])
+    return allowed
 
 
-def _from_block(fmt: FloatFormat, r: Array, b: Array) -> Array:
-    scaled = r / b
-    scaled[(scaled == 0) | np.isinf(scaled)] = 1
-    allowed: Array = np.maximum(fmt.spacing(scaled) * b, fmt.smallest_normal)
-    allowed[np.isnan(b) | ~np.isfinite(r) | (np.abs(r) < 2.0**-1022)] = 0
+def _from_block_tolerance(fmt: FloatFormat, reference: Array, scales: Array) -> Array:
+    """Return one ulp of each value as it is stored under its block's scale."""
+    stored = reference / scales
+    stored[(stored == 0) | np.isinf(stored)] = 1
+    allowed: Array = np.maximum(fmt.spacing(stored) * scales, fmt.smallest_normal)
+    is_normal = np.isfinite(reference) & (np.abs(reference) >= sys.float_info.min)
+    allowed[np.isnan(scales) | ~is_normal] = 0
     return allowed
 
 
 def allowed_range(
-    data_type: DataType, r: Array, towards: Array, away: Array
+    data_type: DataType, reference: Array, towards: Array, away: Array
 ) -> tuple[Array, Array]:
-    """The lowest and highest value that may stand for `|r|`, with overflow allowed for."""
+    """Return the lowest and highest value that may stand for `|reference|`, after any overflow."""
     fmt = data_type.format
     assert fmt is not None
-    low, high, top = np.abs(r) - towards, np.abs(r) + away, fmt.largest
-    if fmt.nan_codes == "none":  # It saturates.
-        bottom = data_type.lowest or -top
-        floor, ceiling = np.where(r < 0, -top, bottom), np.where(r < 0, -bottom, top)
+    low, high = np.abs(reference) - towards, np.abs(reference) + away
+    if fmt.nan_codes == "none":  # Such a type saturates.
+        lowest = data_type.lowest or -fmt.largest
+        floor = np.where(reference < 0, -fmt.largest, lowest)
+        ceiling = np.where(reference < 0, -lowest, fmt.largest)
         return np.clip(low, floor, ceiling), np.clip(high, floor, ceiling)
-    return np.where(np.abs(low) > top, np.copysign(np.inf, low), low), np.where(
-        high > top, np.inf, high
-    )
+    low = np.where(np.abs(low) > fmt.largest, np.copysign(np.inf, low), low)
+    high = np.where(high > fmt.largest, np.inf, high)
+    return low, high
 
 
-def is_in_range(data_type: DataType, x: Array, r: Array, towards: Array, away: Array) -> Array:
+def is_in_range(
+    data_type: DataType, result: Array, reference: Array, towards: Array, away: Array
+) -> Array:
+    """Return a mask of the results that the allowed errors let pass."""
     fmt = data_type.format
     assert fmt is not None
     has_nan = fmt.nan_codes != "none"
-    low, high = allowed_range(data_type, r, towards, away)
-    mirrored = np.where(r < 0, -x, x)
+    low, high = allowed_range(data_type, reference, towards, away)
+    mirrored = np.where(reference < 0, -result, result)
     passes = (low <= mirrored) & (mirrored <= high)
     if data_type.flushes:
-        passes |= (x == 0) & (low < fmt.smallest_normal)
-    if has_nan and not fmt.has_infinity:  # It overflows to NaN.
-        passes |= np.isnan(x) & (high == np.inf)
+        passes |= (result == 0) & (low < fmt.smallest_normal)
+    if has_nan and not fmt.has_infinity:  # Such a type overflows to NaN.
+        passes |= np.isnan(result) & (high == np.inf)
     passes |= np.isinf(towards) & np.isinf(away)
     passes &= (towards >= 0) & (away >= 0)
-    return np.where(np.isnan(r), np.isnan(x) | (not has_nan), passes)
+    return np.where(np.isnan(reference), np.isnan(result) | (not has_nan), passes)
