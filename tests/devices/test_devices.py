@@ -88,12 +88,12 @@ def assert_same_comparison(sides, moved, rule, equal_nan):
     for figure in ("ok", "mismatches", "max_abs_error", "max_rel_error", "max_ulp_error"):
         assert getattr(there, figure) == getattr(here, figure), figure
     assert here.ok or not proves_close(prepare(*moved, CompareOptions(rule, equal_nan=equal_nan)))
-    found, wanted = there._record.outcome, here._record.outcome
+    found, wanted = there._record.result, here._record.result
     if here.mismatches:
         assert (there.worst.index, found.box) == (here.worst.index, wanted.box)
         assert [each.index for each in found.listed] == [each.index for each in wanted.listed]
         assert found.counts.tolist() == wanted.counts.tolist()
-        assert np.array_equal(found.hard_counts, wanted.hard_counts)
+        assert np.array_equal(found.nonfinite_counts, wanted.nonfinite_counts)
 
 
 def assert_same_summary(array, moved):
