@@ -51,6 +51,8 @@ class Points(NamedTuple):
         cls, positions: Array, region: Region, shape: Shape, arrays: Sequence[Array]
     ) -> Points:
         """Return those of the ascending positions that lie in a region, which `arrays` hold."""
+        if arrays[0].shape == shape:
+            return cls(positions, tuple(_take(array, positions) for array in arrays))
         first, last = _first_and_last_position(region, shape)
         positions = positions[positions.searchsorted(first) : positions.searchsorted(last, "right")]
         if last - first + 1 == arrays[0].size:  # The region is one run of positions.

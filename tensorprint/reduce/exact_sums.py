@@ -12,8 +12,8 @@ from tensorprint.reduce.moments import (
     SAFE_EXPONENT,
     ZERO,
     Moments,
+    estimate_sum_error,
     needs_pivot,
-    sum_error_squared,
     to_fraction,
 )
 
@@ -44,18 +44,13 @@ def sum_moments(values: Array, low: Any, high: Any, *, exact_total: bool = False
         largest = np.ldexp(largest, -power)
     else:
         power = 0
-    total, epsilon = shifted.sum(), float(np.finfo(shifted.dtype).eps)
-    moments = Moments(
-        to_fraction(total),
-        to_fraction((shifted * shifted).sum()),
-        sum_error_squared(total, values.size, largest, epsilon),
-    )
-    if exact_total or not moments.is_accurate:
-        moments = Moments(_sum_without_rounding(shifted), moments.squares)
+    total, squares = to_fraction(shifted.sum()), to_fraction((shifted * shifted).sum())
+    epsilon = float(np.finfo(shifted.dtype).eps)
+    error = to_fraction(estimate_sum_error(float(total), values.size, float(largest), epsilon))
+    if exact_total or not Moments(total, squares, error**2).is_accurate:
+        total, error = _sum_without_rounding(shifted), ZERO
     scale = Fraction(2) ** power
-    moments = Moments(
-        moments.total * scale, moments.squares * scale**2, moments.error_squared * scale**2
-    )
+    moments = Moments(total * scale, squares * scale**2, (error * scale) ** 2)
     return moments.add_pivot(pivot, values.size)
 
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from tensorprint import dtypes
 from tensorprint.dtypes import DType, FloatFormat
 from tensorprint.reduce.blocks import Block
-from tensorprint.reduce.moments import ZERO, Moments, sum_error_squared, to_fraction
+from tensorprint.reduce.moments import Moments, estimate_sum_error, to_fraction
 from tensorprint.reduce.results import DiffStats, Norms, PartialStats, Worst
 from tensorprint.reduce.rule import EXACT_INTEGER_LIMIT, ElementRule
 
@@ -86,8 +86,8 @@ def to_stats(
         # If every partial sum is a whole number of steps that fits the mantissa, none is rounded.
         step = 1 if fmt is None else fmt.smallest_normal * fmt.epsilon
         is_exact = spread * finite * working.epsilon < step
-        error = ZERO if is_exact else sum_error_squared(total, finite, spread, working.epsilon)
-        moments = Moments(to_fraction(total), to_fraction(squares), error).add_pivot(pivot, finite)
+        error = 0.0 if is_exact else estimate_sum_error(total, finite, spread, working.epsilon)
+        moments = Moments(total, squares, error**2).add_pivot(pivot, finite)
     # Adding 0 turns -0.0 into 0.0, since which of the two is the extreme depends on the path.
     low, high = (int(low), int(high)) if fmt is None else (low + 0.0, high + 0.0)
     return PartialStats(finite, zeros, nans, nonfinite - nans, 0, low, high, first, (moments,))

@@ -40,10 +40,11 @@ from tensorprint.sources.base import split_mask
 def all_close(block: Block, rule: ElementRule | CustomRule) -> bool:
     """Return whether every pair of a block passes. It stops at the first part that does not."""
     element_rule = _rule_for_float64(rule, block.arrays)
-    for part in _split(block) if element_rule else [block]:
-        verdict = None
-        if element_rule:
-            verdict = vectors_all_close(*part.flat_arrays(), rule=element_rule)
+    if element_rule is None:
+        return _all_close_exactly(block, rule)
+    for part in _split(block):
+        actual, expected = part.flat_arrays()
+        verdict = vectors_all_close(actual, expected, element_rule)
         if verdict is None:
             verdict = _all_close_exactly(part, rule)
         if not verdict:
@@ -74,10 +75,12 @@ def compare(block: Block, rule: ElementRule | CustomRule) -> tuple[DiffStats, Ar
     """Return the figures of a block's difference, and its marks, which are in a scratch buffer."""
     marks = scratch("marks", block.size, np.uint8).reshape(block.arrays[0].shape)
     element_rule = _rule_for_float64(rule, block.arrays)
+    if element_rule is None:
+        return _compare_exactly(block, rule, marks), marks
     results = []
-    for part in _split(block) if element_rule else [block]:
+    for part in _split(block):
         part_marks = marks if part is block else marks[part.region_within(block)]
-        result = _compare_in_float64(part, element_rule, part_marks) if element_rule else None
+        result = _compare_in_float64(part, element_rule, part_marks)
         results.append(result or _compare_exactly(part, rule, part_marks))
     return DiffStats.merge(results), marks
 

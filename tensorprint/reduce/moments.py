@@ -1,4 +1,4 @@
-"""Sums for the mean and the standard deviation, held as fractions so that merging is exact."""
+"""Sums for the mean and the standard deviation, which merge with no rounding and no overflow."""
 
 from __future__ import annotations
 
@@ -23,11 +23,15 @@ SAFE_EXPONENT = 400
 
 
 class Moments(NamedTuple):
-    """The sum of some real values and the sum of their squares."""
+    """The sum of some real values and the sum of their squares.
 
-    total: Fraction = ZERO
-    squares: Fraction = ZERO
-    error_squared: Fraction = ZERO  # the square of how far rounding may have moved `total`
+    One block's sums may be floats, since making fractions would be much of the cost of a small
+    tensor. All arithmetic that could round them is done in fractions.
+    """
+
+    total: Fraction | float = ZERO
+    squares: Fraction | float = ZERO
+    error_squared: Fraction | float = ZERO  # the square of how far rounding may have moved `total`
 
     @classmethod
     def of_constant(cls, value: Any, count: int) -> Moments:
@@ -48,19 +52,21 @@ class Moments(NamedTuple):
         """Turn the sums of `count` values minus `pivot` into the sums of the values themselves."""
         if not pivot:
             return self
-        shift = to_fraction(pivot)
+        shift, total, squares = map(to_fraction, (pivot, self.total, self.squares))
         return Moments(
-            self.total + shift * count,
-            self.squares + shift * (2 * self.total + shift * count),
-            self.error_squared,
+            total + shift * count,
+            squares + shift * (2 * total + shift * count),
+            to_fraction(self.error_squared),
         )
 
     def variance(self, count: int) -> Fraction:
-        return max(self.squares / count - (self.total / count) ** 2, ZERO)
+        mean, mean_square = to_fraction(self.total) / count, to_fraction(self.squares) / count
+        return max(mean_square - mean**2, ZERO)
 
     def mean(self, count: int) -> Any:
         """Return the mean. If rounding has left few digits correct, it is cut to those."""
-        mean = nearest_float(self.total / count)
+        quotient = self.total / count
+        mean = quotient if isinstance(quotient, float) else nearest_float(quotient)
         if self._total_exceeds_error(10**_FULL_DIGITS) or not isinstance(mean, float):
             return mean
         ratio_squared = float(self.total**2 / self.error_squared)
@@ -68,17 +74,13 @@ class Moments(NamedTuple):
         return float(f"{mean:.{digits}g}")
 
     def _total_exceeds_error(self, ratio: int) -> bool:
-        # In integers, since arithmetic on fractions would be much of the cost of a small tensor.
-        total, total_scale = self.total.as_integer_ratio()
-        error_squared, error_scale = self.error_squared.as_integer_ratio()
-        return total**2 * error_scale >= error_squared * (ratio * total_scale) ** 2
+        return self.total**2 >= self.error_squared * ratio**2
 
 
-def sum_error_squared(total: Any, count: int, largest: Any, epsilon: float) -> Fraction:
-    """Estimate the squared rounding error of a float sum of `count` values up to `largest`."""
-    by_chance = float(largest) * math.sqrt(count) / 4
-    error, scale = (max(abs(total), by_chance) * _SUM_ERROR * epsilon).as_integer_ratio()
-    return Fraction(error * error, scale * scale)
+def estimate_sum_error(total: float, count: int, largest: float, epsilon: float) -> float:
+    """Estimate the rounding error of a float sum of `count` values up to `largest`."""
+    by_chance = largest * math.sqrt(count) / 4
+    return max(abs(total), by_chance) * _SUM_ERROR * epsilon
 
 
 def needs_pivot(low: Any, high: Any) -> Any:
@@ -96,7 +98,7 @@ def to_fraction(number: Any) -> Fraction:
     return Fraction(*number.as_integer_ratio())
 
 
-def add_fractions(terms: Iterable[Fraction]) -> Fraction:
+def add_fractions(terms: Iterable[Fraction | float]) -> Fraction:
     """Return the sum. It is reduced once, where `sum` would reduce it after every term."""
     ratios = [term.as_integer_ratio() for term in terms]
     common = math.lcm(*(denominator for _, denominator in ratios))

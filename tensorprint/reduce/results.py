@@ -55,8 +55,8 @@ class PartialStats(NamedTuple):
     def mean(self) -> Any:
         if not self.sums:
             return None
-        means = [moments.mean(self.finite) for moments in self.sums]
-        return complex(*means) if len(means) == 2 else means[0]
+        real = self.sums[0].mean(self.finite)
+        return real if len(self.sums) == 1 else complex(real, self.sums[1].mean(self.finite))
 
     @property
     def std(self) -> Any:

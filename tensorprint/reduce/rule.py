@@ -58,11 +58,11 @@ class ElementRule(NamedTuple):
 
     def runs_in_float64(self, actual: DType, expected: DType) -> bool:
         """Return whether float64 arithmetic gives the exact path's verdict for these dtypes."""
-        if not (fits_float64(actual) and fits_float64(expected)):
+        if not fits_float64(actual) or self.max_ulps >= EXACT_INTEGER_LIMIT:
             return False
-        if self.kind == "bits":
-            return actual == expected
-        if self.max_ulps >= EXACT_INTEGER_LIMIT:
+        if actual == expected:
+            return True
+        if not fits_float64(expected) or self.kind == "bits":
             return False
         # The exact path subtracts a 64-bit integer from a float in longdouble.
         left, right = dtypes.info(actual), dtypes.info(expected)

@@ -79,7 +79,7 @@ def check_sides(stats, actual, expected):
         if finite:
             total = twins.total(finite)
             slack = min(twins.total(map(abs, finite)) / 10**14, abs(total) / 1000)
-            assert abs(side.sums[0].total - total) <= slack
+            assert abs(Fraction(side.sums[0].total) - total) <= slack
     count, *sums = twins.norms(actual, expected)
     assert stats.norms.count == count
     for norm, wanted in zip(stats.norms[1:4], sums, strict=False):
