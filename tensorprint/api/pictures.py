@@ -16,7 +16,7 @@ from tensorprint.comparison.options import TensorPair
 from tensorprint.dtypes import Array
 from tensorprint.nditer import Index, Region
 from tensorprint.reports.comparison.records import Leaf, Record
-from tensorprint.reports.page.budget import MAX_COMPARISON_PAGE_BYTES, share_picture_bytes
+from tensorprint.reports.page.budget import share_among_failures
 from tensorprint.sources import devices
 from tensorprint.sources.base import Source
 from tensorprint.summary.fit_picture import MAX_PICTURE_BYTES, can_draw, choose_plane, fit_picture
@@ -30,7 +30,7 @@ _MAX_UNASKED_SIZE = 2**22
 _MAX_PASSING_SIZE = 2**16
 # A sparse pair of more elements was compared by its entries, and is too large to read densely.
 _MAX_SPARSE_SIZE = 2**24
-_RULE_BLOCK_SIZE = 2**16
+_RULE_BLOCK_SIZE = 2**16  # The rule may work in several float64 buffers of this size.
 
 
 def add_pictures(
@@ -38,8 +38,9 @@ def add_pictures(
 ) -> Record:
     """Return the record with a picture on each leaf that differs, all within the size of one page.
 
-    Tensors that would have to be computed again, or to leave their device, get none. The page of
-    a leaf without a picture draws the comparison's own counts of mismatches.
+    Tensors that would have to leave their device get none, and lazy ones that would have to be
+    computed again get one only in the mode "always". The page of a leaf without a picture
+    draws the comparison's own counts of mismatches.
     """
     if mode == "never":
         return record
@@ -47,23 +48,16 @@ def add_pictures(
     if isinstance(record, Leaf):
         if mode == "auto" and record.result.values_pass:
             size_left = _MAX_PASSING_SIZE
-        if record.result.size <= size_left and _is_cheap_to_draw(tensor_pairs[None]):
+        if record.result.size <= size_left and _can_draw_pair(tensor_pairs[None], mode):
             return _add_picture(record, tensor_pairs[None], MAX_PICTURE_BYTES)
         return record
 
-    sizes = {}
-    for path, leaf in record.leaves.items():
-        size = leaf.result.size
-        if (
-            not leaf.result.values_pass
-            and size <= size_left
-            and _is_cheap_to_draw(tensor_pairs[path])
-        ):
-            sizes[path] = size
-            size_left -= size
     leaves = dict(record.leaves)
-    for path, max_bytes in share_picture_bytes(sizes, MAX_COMPARISON_PAGE_BYTES).items():
-        leaves[path] = _add_picture(leaves[path], tensor_pairs[path], max_bytes)
+    for path, max_bytes in share_among_failures(record).items():
+        size = leaves[path].result.size
+        if size <= size_left and _can_draw_pair(tensor_pairs[path], mode):
+            leaves[path] = _add_picture(leaves[path], tensor_pairs[path], max_bytes)
+            size_left -= size
     return record._replace(leaves=leaves)
 
 
@@ -75,19 +69,19 @@ def _is_in_notebook() -> bool:
     return notebook.is_open()
 
 
-def _is_cheap_to_draw(tensor_pair: TensorPair) -> bool:
+def _can_draw_pair(tensor_pair: TensorPair, mode: PictureMode) -> bool:
     sides = (tensor_pair.actual, tensor_pair.expected)
     if tensor_pair.shapes_differ or not all(map(can_draw, sides)):
         return False
-    return devices.device_for(sides) is None and all(map(_is_cheap_to_read_again, sides))
+    return all(_can_read_again(side, mode) for side in sides)
 
 
-def _is_cheap_to_read_again(source: Source) -> bool:
+def _can_read_again(source: Source, mode: PictureMode) -> bool:
     if source.on_device() is not None:
         return source.nbytes <= devices.LEAST_BYTES
     if source.size > _MAX_SPARSE_SIZE and source.entries() is not None:
         return False
-    return not source.is_lazy or source.portable
+    return mode == "always" or not source.is_lazy or source.portable
 
 
 def _add_picture(leaf: Leaf, tensor_pair: TensorPair, max_bytes: int) -> Leaf:
@@ -119,7 +113,6 @@ class _MismatchFinder:
             overlap.append(slice(max(low - part.start, 0), high + 1 - part.start))
         mismatches = np.zeros(arrays[0].shape, bool)
         boxed = [array[tuple(overlap)] for array in arrays]
-        # In small parts, since the rule may work in several float64 buffers.
         for piece in nditer.row_major_blocks(boxed[0].shape, _RULE_BLOCK_SIZE):
             pieces = [array[piece] for array in boxed]
             mismatches[tuple(overlap)][piece] = self.comparator.mismatches(pieces)

@@ -126,6 +126,15 @@ export function colorMismatch(error, { high }) {
 }
 
 /**
+ * Return the colour of the ring around a cell with this mark.
+ * @param {string} mark
+ */
+export function colorRing(mark) {
+  if (mark === "mismatch") return COLORS.smallMismatch;
+  return mark === "mixed" ? COLORS.negative : COLORS[mark];
+}
+
+/**
  * @param {number[]} from
  * @param {number[]} to
  * @param {number} share

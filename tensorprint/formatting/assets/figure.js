@@ -2,7 +2,7 @@
 /** @import { Layer } from "./layers.js" */
 /** @import { Ruler } from "./ruler.js" */
 /** @import { View } from "./view.js" */
-import { chooseImageElements, COLORS, shadeCell, shadeImageCell } from "./colors.js";
+import { chooseImageElements, colorRing, shadeCell, shadeImageCell } from "./colors.js";
 import { append } from "./dom.js";
 import { findTileEdges, paintHeatmap } from "./heatmap.js";
 import { chooseCanvasSize, isPlot } from "./layout.js";
@@ -132,7 +132,7 @@ export class Figure {
     for (const number of chooseRingedCells(marks, columns.cells)) {
       const [row, column] = [Math.floor(number / columns.cells), number % columns.cells];
       const ring = append(this.rings, "div", "tp-ring");
-      ring.style.borderColor = `rgb(${COLORS[marks[number] ?? ""] ?? COLORS.smallMismatch})`;
+      ring.style.borderColor = `rgb(${colorRing(marks[number] ?? "")})`;
       ring.style.top = `${(100 * (row + 0.5)) / rows.cells}%`;
       if (isPlot(this.view, this.layer)) ring.style.top = isPlottedLow(marks[number]) ? "100%" : "0";
       ring.style.left = `${(100 * (column + 0.5)) / columns.cells}%`;

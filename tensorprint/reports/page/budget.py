@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+from tensorprint.reports.comparison.records import Tree
 from tensorprint.summary.fit_picture import MAX_PICTURE_BYTES
 
 MAX_COMPARISON_PAGE_BYTES = 10_000_000
@@ -13,6 +14,14 @@ _PICTURE_SHARE = 3 / 8
 # With less, a map has too few blocks to show where anything is.
 _MIN_PICTURE_BYTES = 3_000
 _MAX_ELEMENT_BYTES = 17  # Two float64 values and their flags.
+
+
+def share_among_failures(tree: Tree) -> dict[str, int]:
+    """Return the bytes that the maps of each leaf whose values differ may take."""
+    sizes = {
+        path: leaf.result.size for path, leaf in tree.leaves.items() if not leaf.result.values_pass
+    }
+    return share_picture_bytes(sizes, MAX_COMPARISON_PAGE_BYTES)
 
 
 def share_picture_bytes(sizes: Mapping[str, int], max_page_bytes: int) -> dict[str, int]:

@@ -12,9 +12,10 @@ from tensorprint.formatting.axes import fitting
 from tensorprint.formatting.styles import Line
 from tensorprint.reports.comparison import failure, trees
 from tensorprint.reports.comparison.records import Leaf, Record, Tree, Vocabulary
-from tensorprint.reports.page.budget import MAX_COMPARISON_PAGE_BYTES
+from tensorprint.reports.page.budget import MAX_COMPARISON_PAGE_BYTES, share_among_failures
 from tensorprint.reports.page.explorer import draw_comparison
 from tensorprint.reports.page.tensor_list import Cell, Column, Row, write_tensor_list
+from tensorprint.summary.fit_picture import MAX_PICTURE_BYTES
 
 _COLUMNS = (
     Column("verdict"),
@@ -41,17 +42,19 @@ def write_report_page(
     lines: Iterable[Line], leaf: Leaf | None, config: TensorPrintConfig, plot: str = ""
 ) -> str:
     """Return a report as HTML, followed by any plot and by the maps of one pair of tensors."""
-    explorer = draw_comparison(leaf, config)
+    explorer = "" if leaf is None else draw_comparison(leaf, config, MAX_PICTURE_BYTES)
     return html.write_fragment(html.write_lines(lines), plot, explorer, has_script=bool(explorer))
 
 
 def _list_rows(tree: Tree, config: TensorPrintConfig, words: Vocabulary) -> list[Row]:
     featured = tree.featured
+    picture_bytes = share_among_failures(tree)
     rows = []
     for path, leaf in tree.leaves.items():
         row = Row(path, _list_cells(leaf, config))
         if not leaf.ok:
-            write_details = functools.partial(_write_details, leaf, config, words)
+            max_bytes = picture_bytes.get(path, 0)
+            write_details = functools.partial(_write_details, leaf, config, words, max_bytes)
             row = row._replace(
                 is_flagged=True, write_details=write_details, starts_open=path == featured
             )
@@ -107,7 +110,11 @@ def _describe_types(result: TensorResult) -> str:
     return ", not ".join(dict.fromkeys(descriptions))
 
 
-def _write_details(leaf: Leaf, config: TensorPrintConfig, words: Vocabulary) -> str:
+def _write_details(
+    leaf: Leaf, config: TensorPrintConfig, words: Vocabulary, picture_bytes: int
+) -> str:
     own_config = fitting(config, leaf.result.actual.shape, leaf.result.dims)
     report = html.write_lines(failure.report(leaf, own_config, words))
-    return report + draw_comparison(leaf, own_config)
+    if not picture_bytes:
+        return report
+    return report + draw_comparison(leaf, own_config, picture_bytes)

@@ -24,13 +24,14 @@ from tensorprint.sources.base import Source
 from tensorprint.summary.color_scale import ColorScale
 from tensorprint.summary.downsample import to_real_float64
 from tensorprint.summary.fit_picture import can_draw, choose_plane, fit_picture
+from tensorprint.summary.grid import Grid
 from tensorprint.summary.images import ImageLayout, find_image_layout
 from tensorprint.summary.picture import Picture
 from tensorprint.summary.tensor_stats import TensorStats
 
 _COUNTS_NOTE = (
-    "This map counts the mismatches of the whole comparison, in blocks of {block}. The values were"
-    " not kept. For tensors in memory or in files, compare() in a notebook and diff --html keep them."
+    "This map counts all the mismatches, in blocks of {block}. For maps of the values as well, use"
+    " diff --html, or compare() in a notebook on tensors in the host's memory."
 )
 _IMAGE_EVIDENCE = {
     "axis name": "the name of its axis",
@@ -63,10 +64,11 @@ def draw_tensor(
     return html.write_explorer(data)
 
 
-def draw_comparison(leaf: Leaf | None, config: TensorPrintConfig) -> str:
-    """Return the explorer of a pair: both sides and their mismatches, or else the mismatches alone."""
-    if leaf is None:
-        return ""
+def draw_comparison(leaf: Leaf, config: TensorPrintConfig, max_bytes: int) -> str:
+    """Return the explorer of a pair: both sides and their mismatches, or else the mismatches alone.
+
+    `max_bytes` limits the latter. A leaf's picture was fitted to it when it was made.
+    """
     result, picture = leaf.result, leaf.picture
     shape = result.actual.shape
     if result.shapes_differ or result.actual.size < 2:
@@ -74,7 +76,7 @@ def draw_comparison(leaf: Leaf | None, config: TensorPrintConfig) -> str:
     axes = Axes.of(shape, fitting(config, shape, result.dims), result.dims)
     start = (0,) * len(shape) if result.worst is None else result.worst.index
     if picture is None:
-        return _draw_mismatch_counts(result, axes, start, config)
+        return _draw_mismatch_counts(result, axes, start, config, max_bytes)
     plane = axes.plane or choose_plane(shape)
     data = _describe_layout(axes, picture.block, plane, start, config) | _encode_picture(picture)
     data["totals"] = {
@@ -86,17 +88,22 @@ def draw_comparison(leaf: Leaf | None, config: TensorPrintConfig) -> str:
 
 
 def _draw_mismatch_counts(
-    result: TensorResult, axes: Axes, start: Index, config: TensorPrintConfig
+    result: TensorResult, axes: Axes, start: Index, config: TensorPrintConfig, max_bytes: int
 ) -> str:
     if result.grid is None or result.counts is None:
         return ""
-    block = result.grid.cell
+    grid, counts = result.grid, result.counts
+    max_cells = max_bytes // np.min_scalar_type(result.mismatches).itemsize
+    if counts.size > max_cells:
+        grid = Grid.over(axes.shape, math.isqrt(max_cells), math.isqrt(max_cells))
+        counts = grid.coarsen(counts, result.grid)
+    block = grid.cell
     plane = choose_plane(nditer.grid_of(axes.shape, block))
     if not plane:
         return ""
     data = _describe_layout(axes, block, plane, start, config)
     data["sides"] = []
-    data["counts"] = encode_counts(result.counts.reshape(-1))
+    data["counts"] = encode_counts(counts.reshape(-1))
     data["totals"] = {"mismatch": result.mismatches}
     data["note"] = _COUNTS_NOTE.format(block=_format_block(block, axes.shape))
     return html.write_explorer(data)

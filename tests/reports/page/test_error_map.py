@@ -86,6 +86,15 @@ def test_one_wrong_element_beside_a_zeroed_tail_is_drawn(render, rng, compare):
     assert read_selection(page).startswith(wanted)
 
 
+def test_counts_that_share_a_page_with_many_others_still_add_up(render, rng, monkeypatch):
+    monkeypatch.setattr("tensorprint.reports.page.budget.MAX_COMPARISON_PAGE_BYTES", 10_000)
+    expected = rng.standard_normal((3, 100, 256))
+    actual = expected.copy()
+    actual[2, 96:, 248:] = 0
+    page = render(catch_comparison({"w": actual}, {"w": expected}))
+    assert type_index(page, "2, 99, 255") == "[2, 96:100, 248:256]  mismatches 32"
+
+
 def test_both_sides_and_the_error_are_under_one_pointer(render):
     expected = np.arange(20, dtype=np.float32).reshape(4, 5)
     page = render(tp.compare(expected * 1.5, expected))

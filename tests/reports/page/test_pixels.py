@@ -49,7 +49,8 @@ def test_the_false_rows_of_a_large_mask_are_all_drawn(render, rng):
     groups = mask[:, 0].reshape(len(column), -1)
     assert (has_color(column, colors.POSITIVE) == groups.all(axis=1)).all()
     assert (has_color(column, colors.ZERO) == ~groups.any(axis=1)).all()
-    assert np.corrcoef(column[:, 2], groups.mean(axis=1))[0, 1] < -0.95
+    blue_by_share = dict(sorted(zip(groups.mean(axis=1), column[:, 2], strict=True)))
+    assert (np.diff(list(blue_by_share.values())) < 0).all()
     assert page.inner_text(".tp-legend").split() == ["False", "True", "both"]
 
 
