@@ -2,6 +2,7 @@
 
 import re
 import tracemalloc
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -77,3 +78,15 @@ def relaid(draw, array):
     view = store[tuple(slice(None, None, step) for step in steps)].transpose(np.argsort(order))
     view[...] = array
     return view
+
+
+def write_two_folders(**files):
+    """Write the folders "1" and "2", each with the same tensor and with these text files.
+
+    A `#` in a file's text becomes the name of its folder.
+    """
+    for side in "12":
+        Path(side).mkdir()
+        np.save(f"{side}/x.npy", np.ones(3))
+        for name, content in files.items():
+            Path(side, name).write_text(content.replace("#", side))

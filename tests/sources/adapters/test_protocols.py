@@ -1,11 +1,13 @@
-"""Arrays on a GPU that are known only by a protocol."""
-
+import array
 import sys
 from types import SimpleNamespace
 
 import numpy as np
+from support import assert_reads_like, cells
 
 import tensorprint as tp
+
+NUMBERS = (np.arange(3 * 20 * 30) % 7.0).reshape(3, 20, 30)
 
 
 class OnlyDLPack:
@@ -18,6 +20,23 @@ class OnlyDLPack:
         if dl_device != (1, 0):
             raise BufferError("the data is on a GPU")
         return np.arange(3).__dlpack__()
+
+
+def test_protocols():
+    class OnlyDlpack:
+        def __dlpack__(self, **options):
+            return NUMBERS.__dlpack__(**options)
+
+        def __dlpack_device__(self):
+            return NUMBERS.__dlpack_device__()
+
+    class Broken:
+        def __array__(self, dtype=None, copy=None):
+            raise RuntimeError("not today")
+
+    assert_reads_like(OnlyDlpack(), NUMBERS)
+    assert cells(array.array("i", [1, 2])) == cells(memoryview(b"\1\2")) == ["1", "2"]
+    assert "not today" in tp.format_tensor(Broken())
 
 
 def test_dlpack_is_asked_for_a_copy_on_the_host():

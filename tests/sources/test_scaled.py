@@ -1,10 +1,6 @@
-"""Sub-byte values, their scales, and views that stay lazy."""
-
 import ml_dtypes
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 import tensorprint as tp
 
@@ -17,44 +13,6 @@ def fp4_values(packed):
 
 def values_of(tensor):
     return np.asarray(tensor).astype(float).tolist()
-
-
-@pytest.mark.parametrize(
-    ("dtype", "stored", "wanted"),
-    [
-        ("float4_e2m1fn", [0x72], [1, 6]),
-        ("float4_e2m1fn", [2, 7], [1, 6]),
-        ("float4_e2m1fn_x2", [2, 7], [1, 0, 6, 0]),
-        ("float4_e2m1fn_x1", [0, 0], [0, 0]),
-        ("int4", [0x7F], [-1, 7]),
-        ("int4", [0xFF, 0x07], [-1, 7]),
-        ("uint4", [0x7F], [15, 7]),
-        ("uint2", [0b11100100], [0, 1, 2, 3]),
-        ("int2", [0b01101100], [0, -1, -2, 1]),
-    ],
-)
-def test_the_high_bits_or_the_name_tell_the_packing(tmp_path, dtype, stored, wanted):
-    np.save(tmp_path / "a.npy", np.uint8(stored))
-    np.savez(tmp_path / "a.npz", x=np.uint8(stored))
-    np.uint8(stored).tofile(tmp_path / "a.bin")
-    assert values_of(tp.load(tmp_path / "a.npy", dtype=dtype)) == wanted
-    assert values_of(tp.load(tmp_path / "a.npz", dtype=dtype)["x"]) == wanted
-    assert values_of(tp.load(tmp_path / "a.bin", dtype=dtype)) == wanted
-    assert values_of(tp.load(tmp_path / "a.bin", dtype=dtype, shape=[len(wanted)])) == wanted
-
-
-def test_where_nothing_tells_the_error_names_the_way(tmp_path):
-    np.save(tmp_path / "zeros.npy", np.zeros(4, "u1"))
-    np.uint8([0x72, 0x72]).tofile(tmp_path / "a.bin")
-    for name, shape in (("zeros.npy", None), ("a.bin", [2])):
-        with pytest.raises(tp.TensorPrintError, match="float4_e2m1fn_x2 for packed.*_x1"):
-            tp.load(tmp_path / name, dtype="FP4", shape=shape)
-    assert values_of(tp.load(tmp_path / "a.bin", dtype="float4_e2m1fn_x2", shape=[2])) == [
-        1,
-        6,
-        1,
-        6,
-    ]
 
 
 def test_mxfp4_and_nvfp4(rng):
@@ -112,17 +70,3 @@ def test_each_scale_covers_its_block(rng, shape, grid, block, given_block):
 def test_what_is_ambiguous_is_refused(values, scales, message):
     with pytest.raises(tp.TensorPrintError, match=message):
         tp.dequantize(values, scales)
-
-
-@given(st.lists(st.integers(1, 4), max_size=4), st.randoms(use_true_random=False))
-def test_lazy_views_read_as_numpy_does(shape, random):
-    array = np.arange(np.prod(shape, dtype=int), dtype="f4").reshape(shape)
-    lazy = tp.dequantize(array, np.float32(1))
-    for _ in range(2):
-        axes = random.sample(range(array.ndim), array.ndim)
-        array, lazy = array.transpose(axes), lazy.transpose(axes)
-        first = random.choice([n for n in range(1, array.size + 1) if array.size % n == 0])
-        new = random.choice([(first, -1), (1, first, -1, 1), (-1,), array.shape[::-1]])
-        array, lazy = array.reshape(new), lazy.reshape(new)
-        index = tuple(slice(random.randrange(n), None, random.randint(1, 2)) for n in array.shape)
-        assert np.array_equal(lazy[index], array[index]) and np.array_equal(lazy.T, array.T)

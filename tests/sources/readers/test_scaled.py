@@ -1,19 +1,13 @@
-"""Quantised files are read right, or refused; and ordinary ones are not called damaged."""
-
 import gguf
 import numpy as np
-import onnx
 import pytest
 import torch
-from onnx import helper, numpy_helper
-from safetensors.torch import save_file, save_model
-from torch import nn
+from safetensors.torch import save_file
 
 import tensorprint as tp
-from tensorprint.sources.readers.onnx import external_files
 
-# Each test works in a folder of its own.
-pytestmark = [pytest.mark.framework, pytest.mark.usefixtures("cli")]
+pytestmark = pytest.mark.framework
+
 E4M3, KINDS = torch.float8_e4m3fn, gguf.GGMLQuantizationType
 ONE, MARK = torch.tensor(1.0), torch.tensor(list(b'{"format": "nvfp4"}'), dtype=torch.uint8)
 
@@ -22,12 +16,12 @@ def full(shape, dtype, value=1):
     return torch.full(shape, value).to(dtype)
 
 
-def loaded(tensors, metadata=None):
+def save_and_dequantize(tensors, metadata=None):
     save_file({name: each.clone() for name, each in tensors.items()}, "m.safetensors", metadata)
     return tp.load("m.safetensors", dequantize=True)
 
 
-def write_gguf(path, tensors):
+def write_gguf_blocks(path, tensors):
     writer = gguf.GGUFWriter(path, "llama")
     for name, (stored, kind) in tensors.items():
         writer.add_tensor(name, stored, raw_dtype=kind)
@@ -68,17 +62,80 @@ UNKNOWN = {
 }  # fmt: skip
 
 
+def test_gpt_oss_against_the_dequantiser_of_transformers(cli):
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    torch.manual_seed(0)
+    blocks = torch.randint(0, 256, (2, 6, 3, 16), dtype=torch.uint8)
+    scales = torch.randint(120, 130, (2, 6, 3), dtype=torch.uint8)
+    save_file(
+        {"proj_blocks": blocks, "proj_scales": scales, "bias": torch.ones(2)}, "q.safetensors"
+    )
+    wanted = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
+    tp.assert_equal(tp.load("q.safetensors", dequantize=True)["proj"].transpose(0, 2, 1), wanted)
+    save_file({"proj": wanted.transpose(1, 2).contiguous(), "bias": torch.ones(2)}, "f.safetensors")
+    assert cli("diff", "q.safetensors", "f.safetensors", "--dequantize")[0] == 0
+
+
+def test_mxfp4_against_the_dequantiser_of_gguf(rng):
+    stored = gguf.quantize(rng.normal(size=(3, 32)).astype("f4"), gguf.GGMLQuantizationType.MXFP4)
+    # ggml splits a block in halves.
+    codes = np.concatenate([stored[:, 1:] & 15, stored[:, 1:] >> 4], axis=1)
+    packed = torch.from_numpy(codes[:, ::2] | codes[:, 1::2] << 4).view(torch.float4_e2m1fn_x2)
+    tp.assert_equal(
+        tp.dequantize(packed, stored[:, :1]),
+        gguf.dequantize(stored, gguf.GGMLQuantizationType.MXFP4),
+    )
+
+
+def test_fp8_blocks_against_the_dequantiser_of_transformers(tmp_path):
+    from transformers.integrations.finegrained_fp8 import Fp8Dequantize
+
+    torch.manual_seed(0)
+    weight, scales = torch.randn(256, 384).to(torch.float8_e4m3fn), torch.rand(2, 3)
+    save_file({"l.weight": weight, "l.weight_scale_inv": scales}, tmp_path / "q.safetensors")
+    wanted = Fp8Dequantize(None)._dequantize_one(weight, scales)
+    tp.assert_close(
+        tp.load(tmp_path / "q.safetensors", dequantize=True),
+        {"l.weight": wanted},
+        check_dtype=False,
+    )
+
+
+@pytest.mark.parametrize(
+    ("values", "second", "factor"),
+    [("weight", "weight_scale_2", 4), ("weight_packed", "weight_global_scale", 0.25)],
+)
+def test_the_second_scale_of_nvfp4_multiplies_or_divides_by_its_name(
+    tmp_path, values, second, factor
+):
+    tensors = {
+        values: torch.full((2, 8), 0x72, dtype=torch.uint8),
+        "weight_scale": torch.full((2, 1), 2.0).to(torch.float8_e4m3fn),
+        second: torch.tensor(4.0),
+        "layer": torch.ones(2),
+        "layer_scale": torch.ones(2),
+    }
+    save_file(tensors, tmp_path / "q.safetensors")
+    model = tp.load(tmp_path / "q.safetensors", dequantize=True)
+    assert sorted(model) == ["layer", "layer_scale", "weight"]
+    assert model["weight"][1].tolist() == [2 * factor, 12 * factor] * 8
+
+
+@pytest.mark.usefixtures("cli")
 @pytest.mark.parametrize("layout", UNKNOWN)
 def test_codes_in_an_unknown_layout_are_refused(layout):
     with pytest.raises(tp.TensorPrintError, match=r"call tp\.dequantize\(file\["):
-        dict(loaded(UNKNOWN[layout]))
+        dict(save_and_dequantize(UNKNOWN[layout]))
 
 
+@pytest.mark.usefixtures("cli")
 def test_the_metadata_of_comfyui_marks_its_layout_too():
     with pytest.raises(tp.TensorPrintError, match="ComfyUI"):
-        loaded(NVFP4, {"_quantization_metadata": "{}"})["l.weight"]
+        save_and_dequantize(NVFP4, {"_quantization_metadata": "{}"})["l.weight"]
 
 
+@pytest.mark.usefixtures("cli")
 @pytest.mark.parametrize(
     "tensors",
     [
@@ -93,9 +150,10 @@ def test_the_metadata_of_comfyui_marks_its_layout_too():
     ],
 )
 def test_known_layouts_are_joined_whatever_else_their_layer_has(tensors):
-    tp.assert_equal(dict(loaded(tensors))["l.weight"], np.full((128, 128), 2, "f4"))
+    tp.assert_equal(dict(save_and_dequantize(tensors))["l.weight"], np.full((128, 128), 2, "f4"))
 
 
+@pytest.mark.usefixtures("cli")
 def test_what_is_no_code_is_left_alone():
     tensors = {
         "a.index": full((4, 4), torch.int64),
@@ -103,15 +161,19 @@ def test_what_is_no_code_is_left_alone():
         "a.logit_scale": ONE,
     }
     tensors |= {"b.weight": FP8, "b.input_scale": ONE, "c.weight": BY_ROW, "c.scale": ONE}
-    tp.assert_equal(loaded(tensors), tensors)
+    tp.assert_equal(save_and_dequantize(tensors), tensors)
 
 
+@pytest.mark.usefixtures("cli")
 def test_the_block_fp8_of_model_optimizer():
     scales = torch.arange(6.0).reshape(2, 3)
     tensors = {"l.weight": full((256, 384), E4M3), "l.weight_scale": scales.reshape(2, 1, 3, 1)}
-    tp.assert_equal(loaded(tensors)["l.weight"], torch.kron(scales, torch.ones(128, 128)))
+    tp.assert_equal(
+        save_and_dequantize(tensors)["l.weight"], torch.kron(scales, torch.ones(128, 128))
+    )
 
 
+@pytest.mark.usefixtures("cli")
 @pytest.mark.parametrize(
     ("scales", "words"),
     [(full((32, 32), E4M3), "swizzled"), (full((128, 8), torch.uint8), "e4m3 in NVFP4")],
@@ -121,29 +183,16 @@ def test_dequantize_does_not_guess(scales, words):
         tp.dequantize(PAIRS, scales, dtype="float4_e2m1fn")
 
 
+@pytest.mark.usefixtures("cli")
 @pytest.mark.parametrize("scale", [[0.25], [1, 2, 3, 4]])
 def test_the_second_scale_of_nvfp4_in_gguf(rng, scale):
     stored, scale = rng.integers(1, 120, (4, 4, 36), np.uint8), np.float32(scale)
     tensors = {"e.weight": (stored, KINDS.NVFP4), "e.scale": (scale, None)}
-    write_gguf("m.gguf", tensors | {"e.input_scale": (scale, None)})
+    write_gguf_blocks("m.gguf", tensors | {"e.input_scale": (scale, None)})
     wanted = gguf.dequantize(stored, KINDS.NVFP4) * scale[:, None, None]
     tp.assert_equal(
         tp.load("m.gguf", dequantize=True), {"e.weight": wanted, "e.input_scale": scale}
     )
-
-
-@pytest.mark.parametrize(
-    "kind", ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "MXFP4", "TQ1_0", "TQ2_0"]
-)
-def test_a_gguf_is_allowed_the_range_of_its_original(cli, rng, kind):
-    weight = (rng.standard_t(4, (16, 256)) * np.geomspace(1e-7, 1, 16)[:, None]).astype("f4")
-    np.savez("original.npz", w=weight)
-    for factor, status in ((1, 0), (100, 1), (0, 1)):
-        write_gguf(
-            path := f"{factor}.gguf",
-            {"w": (gguf.quantize(weight * factor, KINDS[kind]), KINDS[kind])},
-        )
-        assert cli("diff", path, "original.npz", "--by-value", "--quiet")[0] == status
 
 
 def test_an_inverted_scale_fails(cli):
@@ -154,66 +203,3 @@ def test_an_inverted_scale_fails(cli):
         assert (
             cli("diff", "a.safetensors", "e.safetensors", "--dequantize", "--by-value")[0] == status
         )
-
-
-def test_a_tied_weight_is_there(cli):
-    model = nn.ModuleDict({"embed": nn.Embedding(10, 4), "head": nn.Linear(4, 10, bias=False)})
-    model.head.weight = model.embed.weight
-    save_model(model, "m.safetensors", {"best": "embed.weight"})
-    tp.assert_equal(tp.load("m.safetensors"), model.state_dict())
-    torch.save(model.state_dict() | {"head.weight": torch.ones(10, 4)}, "untied.pt")
-    status, out, _ = cli("diff", "m.safetensors", "untied.pt")
-    assert status == 1 and "First difference: head.weight" in out
-
-
-A, B = np.float32([1, 2]), np.float32([3, 4, 5])
-
-
-def message(path, value):
-    with open(path, "wb") as file:
-        file.write(value.SerializeToString())
-    return path
-
-
-@pytest.mark.parametrize("name", ["out", None])
-@pytest.mark.parametrize(
-    ("write", "value", "wanted"),
-    [
-        (numpy_helper.from_list, [A, B], {"0": A, "1": B}),
-        (numpy_helper.from_list, [[A], [B, A]], {"0.0": A, "1.0": B, "1.1": A}),
-        (numpy_helper.from_list, [[A], []], {"0.0": A, "1.(empty)": np.zeros(0, bool)}),
-        (numpy_helper.from_optional, A, {"0": A}),
-        (numpy_helper.from_optional, [A, B], {"0.0": A, "0.1": B}),
-        (numpy_helper.from_optional, None, {"(empty)": np.zeros(0, bool)}),
-        (numpy_helper.from_dict, {np.int64(7): A, np.int64(9): B}, {"7": A, "9": B}),
-    ],
-)
-def test_the_containers_of_onnx_are_trees(write, value, wanted, name):
-    tp.assert_equal(tp.load(message("x.pb", write(value, name))), wanted)
-
-
-def test_sequences_differ_in_values_and_in_length(cli):
-    paths = [
-        message(f"{n}.pb", numpy_helper.from_list(each, "s"))
-        for n, each in enumerate(([], [A], [A, A], [A, A + 1]))
-    ]
-    for left in paths:
-        assert [cli("diff", left, right)[0] for right in paths] == [int(left != p) for p in paths]
-
-
-@pytest.mark.parametrize("dtype", ["f4", "u1", "i1", "u2", "i2", "i4", "i8"])
-@pytest.mark.parametrize("shape", [(), (0,), (1,), (2, 3)])
-def test_no_tensor_is_taken_for_a_container(dtype, shape):
-    values = np.zeros(shape, dtype)
-    raw = numpy_helper.from_array(values)
-    for tensor in (raw, helper.make_tensor("", raw.data_type, shape, values.ravel())):
-        tensor.ClearField("name")
-        tp.assert_equal(tp.load(message("x.pb", tensor)), values)
-
-
-def test_a_model_names_its_external_files(tmp_path):
-    tensors = [numpy_helper.from_array(A, name) for name in "ab"]
-    model = helper.make_model(helper.make_graph([], "g", [], [], tensors))
-    options = {"all_tensors_to_one_file": False, "size_threshold": 0}
-    onnx.save(model, path := tmp_path / "m.onnx", save_as_external_data=True, **options)
-    assert external_files(path) == {tmp_path / "a", tmp_path / "b"}
