@@ -144,7 +144,8 @@ class Reshaped(_View):
     def read(self, region: Region) -> Array:
         if 0 in (shape := nditer.region_shape(region)):
             return np.empty(shape, self.dtype)
-        covers, picks = [], []
+        covers = []  # for each group of axes: the region to read
+        picks = []  # and the flat offsets of the wanted elements within that region
         for old, new in self._axis_groups:
             ranges = [np.arange(part.start, part.stop, part.step) for part in region[new]]
             flat = nditer.ravel_all(np.ix_(*ranges), self.shape[new]).ravel()
@@ -154,7 +155,8 @@ class Reshaped(_View):
         values = self._inner[0].read(sum(covers, ()))
         values = values.reshape([math.prod(nditer.region_shape(cover)) for cover in covers])
         for axis, pick in enumerate(picks):
-            values = values.take(pick, axis) if pick.size < values.shape[axis] else values
+            if pick.size < values.shape[axis]:
+                values = values.take(pick, axis)
         return values.reshape(shape)
 
 

@@ -35,10 +35,7 @@ def split_rows(
     """
     original = body
     if '"' in body and delimiter:
-        body, delimiter = (
-            _remove_quotes(rows, delimiter, line),
-            "\t" if delimiter == "," else delimiter,
-        )
+        body, delimiter = _remove_quotes(rows, delimiter, line)
     if "#" in body:
         body = "\n".join("" if lines.is_blank(row) else row for row in body.split("\n"))
     if delimiter == ",":
@@ -54,16 +51,17 @@ def split_rows(
     return Cells(body.replace(delimiter, " ") if delimiter else body, line), shape, floats
 
 
-def _remove_quotes(rows: list[str], delimiter: str, line: int) -> str:
-    """Remove CSV quoting. Comma delimiters become tabs, since cells may hold decimal commas."""
-    new_delimiter, unquoted = "\t" if delimiter == "," else delimiter, []
+def _remove_quotes(rows: list[str], delimiter: str, line: int) -> tuple[str, str]:
+    """Return the text of the rows without CSV quoting, and its delimiter."""
+    new_delimiter = "\t" if delimiter == "," else delimiter  # A cell may hold a decimal comma.
+    unquoted = []
     for offset, row in enumerate(rows):
         try:
             reader = csv.reader([row], delimiter=delimiter, skipinitialspace=True, strict=True)
             unquoted.append(new_delimiter.join(next(reader)))
         except csv.Error:
             raise ParseError(line + offset, "its quotes do not enclose whole cells") from None
-    return "\n".join(unquoted)
+    return "\n".join(unquoted), new_delimiter
 
 
 def _check_no_grouping(body: str, line: int) -> None:

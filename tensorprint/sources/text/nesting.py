@@ -58,7 +58,7 @@ def parse_list(text: str, line: int) -> TensorText:
     marks, positions = _find_marks(text)
     brackets = np.flatnonzero((marks == _OPEN) | (marks == _CLOSE))
     depths = np.cumsum(np.where(marks[brackets] == _OPEN, 1, -1))
-    is_closed = not depths.all()
+    is_closed = not depths.all()  # The list ends where the depth first returns to 0.
     count = int(brackets[(depths == 0).argmax()]) + 1 if is_closed else marks.size
     end = int(positions[count - 1]) + 1 if is_closed else len(text)
     body, marks, positions = text[:end], marks[:count], positions[:count]
@@ -69,7 +69,8 @@ def parse_list(text: str, line: int) -> TensorText:
             line, "the bracket that opens here is never closed; the text may be cut short"
         )
     if (joined := join_complex_parts(body)) != body:
-        body, (marks, positions) = joined, _find_marks(joined)
+        body = joined
+        marks, positions = _find_marks(body)
     cells = Cells(body.encode(errors="replace").translate(_TO_SPACES).decode(), line)
     return TensorText(cells, _measure_shape(marks, positions, body, line), text[end:])
 

@@ -11,15 +11,19 @@ from tensorprint.sources.text import bracketed, lines, prefixes, print_tensor, t
 Form = Literal["print_tensor", "dense", "xla", "call", "bare"]
 _MARKS = "[{(<"
 _MARK = re.compile(f"[{re.escape(_MARKS)}]")
+# The first item of a list: a number, or something that stands for one and will be refused later.
 _ITEM = rf"(?:\(?{tokens.NUMBER}(?:[\s,)\]}}]|$)|\.\.\.|null|None|--[\s,\]])"
+# Opening brackets, perhaps with XLA's comments, and then an item or the end of an empty list.
 _LIST = re.compile(rf"[\[{{](?:[\s\[{{]|/\*[^*\n]*\*/)*(?:{_ITEM}|\]|(?<=\{{\{{)\}})", re.ASCII)
 # Brackets that a log uses for other things: a time, an index before ":" or "=", or a checkbox.
 _TAG = re.compile(rf"\[ *(?:(?:{prefixes.TIME})|[\d,]+\] ?[:<=]|\d+\] +[\w+-]| \])", re.ASCII)
 _LIST_OF_STRINGS = re.compile(r'\[[\s\[]*"')
 _HEADING = re.compile(print_tensor.HEADING)
+# A name such as "array", "torch.tensor" or "np.float32", and the start of its argument.
 _CONSTRUCTOR = re.compile(r"(?<![\w.])(?:[\w.]*(?:[aA]rray|[tT]ensor|matrix)|np\.[a-z]+\d*)$")
 _ARGUMENT = re.compile(rf"\(\s*(?:\[|{tokens.NUMBER}\s*[,)]|{tokens.NUMBER} *[+-])", re.ASCII)
 _XLA_TYPE = re.compile(rf"\b{bracketed.XLA_TYPE}$")
+# What follows an XLA type: "[]" and a scalar, or a shape and a brace. A layout may come between.
 _XLA_VALUE = re.compile(
     rf"\[\](?:\{{\}})? +(?:constant\(|\(?{tokens.NUMBER})|\[[\d,]+\](?:\{{[^}}\n]*\}})?\s+(?:constant\()?\{{"
 )

@@ -59,9 +59,9 @@ def parse_tensor(text: str, dtype: DType | None, *, strict: bool = True) -> Pars
     else:
         tensor, values, axes = _parse_bracketed(text, opening)
     if strict and dtype is not None and tensor.dtype is not None and tensor.dtype != dtype:
-        names = [dtypes.info(candidate).name for candidate in (tensor.dtype, dtype)]
+        stated, given = dtypes.info(tensor.dtype).name, dtypes.info(dtype).name
         raise ParseError(
-            tensor.cells.line, f"the text says {names[0]}, not {names[1]}; leave the dtype out"
+            tensor.cells.line, f"the text says {stated}, not {given}; leave the dtype out"
         )
     dtype = dtype if tensor.dtype is None else tensor.dtype
     if values is None:
@@ -70,7 +70,9 @@ def parse_tensor(text: str, dtype: DType | None, *, strict: bool = True) -> Pars
     is_splat = opening is not None and opening.form == "dense" and values.size == 1
     if values.size != size and not is_splat:
         raise ParseError(tensor.cells.line, "a number has a space or a control character inside it")
-    values = (values if values.size == size else values.repeat(size)).reshape(tensor.shape)
+    if is_splat:
+        values = values.repeat(size)
+    values = values.reshape(tensor.shape)
     array = np.asarray(values.transpose(axes) if axes else values, order="C").view(PrintedArray)
     has_fractions = dtypes.info(array.dtype).format is not None
     array.printing = Printing(

@@ -30,9 +30,8 @@ def parse_tables(text: str, line: int) -> tuple[TensorText, tuple[int, ...]]:
     assert heading is not None
     shape = parse_shape(" ".join(_split_entries(heading[1])), line)
     if 0 in shape:
-        return TensorText(Cells("", line), shape, "\n".join(["", *lines[2:]])), tuple(
-            range(len(shape))
-        )
+        rest = "\n".join(["", *lines[2:]])  # The second line says that the tensor is empty.
+        return TensorText(Cells("", line), shape, rest), tuple(range(len(shape)))
     slices = list(_iterate_slices(lines, line))
     table_axes = _find_table_axes(slices[0][0], shape, line + 1)
     order = [axis for axis in range(len(shape)) if axis not in table_axes] + table_axes
@@ -48,7 +47,8 @@ def parse_tables(text: str, line: int) -> tuple[TensorText, tuple[int, ...]]:
             raise ParseError(line + rows[0][0] - 1, "this slice is not the next in order")
         for offset, cells in _strip_index_labels(rows, table_shape, len(shape), line):
             number_lines[offset] = " ".join(cells)
-    end = slices[-1][1][-1][0] + 1
+    _, last_rows = slices[-1]
+    end = last_rows[-1][0] + 1
     tensor = TensorText(
         Cells("\n".join(number_lines[:end]), line),
         tuple(shape[axis] for axis in order),
@@ -105,7 +105,7 @@ def _strip_index_labels(rows: _Lines, table_shape: list[int], rank: int, line: i
     height, width = table_shape
     labels = [str(n) for n in range(width)] if len(rows[0][1]) == width else None
     if rank and len(rows) == height + 1 and rows[0][1] == labels:
-        margin = int(rank > 1)
+        margin = 1 if rank > 1 else 0  # the cells at the start of a row that hold its number
         if all(cells[:margin] == [str(n)] * margin for n, (_, cells) in enumerate(rows[1:])):
             rows = [(offset, cells[margin:]) for offset, cells in rows[1:]]
     for offset, cells in rows:

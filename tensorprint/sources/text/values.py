@@ -20,16 +20,12 @@ _EXACT_BELOW = 2**53  # float64 holds every integer up to here
 _PIECE_LENGTH = 2**15  # characters
 _MAX_WORD_LENGTH = 2500  # characters: the exact decimals of both parts of any complex128
 _ZEROS_TO_UNDERFLOW = "0" * 200  # With fewer, it takes an exponent of three digits.
-_NUMBER, _HEX, _HEX_FLOAT, _INTEGER, _COMPLEX = (
-    re.compile(pattern, re.ASCII)
-    for pattern in (
-        tokens.NUMBER,
-        tokens.HEX,
-        rf"[+-]?{tokens.HEX_FLOAT}",
-        r"[+-]?\d+",
-        rf"(?:([+-]?{tokens.UNSIGNED})(?=[+-]))?([+-]?{tokens.UNSIGNED})j",
-    )
-)
+_NUMBER = re.compile(tokens.NUMBER, re.ASCII)
+_HEX = re.compile(tokens.HEX, re.ASCII)
+_HEX_FLOAT = re.compile(rf"[+-]?{tokens.HEX_FLOAT}", re.ASCII)
+_INTEGER = re.compile(r"[+-]?\d+", re.ASCII)
+# This captures the real part, which is optional, and the imaginary part.
+_COMPLEX = re.compile(rf"(?:([+-]?{tokens.UNSIGNED})(?=[+-]))?([+-]?{tokens.UNSIGNED})j", re.ASCII)
 _BOOLEANS = {"true": True, "false": False}
 
 
@@ -66,16 +62,18 @@ def parse_values(cells: Cells, dtype: DType | None, floats: Array | None = None)
     type_info = None if dtype is None else dtypes.info(dtype)
     if type_info and type_info.kind == "text":
         raise BadValueError(f"text is read as numbers, not as {type_info.name}; name a number type")
-    is_longdouble = type_info and type_info.format and type_info.format.bits > 64
-    if floats is None and not is_longdouble:
+    if _is_longdouble(dtype):  # float64 would drop some of its digits.
+        floats = None
+    elif floats is None:
         floats = _parse_plain_line(text.replace("\n", " "))
     with np.errstate(all="ignore"):
-        quick = (
-            None
-            if floats is None or is_longdouble
-            else _convert_floats(cells, floats.ravel(), dtype)
-        )
-        return _convert_words(cells, dtype) if quick is None else quick
+        values = None if floats is None else _convert_floats(cells, floats.ravel(), dtype)
+        return _convert_words(cells, dtype) if values is None else values
+
+
+def _is_longdouble(dtype: DType | None) -> bool:
+    fmt = None if dtype is None else dtypes.info(dtype).format
+    return fmt is not None and fmt.bits > 64
 
 
 def _convert_floats(cells: Cells, floats: Array, dtype: DType | None) -> Array | None:
@@ -94,7 +92,7 @@ def _convert_floats(cells: Cells, floats: Array, dtype: DType | None) -> Array |
         return None
     if not floats.all() and not are_integers and _may_underflow(text):
         return None
-    if large.size:
+    if large.size:  # Refuse any large number that float64 has changed.
         words = text.split()
         for word in dict.fromkeys(words[index] for index in large.tolist()):
             _convert_or_raise(cells, word, lambda word: _to_float(_parse_number(word), dtype))
@@ -135,7 +133,7 @@ def _convert_words(cells: Cells, dtype: DType | None) -> Array:
             raise ValueError(f"is complex, which {type_info.name} cannot hold")
         return number if isinstance(number, complex) else _to_float(number, dtype)
 
-    if type_info.format and type_info.format.bits > 64:
+    if _is_longdouble(result_dtype):
         values = np.array(
             [_parse_longdouble(word, numbers[word]) for word in distinct], result_dtype
         )
@@ -176,11 +174,10 @@ def _parse_number(word: str, dtype: DType | None = None) -> Any:
         return np.uint64(int(word, 16))
     if word.lower() in _BOOLEANS:
         return _BOOLEANS[word.lower()]
-    fmt = None if dtype is None else dtypes.info(dtype).format
-    real = _parse_real if fmt and fmt.bits > 64 else _parse_real_in_range
+    parse_real = _parse_real if _is_longdouble(dtype) else _parse_real_in_range
     if parts := _COMPLEX.fullmatch(word):
-        return complex(real(parts[1] or "0"), real(parts[2]))
-    return real(word)
+        return complex(parse_real(parts[1] or "0"), parse_real(parts[2]))
+    return parse_real(word)
 
 
 def _parse_real(word: str) -> float:
@@ -191,7 +188,9 @@ def _parse_real_in_range(word: str) -> float:
     """Parse a real number, and raise `OverflowError` if float64 turns it into 0 or inf."""
     value = _parse_real(word)
     mantissa = re.split("[pP]" if "x" in word.lower() else "[eE(]", word)[0]
-    if (value == 0 or math.isinf(value)) and mantissa.strip("+-0.xX") and "n" not in word.lower():
+    is_written_as_zero = not mantissa.strip("+-0.xX")
+    is_written_as_inf = "n" in word.lower()
+    if (value == 0 or math.isinf(value)) and not (is_written_as_zero or is_written_as_inf):
         raise OverflowError
     return value
 
@@ -212,7 +211,9 @@ def _choose_dtype(numbers: list[Any], types: set[type]) -> DType:
         for candidate in (np.int64, np.uint64):
             if np.iinfo(candidate).min <= min(numbers) and max(numbers) <= np.iinfo(candidate).max:
                 return np.dtype(candidate)
-    return np.dtype(bool if types == {bool} else complex if complex in types else float)
+    if types == {bool}:
+        return np.dtype(bool)
+    return np.dtype(complex if complex in types else float)
 
 
 def _to_float(number: float, dtype: DType | None) -> float:
@@ -250,9 +251,9 @@ def _cast(
         wanted = type_info.format.rounded(wide.view(np.float64)).view(wide.dtype)
     cast = wanted.astype(dtype)
     back = dtypes.widen(cast)
-    is_lost = ((back != wanted) & ~(np.isnan(back) & np.isnan(wanted))) | (
-        (back == 0) & (wide != 0)
-    )
+    is_changed = (back != wanted) & ~(np.isnan(back) & np.isnan(wanted))
+    is_flushed = (back == 0) & (wide != 0)
+    is_lost = is_changed | is_flushed
     if is_lost.any():
         word = (order or cells.text.split())[int(is_lost.argmax())]
         raise ParseError(cells.find_line(word), f"{quote(word)} is not a value of {type_info.name}")
