@@ -174,7 +174,7 @@ def parse_dtype(spec: object) -> DType:
     return dtype
 
 
-def native(values: Array) -> Array:
+def to_native_order(values: Array) -> Array:
     """Return `values` in this machine's byte order, with every bit kept."""
     dtype = values.dtype
     if dtype.isnative:
@@ -190,7 +190,7 @@ def native(values: Array) -> Array:
 
 def native_dtype(dtype: DType) -> DType:
     """Return `dtype` in this machine's byte order."""
-    return dtype if dtype.isnative else native(np.empty(1, dtype)).dtype
+    return dtype if dtype.isnative else to_native_order(np.empty(1, dtype)).dtype
 
 
 def codes(values: Array) -> Array:

@@ -218,10 +218,10 @@ def row_major_blocks(shape: Shape, limit: int) -> Iterator[Region]:
     return blocks(shape, block_shape(shape, limit))
 
 
-def matching_runs(old: Shape, new: Shape) -> list[tuple[slice, slice]]:
+def group_reshaped_axes(old: Shape, new: Shape) -> list[tuple[slice, slice]]:
     """Split a reshape into the smallest groups of old axes and new axes that hold the same elements.
 
-    >>> matching_runs((2, 3, 4), (6, 4))
+    >>> group_reshaped_axes((2, 3, 4), (6, 4))
     [(slice(0, 2, None), slice(0, 1, None)), (slice(2, 3, None), slice(1, 2, None))]
     """
     # A group ends wherever the leading axes of both shapes have the same product.
@@ -235,7 +235,7 @@ def matching_runs(old: Shape, new: Shape) -> list[tuple[slice, slice]]:
     ]
 
 
-def covering(shape: Shape, first: int, last: int) -> tuple[Region, int]:
+def cover_range(shape: Shape, first: int, last: int) -> tuple[Region, int]:
     """Return the smallest contiguous region that holds two flat positions, and its flat start."""
     low, high = unravel(first, shape), unravel(last, shape)
     # The axes after the first one on which the indices differ have to be taken whole.
@@ -244,7 +244,7 @@ def covering(shape: Shape, first: int, last: int) -> tuple[Region, int]:
     return (*outer, *whole(shape[split:])), first - first % math.prod(shape[split:])
 
 
-def overlap(part: slice, held: range) -> tuple[slice, slice]:
+def intersect_slice(part: slice, held: range) -> tuple[slice, slice]:
     """Intersect the slice `part` of an axis with the range that one block holds of that axis.
 
     Return where the common elements lie in the slice's result, and where they lie in the block.

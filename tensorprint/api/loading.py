@@ -28,8 +28,8 @@ from tensorprint.sources.bits import Bits
 from tensorprint.sources.readers.files import Archive, Refused
 from tensorprint.sources.readers.folders import contents_of
 from tensorprint.sources.readers.opening import RawOptions
-from tensorprint.sources.resolve import Backed, lasting_source
-from tensorprint.sources.scaled import dequantized
+from tensorprint.sources.resolve import Backed, as_lasting_source
+from tensorprint.sources.scaled import dequantize_source
 from tensorprint.sources.views import Reshaped, Transposed
 
 
@@ -182,9 +182,9 @@ def dequantize(
     >>> fp4, fp4[:4]
     (<float32[32] dequantised>, array([ 2., 12.,  2., 12.], dtype=float32))
     """
-    source = dequantized(
-        lasting_source(values).with_values("values"),
-        lasting_source(scales).with_values("scales"),
+    source = dequantize_source(
+        as_lasting_source(values).with_values("values"),
+        as_lasting_source(scales).with_values("scales"),
         None if dtype is None else Bits.named(dtype),
         None if block is None else _parse_integers("block", (block,)),
     )

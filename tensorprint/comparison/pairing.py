@@ -15,7 +15,7 @@ from tensorprint.objects import attributes
 from tensorprint.sources.base import Source
 from tensorprint.sources.readers.files import Archive
 from tensorprint.sources.readers.unread import IGNORED, NOT_TENSORS
-from tensorprint.sources.resolve import Backed, as_source, is_tensor, stacked
+from tensorprint.sources.resolve import Backed, as_source, is_tensor, stack_nested
 from tensorprint.sources.views import split_fields
 
 # The right partner shares the longest suffix with a name, or nearly, so a few tries are enough.
@@ -62,7 +62,7 @@ class _PairingWalk:
             )  # This is every tensor of a file, so it comes first.
             return
         if is_tensor(left) != is_tensor(right):  # A list of rows may face a whole tensor.
-            left, right = stacked(left) or left, stacked(right) or right
+            left, right = stack_nested(left) or left, stack_nested(right) or right
         lefts, rights = trees.children(left, is_tensor), trees.children(right, is_tensor)
         if lefts is None and rights is None:
             lefts, rights = _split_leaves(left, right, is_root=not keys)

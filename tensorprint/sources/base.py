@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from tensorprint import nditer
-from tensorprint.dtypes import Array, DType, info, native, native_dtype
+from tensorprint.dtypes import Array, DType, info, native_dtype, to_native_order
 from tensorprint.errors import NoDataError
 from tensorprint.nditer import Region, Shape
 
@@ -32,7 +32,7 @@ class Digits(NamedTuple):
     significant: int | None
 
 
-class Printing(NamedTuple):
+class TextOrigin(NamedTuple):
     """What is known about values that were parsed from text."""
 
     is_typed: bool  # False if neither the text nor the user named the dtype
@@ -42,7 +42,7 @@ class Printing(NamedTuple):
 class PrintedArray(np.ndarray[Any, np.dtype[Any]]):
     """An array that was parsed from text. Views of it keep `printing`; computed arrays do not."""
 
-    printing: Printing | None = None
+    printing: TextOrigin | None = None
 
     def __array_finalize__(self, parent: Any) -> None:
         if isinstance(parent, PrintedArray) and parent.dtype == self.dtype:
@@ -118,7 +118,7 @@ class Source:
     ticks: Mapping[int | str, Any] = {}  # coordinate labels, by axis or else by their own name
     rounding: Source | None = None  # if it is quantised: a bound on each element's error
     unread: Mapping[str, str] = {}  # the other contents of its file: name -> why not read
-    printing: Printing | None = None  # if it was read from text
+    printing: TextOrigin | None = None  # if it was read from text
     thread_safe = False  # whether reads from several threads are safe and useful
     random_access = False  # whether `take` costs only the elements taken
     requires_grad = False
@@ -248,7 +248,7 @@ class ArraySource(Source):
             self.printing = array.printing
 
     def read(self, region: Region) -> Array:
-        values = native(nditer.part_of(self.array, region))
+        values = to_native_order(nditer.part_of(self.array, region))
         return values if self.mask is None else masked(values, nditer.part_of(self.mask, region))
 
     def native_slice(self, region: Region) -> Source | None:
@@ -260,9 +260,9 @@ class ArraySource(Source):
 
     def take(self, flat: Array) -> Array:
         if self.array.flags.c_contiguous:
-            return native(self.array.reshape(-1)[flat])
+            return to_native_order(self.array.reshape(-1)[flat])
         squeezed = self.array.squeeze()  # NumPy takes at most 63 index arrays.
-        return native(squeezed[tuple(nditer.unravel_all(flat, squeezed.shape))])
+        return to_native_order(squeezed[tuple(nditer.unravel_all(flat, squeezed.shape))])
 
 
 def _get_mask(array: Any) -> Array | None:
@@ -290,7 +290,7 @@ class SlicedSource(Source):
         self._fetch, self.chunks = fetch, chunks
 
     def read(self, region: Region) -> Array:
-        return native(np.asanyarray(self._fetch(region)))
+        return to_native_order(np.asanyarray(self._fetch(region)))
 
 
 class Absent(Source):

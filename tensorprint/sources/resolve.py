@@ -80,7 +80,7 @@ def as_source(tensor: object) -> Source:
     return _apply_converters(tensor)
 
 
-def lasting_source(tensor: object) -> Source:
+def as_lasting_source(tensor: object) -> Source:
     """Return a source that is safe to keep after the call that made it.
 
     The usual source of a torch tensor is a NumPy view, which dangles once the tensor is resized.
@@ -112,11 +112,13 @@ def as_leaf_source(leaf: object) -> Source:
     return ArraySource(np.fromiter([leaf], object, 1).reshape(()))
 
 
-def stacked(value: object) -> Source | None:
+def stack_nested(value: object) -> Source | None:
     """Stack nested lists of tensors of one shape into one source. Return None for anything else."""
     if not isinstance(value, (list, tuple)) or not value:
         return None
-    items = [as_source(item).with_values() if is_tensor(item) else stacked(item) for item in value]
+    items = [
+        as_source(item).with_values() if is_tensor(item) else stack_nested(item) for item in value
+    ]
     parts = [item for item in items if item is not None]
     if len(parts) < len(value) or len({part.shape for part in parts}) > 1:
         return None

@@ -26,7 +26,7 @@ _MAX_SHARE_OF_RANGE = 0.75  # Under 1, so that a tensor of zeros never passes fo
 _FP8_BLOCK = 128  # DeepSeek's block length, along one axis or two
 
 
-def dequantized(
+def dequantize_source(
     values: Source,
     scales: Source,
     bits: Bits | None,

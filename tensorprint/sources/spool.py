@@ -69,7 +69,7 @@ class _BlockGrid(Source):
         starts = [range(part.start // step * step, part.stop, step) for part, step in axes]
         for corner in itertools.product(*starts):
             overlaps = (
-                nditer.overlap(part, range(start, start + step))
+                nditer.intersect_slice(part, range(start, start + step))
                 for (part, step), start in zip(axes, corner, strict=True)
             )
             in_result, in_block = zip(*overlaps, strict=True)

@@ -61,10 +61,10 @@ class Retyped(_View):
         return self._inner[0].read_unit
 
     def read(self, region: Region) -> Array:
-        return dtypes.native(self._inner[0].read(region).view(self._stored_dtype))
+        return dtypes.to_native_order(self._inner[0].read(region).view(self._stored_dtype))
 
     def take(self, flat: Array) -> Array:
-        return dtypes.native(self._inner[0].take(flat).view(self._stored_dtype))
+        return dtypes.to_native_order(self._inner[0].take(flat).view(self._stored_dtype))
 
 
 class Masked(_View):
@@ -103,7 +103,7 @@ class _Field(_View):
         records: Any = self._inner[0].read(region[:rank])
         # The extra axis keeps a 0-D array of records from decaying to a scalar.
         values: Array = records[None][self._name][(0, ..., *region[rank:])]
-        return dtypes.native(values)
+        return dtypes.to_native_order(values)
 
 
 class Transposed(_View):
@@ -139,7 +139,7 @@ class Reshaped(_View):
     def __init__(self, inner: Source, shape: Shape) -> None:
         super().__init__(inner)
         self.shape, self.storage, self.printing = shape, inner.storage, inner.printing
-        self._axis_groups = nditer.matching_runs(inner.shape, shape)
+        self._axis_groups = nditer.group_reshaped_axes(inner.shape, shape)
 
     def read(self, region: Region) -> Array:
         if 0 in (shape := nditer.region_shape(region)):
@@ -149,7 +149,9 @@ class Reshaped(_View):
         for old, new in self._axis_groups:
             ranges = [np.arange(part.start, part.stop, part.step) for part in region[new]]
             flat = nditer.ravel_all(np.ix_(*ranges), self.shape[new]).ravel()
-            cover, start = nditer.covering(self._inner[0].shape[old], int(flat[0]), int(flat[-1]))
+            cover, start = nditer.cover_range(
+                self._inner[0].shape[old], int(flat[0]), int(flat[-1])
+            )
             covers.append(cover)
             picks.append(flat - start)
         values = self._inner[0].read(sum(covers, ()))

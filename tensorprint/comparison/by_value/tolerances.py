@@ -78,7 +78,7 @@ class _FusedOriginals(Source):
         for view, original in self._originals.items():
             assert view.run is not None
             axis = view.axis
-            in_result, in_original = nditer.overlap(region[axis], view.run)
+            in_result, in_original = nditer.intersect_slice(region[axis], view.run)
             target = values[(*[slice(None)] * axis, in_result)]
             if target.size:
                 wanted = (*region[:axis], in_original, *region[axis + 1 :])

@@ -233,5 +233,7 @@ def _read_serializable(source: Source, region: Region) -> Array:
 
 def _from_serializable(piece: Any, dtype_name: str | None) -> Array:
     """Return a computed chunk as a dense array, viewed as the dtype `dtype_name` if one is given."""
-    values = dtypes.native(np.asanyarray(piece.toarray() if hasattr(piece, "toarray") else piece))
+    values = dtypes.to_native_order(
+        np.asanyarray(piece.toarray() if hasattr(piece, "toarray") else piece)
+    )
     return values.view(dtypes.parse_dtype(dtype_name)) if dtype_name else values

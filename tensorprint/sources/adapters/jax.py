@@ -114,7 +114,8 @@ class _ShardedSource(Source):
         values = np.empty(nditer.region_shape(region), self.dtype)
         for extent, shard in self._shards.items():
             overlaps = [
-                nditer.overlap(part, held) for part, held in zip(region, extent, strict=True)
+                nditer.intersect_slice(part, held)
+                for part, held in zip(region, extent, strict=True)
             ]
             if all(target.start < target.stop for target, _ in overlaps):
                 local = tuple(part for _, part in overlaps)

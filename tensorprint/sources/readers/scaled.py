@@ -19,7 +19,7 @@ from tensorprint.sources.base import Source
 from tensorprint.sources.bits import Bits
 from tensorprint.sources.readers.files import Archive, Refused
 from tensorprint.sources.readers.safetensors import COMFY_METADATA
-from tensorprint.sources.scaled import STANDARD_BLOCKS, dequantized
+from tensorprint.sources.scaled import STANDARD_BLOCKS, dequantize_source
 from tensorprint.sources.views import Retyped
 
 
@@ -189,7 +189,9 @@ def _dequantize_weight(archive: Archive, name: str, join: _Join) -> Source:
             "it is in ComfyUI's layout, which may swap nibbles, tile scales and rotate values"
         )
     if join.convention is _LLAMA_CPP:  # There is one scale for the tensor, or one for each expert.
-        return dequantized(values, scales, None, values.shape[1:] if scales.size > 1 else None)
+        return dequantize_source(
+            values, scales, None, values.shape[1:] if scales.size > 1 else None
+        )
     may_be_fp4 = values.dtype == np.uint8 or scales.dtype.itemsize == 1 or join.convention.values
     if values.dtype.kind in "iu" and may_be_fp4:
         weight = _dequantize_fp4(values, scales, has_second=bool(second_scales))
@@ -201,9 +203,9 @@ def _dequantize_weight(archive: Archive, name: str, join: _Join) -> Source:
         # torch's `weight` has a scale for each row, even if it is square. Flax's `kernel` may not.
         fits_rows = len(values.shape) == 2 and scales.shape == values.shape[:1]
         is_by_row = fits_rows and _split_name(join.name)[1] == "weight"
-        weight = dequantized(values, scales, None, values.shape[1:] if is_by_row else None)
+        weight = dequantize_source(values, scales, None, values.shape[1:] if is_by_row else None)
     for scale in second_scales:
-        weight = dequantized(weight, scale, None, None, divide=join.convention.second_divides)
+        weight = dequantize_source(weight, scale, None, None, divide=join.convention.second_divides)
     return weight
 
 
@@ -215,4 +217,4 @@ def _dequantize_fp4(packed: Source, scales: Source, *, has_second: bool) -> Sour
     block = STANDARD_BLOCKS.get(scales.dtype_name)
     if block is None or scales.size * block != 2 * packed.size:
         raise BadValueError("the file does not tell what its bytes are")
-    return dequantized(packed, scales, Bits.named("float4_e2m1fn_x2"), (block,))
+    return dequantize_source(packed, scales, Bits.named("float4_e2m1fn_x2"), (block,))

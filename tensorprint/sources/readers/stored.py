@@ -167,11 +167,11 @@ class StoredSource(Source):
 
     def read(self, region: Region) -> Array:
         with self._store.open() as read:
-            return dtypes.native(self._read_region(read, region))
+            return dtypes.to_native_order(self._read_region(read, region))
 
     def read_many(self, regions: Sequence[Region]) -> list[Array]:
         with self._store.open() as read:
-            return [dtypes.native(self._read_region(read, region)) for region in regions]
+            return [dtypes.to_native_order(self._read_region(read, region)) for region in regions]
 
     def take(self, flat: Array) -> Array:
         slots = np.full(flat.shape, self._origin)
@@ -182,7 +182,7 @@ class StoredSource(Source):
         with self._store.open() as read:
             for index in np.argsort(slots).tolist():
                 taken[index : index + 1] = self._read_slots(read, int(slots[index]), 1)
-        return dtypes.native(taken)
+        return dtypes.to_native_order(taken)
 
     def _read_region(self, read: ReadBytes, region: Region) -> Array:
         """Read a region in the file's byte order, in as few reads as its gaps allow."""

@@ -142,7 +142,7 @@ def _decode_bytes(data: bytes, dtype: DType, shape: Shape, line: int) -> Array:
         )
     if len(data) not in (dtype.itemsize, dtype.itemsize * math.prod(shape)):
         raise ParseError(line, f"{len(data)} bytes are not {type_info.name} of shape {list(shape)}")
-    return dtypes.native(np.frombuffer(data, dtype.newbyteorder("<"))).copy()
+    return dtypes.to_native_order(np.frombuffer(data, dtype.newbyteorder("<"))).copy()
 
 
 def _parse_compiler_type(name: str, line: int) -> DType:

@@ -11,7 +11,7 @@ import numpy as np
 from tensorprint import dtypes
 from tensorprint.dtypes import Array, DType
 from tensorprint.errors import BadValueError
-from tensorprint.sources.base import PrintedArray, Printing
+from tensorprint.sources.base import PrintedArray, TextOrigin
 from tensorprint.sources.text import bracketed, prefixes, print_tensor, rows, tokens
 from tensorprint.sources.text.digits import count_digits
 from tensorprint.sources.text.openings import Opening, find_opening
@@ -75,7 +75,7 @@ def parse_tensor(text: str, dtype: DType | None, *, strict: bool = True) -> Pars
     values = values.reshape(tensor.shape)
     array = np.asarray(values.transpose(axes) if axes else values, order="C").view(PrintedArray)
     has_fractions = dtypes.info(array.dtype).format is not None
-    array.printing = Printing(
+    array.printing = TextOrigin(
         dtype is not None, count_digits(tensor.cells) if has_fractions else None
     )
     return Parsed(array, opening is not None)
