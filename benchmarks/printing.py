@@ -1,15 +1,32 @@
-"""Printing, beside NumPy."""
+"""Printing, beside NumPy and lovely-tensors."""
 
 import io
 import sys
 
+import lovely_tensors
 import numpy as np
+import torch
 
 import tensorprint as tp
 from benchmarks.timing import process_seconds, report, seconds
 
 
+def time_show() -> None:
+    hidden = torch.randn(64, 768, generator=torch.Generator().manual_seed(0))
+    exploded = hidden.clone()
+    exploded[17, 500] = 3e4
+    masked = hidden + torch.full_like(hidden, -1e9).triu(1)
+    cases = {"": hidden, ", one outlier": exploded, ", masked": masked}
+    for case, tensor in cases.items():
+        report(
+            f"show of 64 x 768{case}",
+            seconds(lambda tensor=tensor: tp.show(tensor, file=io.StringIO())),
+            lovely_tensors=seconds(lambda tensor=tensor: str(lovely_tensors.lovely(tensor))),
+        )
+
+
 def main() -> None:
+    time_show()
     rng = np.random.default_rng(0)
     table = rng.standard_normal((1000, 1000), np.float32)
     report(

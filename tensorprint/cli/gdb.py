@@ -1,4 +1,4 @@
-"""`tensorprint gdb`."""
+"""`tensorprint gdb`: install the script that adds `tp` and `tp-diff` to gdb."""
 
 from __future__ import annotations
 
@@ -18,11 +18,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    """The script is copied with this Python's path in it, since gdb's PATH need not lead to us."""
+    """Print the path of a copy of the script. The copy names this Python, which PATH may lack."""
     script = Path(__file__).with_name("gdb_script.py").read_text("utf-8")
-    script = script.replace(
-        'COMMAND = ["tensorprint"]', f"COMMAND = {[sys.executable, '-m', 'tensorprint']!a}"
-    )
+    script = script.replace('PYTHON = "python3"', f"PYTHON = {sys.executable!a}")
     folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "tensorprint")
     folder.mkdir(parents=True, exist_ok=True)
     path = folder / f"gdb-{hashlib.sha256(script.encode()).hexdigest()[:16]}.py"

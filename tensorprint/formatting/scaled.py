@@ -103,7 +103,11 @@ class ScaledFormat(NamedTuple):
             return numbers.fixed(value, max(self.digits - 1 - exponent, 0))
         most_decimals = max(self.digits + _SPARE_DIGITS - 1 - exponent, 0)
         text = numbers.fixed(value, min(self.decimals, most_decimals))
-        return text if text.strip("-0.") else numbers.scientific(value, 0)
+        # A small value is written as 2.1e-05 if that has more digits than 0.00002, and is no longer.
+        precision = max(self.decimals - len("e-05"), 0) if exponent < -2 else 0
+        if len(text.lstrip("-0.")) <= precision:
+            return numbers.scientific(value, precision)
+        return text
 
 
 def _find_exponent(magnitude: Any) -> int:

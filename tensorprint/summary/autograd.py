@@ -11,6 +11,7 @@ class AutogradState(NamedTuple):
 
     grad_fn: str | None = None  # the name of the operation that made it, as in "AddBackward0"
     grad: object | None = None
+    is_parameter: bool = False
     is_frozen: bool = False  # a parameter that does not require a gradient
 
 
@@ -24,10 +25,12 @@ def read_autograd_state(value: Any) -> AutogradState:
             grad_fn = value.grad_fn
             # torch warns if .grad is read on a tensor that does not keep it.
             keeps_grad = grad_fn is None or value.retains_grad
+            is_parameter = isinstance(value, torch.nn.Parameter)
             return AutogradState(
                 None if grad_fn is None else type(grad_fn).__name__,
                 value.grad if keeps_grad else None,
-                isinstance(value, torch.nn.Parameter) and not value.requires_grad,
+                is_parameter,
+                is_parameter and not value.requires_grad,
             )
     except Exception:  # torch refuses grad_fn for some views that were changed in place.
         return AutogradState()

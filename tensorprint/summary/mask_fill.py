@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensorprint import dtypes
-from tensorprint.dtypes import FloatFormat
+from tensorprint.dtypes import Array, FloatFormat
+from tensorprint.nditer import Region
 from tensorprint.sources.base import Source
 from tensorprint.summary.structure import BoundingBox, locate, looks_like_mask
 from tensorprint.summary.tensor_stats import TensorStats
@@ -29,6 +30,19 @@ class MaskFill(NamedTuple):
     floor: float  # Every finite value at or below this one is fill.
     box: BoundingBox
     rest: TensorStats
+
+
+class IsZero(Source):
+    """The bool tensor `source == 0`, computed as it is read. It is True where a mask lets through."""
+
+    may_be_masked = False
+
+    def __init__(self, source: Source) -> None:
+        self._source, self.shape, self.dtype = source, source.shape, np.dtype(bool)
+
+    def read(self, region: Region) -> Array:
+        is_zero: Array = dtypes.widen(self._source.read(region)) == 0
+        return is_zero
 
 
 def find_mask_fill(source: Source, stats: TensorStats) -> MaskFill | None:

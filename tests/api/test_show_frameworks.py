@@ -91,7 +91,7 @@ def test_frozen_weights_are_marked_and_buffers_are_not():
     module.weight.requires_grad_(False)
     *rows, totals = tp.render(module).splitlines()[2:]
     assert [row.split()[0] for row in rows if "frozen" in row] == ["weight"]
-    assert "1 frozen" in totals
+    assert "1 frozen" in totals and "frozen Parameter" in tp.render(module.weight)
 
 
 def test_the_fields_of_a_torch_result_have_their_names():

@@ -3,6 +3,7 @@
 import platform
 import subprocess
 
+import numpy as np
 import pytest
 
 pytestmark = pytest.mark.framework
@@ -11,6 +12,10 @@ PROGRAM = """
 #include <array>
 #include <complex>
 #include <cstdint>
+#include <cstdlib>
+#include <memory>
+#include <span>
+#include <vector>
 struct Flex { int n; float data[]; };
 struct Rows { int n; float data[0][2]; };
 namespace c10 { struct Half { uint16_t x; }; struct Float8_e4m3fn { uint8_t x; }; }
@@ -63,7 +68,7 @@ def answers(cli, tmp_path, monkeypatch):
 
     def run(declarations, commands):
         (tmp_path / "a.cpp").write_text(PROGRAM % declarations)
-        subprocess.run(["g++", "-g", "a.cpp"], check=True)
+        subprocess.run(["g++", "-g", "-std=c++20", "a.cpp"], check=True)
         lines = ["break stop", "run", "up", *(x for line in commands for x in ("echo @@", line))]
         script = cli("gdb")[1].strip()
         words = ["gdb", "-nx", "-batch", "-x", script, *(f"--eval-command={x}" for x in lines)]
@@ -76,7 +81,7 @@ def answers(cli, tmp_path, monkeypatch):
 
 
 def test_element_types(answers):
-    cases = ELEMENTS + ON_X86 * (platform.machine() == "x86_64")
+    cases = ELEMENTS + ON_X86 if platform.machine() == "x86_64" else ELEMENTS
     declared = (f"{kind} x{n}[1] = {{{value}}};" for n, (kind, value, _) in enumerate(cases))
     found = answers("\n".join(declared), [f"tp x{n}" for n in range(len(cases))])
     pairs = zip(cases, found, strict=True)
@@ -94,3 +99,53 @@ def test_lengths(answers):
     found = answers("std::array<char, 0> none; int n = 2; float sized[n][n + 1];", wanted)
     for text, answer in zip(wanted.values(), found, strict=True):
         assert text in answer
+
+
+def assert_answers(answers, declarations, wanted):
+    for (command, text), answer in zip(wanted.items(), answers(declarations, wanted), strict=True):
+        assert text in answer and "Traceback" not in answer, command
+
+
+def test_spans_and_smart_pointers(answers):
+    declarations = """
+      std::span<const float> part(raw + 1, 3);
+      std::span<float, 2> fixed(raw + 3, 2);
+      std::unique_ptr<float[]> owned(new float[2]{5, 6});
+      std::unique_ptr<int, void (*)(void *)> freed((int *)calloc(2, 4), free);
+      std::shared_ptr<double[]> shared(new double[2]{7, 8});
+      auto boxed = std::make_shared<std::vector<short>>(3, 9);
+      std::unique_ptr<float[]> empty;
+    """
+    wanted = {
+        "tp part": "shape = [3]\n  1.000 2.000 3.000\n",
+        "tp fixed": "shape = [2]\n  3.000 4.000\n",
+        "tp part 4": "part has 12",
+        "tp owned 2": "  5.000 6.000\n",
+        "tp owned": "give the shape of owned",
+        "tp freed 2": "  0 0\n",
+        "tp shared 2": "  7.000 8.000\n",
+        "tp boxed": "shape = [3]\n  9 9 9\n",
+        "tp empty 2": "Cannot access memory at address 0x0",
+    }
+    assert_answers(answers, declarations, wanted)
+
+
+def test_each_side_has_its_own_strides_or_is_a_file(answers):
+    expected = np.float32([[1, 2], [3, 4]])
+    np.save("ref.npy", expected)
+    np.save("other.npy", expected + np.eye(2, dtype=np.float32))
+    expected.tofile("ref.bin")
+    declarations = (
+        "float padded[6] = {1, 2, 9, 3, 4, 9}, by_column[4] = {1, 3, 2, 4}, *p = raw + 1;"
+    )
+    wanted = {
+        "tp-diff padded by_column 2,2 --strides 3,1 --expected-strides 1,2": "Tensors match",
+        "tp-diff p by_column 2,2 --expected-strides 1,2": "Tensors match",
+        "tp-diff p by_column 2,2": "2 of 4 elements",
+        "tp-diff p ref.npy": "Tensors match",
+        "tp-diff other.npy p": "2 of 4 elements",
+        "tp-diff padded ./ref.npy 2,2 --strides 3,1": "Tensors match",
+        "tp-diff p ref.bin 2,2": "Tensors match",
+        "tp-diff p gone.npy": "there is no file gone.npy",
+    }
+    assert_answers(answers, declarations, wanted)

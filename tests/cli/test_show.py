@@ -127,3 +127,17 @@ def test_fits_a_real_terminal(tmp_path):
         [*COMMAND, "show", tmp_path / "x.npy"], stdout=theirs, env=environment, check=True
     )
     assert 41 < max(map(len, without_color(os.read(ours, 9999).decode()).splitlines())) <= 50
+
+
+def test_a_suggestion_is_near_the_mistake_or_absent(cli):
+    assert "did you mean '--row-limit'" in cli("show", "x.npy", "--row-limt", "3")[2]
+    assert "did you mean" not in cli("show", "x.npy", "--stats")[2]
+    assert "did you mean" not in cli("show", "x.npy", "--top", "3")[2]
+    with pytest.raises(TypeError, match="unknown option 'k'; the options are"):
+        tp.show(k=np.ones(2))
+
+
+def test_integers_in_hex(cli):
+    np.save("words.npy", np.int32([0x76543210, -2]))
+    for flags in ([], ["--brief"]):
+        assert "0x76543210 0xfffffffe" in cli("show", "words.npy", "--int-format", "hex", *flags)[1]

@@ -14,10 +14,12 @@ from tensorprint.formatting.styles import Line, Span, wrap_fields
 from tensorprint.reports.show import patterns, summaries
 from tensorprint.reports.show.options import WIDTH
 from tensorprint.sources.base import Absent, Source
+from tensorprint.summary.autograd import AutogradState
 from tensorprint.summary.inspection import Inspection
 from tensorprint.summary.tensor_stats import TensorStats
 
 Fields: TypeAlias = list[Line]  # the parts of one line, between which it may wrap
+_NO_AUTOGRAD = AutogradState()
 _MIN_NOTED_BYTES = 10_000  # The memory that a smaller tensor takes is of no interest.
 _MIN_SIZE_FOR_SHARES = 100  # In a smaller tensor, a count is as clear as a percentage.
 
@@ -28,7 +30,7 @@ def heading(
     axes: Axes | None,
     config: TensorPrintConfig,
     *,
-    grad_fn: str | None = None,
+    autograd: AutogradState = _NO_AUTOGRAD,
     suffix: Sequence[Span] = (),
 ) -> list[Line]:
     """Return a tensor's title and the lines that describe its values, wrapped to the line width.
@@ -39,7 +41,7 @@ def heading(
     shape = text.shape_text(source) if axes is None else axes.spelled(source.shape)
     dtype = "record" if source.dtype.names else text.escaped(source.dtype_name)
     title = [[*summaries.format_label(name), Span(dtype + shape)], *([span] for span in suffix)]
-    title += [[Span(text.escaped(trait), "faint")] for trait in _list_traits(source, grad_fn)]
+    title += [[Span(text.escaped(trait), "faint")] for trait in _list_traits(source, autograd)]
     lines = wrap_fields(title, config.line_width or WIDTH)
     if source.size == 1 and inspection.stats is not None:
         return lines
@@ -66,16 +68,17 @@ def format_first_value(source: Source, config: TensorPrintConfig) -> Span:
     return Span(exact.texts(value)[0], "bad" if is_nonfinite else "plain")
 
 
-def _list_traits(source: Source, grad_fn: str | None) -> list[str]:
+def _list_traits(source: Source, autograd: AutogradState) -> list[str]:
+    """Return what follows a tensor's type in its title: its device, its size and so on."""
     traits = [trait for trait in (source.device, source.storage) if trait]
-    if isinstance(source, Absent):
-        pass
-    elif not source.size:
+    if not source.size and not isinstance(source, Absent):
         traits.append("(empty)")
-    elif source.nbytes >= _MIN_NOTED_BYTES and not source.storage:
+    if source.nbytes >= _MIN_NOTED_BYTES and not source.storage:
         traits.append(summaries.format_byte_size(source.nbytes))
-    if grad_fn:
-        traits.append(f"grad_fn={grad_fn}")
+    if autograd.is_parameter:
+        traits.append("frozen Parameter" if autograd.is_frozen else "Parameter")
+    if autograd.grad_fn:
+        traits.append(f"grad_fn={autograd.grad_fn}")
     elif source.requires_grad:
         traits.append("requires_grad")
     return traits

@@ -13,13 +13,13 @@ from tensorprint.formatting.axes import fitting
 from tensorprint.formatting.styles import Line, Span, clipped, wrap_fields
 from tensorprint.reports.show.options import HEIGHT, WIDTH, ShowOptions
 from tensorprint.reports.show.summaries import format_label
-from tensorprint.reports.show.tensor import Gradient, draw_tensor
+from tensorprint.reports.show.tensor import draw_tensor
 from tensorprint.reports.show.tree import draw_tree
 from tensorprint.reports.show.values import TensorValue, TreeValue, Value, classify
 from tensorprint.sources.base import Absent, Source
-from tensorprint.sources.resolve import as_source
 from tensorprint.sources.unreadable import mark_unreadable
 from tensorprint.sources.views import split_fields
+from tensorprint.summary.autograd import AutogradState
 from tensorprint.summary.inspection import Inspection, inspect_tensor
 
 _TOTAL_HEIGHT = 50  # lines for all the arguments together
@@ -78,18 +78,16 @@ def _draw_tensor_safely(
     color: bool,
 ) -> list[Line]:
     """Draw a tensor. If its values cannot be read, say so instead of raising."""
-    source, (grad_fn, grad, _) = tensor
+    source, autograd = tensor
     if source.dtype.names and not isinstance(source, Absent) and (fields := split_fields(source)):
         return _draw_records(name, source, fields, config, options, height, color)
     try:
-        gradient = Gradient(grad_fn, None if grad is None else inspect_tensor(as_source(grad)))
-        inspection = inspect_tensor(source)
-        return draw_tensor(name, inspection, gradient, config, options, height, color)
+        return draw_tensor(name, inspect_tensor(source), autograd, config, options, height, color)
     except (BadIndexError, BadTypeError, BadValueError):  # The call is wrong, and not the value.
         raise
     except Exception as error:
         inspection = Inspection(mark_unreadable(source, error))
-        return draw_tensor(name, inspection, Gradient(), config, options, height, color)
+        return draw_tensor(name, inspection, AutogradState(), config, options, height, color)
 
 
 def _draw_records(

@@ -105,6 +105,14 @@ def test_two_added_masks_and_a_single_padded_token_are_fills():
     assert "fill (-1e+09) 1, at [6]" in tp.render(np.float32([0, 0, 0, 0, 0, 0, -1e9]))
 
 
+@pytest.mark.parametrize("fill", [-np.inf, -1e9])
+def test_an_additive_mask_that_does_not_fit_is_drawn(fill):
+    is_visible = np.tri(12, dtype=bool) & (np.arange(12) < np.array([12, 7])[:, None, None, None])
+    picture = tp.render(is_visible, line_width=80).split("triangular\n")[1]
+    additive = tp.render(np.where(is_visible, 0, fill), line_width=80)
+    assert additive.endswith(f"where it is 0:\n{picture}")
+
+
 def test_one_huge_negative_value_is_an_outlier_and_no_mask(rng):
     values = rng.normal(size=(40, 40))
     values[3, 4] = -7.7e8
