@@ -145,7 +145,7 @@ def _describe_zeros(
 ) -> list[str]:
     """Return the notes that follow from where the nonzero values lie."""
     sides, notes = nonzero.sides, []
-    is_sparse = nonzero.total <= max(_MAX_SPARSE_SHARE * math.prod(axes.shape), 1)
+    is_sparse = nonzero.total <= _MAX_SPARSE_SHARE * math.prod(axes.shape)
     is_chance = is_sparse and nonzero.total < axes.shape[-1] // 2  # A few values fit any triangle.
     if sides is not None and not is_chance and (form := _FORMS.get((sides.below, sides.above))):
         if not sides.on:
