@@ -13,7 +13,6 @@ from tensorprint.api.calls import untraced
 from tensorprint.comparison.norms import Norms
 from tensorprint.comparison.result import Element, TensorResult
 from tensorprint.config import TensorPrintConfig, resolve
-from tensorprint.diagnosis.findings import Cause
 from tensorprint.formatting import styles, text
 from tensorprint.formatting.styles import Line
 from tensorprint.reports import json
@@ -57,8 +56,12 @@ class ReportedResult:
     def assert_ok(self) -> None:
         """Raise AssertionError with the report unless `ok`: a `MismatchError` if values differ."""
         __tracebackhide__ = True
-        if not self:
-            raise_unless(False, str(self), self._failed_comparison())
+        if self:
+            return
+        comparison = self._failed_comparison()
+        if comparison is None or comparison.ok:
+            raise AssertionError(str(self))
+        raise MismatchError(str(self), comparison)
 
     @untraced
     def format(self, config: TensorPrintConfig | None = None, **options: Any) -> str:
@@ -72,7 +75,9 @@ class ReportedResult:
 
     @untraced
     def _html(self, config: TensorPrintConfig) -> str:
-        return report_html(self._report_lines(config), self._pictured_leaf(), config)
+        from tensorprint.reports.page.comparison import write_report_page
+
+        return write_report_page(self._report_lines(config), self._pictured_leaf(), config)
 
     def _repr_html_(self) -> str:
         return self.to_html()
@@ -110,21 +115,20 @@ class Finding:
     message: str
     details: Mapping[str, Any] = dataclasses.field(default_factory=dict, hash=False)
 
-    @classmethod
-    def _of(cls, cause: Cause, wording: Wording, size: int) -> Finding:
-        message = wording.sentences(cause, size).replace(text.FIRM_SPACE, " ")
-        return cls(cause.kind, message, json.strict(wording.details(cause)))
-
 
 @untraced
-def _findings_of(leaf: Leaf) -> tuple[Finding, ...]:
+def _make_findings(leaf: Leaf) -> tuple[Finding, ...]:
     """Return the causes that diagnosis found for one pair of tensors, in their public form."""
     if leaf.diagnosis is None:
         return ()
     result = leaf.result
     rank = max(len(result.actual.shape), len(result.expected.shape))
     wording = Wording(rank, KEYWORDS, names=result.dims or ())
-    return tuple(Finding._of(cause, wording, result.size) for cause in leaf.diagnosis.causes)
+    findings = []
+    for cause in leaf.diagnosis.causes:
+        message = wording.sentences(cause, result.size).replace(text.FIRM_SPACE, " ")
+        findings.append(Finding(cause.kind, message, json.strict(wording.details(cause))))
+    return tuple(findings)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -137,7 +141,7 @@ class Mismatch:
 
 
 @untraced
-def _mismatch_of(element: Element) -> Mismatch:
+def _make_mismatch(element: Element) -> Mismatch:
     return Mismatch(element.index, element.actual.item(), element.expected.item())
 
 
@@ -174,18 +178,22 @@ class Comparison(ReportedResult):
     @cached_property
     def max_abs_error(self) -> Any:
         """The largest `|actual - expected|` over the finite pairs; None if the shapes differ."""
-        return _largest(result.max_abs_error for result in self._tensor_results())
+        return _find_largest(result.max_abs_error for result in self._tensor_results())
 
     @cached_property
     def max_rel_error(self) -> float | None:
         """The largest error as a share of `|expected|`; None if the shapes differ."""
-        largest: float | None = _largest(result.max_rel_error for result in self._tensor_results())
+        largest: float | None = _find_largest(
+            result.max_rel_error for result in self._tensor_results()
+        )
         return largest
 
     @cached_property
     def max_ulp_error(self) -> int | None:
         """The largest error in steps of actual's dtype; None if the shapes differ."""
-        largest: int | None = _largest(result.max_ulp_error for result in self._tensor_results())
+        largest: int | None = _find_largest(
+            result.max_ulp_error for result in self._tensor_results()
+        )
         return largest
 
     @cached_property
@@ -206,7 +214,7 @@ class Comparison(ReportedResult):
         leaf = self._pictured_leaf()
         if leaf is None or leaf.result.worst is None:
             return None
-        return _mismatch_of(leaf.result.worst)
+        return _make_mismatch(leaf.result.worst)
 
     @cached_property
     def first(self) -> Mismatch | None:
@@ -214,13 +222,13 @@ class Comparison(ReportedResult):
         leaf = self._pictured_leaf()
         if leaf is None or not leaf.result.first_mismatches:
             return None
-        return _mismatch_of(leaf.result.first_mismatches[0])
+        return _make_mismatch(leaf.result.first_mismatches[0])
 
     @cached_property
     def findings(self) -> tuple[Finding, ...]:
         """The causes that were checked against the data."""
         leaf = self._pictured_leaf()
-        return () if leaf is None else _findings_of(leaf)
+        return () if leaf is None else _make_findings(leaf)
 
     @cached_property
     def leaves(self) -> Mapping[str, Comparison]:
@@ -302,7 +310,7 @@ class Comparison(ReportedResult):
         return fields
 
 
-def _largest(values: Iterable[Any]) -> Any:
+def _find_largest(values: Iterable[Any]) -> Any:
     """Return the largest of the values that are not None, or None if there is none."""
     return max((value for value in values if value is not None), default=None)
 
@@ -318,21 +326,3 @@ class MismatchError(AssertionError):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (str(self), self.comparison)
-
-
-def raise_unless(is_ok: bool, report: str, comparison: Comparison | None) -> None:
-    __tracebackhide__ = True
-    if not is_ok:
-        raise (
-            AssertionError(report)
-            if comparison is None or comparison.ok
-            else MismatchError(report, comparison)
-        )
-
-
-@untraced
-def report_html(lines: Iterable[Line], pictured: Leaf | None, config: TensorPrintConfig) -> str:
-    """Return a report as HTML, followed by the pictures of one pair of tensors."""
-    from tensorprint.reports.page.comparison import write_report_page
-
-    return write_report_page(lines, pictured, config)

@@ -41,6 +41,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    """Check the result, write the message, and return the status that Arm's checker would."""
     result = check_result(
         args.ref,
         args.imp,

@@ -20,7 +20,6 @@ from tensorprint.comparison.rules import RelativeL2
 from tensorprint.config import TensorPrintConfig
 from tensorprint.errors import BadFileError, BadValueError
 from tensorprint.formatting import html, text
-from tensorprint.formatting.styles import Line
 from tensorprint.reports.comparison import trees
 from tensorprint.reports.comparison.records import FLAGS, Leaf, Record
 from tensorprint.reports.comparison.verdict import unread_clauses
@@ -31,6 +30,7 @@ from tensorprint.sources.suffixes import STANDARD_INPUT
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    """Add the command's arguments."""
     parser.epilog = """The status is 0 if they are equal within the rule, 1 if they differ, and 2 for trouble.
 
 examples:
@@ -93,95 +93,43 @@ examples:
 
 
 def run(args: argparse.Namespace) -> int:
+    """Compare the two paths, write what the flags ask for, and return the status."""
     compare_options = rule_flags.read_compare_options(args)
     if args.html is not None:
-        _check_not_an_input(args.html, args.actual, args.expected)
+        _check_page_path(args.html, args.actual, args.expected)
     config = fit_to_terminal(TensorPrintConfig(**flags.given_options(args)))
-    opened = (_opened(args), (args.actual, args.expected), args.rename, args.only, args.ignore)
+    contents = _open_sides(args)
     if args.trace:
-        return _run_trace(args, chosen_members(*opened), compare_options, config)
-    if args.by_value and all(isinstance(side, Archive) for side in opened[0]):
-        actual, expected = chosen_members(*opened)
-        prepared = PairedTree.by_value(actual, expected, compare_options)
-    else:
-        prepared = PairedTree.of_paired(pair_files(*opened), compare_options)
-    size = sum(tensor_pair.actual.size for tensor_pair in prepared.tensor_pairs.values())
+        return _compare_traces(args, contents, compare_options, config)
+
+    paired = _pair_tensors(args, contents, compare_options)
+    size = sum(tensor_pair.actual.size for tensor_pair in paired.tensor_pairs.values())
     with output.progress_bar(size, enabled=not args.quiet):
-        if args.quiet and args.html is None and prepared.surely_passes():
+        if args.html is not None:
+            record = paired.examined(diagnose=True, diagnose_all=True, pictures="always")
+        elif args.quiet and paired.surely_passes():
             return 0
-        if args.html is None:
-            record = prepared.examined(diagnose=not (args.quiet or args.list), pictures="never")
         else:
-            record = prepared.examined(diagnose=True, diagnose_all=True, pictures="always")
+            record = paired.examined(diagnose=not (args.quiet or args.list), pictures="never")
     if args.html is not None:
         from tensorprint.reports.page.comparison import write_comparison_page
 
         _save_page(args, untraced(write_comparison_page)(record, config, FLAGS))
-    comparison = Comparison._of(record)
     if args.list:
-        output.emit(_listing(prepared, record, config))
-    _write(args, comparison, trees.report(record, config, FLAGS, list_passing=True), config)
+        output.emit(_list_mismatches(paired, record, config))
+    elif args.json:
+        _emit_json(Comparison._of(record).to_dict())
+    elif not args.quiet:
+        report = untraced(trees.report)(record, config, FLAGS, list_passing=True)
+        output.emit([output.rendered(report, config)])
     if unread := obstacles(record.unread):
         raise BadFileError(
             f"not compared, and may hold data: {text.listed(unread, 4)}; --ignore GLOB accepts that"
         )
-    return 0 if comparison.ok else 1
+    return 0 if record.ok else 1
 
 
-def _run_trace(
-    args: argparse.Namespace,
-    sides: Sequence[Contents],
-    compare_options: CompareOptions,
-    config: TensorPrintConfig,
-) -> int:
-    from tensorprint.harness.traces.compare import compare_traces
-    from tensorprint.reports.harness import traces
-
-    if args.list or (
-        compare_options != CompareOptions()
-        and compare_options != CompareOptions(RelativeL2(args.rel_l2 or 0))
-    ):
-        args.parser.error(
-            "--trace finds its own allowance, and of the rules takes only --rel-l2; nor does it --list"
-        )
-    result = compare_traces(sides[0], sides[1], noise=args.rel_l2 or 0)
-    if args.html is not None:
-        from tensorprint.reports.page.port import write_port_page
-
-        _save_page(args, untraced(write_port_page)(result._run, config, FLAGS))
-    _write(args, result, traces.report(result._run, config, FLAGS), config)
-    return 0 if result.ok else 1
-
-
-def _save_page(args: argparse.Namespace, body: str) -> None:
-    page = html.write_document(f"{args.actual} against {args.expected}", body)
-    with written_whole(args.html) as file:
-        file.write(page.encode(errors="replace"))
-
-
-def _write(
-    args: argparse.Namespace, result: Any, report: list[Line], config: TensorPrintConfig
-) -> None:
-    if args.json:
-        output.emit([json.dumps(result.to_dict(), indent=2, allow_nan=False)])
-    elif not (args.list or args.quiet):
-        output.emit([output.rendered(report, config)])
-
-
-def _check_not_an_input(target: Path, *inputs: Path) -> None:
-    """Nor may it be a shard or other file that an input names, so only a page is ever replaced."""
-    is_input = any(target.resolve() == path.resolve() for path in inputs)
-    if is_input or (
-        target.is_file()
-        and target.stat().st_size
-        and target.suffix.lower() not in (".html", ".htm")
-    ):
-        raise BadValueError(
-            f"--html would replace {target}, which is not a page; choose another name"
-        )
-
-
-def _opened(args: argparse.Namespace) -> list[Contents]:
+def _open_sides(args: argparse.Namespace) -> list[Contents]:
     if str(args.actual) == str(args.expected) == STANDARD_INPUT:
         raise BadValueError("only one side can be standard input; save the other to a file")
     return [
@@ -190,13 +138,79 @@ def _opened(args: argparse.Namespace) -> list[Contents]:
     ]
 
 
-def _listing(prepared: PairedTree, record: Record, config: TensorPrintConfig) -> Iterator[str]:
+def _pair_tensors(
+    args: argparse.Namespace, contents: Sequence[Contents], compare_options: CompareOptions
+) -> PairedTree:
+    """Pair the tensors of the two sides by name, and with --by-value the rest by their values."""
+    paths = (args.actual, args.expected)
+    if args.by_value and all(isinstance(side, Archive) for side in contents):
+        actual, expected = chosen_members(contents, paths, args.rename, args.only, args.ignore)
+        return PairedTree.by_value(actual, expected, compare_options)
+    match = pair_files(contents, paths, args.rename, args.only, args.ignore)
+    return PairedTree.of_paired(match, compare_options)
+
+
+def _compare_traces(
+    args: argparse.Namespace,
+    contents: Sequence[Contents],
+    compare_options: CompareOptions,
+    config: TensorPrintConfig,
+) -> int:
+    """Do `run`'s work for --trace."""
+    from tensorprint.harness.traces.compare import compare_traces
+    from tensorprint.reports.harness import traces
+
+    paths = (args.actual, args.expected)
+    actual, expected = chosen_members(contents, paths, args.rename, args.only, args.ignore)
+    noise = args.rel_l2 or 0
+    if args.list or compare_options not in (CompareOptions(), CompareOptions(RelativeL2(noise))):
+        args.parser.error(
+            "--trace finds its own allowance, and of the rules takes only --rel-l2; nor does it --list"
+        )
+    result = compare_traces(actual, expected, noise=noise)
+    if args.html is not None:
+        from tensorprint.reports.page.port import write_port_page
+
+        _save_page(args, untraced(write_port_page)(result._run, config, FLAGS))
+    if args.json:
+        _emit_json(result.to_dict())
+    elif not args.quiet:
+        output.emit([output.rendered(traces.report(result._run, config, FLAGS), config)])
+    return 0 if result.ok else 1
+
+
+def _emit_json(fields: dict[str, Any]) -> None:
+    output.emit([json.dumps(fields, indent=2, allow_nan=False)])
+
+
+def _save_page(args: argparse.Namespace, body: str) -> None:
+    page = html.write_document(f"{args.actual} against {args.expected}", body)
+    with written_whole(args.html) as file:
+        file.write(page.encode(errors="replace"))
+
+
+def _check_page_path(target: Path, *inputs: Path) -> None:
+    """Refuse to write the page over an input, or over any file with data that is not a page.
+
+    The second test protects the shards and other files that an input refers to.
+    """
+    is_input = any(target.resolve() == path.resolve() for path in inputs)
+    has_data = target.is_file() and target.stat().st_size > 0
+    if is_input or (has_data and target.suffix.lower() not in (".html", ".htm")):
+        raise BadValueError(
+            f"--html would replace {target}, which is not a page; choose another name"
+        )
+
+
+def _list_mismatches(
+    paired: PairedTree, record: Record, config: TensorPrintConfig
+) -> Iterator[str]:
+    """Yield the text of --list. For two tensors, anything but the rows goes to standard error."""
     if isinstance(record, Leaf):
-        tensor_pair = prepared.tensor_pairs[None]
+        tensor_pair = paired.tensor_pairs[None]
         if tensor_pair.dtypes_differ:
-            output.note(
-                f"dtype {tensor_pair.actual.dtype_name} is not the expected {tensor_pair.expected.dtype_name}"
-            )
+            actual, expected = tensor_pair.actual.dtype_name, tensor_pair.expected.dtype_name
+            output.note(f"dtype {actual} is not the expected {expected}")
         for remark in (*tensor_pair.label_faults, *unread_clauses(record.unread)):
             output.note(remark)
         if tensor_pair.shapes_differ:
@@ -208,4 +222,4 @@ def _listing(prepared: PairedTree, record: Record, config: TensorPrintConfig) ->
     for name, leaf in record.leaves.items():
         if leaf.result.first_mismatches:
             yield f"\n\n{text.escaped(name)}\n"
-            yield from mismatch_rows(prepared.tensor_pairs[name], None)
+            yield from mismatch_rows(paired.tensor_pairs[name], None)

@@ -10,7 +10,8 @@ from pathlib import Path
 import numpy as np
 
 from tensorprint import trees
-from tensorprint.cli import output, rule_flags
+from tensorprint.api.results import fit_to_terminal
+from tensorprint.cli import flags, output, rule_flags
 from tensorprint.config import TensorPrintConfig
 from tensorprint.errors import BadValueError
 from tensorprint.formatting import styles, text
@@ -43,7 +44,7 @@ The status is 0 if they agree, 1 if they differ, and 2 for trouble. NaN equals N
     )
     parser.add_argument(
         "--dim",
-        type=_dim,
+        type=_parse_dim,
         action="append",
         default=[],
         metavar="NAME=N",
@@ -62,10 +63,11 @@ The status is 0 if they agree, 1 if they differ, and 2 for trouble. NaN equals N
     parser.add_argument(
         "--layers", action="store_true", help="ONNX: compare every intermediate tensor"
     )
+    flags.add_long_report_flag(parser)
     rule_flags.add_rule_flags(parser)
 
 
-def _dim(word: str) -> tuple[str, int]:
+def _parse_dim(word: str) -> tuple[str, int]:
     name, _, length = word.rpartition("=")
     if not name or not length.isdecimal():
         raise argparse.ArgumentTypeError(f"{word!r} is not a name and a length, such as batch=2")
@@ -73,9 +75,11 @@ def _dim(word: str) -> tuple[str, int]:
 
 
 def run(args: argparse.Namespace) -> int:
+    """Run the model on its backend and on its reference, write the report, and return the status."""
     compare_options = rule_flags.read_compare_options(args)._replace(equal_nan=True)
+    config = fit_to_terminal(TensorPrintConfig(long_report=bool(args.long_report)))
     model = open_model(args.model)
-    nodes: dict[str, str] = {}
+    nodes: dict[str, str] = {}  # the node that produces each tensor, with --layers
     if args.layers:
         if not isinstance(model, OnnxModel):
             raise BadValueError("--layers is for ONNX models only")
@@ -83,50 +87,62 @@ def run(args: argparse.Namespace) -> int:
     inputs = None if args.inputs is None else open_path(args.inputs, RawOptions())
     feeds = make_feeds(model, inputs, dict(args.dim), args.seed)
     has_rule = compare_options.rule is not None or bool(compare_options.outliers)
-    if nodes and not has_rule and (status := _judge_layers(model, feeds, nodes, args)) is not None:
-        return status
+    if nodes and not has_rule:
+        status = _compare_layers_as_traces(model, feeds, nodes, args, config)
+        if status is not None:
+            return status
+
     result = run_both(model, model, feeds, compare_options, not args.no_optimize, args.seed)
-    report = runs.report(result._run, TensorPrintConfig(), FLAGS)
+    report = runs.report(result._run, config, FLAGS)
     if result.comparison is None:
         print(styles.to_text(report, color=False), file=sys.stderr)
         return 2
-    failing = (path for path, leaf in result.comparison.leaves.items() if not leaf.ok)
-    if nodes and (first := next(failing, None)) is not None:
-        report = styles.paragraphs([report, runs.divergence_lines(first, nodes)])
+    failing = [path for path, leaf in result.comparison.leaves.items() if not leaf.ok]
+    if nodes and failing:
+        report = styles.paragraphs([report, runs.divergence_lines(failing[0], nodes, config)])
     output.emit([styles.to_text(report, color=False)])
     return 0 if result.ok else 1
 
 
-def _judge_layers(
-    model: Model, feeds: Feeds, nodes: Mapping[str, str], args: argparse.Namespace
+def _compare_layers_as_traces(
+    model: Model,
+    feeds: Feeds,
+    nodes: Mapping[str, str],
+    args: argparse.Namespace,
+    config: TensorPrintConfig,
 ) -> int | None:
-    """As two traces are judged. None if the outputs differ in structure, which a plain run reports."""
-    sides, config = make_model_sides(model, model, not args.no_optimize), TensorPrintConfig()
-    outputs, problems = zip(*(side.call(feeds.values) for side in sides), strict=True)
-    names = name_model_sides(model, model, not args.no_optimize)
+    """Find the first layer that errs by more than rounding, write the report, and return the status.
+
+    Return None if the two runs give tensors of different names or shapes. A plain run reports that.
+    """
+    is_optimized = not args.no_optimize
+    backend, reference = make_model_sides(model, model, is_optimized)
+    actual, backend_problems = backend.call(feeds.values)
+    expected, reference_problems = reference.call(feeds.values)
     run = Run(
-        names,
-        args.seed,
-        (Trial("", tuple(problems[0] + problems[1])),),
-        None,
-        False,
-        feeds.assumed_sizes,
-        feeds.unused,
+        names=name_model_sides(model, model, is_optimized),
+        seed=args.seed,
+        trials=(Trial("", (*backend_problems, *reference_problems)),),
+        record=None,
+        assumed_sizes=feeds.assumed_sizes,
+        unused_inputs=feeds.unused,
     )
     if not run.ok:
         print(styles.to_text(runs.report(run, config, FLAGS), color=False), file=sys.stderr)
         return 2
-    shapes = [
-        {n: np.shape(x) for n, x in trees.leaves(side, is_tensor).items()} for side in outputs
-    ]
-    if shapes[0] != shapes[1]:
+    if _collect_shapes(actual) != _collect_shapes(expected):
         return None
-    layers = compare_traces(*outputs)._run
+    layers = compare_traces(actual, expected)._run
     sections = [
-        runs.heading(run, layers.ok),
-        [[Span(f"{text.counted(len(outputs[0]), 'tensor')} compared.")]],
+        runs.heading(run, layers.ok, config),
+        [[Span(f"{text.counted(len(actual), 'tensor')} compared.")]],
         traces.report(layers, config, FLAGS),
     ]
-    sections += [runs.divergence_lines(layers.culprit.step.name, nodes)] if layers.culprit else []
+    if layers.culprit:
+        sections.append(runs.divergence_lines(layers.culprit.step.name, nodes, config))
     output.emit([styles.to_text(styles.paragraphs(sections), color=False)])
     return 0 if layers.ok else 1
+
+
+def _collect_shapes(outputs: object) -> dict[str, tuple[int, ...]]:
+    return {name: np.shape(tensor) for name, tensor in trees.leaves(outputs, is_tensor).items()}

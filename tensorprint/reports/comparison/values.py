@@ -12,7 +12,7 @@ from tensorprint.config import TensorPrintConfig
 from tensorprint.formatting import text
 from tensorprint.formatting.axes import Axes
 from tensorprint.formatting.pairs import PairFormat, with_bits
-from tensorprint.formatting.styles import Line, Span, aligned, folded, line_width, stripped
+from tensorprint.formatting.styles import Line, Role, Span, aligned, folded, line_width, stripped
 from tensorprint.nditer import Index, Region, Shown
 
 _LISTED = 3  # mismatches, unless all of them are known
@@ -20,7 +20,9 @@ _MIN_SIDE_BY_SIDE = 3  # columns; if fewer fit beside each other, the two tables
 _TABLE_GAP = "    "
 _LABELS = ("  actual    ", "  expected  ")
 _INDEX_LABEL = "  index     "
-_ELISION = "..."
+_COLUMN_GAP = 2
+_ELISION = ["", "...", "..."]  # the column that stands for the rest of a row
+_ELISION_WIDTH = len("...") + _COLUMN_GAP
 
 
 class ShownValues(NamedTuple):
@@ -83,27 +85,28 @@ def format_rows(result: TensorResult, config: TensorPrintConfig, width: int) -> 
         return {_index_at(offset, region) for offset in offsets if marks[offset]}
 
     if count == result.size:
-        row_length = shape[long_axes[-1]] if long_axes else 1
-        lines = _join_columns(_add_bars(columns, row_length), _LABELS)
-        if max(map(line_width, lines)) <= width:
-            return ShownValues(lines, collect(range(count)))
+        barred = _add_bars(columns, row_length=shape[long_axes[-1]] if long_axes else 1)
+        widths = _measure_columns(barred)
+        if _fits_after_label(sum(widths), width):
+            return ShownValues(_join_columns(barred, widths, _LABELS), collect(range(count)))
     if len(long_axes) != 1:
         return None
 
     start, length = region[long_axes[0]].start, shape[long_axes[0]]
     centre = result.worst.index[long_axes[0]] - start
     indexed = [[str(start + offset), *column] for offset, column in enumerate(columns)]
-    widths = [max(map(text.display_width, column)) + 2 for column in indexed]
+    widths = _measure_columns(indexed)
     for shown in range(count, 0, -1):
         offsets = Shown.around(count, shown, centre).head
-        before = [["", _ELISION, _ELISION]] if start + offsets.start > 0 else []
-        after = [["", _ELISION, _ELISION]] if start + offsets.stop < length else []
-        needed = sum(widths[offsets.start : offsets.stop]) + (len(_ELISION) + 2) * len(
-            before + after
-        )
-        if len(_INDEX_LABEL) + needed - 2 <= width:
-            chosen = [*before, *indexed[offsets.start : offsets.stop], *after]
-            return ShownValues(_join_columns(chosen, (_INDEX_LABEL, *_LABELS)), collect(offsets))
+        chosen = indexed[offsets.start : offsets.stop]
+        chosen_widths = widths[offsets.start : offsets.stop]
+        if start + offsets.start > 0:
+            chosen, chosen_widths = [_ELISION, *chosen], [_ELISION_WIDTH, *chosen_widths]
+        if start + offsets.stop < length:
+            chosen, chosen_widths = [*chosen, _ELISION], [*chosen_widths, _ELISION_WIDTH]
+        if _fits_after_label(sum(chosen_widths), width):
+            lines = _join_columns(chosen, chosen_widths, (_INDEX_LABEL, *_LABELS))
+            return ShownValues(lines, collect(offsets))
     return None
 
 
@@ -159,7 +162,8 @@ def format_corner_rows(result: TensorResult, config: TensorPrintConfig, width: i
         values = corner.patch.to_array()
         columns = [[left] for left, _ in PairFormat(values, values, config).format_significant()]
         row_length = nditer.region_shape(corner.region)[-1] if corner.region else 1
-        lines += _join_columns(_add_bars(columns, row_length), [label])
+        columns = _add_bars(columns, row_length)
+        lines += _join_columns(columns, _measure_columns(columns), [label])
     return lines if max(map(line_width, lines)) <= width else []
 
 
@@ -219,25 +223,31 @@ def _add_bars(columns: list[list[str]], row_length: int) -> list[list[str]]:
     return barred
 
 
-def _join_columns(columns: Sequence[Sequence[str]], labels: Sequence[str]) -> list[Line]:
+def _measure_columns(columns: Sequence[Sequence[str]]) -> list[int]:
+    """Return the width of each column, with the gap that follows it."""
+    return [max(map(text.display_width, column)) + _COLUMN_GAP for column in columns]
+
+
+def _fits_after_label(columns_width: int, width: int) -> bool:
+    return len(_INDEX_LABEL) + columns_width - _COLUMN_GAP <= width
+
+
+def _join_columns(
+    columns: Sequence[Sequence[str]], widths: Sequence[int], labels: Sequence[str]
+) -> list[Line]:
     """Return a line for each label, with that row's cell of each column aligned to the left."""
-    widths = [max(map(text.display_width, column)) + 2 for column in columns]
     lines = []
-    for row, label in enumerate(labels):
-        cells = [
-            text.left_aligned(column[row], width)
-            for column, width in zip(columns, widths, strict=True)
-        ]
-        if label == _INDEX_LABEL:
-            lines.append([Span((label + "".join(cells)).rstrip(), "faint")])
-        elif label == _LABELS[0]:
-            spans = [
-                Span(cell, "bad" if column[row].endswith("*") else "plain")
-                for cell, column in zip(cells, columns, strict=True)
-            ]
-            lines.append(stripped([Span(label), *spans]))
+    for label, row in zip(labels, zip(*columns, strict=True), strict=True):
+        cells = list(map(text.left_aligned, row[:-1], widths))
+        cells.append(row[-1])
+        if label == _LABELS[0]:
+            line = [Span(label)]
+            for value, cell in zip(row, cells, strict=True):
+                line.append(Span(cell, "bad" if value.endswith("*") else "plain"))
         else:
-            lines.append([Span((label + "".join(cells)).rstrip())])
+            role: Role = "faint" if label == _INDEX_LABEL else "plain"
+            line = [Span((label + "".join(cells)).rstrip(), role)]
+        lines.append(line)
     return lines
 
 
