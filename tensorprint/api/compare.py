@@ -16,7 +16,7 @@ from tensorprint.comparison.options import CompareOptions, TensorPair
 from tensorprint.comparison.rules import Rule, Tolerance
 from tensorprint.config import TensorPrintConfig, resolve
 from tensorprint.errors import BadTypeError, BadValueError
-from tensorprint.formatting.pairs import PairFormat, with_bits
+from tensorprint.formatting.pairs import PairFormat, add_differing_bits
 
 Message = str | Callable[[str], str] | None
 _EXACT = Tolerance(0, 0)
@@ -185,9 +185,10 @@ def mismatch_rows(tensor_pair: TensorPair, limit: int | None) -> Iterator[str]:
         )
     yield "Actual, Reference"
     for actual, expected in mismatching_values(tensor_pair, limit):
-        texts = PairFormat(actual, expected, TensorPrintConfig()).c_style()
+        texts = PairFormat(actual, expected, TensorPrintConfig()).format_as_c()
         yield "".join(
-            f"\n{a}, {e}" for a, e in with_bits(texts, actual, expected, [True] * len(texts))
+            f"\n{a}, {e}"
+            for a, e in add_differing_bits(texts, actual, expected, [True] * len(texts))
         )
 
 

@@ -10,11 +10,11 @@ from functools import cached_property
 from typing import Any
 
 from tensorprint.api.calls import untraced
-from tensorprint.comparison.norms import Norms
 from tensorprint.comparison.result import Element, TensorResult
 from tensorprint.config import TensorPrintConfig, resolve
 from tensorprint.formatting import styles, text
 from tensorprint.formatting.styles import Line
+from tensorprint.reduce.results import Norms
 from tensorprint.reports import json
 from tensorprint.reports.comparison import trees
 from tensorprint.reports.comparison.causes import Wording
@@ -288,7 +288,7 @@ class Comparison(ReportedResult):
 
     @cached_property
     def _norms(self) -> Norms:
-        return Norms.merged([result.norms for result in self._tensor_results()])
+        return Norms.merge([result.norms for result in self._tensor_results()])
 
     def _json_fields(self) -> dict[str, Any]:
         """Return the fields of `to_dict`, before their values are turned into JSON's types."""

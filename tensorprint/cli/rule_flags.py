@@ -74,7 +74,7 @@ def read_compare_options(args: argparse.Namespace) -> CompareOptions:
         args.parser.error(
             "--rtol and --atol, --ulp, --rel-l2 and --bitwise are four rules; choose one"
         )
-    return CompareOptions.checked(
+    return CompareOptions.from_arguments(
         rules[0] if rules else None,
         args.rtol,
         args.atol,

@@ -9,12 +9,12 @@ from typing import NamedTuple
 import numpy as np
 
 from tensorprint import nditer
-from tensorprint.comparison.block_diff import BlockDiff
-from tensorprint.comparison.measure import DiffStats
+from tensorprint.comparison.measure import Measurement
 from tensorprint.comparison.options import TensorPair
 from tensorprint.comparison.result import Corner, Element, Errors, Neighbourhood, Patch
 from tensorprint.dtypes import Array
 from tensorprint.nditer import Index, Region, Shape, Shown
+from tensorprint.reduce.block_diff import BlockDiff
 from tensorprint.sources.base import Source
 
 _ROWS, _COLUMNS = 5, 8  # of a neighbourhood; more columns would seldom fit a terminal
@@ -31,12 +31,14 @@ class ShownElements(NamedTuple):
     neighbourhood: Neighbourhood
 
 
-def read_elements(tensor_pair: TensorPair, stats: DiffStats) -> ShownElements:
+def read_elements(tensor_pair: TensorPair, stats: Measurement) -> ShownElements:
     """Read the elements of a pair that has mismatches, in one trip to each source."""
     assert stats.locations is not None
     shape, sources = tensor_pair.actual.shape, tensor_pair.sources
     worst_finite = None if stats.worst_finite is None else -stats.worst_finite.negated_position
-    worst = worst_finite if stats.first_hard is None else stats.first_hard
+    worst = (
+        worst_finite if stats.first_nonfinite_mismatch is None else stats.first_nonfinite_mismatch
+    )
     assert worst is not None
     indices = {
         position: nditer.unravel(position, shape)
@@ -55,7 +57,7 @@ def read_elements(tensor_pair: TensorPair, stats: DiffStats) -> ShownElements:
         region,
         Patch.copy_of(block[0]),
         Patch.copy_of(block[1]),
-        tensor_pair.judge.mismatches(block).ravel(),
+        tensor_pair.comparator.mismatches(block).ravel(),
     )
 
     flat_block = [array.reshape(-1) for array in block]
@@ -107,7 +109,7 @@ def _measure_element(tensor_pair: TensorPair, index: Index, arrays: Sequence[Arr
             errors = Errors(
                 diff.largest_error(), diff.largest_relative_error(), int(diff.ulps()[0])
             )
-        return Element(index, actual, expected, errors, tensor_pair.judge.bound(diff))
+        return Element(index, actual, expected, errors, tensor_pair.comparator.describe_bound(diff))
 
 
 def _choose_region(centre: Index, shape: Shape, depth: int) -> Region:

@@ -10,13 +10,13 @@ import numpy as np
 
 from tensorprint import dtypes, nditer
 from tensorprint.comparison.elements import read_corner, read_elements
-from tensorprint.comparison.measure import DiffStats, measure
+from tensorprint.comparison.measure import Measurement, measure
 from tensorprint.comparison.options import TensorPair
 from tensorprint.comparison.result import TensorResult
 from tensorprint.comparison.rules import Ulp
-from tensorprint.comparison.tolerance import as_float
 from tensorprint.dtypes import Array
 from tensorprint.nditer import Shape
+from tensorprint.reduce.rule import as_float
 from tensorprint.sources.aliasing import share_memory
 from tensorprint.summary.grid import Grid
 from tensorprint.summary.statistics import statistics
@@ -26,11 +26,11 @@ _SAMPLE_SIZE = 8192  # elements; a share is then known to about 1%
 _GRID_CELLS = 128  # along each side of the grid that counts mismatches
 
 
-def examine(tensor_pair: TensorPair) -> tuple[TensorResult, DiffStats]:
+def examine(tensor_pair: TensorPair) -> tuple[TensorResult, Measurement]:
     """Compare two tensors. Also return the raw figures, whose samples diagnosis starts from."""
     if tensor_pair.shapes_differ:
-        return _examine_different_shapes(tensor_pair), DiffStats()
-    actual, expected, comparator = tensor_pair.actual, tensor_pair.expected, tensor_pair.judge
+        return _examine_different_shapes(tensor_pair), Measurement()
+    actual, expected, comparator = tensor_pair.actual, tensor_pair.expected, tensor_pair.comparator
     shape, size = actual.shape, actual.size
     types = dtypes.info(actual.dtype), dtypes.info(expected.dtype)
     is_numeric = types[0].kind != "text" and types[1].kind != "text"
@@ -46,7 +46,7 @@ def examine(tensor_pair: TensorPair) -> tuple[TensorResult, DiffStats]:
         fields.update(read_elements(tensor_pair, stats)._asdict())
         fields["box"] = (tuple(stats.locations.low.tolist()), tuple(stats.locations.high.tolist()))
         fields["counts"] = stats.locations.counts
-        if stats.hard:
+        if stats.nonfinite_mismatches:
             fields["nonfinite_counts"] = stats.locations.nonfinite_counts
         if is_numeric and has_floats:
             fields["typical_magnitude"] = _measure_typical_magnitude(stats)
@@ -56,8 +56,11 @@ def examine(tensor_pair: TensorPair) -> tuple[TensorResult, DiffStats]:
         actual=TensorStats._of(actual, stats.actual, rough=True),
         expected=TensorStats._of(expected, stats.expected, rough=True),
         mismatches=stats.mismatches,
-        nonfinite_mismatches=stats.hard,
-        global_failures=(*tensor_pair.label_faults, *comparator.breaches(stats.tally, size)),
+        nonfinite_mismatches=stats.nonfinite_mismatches,
+        global_failures=(
+            *tensor_pair.label_faults,
+            *comparator.global_failures(stats.rule_sums, size),
+        ),
         allowed_outliers=tensor_pair.allowed_outliers,
         norm_limit=comparator.norm_limit,
         is_over_norm_limit=comparator.is_over_norm_limit,
@@ -66,7 +69,7 @@ def examine(tensor_pair: TensorPair) -> tuple[TensorResult, DiffStats]:
         max_abs_error=(stats.max_abs_error or 0.0) if has_floats else stats.max_abs_error,
         max_rel_error=stats.max_rel_error,
         max_ulp_error=stats.max_ulp_error,
-        accepts_nans=stats.expected.nans > stats.hard,
+        accepts_nans=stats.expected.nans > stats.nonfinite_mismatches,
         shares_memory=share_memory(actual, expected),
         grid=grid,
         **fields,
@@ -86,7 +89,7 @@ def _make_grid(shape: Shape) -> Grid:
 
 def _describe_pair(tensor_pair: TensorPair) -> dict[str, Any]:
     """Return the fields of a `TensorResult` that are known before any value is read."""
-    sides, comparator = (tensor_pair.actual, tensor_pair.expected), tensor_pair.judge
+    sides, comparator = (tensor_pair.actual, tensor_pair.expected), tensor_pair.comparator
     is_untyped = [side.printing is not None and not side.printing.is_typed for side in sides]
     formats = [
         None if untyped else dtypes.info(side.dtype).format
@@ -115,37 +118,39 @@ def _examine_different_shapes(tensor_pair: TensorPair) -> TensorResult:
     )
 
 
-def _sample_magnitudes(stats: DiffStats) -> Array:
-    """Return the finite magnitudes in the sample of expected, as float64."""
-    if stats.probes is None:
+def _compute_sample_magnitudes(stats: Measurement) -> Array:
+    """Return the magnitudes of the sample of expected, as floats."""
+    if stats.sample is None:
         return np.zeros(0)
-    values = dtypes.widen(stats.probes.values[1])
-    with np.errstate(all="ignore"):
-        if values.dtype.kind != "c":
-            values = values.astype(np.float64)
-        magnitudes = np.abs(values).astype(np.float64, copy=False)
-    finite: Array = magnitudes[magnitudes < math.inf]
-    return finite
+    values = dtypes.widen(stats.sample.values[1])
+    if values.dtype.kind not in "fc":  # The lowest integer has no positive counterpart.
+        values = values.astype(np.float64)
+    magnitudes: Array = np.abs(values)
+    return magnitudes
 
 
-def _measure_typical_magnitude(stats: DiffStats) -> float:
-    """Return the median of expected's distinct magnitudes.
+def _measure_typical_magnitude(stats: Measurement) -> float:
+    """Return the median of expected's distinct finite magnitudes.
 
     Each counts once, so that neither padding nor a mask's fill of -1e9 can set the scale.
     """
-    magnitudes = np.sort(_sample_magnitudes(stats))
-    if not magnitudes.size:
-        return 0.0
-    distinct = [0, *(np.flatnonzero(magnitudes[1:] != magnitudes[:-1]) + 1).tolist()]
-    return float(magnitudes[distinct[(len(distinct) - 1) // 2]])
+    magnitudes = _compute_sample_magnitudes(stats)
+    magnitudes = np.sort(magnitudes[magnitudes < math.inf])
+    is_new = np.ones(magnitudes.size, bool)
+    np.not_equal(magnitudes[1:], magnitudes[:-1], out=is_new[1:])
+    distinct = magnitudes[is_new]
+    return float(distinct[(distinct.size - 1) // 2]) if distinct.size else 0.0
 
 
-def _atol_exceeds_values(tensor_pair: TensorPair, stats: DiffStats) -> bool:
-    """Return whether atol is larger than most of expected's non-zero values."""
-    tolerance = tensor_pair.judge.sure
-    if not tolerance or not 0 < tolerance.atol < math.inf or tensor_pair.judge.norm_limit:
+def _atol_exceeds_values(tensor_pair: TensorPair, stats: Measurement) -> bool:
+    """Return whether atol is larger than most of expected's finite non-zero values."""
+    atol = tensor_pair.comparator.atol
+    if not atol or atol == math.inf or tensor_pair.comparator.norm_limit:
         return False
-    magnitudes = _sample_magnitudes(stats)
-    nonzero = int(np.count_nonzero(magnitudes))
-    at_least_atol = int(np.count_nonzero(magnitudes >= as_float(tolerance.atol)))
-    return 2 * at_least_atol < nonzero
+    magnitudes = _compute_sample_magnitudes(stats)
+    below = np.count_nonzero(magnitudes < np.float64(as_float(atol)))
+    if not below:
+        return False
+    zeros = magnitudes.size - np.count_nonzero(magnitudes)
+    finite = np.count_nonzero(magnitudes < math.inf)
+    return bool(2 * (below - zeros) > finite - zeros)

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensorprint import dtypes
-from tensorprint.comparison.norms import Norms
 from tensorprint.dtypes import Array, FloatFormat
 from tensorprint.nditer import Index, Region
+from tensorprint.reduce.results import Norms
 from tensorprint.sources.base import masked, split_mask
 from tensorprint.summary.grid import Grid
 from tensorprint.summary.tensor_stats import TensorStats
@@ -168,11 +168,3 @@ class TensorResult:
     @property
     def ok(self) -> bool:
         return self.values_pass and not self.dtypes_differ
-
-    @property
-    def hard(self) -> int:
-        return self.nonfinite_mismatches
-
-    @property
-    def listed(self) -> tuple[Element, ...]:
-        return self.first_mismatches

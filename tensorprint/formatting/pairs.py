@@ -69,7 +69,7 @@ class PairFormat:
                     return self._apply_masks(texts)
         return self.format_significant()
 
-    def c_style(self) -> list[Texts]:
+    def format_as_c(self) -> list[Texts]:
         """Return texts as C's %f and %d, with more digits if two would read alike or one as zero."""
         pairs = [(_bool_to_int(actual), _bool_to_int(expected)) for actual, expected in self._pairs]
         return self._format_until_clear(pairs, _write_as_c, _C_DECIMALS, _hides_difference_or_value)
@@ -156,7 +156,7 @@ class PairFormat:
         return texts
 
 
-def with_bits(
+def add_differing_bits(
     texts: list[Texts], actual: Array, expected: Array, is_mismatch: Iterable[bool]
 ) -> list[Texts]:
     """Add the bits to each mismatch that reads the same although they differ, as NaNs can."""

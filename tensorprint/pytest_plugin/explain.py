@@ -49,7 +49,7 @@ def _save_and_describe(
     folder: Path, test_id: str, sides: tuple[Any, Any], keywords: dict[str, Any]
 ) -> str:
     """Save both sides, and return a note with the command that judges them as the test did."""
-    options = CompareOptions.checked(**(_DEFAULT_KEYWORDS | keywords))
+    options = CompareOptions.from_arguments(**(_DEFAULT_KEYWORDS | keywords))
     tensor_pair = PairedTree.of(*sides, options).tensor_pairs.get(None)
     if tensor_pair is not None:
         # A Python list has no dtype, but its dump will. So fix the rule that was chosen for it,

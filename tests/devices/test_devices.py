@@ -91,7 +91,9 @@ def assert_same_comparison(sides, moved, rule, equal_nan):
     found, wanted = there._record.result, here._record.result
     if here.mismatches:
         assert (there.worst.index, found.box) == (here.worst.index, wanted.box)
-        assert [each.index for each in found.listed] == [each.index for each in wanted.listed]
+        assert [each.index for each in found.first_mismatches] == [
+            each.index for each in wanted.first_mismatches
+        ]
         assert found.counts.tolist() == wanted.counts.tolist()
         assert np.array_equal(found.nonfinite_counts, wanted.nonfinite_counts)
 

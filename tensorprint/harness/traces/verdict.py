@@ -193,4 +193,4 @@ def _compare_elements(matching: Matching, wrong: Activation, pairs: Sequence[Pai
     if leaf.ok:
         return None
     # The user chose no tolerance, so the report should not suggest another.
-    return leaf._replace(result=dataclasses.replace(leaf.outcome, suggests_tolerance=False))
+    return leaf._replace(result=dataclasses.replace(leaf.result, suggests_tolerance=False))

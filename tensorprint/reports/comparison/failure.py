@@ -14,7 +14,7 @@ from tensorprint.config import TensorPrintConfig
 from tensorprint.diagnosis.findings import PLACE_KINDS, Diagnosis
 from tensorprint.formatting import text
 from tensorprint.formatting.axes import Axes
-from tensorprint.formatting.styles import Line, folded
+from tensorprint.formatting.styles import Line, Span, folded, line_width
 from tensorprint.reports.comparison import advice, causes, figures, mismatch_map, values
 from tensorprint.reports.comparison.records import Leaf, Vocabulary
 from tensorprint.reports.comparison.verdict import format_verdict
@@ -104,12 +104,14 @@ class _ReportWriter:
         # The stars show where the mismatches are, so only the causes that say why are given.
         reasons = [cause for cause in self.diagnosis.causes if cause.kind not in PLACE_KINDS]
         diagnosis = self.diagnosis._replace(causes=tuple(reasons), ruled_out=(), untested=())
+        # A handful of values is seldom a kernel's output, and there is no room to say more.
+        words = self.words._replace(check_kernel="")
         return [
-            _Part(self._format_verdict(with_types=True)),
+            *self._write_verdict_with_types(),
             _Part(rows[:-2], _DETAIL),  # the indices of a row that was cut
             _Part(rows[-2:]),
             _Part(self._fold(" ".join(filter(None, sentences)), indent=True), _WORST),
-            _Part(self._format_causes(diagnosis), _ALWAYS if reasons else _LISTING),
+            _Part(self._format_causes(diagnosis, words), _ALWAYS if reasons else _LISTING),
         ]
 
     def write_short(self) -> list[_Part]:
@@ -125,8 +127,8 @@ class _ReportWriter:
             overall = ", ".join([figures.describe_types(result, self.axes), *norms])
             parts = [_Part(self._format_verdict()), _Part(self._fold(overall, indent=True))]
         else:
-            parts = [_Part(self._format_verdict(with_types=True))]
-        parts.append(_Part(self._format_causes(self.diagnosis), starts_paragraph=True))
+            parts = self._write_verdict_with_types()
+        parts.append(_Part(self._format_causes(self.diagnosis, self.words), starts_paragraph=True))
 
         if result.shapes_differ:
             return parts if has_reason else parts + self._write_corners(_SHORT_ROWS)
@@ -149,7 +151,7 @@ class _ReportWriter:
             _Part(self._format_statistics()),
             _Part(self._fold(", ".join(figures.describe_norms(result)), indent=True)),
             _Part(self._format_largest_errors()),
-            _Part(self._format_causes(self.diagnosis), starts_paragraph=True),
+            _Part(self._format_causes(self.diagnosis, self.words), starts_paragraph=True),
         ]
         if result.shapes_differ:
             return parts + self._write_corners(_LONG_ROWS)
@@ -166,6 +168,15 @@ class _ReportWriter:
             lines = mismatch_map.format_map(result, self.axes, self.width, long=True)
             parts.append(_Part(lines, _MAP, starts_paragraph=True))
         return parts
+
+    def _write_verdict_with_types(self) -> list[_Part]:
+        """Return the verdict, with the dtype and shape at its end or on a line that may be left out."""
+        lines = self._format_verdict()
+        types = figures.describe_types(self.result, self.axes)
+        suffix = f" ({types})"
+        if line_width(lines[-1]) + text.display_width(suffix) <= self.width:
+            return [_Part([*lines[:-1], [*lines[-1], Span(suffix)]])]
+        return [_Part(lines), _Part(self._fold(types, indent=True), _STATISTICS)]
 
     def _write_other_mismatches(self, shown: values.ShownValues) -> list[_Part]:
         """Return what locates the mismatches that neither the cause nor the tables do."""
@@ -195,11 +206,8 @@ class _ReportWriter:
     def _has_failing_elements(self) -> bool:
         return self.result.worst is not None and not self.result.values_pass
 
-    def _format_verdict(self, *, with_types: bool = False) -> list[Line]:
-        suffix = ""
-        if with_types:
-            suffix = f" ({text.unbroken(figures.describe_types(self.result, self.axes))})"
-        return format_verdict(self.leaf, self.config, self.words, self.width, suffix)
+    def _format_verdict(self) -> list[Line]:
+        return format_verdict(self.leaf, self.config, self.words, self.width)
 
     def _format_neighbours(self, max_rows: int) -> values.ShownValues:
         result, nothing = self.result, values.ShownValues([], set())
@@ -229,11 +237,11 @@ class _ReportWriter:
     def _format_statistics(self) -> list[Line]:
         return figures.format_statistics(self.result, self.axes, self.config, self.width)
 
-    def _format_causes(self, diagnosis: Diagnosis) -> list[Line]:
+    def _format_causes(self, diagnosis: Diagnosis, words: Vocabulary) -> list[Line]:
         shapes = self.result.actual.shape, self.result.expected.shape
         names = self.axes.names if len(shapes[0]) == len(shapes[1]) else ()
         rank = max(map(len, shapes))
-        wording = causes.Wording(rank, self.words, self.config.thousands_sep, names)
+        wording = causes.Wording(rank, words, self.config.thousands_sep, names)
         return causes.diagnosis_lines(
             diagnosis, wording, self.result.actual.size, self.width, long=self.config.long_report
         )

@@ -7,12 +7,12 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from tensorprint.comparison.norms import Norms
 from tensorprint.comparison.result import Element, Errors, TensorResult
 from tensorprint.config import TensorPrintConfig
 from tensorprint.formatting import numbers, text
 from tensorprint.formatting.axes import Axes
 from tensorprint.formatting.styles import Line, Span, folded, line_width, stripped
+from tensorprint.reduce.results import Norms
 from tensorprint.reports.comparison.values import format_elements
 from tensorprint.reports.show.summaries import summary_fields, type_text
 

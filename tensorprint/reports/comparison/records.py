@@ -26,10 +26,6 @@ class Leaf(NamedTuple):
     def ok(self) -> bool:
         return self.result.ok and not (self.unread and obstacles(self.unread))
 
-    @property
-    def outcome(self) -> TensorResult:
-        return self.result
-
 
 class Tree(NamedTuple):
     """The comparison of two trees of tensors, leaf by leaf."""

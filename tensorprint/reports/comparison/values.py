@@ -11,7 +11,7 @@ from tensorprint.comparison.result import Corner, Element, Patch, TensorResult
 from tensorprint.config import TensorPrintConfig
 from tensorprint.formatting import text
 from tensorprint.formatting.axes import Axes
-from tensorprint.formatting.pairs import PairFormat, with_bits
+from tensorprint.formatting.pairs import PairFormat, add_differing_bits
 from tensorprint.formatting.styles import Line, Role, Span, aligned, folded, line_width, stripped
 from tensorprint.nditer import Index, Region, Shown
 
@@ -60,7 +60,7 @@ def format_elements(
     actual = Patch.concatenate([element.actual for element in elements]).to_array()
     expected = Patch.concatenate([element.expected for element in elements]).to_array()
     texts = PairFormat(actual, expected, config).format_significant()
-    return with_bits(texts, actual, expected, [True] * len(elements))
+    return add_differing_bits(texts, actual, expected, [True] * len(elements))
 
 
 def format_rows(result: TensorResult, config: TensorPrintConfig, width: int) -> ShownValues | None:
@@ -73,7 +73,7 @@ def format_rows(result: TensorResult, config: TensorPrintConfig, width: int) -> 
     assert result.neighbourhood is not None and result.worst is not None
     region, actual, expected, is_mismatch = result.neighbourhood
     sides, marks = (actual.to_array(), expected.to_array()), is_mismatch.tolist()
-    pairs = with_bits(PairFormat(*sides, config).format_significant(), *sides, marks)
+    pairs = add_differing_bits(PairFormat(*sides, config).format_significant(), *sides, marks)
     columns = [_align_signs(pair) for pair in pairs]
     for column, is_marked in zip(columns, marks, strict=True):
         if is_marked:
@@ -121,7 +121,7 @@ def format_tables(
     offsets = _find_offsets(indices, region)
     sides = actual.select(offsets).to_array(), expected.select(offsets).to_array()
     marks = is_mismatch[offsets].tolist()
-    pairs = with_bits(PairFormat(*sides, config).format_aligned(), *sides, marks)
+    pairs = add_differing_bits(PairFormat(*sides, config).format_aligned(), *sides, marks)
     cells = {
         index: (Span(f"{left}*", "bad") if is_marked else Span(f"{left} "), Span(f"{right} "))
         for index, (left, right), is_marked in zip(indices, pairs, marks, strict=True)

@@ -19,14 +19,13 @@ _PERCENT_FROM = 100  # elements; of fewer, the two counts say it as well
 
 
 def format_verdict(
-    leaf: Leaf, config: TensorPrintConfig, words: Vocabulary, width: int, suffix: str = ""
+    leaf: Leaf, config: TensorPrintConfig, words: Vocabulary, width: int
 ) -> list[Line]:
-    """Return the first sentence of a report, with `suffix` after the clauses on the tensors."""
+    """Return the first sentence of a report."""
     label = "Tensors differ:"
     if leaf.result.ok:
         label = "Tensors match:" if leaf.ok else "Incomplete:"
     clauses = describe_verdict(leaf.result, config, words)
-    clauses[-1] += suffix
     if leaf.result.ok and leaf.result.shares_memory:
         clauses.append("the two share memory, so this may compare a buffer with itself")
     clauses += describe_unread_with_advice(leaf.unread, words)

@@ -100,7 +100,7 @@ def report(run: TraceRun, config: TensorPrintConfig, words: Vocabulary) -> list[
         verdict += folded("", sentence, width)
     sections = [verdict, plot_errors(run, width)]
     if run.leaf is not None:
-        tensor_config = fitting(config, run.leaf.outcome.actual.shape)
+        tensor_config = fitting(config, run.leaf.result.actual.shape)
         lines_left = _HEIGHT - len(paragraphs(sections)) - 1
         sections.append(failure.report(run.leaf, tensor_config, words, lines_left))
     return paragraphs(sections)
