@@ -11,12 +11,11 @@ from typing import Any, TypeVar
 import numpy as np
 
 from tensorprint import dtypes, nditer
-from tensorprint.comparison.comparators import WithinTolerance
+from tensorprint.comparison.comparators import EQUAL_VALUES
 from tensorprint.comparison.examine import sample_positions
-from tensorprint.comparison.measure import DiffStats
+from tensorprint.comparison.measure import Measurement
 from tensorprint.comparison.options import TensorPair
 from tensorprint.comparison.result import TensorResult
-from tensorprint.comparison.tolerance import ToleranceFormula
 from tensorprint.diagnosis.reader import EXPECTED, Reader
 from tensorprint.diagnosis.sample import Sample, most_common, share, spread_indices, to_double
 from tensorprint.diagnosis.thresholds import (
@@ -47,8 +46,10 @@ class Evidence:
     are fair samples, and `failing` stands for `mismatch_count` mismatches.
     """
 
-    def __init__(self, tensor_pair: TensorPair, result: TensorResult, stats: DiffStats) -> None:
-        assert stats.locations is not None
+    def __init__(
+        self, tensor_pair: TensorPair, result: TensorResult, measurement: Measurement
+    ) -> None:
+        assert measurement.locations is not None
         actual, expected = tensor_pair.actual, tensor_pair.expected
         self.result = result
         self.shape = actual.shape
@@ -62,9 +63,12 @@ class Evidence:
         self.is_exhaustive = self.size <= EXHAUSTIVE_SIZE
         self.mismatch_count = float(result.mismatches)
         # The exact lowest and highest index of a mismatch on each axis; None for a subset of them.
-        self.bounds: tuple[Array, Array] | None = (stats.locations.low, stats.locations.high)
+        self.bounds: tuple[Array, Array] | None = (
+            measurement.locations.low,
+            measurement.locations.high,
+        )
         self.noise_level = 0.0  # the relative size of the noise that has been set aside, if any
-        self._rule = tensor_pair.judge
+        self._rule = tensor_pair.comparator
         self.comparator = self._rule.for_predictions()
         self._cache: dict[Any, Any] = {}
 
@@ -72,13 +76,13 @@ class Evidence:
         if self.is_exhaustive:
             self.known = self.reader.sample_in([nditer.whole(self.shape)])
         else:
-            self.known = _spread_sample(stats, self.shape)
+            self.known = _spread_sample(measurement, self.shape)
         fails = self.find_mismatches(self.known)
         self.passing = self.known.select(~fails)
         if self.is_exhaustive:
             self.failing = self.known.select(fails)
         else:
-            positions, stored = stats.locations.sample
+            positions, stored = measurement.locations.sample
             self.failing = Sample(positions, stored, self.shape).select(np.argsort(positions))
         self.overview = self.known.thin(LARGE_SAMPLE)  # a fair sample that is quick to work on
 
@@ -96,13 +100,18 @@ class Evidence:
         count = self.mismatch_count * share(~explained)
         return self._replace_samples(self.failing.select(~explained), passing, count)
 
+    def count_differing(self) -> float:
+        """Return about how many elements are not identical on both sides, whether or not they pass."""
+        actual, expected = (dtypes.widen(values) for values in self.known.stored[:2])
+        return self.size * share(actual != expected)
+
     def with_zero_tolerance(self) -> Evidence:
         """Return evidence in which every finite element that differs at all is a mismatch."""
         known = self.known.finite()
         differs = known.actual != known.expected
         count = self.size * np.count_nonzero(differs) / self.known.size
         exact = self._replace_samples(known.select(differs), known.select(~differs), count)
-        exact.comparator = WithinTolerance("", True, ToleranceFormula(0, 0))
+        exact.comparator = EQUAL_VALUES
         return exact
 
     def _replace_samples(self, failing: Sample, passing: Sample, count: float) -> Evidence:
@@ -165,6 +174,8 @@ class Evidence:
         `predicted` has one value for each element of the sample, or one row for each of several
         predictions. The same goes for `agrees` and `resembles`.
         """
+        if not predicted.size:
+            return np.zeros(predicted.shape, bool)
         actual, _, *operands = sample.stored
         if predicted.ndim > 1:
             rows = predicted.shape[0]
@@ -226,10 +237,10 @@ class Evidence:
         return share(self.agrees(failing, pool[partners.reshape(_RANDOM_PARTNERS, -1)]))
 
 
-def _spread_sample(stats: DiffStats, shape: nditer.Shape) -> Sample:
+def _spread_sample(measurement: Measurement, shape: nditer.Shape) -> Sample:
     """Return the fair sample among the elements that the measuring pass brought back."""
-    assert stats.probes is not None
-    positions, stored = stats.probes
+    assert measurement.sample is not None
+    positions, stored = measurement.sample
     order = np.argsort(positions, kind="stable")  # This sort is quick on a few ascending runs.
     wanted = positions[order].searchsorted(sample_positions(math.prod(shape)))
     return Sample(positions, stored, shape).select(order[wanted])

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from tensorprint import dtypes
-from tensorprint.comparison.measure import DiffStats
+from tensorprint.comparison.measure import Measurement
 from tensorprint.comparison.options import TensorPair
 from tensorprint.comparison.result import TensorResult
 from tensorprint.diagnosis.answers import REFUTED, Answer, Hypothesis, Untested, combine_answers
@@ -43,7 +43,9 @@ _MAIN_CAUSE = (
 _MIN_REPORTED_NOISE = 0.05  # Noise beside a bug is mentioned if it makes this share of mismatches.
 
 
-def find_causes(tensor_pair: TensorPair, result: TensorResult, stats: DiffStats) -> Diagnosis:
+def find_causes(
+    tensor_pair: TensorPair, result: TensorResult, measurement: Measurement
+) -> Diagnosis:
     """Return the diagnosis of a failed comparison. It never raises, so it cannot hide a verdict."""
     is_text = any(dtypes.info(source.dtype).kind == "text" for source in tensor_pair.sources)
     if result.actual.masked or result.expected.masked or is_text or not result.mismatches:
@@ -52,7 +54,7 @@ def find_causes(tensor_pair: TensorPair, result: TensorResult, stats: DiffStats)
         with np.errstate(all="ignore"):
             if tensor_pair.shapes_differ:
                 return reshape.diagnose(tensor_pair)
-            return _Search(Evidence(tensor_pair, result, stats)).run()
+            return _Search(Evidence(tensor_pair, result, measurement)).run()
     except OverBudgetError:
         return Diagnosis(remark=Remark("too_costly"))
     except Exception as error:
@@ -200,7 +202,7 @@ class _Search:
     def _find_slight_cause(self, evidence: Evidence) -> Hypothesis | None:
         """Return a cause that the passing elements show too, and that only just fails the rule."""
         needed = _MIN_DIFFERING_RATIO * evidence.mismatch_count
-        if needed > evidence.size:
+        if evidence.count_differing() < needed:
             return None
         differing = evidence.with_zero_tolerance()
         if differing.mismatch_count < needed or differing.failing.size < MIN_ERRORS_FOR_PATTERN:
@@ -242,8 +244,10 @@ class _Search:
 
 def _run_detector(detector: Detector, evidence: Evidence) -> Answer:
     try:
-        if detector.precondition and (answer := detector.precondition(evidence)) is not None:
-            return answer
+        if detector.precondition is not None:
+            answer = evidence.cached(detector.precondition)
+            if answer is not None:
+                return answer
         return detector.detect(evidence)
     except OverBudgetError:
         return Untested.TOO_COSTLY

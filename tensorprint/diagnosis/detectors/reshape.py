@@ -27,7 +27,7 @@ def diagnose(tensor_pair: TensorPair) -> Diagnosis:
         return Diagnosis(remark=Remark("sizes_differ", (size, expected.size)))
     if not size:
         return Diagnosis()
-    reader, comparator = Reader(tensor_pair), tensor_pair.judge.for_predictions()
+    reader, comparator = Reader(tensor_pair), tensor_pair.comparator.for_predictions()
     checked_count = size if size <= EXHAUSTIVE_SIZE else 2 * LARGE_SAMPLE
     stages = [nditer.scattered(size, count) for count in (_TRIAL_SIZE, checked_count)]
     actual_values = [reader.take(ACTUAL, positions) for positions in stages]

@@ -24,7 +24,8 @@ def detect(evidence: Evidence) -> Answer:
     uncertainty = max(median(np.abs(trial.actual / trial.expected / factor - 1)), _MIN_UNCERTAINTY)
     tolerance = abs(factor) * min(uncertainty, abs(factor - 1) / _NEARER)
     for value, origin in list_known_factors(factor, tolerance, evidence.shape):
-        if (exact_fit := linear.verify_constants(evidence, value, 0)) is not None:
+        exact_fit = fit if value == factor else linear.verify_constants(evidence, value, 0)
+        if exact_fit is not None:
             return exact_fit.to_hypothesis("scaled", Scale(value, origin))
     return fit.to_hypothesis("scaled", Scale(factor, None))
 

@@ -91,11 +91,12 @@ def _list_lines(evidence: Evidence) -> list[_Line]:
 
 def _read_origins(evidence: Evidence, line: _Line, sample: Sample, steps: Array) -> Array:
     """Return expected's values behind each element on its line, with a row for each step count."""
-    index = sample.positions // line.stride % line.length
-    origin = index - steps[:, None]
+    positions = sample.positions[:, None]  # NumPy is quicker if the long axis of steps is last.
+    index = positions // line.stride % line.length
+    origin = index - steps
     origin[origin < 0] += line.length  # This is quicker than a remainder.
     origin[origin >= line.length] -= line.length
-    return evidence.expected_at(origin * line.stride + (sample.positions - index * line.stride))
+    return evidence.expected_at(origin * line.stride + (positions - index * line.stride)).T
 
 
 def _find_near_steps(evidence: Evidence, line: _Line) -> list[int]:

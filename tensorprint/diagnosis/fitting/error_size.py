@@ -76,7 +76,8 @@ def split_off_noise(evidence: Evidence) -> tuple[Evidence, Evidence] | None:
     is_slight = errors <= limit
     slight_share = share(is_slight)
     gross_is_widespread = (1 - slight_share) * evidence.mismatch_count > MOST * evidence.size
-    if not slight_share or (gross_is_widespread and slight_share < _FEW_SLIGHT):
+    slight_is_chance = slight_share < _FEW_SLIGHT + MIN_MISMATCHES / errors.size
+    if not slight_share or (gross_is_widespread and slight_is_chance):
         return None
     # Errors that are only just over the limit are the tail of the noise, and no second bug.
     well_over = np.count_nonzero(errors > 2 * limit)

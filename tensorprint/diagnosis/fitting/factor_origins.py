@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from tensorprint.diagnosis.explanations.values import FactorOrigin
@@ -13,6 +13,12 @@ from tensorprint.nditer import Shape
 _ROUND_NUMBERS = (*range(2, 17), 32, 64, 100, 127, 128, 255, 256, 1000, 1024)
 _USUAL_RADICANDS = (2, 3, 8, 32, 48, 80, 96, 128, 384, 512, 768)  # mostly head sizes and widths
 _UNITS = (-1, 1j, -1j)
+_CONSTANTS = (
+    (math.log2(math.e), FactorOrigin("log2(e)")),
+    (math.pi / 180, FactorOrigin("pi/180")),
+    *((n, FactorOrigin("n", n)) for n in _ROUND_NUMBERS),
+    *((math.sqrt(n), FactorOrigin("sqrt(n)", n)) for n in _USUAL_RADICANDS),
+)
 
 
 class KnownFactor(NamedTuple):
@@ -30,11 +36,11 @@ def list_known_factors(factor: complex, tolerance: float, shape: Shape) -> list[
     if len(from_shape) > 1:
         from_shape = []
     units = [KnownFactor(unit, None) for unit in _UNITS if abs(unit - factor) <= tolerance]
-    return [*units, *from_shape, *_find_near(factor, tolerance, _list_constants())]
+    return [*units, *from_shape, *_find_near(factor, tolerance, _CONSTANTS)]
 
 
 def _find_near(
-    factor: complex, tolerance: float, numbers: Iterator[tuple[float, FactorOrigin]]
+    factor: complex, tolerance: float, numbers: Iterable[tuple[float, FactorOrigin]]
 ) -> list[KnownFactor]:
     """Return the numbers that are near a factor once they are inverted or negated as needed."""
     is_negated = factor.real < 0
@@ -63,12 +69,3 @@ def _derive_from_shape(shape: Shape) -> Iterator[tuple[float, FactorOrigin]]:
     size = math.prod(shape)
     if size >= MIN_TELLING_NUMBER and size not in shape:
         yield size, FactorOrigin("n", size, "size")
-
-
-def _list_constants() -> Iterator[tuple[float, FactorOrigin]]:
-    yield math.log2(math.e), FactorOrigin("log2(e)")
-    yield math.pi / 180, FactorOrigin("pi/180")
-    for n in _ROUND_NUMBERS:
-        yield n, FactorOrigin("n", n)
-    for n in _USUAL_RADICANDS:
-        yield math.sqrt(n), FactorOrigin("sqrt(n)", n)
