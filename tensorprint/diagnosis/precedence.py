@@ -28,6 +28,7 @@ from tensorprint.diagnosis.preconditions import (
     check_all_values_are_kept,
     check_copy_is_possible,
     check_permutation_is_possible,
+    check_scan_is_worthwhile,
     check_shift_is_possible,
 )
 
@@ -73,7 +74,7 @@ DETECTORS = (
         transpose.detect, ("transpose",), check_permutation_is_possible, uses_stored_values=True
     ),
     Detector(slice_permutation.detect_named, ("reordering",), check_permutation_is_possible),
-    Detector(shift.detect_long_roll, (), check_all_values_are_kept),
+    Detector(shift.detect_long_roll, (), check_scan_is_worthwhile),
     Detector(index_formula.detect, (), check_all_values_are_kept),
     Detector(slice_permutation.detect_any, ("reordering",), check_permutation_is_possible),
     # One factor in one place says more than a factor for each index, most of which are 1.

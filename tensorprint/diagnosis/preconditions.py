@@ -26,7 +26,8 @@ _SUM_ROUNDING = 1e-5  # of a sum of squares, if its blocks were added in float32
 # The errors of a permutation sum to 0. Those of unrelated values sum to about their L2 norm, and
 # noise that lets values still agree gives a fiftieth of that.
 _ERROR_SUM = 0.15
-_BIAS = 0.01  # of the sum of the values, which truncation to bfloat16 stays under
+_BIAS = 0.01  # of a value or a sum of values, which truncation to bfloat16 stays under
+_HUGE_SIZE = 2**21  # Beyond this, reading a whole tensor costs more than the rest of diagnosis.
 
 
 def check_copy_is_possible(evidence: Evidence) -> NoHypothesis | None:
@@ -55,6 +56,17 @@ def check_all_values_are_kept(evidence: Evidence) -> NoHypothesis | None:
     return check_permutation_is_possible(evidence)
 
 
+def check_scan_is_worthwhile(evidence: Evidence) -> NoHypothesis | None:
+    """Skip a search that reads all of a huge tensor unless a permutation is almost certain."""
+    if evidence.size > _HUGE_SIZE and not figures_are_identical(evidence):
+        # Unrelated samples of one distribution have sums of squares that differ by about
+        # 2 / sqrt(size), and extremes that differ by a few percent.
+        tolerance = _ERROR_SUM * 2 / math.sqrt(evidence.size) + _SUM_ROUNDING
+        if not (_norms_are_within(evidence, tolerance) and _extremes_are_within(evidence, _BIAS)):
+            return Untested.SKIPPED
+    return check_all_values_are_kept(evidence)
+
+
 def errors_are_slight(evidence: Evidence) -> bool:
     """Return whether the errors are far smaller than the steps between neighbours on every axis."""
     failing = evidence.failing.thin(_NEIGHBOUR_SAMPLE)
@@ -78,16 +90,20 @@ def figures_are_identical(evidence: Evidence) -> bool:
 
 def figures_are_alike(evidence: Evidence) -> bool:
     """Return whether the extremes, norms and sums are as near as a noisy permutation leaves them."""
-    actual, expected = evidence.result.actual, evidence.result.expected
-    if actual.min is None or expected.min is None:
-        return False
-    slack = _FIGURES_ALIKE * max(abs(expected.min), abs(expected.max))
-    if abs(actual.min - expected.min) > slack or abs(actual.max - expected.max) > slack:
+    if not _extremes_are_within(evidence, _FIGURES_ALIKE):
         return False
     if not _norms_are_within(evidence, _FIGURES_ALIKE):
         return False
     # In a small tensor the search is cheap, and a rule may allow noise as large as the errors.
     return evidence.is_exhaustive or _errors_cancel(evidence)
+
+
+def _extremes_are_within(evidence: Evidence, tolerance: float) -> bool:
+    actual, expected = evidence.result.actual, evidence.result.expected
+    if actual.min is None or expected.min is None:
+        return False
+    slack = tolerance * max(abs(expected.min), abs(expected.max))
+    return bool(abs(actual.min - expected.min) <= slack and abs(actual.max - expected.max) <= slack)
 
 
 def _norms_are_within(evidence: Evidence, tolerance: float) -> bool:

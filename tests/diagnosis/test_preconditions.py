@@ -46,7 +46,8 @@ def test_the_transpose_of_a_nearly_symmetric_matrix_is_not_taken_for_noise(side)
     assert kinds(expected.T.copy(), expected) == ["permuted"]
 
 
-def test_a_long_roll_is_found_under_noise():
-    expected = normal(600, 700)
-    actual = np.roll(expected, 99_999) * (1 + normal(600, 700, seed=1) / 1000)
+@pytest.mark.parametrize("shape", [(600, 700), (1500, 1700)])
+def test_a_long_roll_is_found_under_noise(shape):
+    expected = normal(*shape)
+    actual = np.roll(expected, 99_999) * (1 + normal(*shape, seed=1) / 1000)
     assert kinds(actual, expected) == ["shifted"]
