@@ -82,8 +82,9 @@ class Evidence:
         if self.is_exhaustive:
             self.failing = self.known.select(fails)
         else:
-            positions, stored = measurement.locations.sample
-            self.failing = Sample(positions, stored, self.shape).select(np.argsort(positions))
+            points = measurement.locations.sample
+            unordered = Sample(points.flat, points.values, self.shape)
+            self.failing = unordered.select(np.argsort(unordered.positions))
         self.overview = self.known.thin(LARGE_SAMPLE)  # a fair sample that is quick to work on
 
     @property
@@ -240,7 +241,7 @@ class Evidence:
 def _spread_sample(measurement: Measurement, shape: nditer.Shape) -> Sample:
     """Return the fair sample among the elements that the measuring pass brought back."""
     assert measurement.sample is not None
-    positions, stored = measurement.sample
+    positions, stored = measurement.sample.flat, measurement.sample.values
     order = np.argsort(positions, kind="stable")  # This sort is quick on a few ascending runs.
     wanted = positions[order].searchsorted(sample_positions(math.prod(shape)))
     return Sample(positions, stored, shape).select(order[wanted])

@@ -51,7 +51,7 @@ class Leftover(NamedTuple):
 
     number: int
     accuracy: Literal["exact", "estimate", "at_least"]
-    index: Index  # of the largest error among those that were seen
+    worst_index: Index  # of the largest error among those that were seen
 
 
 class Cause(NamedTuple):

@@ -140,4 +140,5 @@ def _find_trial_in_expected(evidence: Evidence) -> tuple[Array, Array]:
     trial = evidence.trial
     every_value = evidence.known.stored[1][:, None].repeat(trial.size, 1)
     agrees = evidence.agrees(trial, every_value).any(axis=0)
-    return agrees, agrees | evidence.resembles(trial, every_value).any(axis=0)
+    resembles = agrees | evidence.resembles(trial, every_value).any(axis=0)
+    return np.asarray(agrees), np.asarray(resembles)

@@ -18,7 +18,6 @@ from tensorprint.dtypes import Array
 from tensorprint.nditer import Shape
 
 NO_ORIGIN = -1  # for a position whose value came from outside expected
-IndexMap: TypeAlias = Callable[[Array], Array]  # from positions in actual to those in expected
 
 
 class Digit(NamedTuple):
@@ -50,6 +49,10 @@ class StridedMap(NamedTuple):
                     is_inside = is_inside & (index >= 0) & (index < length)
             origins += index * expected_stride
         return origins if self.wraps else np.where(is_inside, origins, NO_ORIGIN)
+
+
+# A function from positions in actual to their origins in expected.
+IndexMap: TypeAlias = StridedMap | Callable[[Array], Array]
 
 
 def apply_maps(index_maps: Sequence[IndexMap], positions: Array) -> Array:

@@ -77,11 +77,12 @@ def fit_regions(evidence: Evidence) -> Iterator[FittedPlace]:
 
 def list_main_indices(indices: Array) -> Array:
     """Return the distinct indices in ascending order, without those that occur only a few times."""
+    distinct: Array
     distinct, counts = np.unique(indices, return_counts=True)
     is_stray = counts * _STRAY_RATIO < counts.max()
     if counts[is_stray].sum() > _MAX_STRAY_SHARE * indices.size:
         return distinct
-    return distinct[~is_stray]
+    return np.compress(~is_stray, distinct)
 
 
 def find_box(evidence: Evidence, ignored_axis: int | None = None) -> Box | None:

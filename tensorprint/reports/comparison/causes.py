@@ -106,7 +106,7 @@ class Wording:
             details["holds_for"] = cause.holds_for
         if cause.leftover is not None:
             details["unexplained"] = cause.leftover.number
-            details["unexplained_at"] = cause.leftover.index
+            details["unexplained_at"] = cause.leftover.worst_index
         return details
 
     def remark(self, remark: Remark) -> str:
