@@ -150,7 +150,9 @@ def _downsample_on_device(device: Device, source: Source, job: _DownsampleJob) -
         )
         return [Elements((source.take(positions),), (None,), None, positions)]
 
-    return map_reduce.on_device(device, [source], choose_offsets, fetch_elements, job, job.merge)
+    return map_reduce.run_on_device(
+        device, [source], choose_offsets, fetch_elements, job, job.merge
+    )
 
 
 def _list_sparse_elements(positions: Array, values: Array, shape: Shape, block: Shape) -> Elements:
