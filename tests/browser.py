@@ -23,12 +23,12 @@ _JUPYTERLAB_BODY = """<body class="jp-ThemedContainer" style="background: var(--
 
 
 @contextlib.contextmanager
-def launch_chromium():
+def launch_chromium(*flags):
     names = ("chromium", "chromium-browser", "google-chrome")
     path = next(filter(None, map(shutil.which, names)), None)
     assert path, "these tests need Chromium on PATH"
     with sync_playwright() as playwright:
-        chromium = playwright.chromium.launch(executable_path=path)
+        chromium = playwright.chromium.launch(executable_path=path, args=flags)
         yield chromium
         chromium.close()
 

@@ -143,16 +143,20 @@ def _downsample_on_device(device: Device, source: Source, job: _DownsampleJob) -
             offsets.append(xp.concat(chosen))
         return offsets
 
-    def fetch_elements(region: Region, offsets: Sequence[Array]) -> list[Elements]:
-        tilings = zip(Tiling.cover(region, job.block), offsets, strict=True)
-        positions = nditer.distinct(
-            *(tiling.to_positions(chosen, source.shape) for tiling, chosen in tilings)
-        )
-        return [Elements((source.take(positions),), (None,), None, positions)]
+    chosen_positions: list[Array] = []
 
-    return map_reduce.run_on_device(
-        device, [source], choose_offsets, fetch_elements, job, job.merge
+    def note_positions(region: Region, offsets: Sequence[Array]) -> list[Elements]:
+        for tiling, chosen in zip(Tiling.cover(region, job.block), offsets, strict=True):
+            chosen_positions.append(tiling.to_positions(chosen, source.shape))
+        return []
+
+    candidates: list[Elements] = map_reduce.run_on_device(
+        device, [source], choose_offsets, note_positions, job, job.merge
     )
+    if chosen_positions:  # The values of all regions cross at once, since each trip is a wait.
+        positions = nditer.distinct(*chosen_positions)
+        candidates.append(Elements((source.take(positions),), (None,), None, positions))
+    return candidates
 
 
 def _list_sparse_elements(positions: Array, values: Array, shape: Shape, block: Shape) -> Elements:
