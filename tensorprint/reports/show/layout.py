@@ -139,8 +139,11 @@ class CellLayout(NamedTuple):
 
     def _choose_focus(self, window: Window) -> Index | None:
         """Return the element to center on, if the corners of the tensor are not the best part."""
-        if window.shape == window.extent and self.options.sets(self.config, "col_limit"):
+        sets_limit = functools.partial(self.options.sets, self.config)
+        if window.shape == window.extent and sets_limit("col_limit"):
             return None
+        if window.slices.size > 1 and sets_limit("slice_limit"):
+            return None  # A window around one element would drop the slices that were asked for.
         inspection = self.inspection
         if inspection.focus is not None or inspection.nonzero is None:
             return inspection.focus

@@ -46,8 +46,9 @@ def lines_of(
         one_liners = sum(map(_takes_one_line, later))
         height = (_TOTAL_HEIGHT - len(lines) - one_liners) // (1 + len(later) - one_liners)
         if isinstance(value, TensorValue):
-            source = value.source
-            own_config = config if len(values) == 1 else fitting(config, source.shape, source.dims)
+            own_config = config
+            if len(values) > 1:
+                own_config = fitting(config, value.source.shape, value.source.dims)
             lines += _draw_tensor_safely(
                 name, value, own_config, options, min(height, HEIGHT), color
             )

@@ -146,6 +146,12 @@ def test_a_window_gives_the_true_index_of_what_it_shows():
     assert "[2, :, :, 0]" in tp.render(make_tensor((3, 2, 2, 1)))
 
 
+def test_a_nan_does_not_hide_the_slices_that_were_asked_for():
+    values = make_tensor((9, 4, 4))
+    values[3, 1, 1] = np.nan
+    assert tp.render(values, slice_limit=None).count(", :, :]") == 9
+
+
 def test_a_small_mask_keeps_all_its_columns():
     mask = np.triu(np.full((6, 6), np.finfo(np.float32).min, np.float32), 1)
     assert tp.render(mask, line_width=80).count("-3.403e+38") == 15

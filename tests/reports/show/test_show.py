@@ -18,8 +18,8 @@ from tensorprint.sources.base import SlicedSource
 ANSI = re.compile("\x1b[^m]*m")
 
 
-def shown(*things, **options):
-    tp.show(*things, file=(file := io.StringIO()), **options)
+def shown(*arguments, **options):
+    tp.show(*arguments, file=(file := io.StringIO()), **options)
     return file.getvalue()
 
 

@@ -17,8 +17,8 @@ import tensorprint as tp
 pytestmark = pytest.mark.framework
 
 
-def shown(*things, **options):
-    tp.show(*things, file=(file := io.StringIO()), **options)
+def shown(*arguments, **options):
+    tp.show(*arguments, file=(file := io.StringIO()), **options)
     return file.getvalue()
 
 
