@@ -9,6 +9,7 @@ from benchmarks import (
     edge_kernel_bugs,
     hidden_kernel_bugs,
     more_kernel_bugs,
+    range_kernel_bugs,
     torch_pairs,
     value_kernel_bugs,
     wild_kernels,
@@ -29,7 +30,8 @@ def torch_passes(actual, expected, **tolerances):
     return True
 
 
-def verdicts(case, kernel):
+def apply_each_rule(case, kernel):
+    """Return whether the kernel passes, by the name of each rule."""
     actual, expected = kernel(**case.inputs), case.reference(**case.inputs)
     exact = case.reference(
         **{n: x if x.dtype.kind in "iu" else x.astype("f8") for n, x in case.inputs.items()}
@@ -47,7 +49,7 @@ def verdicts(case, kernel):
 
 
 def score_hidden(title, cases):
-    """Bugs that one forward call does not show, with `explore=True`."""
+    """Print how many bugs `explore=True` catches, and how many of their fixed twins pass."""
     caught, totals, passed = collections.Counter(), collections.Counter(), collections.Counter()
     for case in cases:
 
@@ -71,13 +73,17 @@ def main() -> None:
     score_hidden("more_kernel_bugs", more_kernel_bugs.cases())
     score_hidden("value_kernel_bugs", value_kernel_bugs.cases())
     score_hidden("edge_kernel_bugs", edge_kernel_bugs.cases())
+    score_hidden("range_kernel_bugs", range_kernel_bugs.cases())
     pairs = [check_kernel(*pair[1:], probe=False).ok for pair in torch_pairs.pairs()]
     print(f"torch's ops against torch._refs: passes {sum(pairs)} of {len(pairs)}")
     passed, totals = collections.defaultdict(collections.Counter), collections.Counter()
     for case in (case for seed in range(4) for case in wild_kernels.cases(seed)):
-        for is_bug, kernel in [(case.is_bug, case.kernel), *[(False, case.fixed)] * case.is_bug]:
+        kernels = [(case.is_bug, case.kernel)]
+        if case.is_bug:
+            kernels.append((False, case.fixed))
+        for is_bug, kernel in kernels:
             totals[is_bug] += 1
-            for rule, is_ok in verdicts(case, kernel).items():
+            for rule, is_ok in apply_each_rule(case, kernel).items():
                 passed[rule][is_bug] += is_ok
     for rule, counts in passed.items():
         print(

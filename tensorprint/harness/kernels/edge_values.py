@@ -12,6 +12,7 @@ from collections.abc import Callable
 import numpy as np
 
 from tensorprint.dtypes import Array
+from tensorprint.harness.kernels.floats import get_format
 from tensorprint.harness.tensors import to_float64
 from tensorprint.reports.harness.kernels.variants import ValuePattern
 
@@ -25,12 +26,32 @@ ACTIVATION_PATTERNS = (
     ValuePattern.SMALL,
     ValuePattern.HALVES,
     ValuePattern.ZERO_ROWS,
+    ValuePattern.ROUND_NUMBERS,
+    ValuePattern.OUTLIERS,
+    ValuePattern.CONSTANT_ROWS,
+    ValuePattern.ALL_ZEROS,
 )
-BOOLEAN_MASK_PATTERNS = (ValuePattern.FALSE_ROWS, ValuePattern.TRUE_ROWS, ValuePattern.FALSE_STARTS)
+LOGIT_PATTERNS = (
+    ValuePattern.BANNED_COLUMNS,
+    ValuePattern.MINUS_INF_COLUMNS,
+    ValuePattern.MINUS_INF_STARTS,
+    ValuePattern.LOWEST_ROWS,
+)
+KEEP_MASK_PATTERNS = (
+    ValuePattern.FALSE_ROWS,
+    ValuePattern.TRUE_ROWS,
+    ValuePattern.FALSE_STARTS,
+    ValuePattern.FALSE_ENDS,
+    ValuePattern.REVERSED,
+    ValuePattern.ALL_FALSE,
+)
 ADDITIVE_MASK_PATTERNS = (
     ValuePattern.MASKED_ROWS,
     ValuePattern.MASKED_STARTS,
     ValuePattern.ZERO_ROWS,
+    ValuePattern.MASKED_ENDS,
+    ValuePattern.REVERSED,
+    ValuePattern.LOWEST_ROWS,
 )
 
 _LARGE_RMS = 64  # Some values then overflow exp in float32.
@@ -41,6 +62,11 @@ _UNDERFLOW_SHIFT = 128  # exp(-128) is 0 in float32.
 # A large mean is this many times the spread, which the dtype must still resolve.
 _FLOAT32_MEAN_RATIO, _16_BIT_MEAN_RATIO = 1024, 16
 _HIGHEST_MASK_FILL = -1e4  # Additive masks hold this or less.
+_BANNED_LOGIT = -1e9
+_OUTLIER_RATIO = 256  # times the root mean square, as in the activations of large language models
+# float16 cannot hold such a position, int16 wraps, and bfloat16 rounds it to a multiple of 512.
+_LONG_POSITION = 2**16 + 1
+_MAX_FRACTION_BITS = 8  # of a round number
 
 
 def apply_pattern(pattern: ValuePattern, values: Array) -> Array:
@@ -51,6 +77,27 @@ def apply_pattern(pattern: ValuePattern, values: Array) -> Array:
 def is_additive_mask(values: Array) -> bool:
     """Return whether a float input holds the very negative values of a mask that is added to scores."""
     return _find_mask_fill(values) <= _HIGHEST_MASK_FILL
+
+
+def fill_some_columns(values: Array, fill: float) -> Array:
+    """Fill every seventh element of each row, from the second. Seven divides no tile."""
+    return _fill(values, _index_columns(values) % 7 == 1, fill)
+
+
+def make_long_positions(values: Array) -> Array:
+    return values + _LONG_POSITION
+
+
+def copy_some_rows(values: Array, source: Array) -> Array:
+    """Return `values` with some rows taken from `source`, which has the same shape."""
+    return np.where(_mask_some_rows(values), to_float64(source), to_float64(values))
+
+
+def _get_lowest(values: Array) -> float:
+    """Return `finfo(dtype).min` for a float array."""
+    fmt = get_format(values)
+    assert fmt is not None
+    return -float(fmt.largest)
 
 
 def _find_mask_fill(values: Array) -> float:
@@ -108,6 +155,38 @@ def _make_halves(values: Array) -> Array:
     return np.asarray(halves.reshape(values.shape))
 
 
+def _make_round_numbers(values: Array) -> Array:
+    """Round each value to a few bits, so that many land exactly on a threshold or on a half step."""
+    fraction_bits = np.arange(values.size).reshape(values.shape) % (_MAX_FRACTION_BITS + 1)
+    steps = 2.0 ** (round(math.log2(_compute_rms(values))) - fraction_bits)
+    return np.asarray(np.round(to_float64(values) / steps) * steps + 0.0)  # Adding 0 drops -0.
+
+
+def _add_outliers(values: Array) -> Array:
+    """Make the last element of some rows large, after every earlier tile has set a running maximum."""
+    columns = _index_columns(values)
+    is_outlier = _mask_some_rows(values) & (columns == columns.max())
+    return np.where(is_outlier, _OUTLIER_RATIO * _compute_rms(values), to_float64(values))
+
+
+def _make_rows_constant(values: Array) -> Array:
+    """Repeat the first element through some rows, whose variance and range are then 0."""
+    first_column = values[..., :1] if values.ndim else values
+    return np.where(_mask_some_rows(values), first_column, values)
+
+
+def _round_some_probabilities(values: Array) -> Array:
+    """Round every third probability to 0 or 1."""
+    exact = to_float64(values)
+    is_chosen = np.arange(values.size).reshape(values.shape) % 3 == 0
+    return np.where(is_chosen, np.round(exact), exact)
+
+
+def _index_columns(values: Array) -> Array:
+    """Return each element's index along the last axis, in a shape that broadcasts."""
+    return np.arange(values.shape[-1]) if values.ndim else np.array(0)
+
+
 def _mask_some_rows(values: Array) -> Array:
     """Return a mask, which broadcasts, of every third row from the first. A vector is one row."""
     if values.ndim == 0:
@@ -126,9 +205,13 @@ def _fill_rows(values: Array, fill: float) -> Array:
 
 def _fill_row_starts(values: Array, fill: float) -> Array:
     """Fill the first three quarters of some rows, as left padding does. That covers whole tiles."""
-    length = values.shape[-1] if values.ndim else 1
-    is_start = (np.arange(length) < length * 3 // 4).reshape(values.shape[-1:])
-    return _fill(values, _mask_some_rows(values) & is_start, fill)
+    columns = _index_columns(values)
+    return _fill(values, _mask_some_rows(values) & (columns < columns.size * 3 // 4), fill)
+
+
+def _fill_row_ends(values: Array, fill: float) -> Array:
+    """Fill all but the first element of some rows, as right padding does for a single token."""
+    return _fill(values, _mask_some_rows(values) & (_index_columns(values) > 0), fill)
 
 
 _TRANSFORMS: dict[ValuePattern, Callable[[Array], Array]] = {
@@ -141,6 +224,22 @@ _TRANSFORMS: dict[ValuePattern, Callable[[Array], Array]] = {
     ValuePattern.ZERO_ROWS: lambda values: _fill_rows(values, 0),
     ValuePattern.TIES: _make_ties,
     ValuePattern.HALVES: _make_halves,
+    ValuePattern.ROUND_NUMBERS: _make_round_numbers,
+    ValuePattern.OUTLIERS: _add_outliers,
+    ValuePattern.CONSTANT_ROWS: _make_rows_constant,
+    ValuePattern.ALL_ZEROS: np.zeros_like,
+    ValuePattern.ZEROS_AND_ONES: _round_some_probabilities,
+    ValuePattern.BANNED_COLUMNS: lambda values: fill_some_columns(
+        values, max(_BANNED_LOGIT, _get_lowest(values))
+    ),
+    ValuePattern.MINUS_INF_COLUMNS: lambda values: fill_some_columns(values, -math.inf),
+    ValuePattern.MINUS_INF_STARTS: lambda values: _fill_row_starts(values, -math.inf),
+    ValuePattern.LOWEST_ROWS: lambda values: _fill_rows(values, _get_lowest(values)),
+    ValuePattern.LONG_POSITIONS: make_long_positions,
+    ValuePattern.REVERSED: lambda values: values[..., ::-1] if values.ndim else values,
+    ValuePattern.ALL_FALSE: np.zeros_like,
+    ValuePattern.FALSE_ENDS: lambda values: _fill_row_ends(values, False),
+    ValuePattern.MASKED_ENDS: lambda values: _fill_row_ends(values, _find_mask_fill(values)),
     ValuePattern.FALSE_ROWS: lambda values: _fill_rows(values, False),
     ValuePattern.TRUE_ROWS: lambda values: _fill_rows(values, True),
     ValuePattern.FALSE_STARTS: lambda values: _fill_row_starts(values, False),

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tensorprint.harness.kernels import variants
+from tensorprint.harness.kernels.baseline import Baseline
 from tensorprint.harness.kernels.budget import OutOfBudgetError
 from tensorprint.harness.kernels.evaluation import Evaluation, evaluate_cheaply
 from tensorprint.harness.kernels.patterns import MAX_ROUNDING_ERROR
@@ -23,11 +24,26 @@ from tensorprint.reports.harness.kernels.variants import Family, ValuePattern
 
 # A variant fails only above this error ratio. Among a hundred, a correct kernel may have a near miss.
 _MIN_FAILING_RATIO = 4
-# Many correct formulas, such as exp(x) - 1, lose digits near 0. So on small values a variant fails
-# only above this relative error.
-_MIN_ERROR_ON_SMALL_VALUES = 0.005
-# At a tie any subgradient is right, so gradients are not judged on these patterns.
-_PATTERNS_WITH_TIES = (ValuePattern.TIES, ValuePattern.HALVES)
+# Many correct formulas, such as exp(x) - 1, lose digits where the result is near 0. So on these
+# patterns a variant fails only above this relative error.
+_PATTERNS_NEAR_ZERO = (
+    ValuePattern.SMALL,
+    ValuePattern.CONSTANT_ROWS,
+    ValuePattern.ALL_ZEROS,
+    ValuePattern.EQUAL_ROWS,
+)
+_MIN_ERROR_NEAR_ZERO = 0.005
+# At a tie any subgradient is right, so on these patterns a gradient fails only by a NaN or an inf.
+_PATTERNS_WITH_TIES = (
+    ValuePattern.TIES,
+    ValuePattern.HALVES,
+    ValuePattern.ROUND_NUMBERS,
+    ValuePattern.CONSTANT_ROWS,
+    ValuePattern.ALL_ZEROS,
+    ValuePattern.ZEROS_AND_ONES,
+    ValuePattern.EQUAL_ROWS,
+    ValuePattern.LOWEST_ROWS,
+)
 
 
 class FailingVariant(NamedTuple):
@@ -42,8 +58,11 @@ def explore_variants(
     families: Sequence[Family],
 ) -> tuple[ExploreCounts, FailingVariant | None]:
     """Try variants of the inputs of `passed` until one fails, or until the budget runs out."""
-    queue = _list_variants(passed.under_test, choices, families)
     passes = dict.fromkeys(families, 0)
+    try:
+        queue = _list_variants(passed.baseline, choices, families)
+    except OutOfBudgetError:  # Finding the inputs' roles calls the reference, which may be slow.
+        return ExploreCounts(passes, refused=0, unsound=0, untried=len(families)), None
     refused = unsound = untried = 0
     failure = None
     for position, (family, variant) in enumerate(queue):
@@ -69,13 +88,14 @@ def explore_variants(
 
 
 def _list_variants(
-    under_test: KernelUnderTest, choices: SizeChoices, families: Sequence[Family]
+    baseline: Baseline, choices: SizeChoices, families: Sequence[Family]
 ) -> list[tuple[Family, Variant]]:
     """Return the variants with the families taking turns, so that each gets a share of the budget."""
+    under_test = baseline.under_test
     generators = {
         "sizes": variants.generate_size_variants(under_test, choices),
         "layouts": variants.generate_layout_variants(under_test, choices.given),
-        "values": variants.generate_value_variants(under_test, choices.given),
+        "values": variants.generate_value_variants(baseline, choices.given),
     }
     rounds = itertools.zip_longest(*(generators[family] for family in families))
     return [
@@ -97,12 +117,12 @@ def _output_fails_clearly(evaluation: Evaluation, name: str, variant: Variant) -
     if evaluation.scores[name].ratio <= _MIN_FAILING_RATIO * evaluation.slack:
         return False
     if variant.pattern in _PATTERNS_WITH_TIES and name in evaluation.under_test.gradient_outputs:
-        return False
-    if variant.pattern is ValuePattern.SMALL and name in evaluation.noise:
+        return evaluation.scores[name].ratio == math.inf
+    if variant.pattern in _PATTERNS_NEAR_ZERO and name in evaluation.noise:
         expected = evaluation.expected[name]
         error_norm = np.linalg.norm(compute_errors(evaluation.actual[name], expected))
         expected_norm = np.linalg.norm(to_float64(expected)[evaluation.noise[name].is_computed])
-        return bool(error_norm > _MIN_ERROR_ON_SMALL_VALUES * expected_norm)
+        return bool(error_norm > _MIN_ERROR_NEAR_ZERO * expected_norm)
     return True
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -11,7 +12,8 @@ import numpy as np
 
 from tensorprint import dtypes
 from tensorprint.harness import layouts, memory
-from tensorprint.harness.kernels import edge_values
+from tensorprint.harness.kernels import edge_values, input_roles
+from tensorprint.harness.kernels.baseline import Baseline
 from tensorprint.harness.kernels.sizes import SizeChoices, Sizes
 from tensorprint.harness.kernels.under_test import KernelUnderTest
 from tensorprint.reports.harness.kernels.variants import (
@@ -86,24 +88,30 @@ def generate_layout_variants(under_test: KernelUnderTest, sizes: Sizes) -> Itera
             yield Variant(sizes, LayoutTrigger(name, layout), apply, is_upstream)
 
 
-def generate_value_variants(under_test: KernelUnderTest, sizes: Sizes) -> Iterator[Variant]:
-    """Give edge values to one input at a time, and then a large mean to all activations at once."""
+def generate_value_variants(baseline: Baseline, sizes: Sizes) -> Iterator[Variant]:
+    """Give edge values to one input at a time, and then to several at once."""
+    under_test = baseline.under_test
 
     def make_variant(names: tuple[str, ...], pattern: ValuePattern) -> Variant:
         apply = functools.partial(_change_values, names, pattern)
         changes_upstream = any(name in under_test.upstream_inputs for name in names)
         return Variant(sizes, ValueTrigger(names, pattern), apply, changes_upstream)
 
-    activations = []
-    for name in under_test.arrays:
-        patterns = _choose_value_patterns(under_test, name)
-        if patterns == edge_values.ACTIVATION_PATTERNS:
-            activations.append(name)
-        for pattern in patterns:
-            yield make_variant((name,), pattern)
-    # The difference of two inputs cancels only if both have the large mean.
+    # The inputs take turns, so that the last gets its first patterns even if the budget runs out.
+    patterns = {name: _choose_value_patterns(baseline, name) for name in under_test.arrays}
+    for one_round in itertools.zip_longest(*patterns.values()):
+        for name, pattern in zip(patterns, one_round, strict=True):
+            if pattern is not None:
+                yield make_variant((name,), pattern)
+
+    # The difference of two inputs cancels only if both have the large mean, or if they are equal.
+    activations = tuple(name for name in patterns if ValuePattern.LARGE_MEAN in patterns[name])
     if len(activations) > 1:
-        yield make_variant(tuple(activations), ValuePattern.LARGE_MEAN)
+        yield make_variant(activations, ValuePattern.LARGE_MEAN)
+    for first, second in itertools.pairwise(activations):
+        if under_test.arrays[first].shape == under_test.arrays[second].shape:
+            trigger = ValueTrigger((first, second), ValuePattern.EQUAL_ROWS)
+            yield Variant(sizes, trigger, functools.partial(_make_rows_equal, first, second))
 
 
 def _list_edge_sizes(size: int, max_growth: float) -> list[int]:
@@ -114,11 +122,14 @@ def _list_edge_sizes(size: int, max_growth: float) -> list[int]:
     return [*near, 3 * size, *multi_tile, size // 2]
 
 
-def _choose_value_patterns(under_test: KernelUnderTest, name: str) -> tuple[ValuePattern, ...]:
-    """Return the edge values that suit an input, judging its role by its dtype and its values."""
+def _choose_value_patterns(baseline: Baseline, name: str) -> tuple[ValuePattern, ...]:
+    """Return the edge values that suit an input's role."""
+    under_test = baseline.under_test
     values = under_test.arrays[name]
-    if values.dtype == np.bool_ and values.size and name not in under_test.poisoned:
-        return edge_values.BOOLEAN_MASK_PATTERNS
+    if name not in under_test.poisoned and input_roles.is_keep_mask(values):
+        return edge_values.KEEP_MASK_PATTERNS
+    if input_roles.is_positions(baseline, name):
+        return (ValuePattern.LONG_POSITIONS,)
     if name not in under_test.float_arrays or dtypes.info(values.dtype).kind != "float":
         return ()
     if edge_values.is_additive_mask(values):
@@ -126,6 +137,10 @@ def _choose_value_patterns(under_test: KernelUnderTest, name: str) -> tuple[Valu
     # An 8-bit float has no room for large values, and a gradient is linear in its upstream one.
     if values.itemsize == 1 or name in under_test.upstream_inputs:
         return (ValuePattern.ZERO_ROWS,)
+    if input_roles.is_probabilities(values):
+        return (*edge_values.ACTIVATION_PATTERNS, ValuePattern.ZEROS_AND_ONES)
+    if input_roles.is_logits(baseline, name):
+        return (*edge_values.ACTIVATION_PATTERNS, *edge_values.LOGIT_PATTERNS)
     return edge_values.ACTIVATION_PATTERNS
 
 
@@ -141,6 +156,13 @@ def _expand(name: str, axes: tuple[int, ...], under_test: KernelUnderTest) -> Ke
     expanded = np.broadcast_to(values[first_slice], values.shape)
     placement = layouts.place_expanded(under_test.tensors[name], axes)
     return under_test.with_changes({name: expanded}, {name: placement})
+
+
+def _make_rows_equal(first: str, second: str, under_test: KernelUnderTest) -> KernelUnderTest:
+    arrays = under_test.arrays
+    return under_test.with_changes(
+        {first: edge_values.copy_some_rows(arrays[first], arrays[second])}
+    )
 
 
 def _change_values(
