@@ -228,6 +228,12 @@ def widen(values: Array, buffer: str | None = None) -> Array:
     return wide.reshape(values.shape)
 
 
+def to_float64(values: Array) -> Array:
+    """Return the values as float64, or as complex128 if they are complex. longdouble stays as it is."""
+    wide = widen(values)
+    return wide.astype(np.result_type(wide.dtype, np.float64), copy=False)
+
+
 @cache
 def code_values(dtype: DType) -> Array:
     """Return the float32 value of every code of an 8- or 16-bit float. A look-up beats a cast."""

@@ -30,12 +30,6 @@ def to_host(tensor: object) -> Array:
     return np.array(source.read(nditer.whole(source.shape)))
 
 
-def to_float64(values: Array) -> Array:
-    """Return the values as float64, or as complex128 if they are complex."""
-    wide = dtypes.widen(values)
-    return wide.astype(np.result_type(wide.dtype, np.float64), copy=False)
-
-
 def to_torch(values: Array) -> Any:
     """Return the values as a torch tensor on the CPU, which may share their memory."""
     torch = sys.modules["torch"]

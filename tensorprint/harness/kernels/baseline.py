@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tensorprint import dtypes
-from tensorprint.dtypes import Array
+from tensorprint.dtypes import Array, to_float64
 from tensorprint.harness.kernels import writes
 from tensorprint.harness.kernels.under_test import (
     FLOAT64,
@@ -18,7 +18,7 @@ from tensorprint.harness.kernels.under_test import (
     KernelUnderTest,
     Widening,
 )
-from tensorprint.harness.tensors import are_equal, framework_of, mask_unequal, to_float64
+from tensorprint.harness.tensors import are_equal, framework_of, mask_unequal
 from tensorprint.reports.harness.kernels.remarks import NoFloat64Reference
 
 # Two runs of a reference that uses atomics sum in different orders. That moves a result by some

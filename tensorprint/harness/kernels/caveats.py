@@ -8,8 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from tensorprint import dtypes
+from tensorprint.dtypes import to_float64
 from tensorprint.harness.kernels.evaluation import Evaluation
-from tensorprint.harness.tensors import mask_unequal, to_float64
+from tensorprint.harness.tensors import mask_unequal
 from tensorprint.reports.harness.kernels import remarks
 from tensorprint.reports.harness.kernels.remarks import Remark
 

@@ -11,9 +11,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from tensorprint.dtypes import Array
+from tensorprint.dtypes import Array, to_float64
 from tensorprint.harness.kernels.floats import get_format
-from tensorprint.harness.tensors import to_float64
 from tensorprint.reports.harness.kernels.variants import ValuePattern
 
 ACTIVATION_PATTERNS = (

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import numpy as np
 
-from tensorprint.dtypes import Array, FloatFormat
+from tensorprint.dtypes import Array, FloatFormat, to_float64
 from tensorprint.harness.kernels.baseline import Baseline, get_shapes, run_baseline
 from tensorprint.harness.kernels.floats import FLOAT32, get_format
 from tensorprint.harness.kernels.noise import (
@@ -26,7 +26,7 @@ from tensorprint.harness.kernels.scores import (
 )
 from tensorprint.harness.kernels.ties import TieFinder, compute_distance, find_equivalent_indexing
 from tensorprint.harness.kernels.under_test import CannotRunError, KernelCall, KernelUnderTest
-from tensorprint.harness.tensors import mask_unequal, to_float64
+from tensorprint.harness.tensors import mask_unequal
 from tensorprint.reports.harness.kernels.numeric_findings import TiedElements
 
 _HOPELESS_RATIO = 10  # More samples of the noise would not make such an error ratio pass.

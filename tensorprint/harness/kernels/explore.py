@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tensorprint.dtypes import to_float64
 from tensorprint.harness.kernels import variants
 from tensorprint.harness.kernels.baseline import Baseline
 from tensorprint.harness.kernels.budget import OutOfBudgetError
@@ -18,7 +19,6 @@ from tensorprint.harness.kernels.scores import compute_errors
 from tensorprint.harness.kernels.sizes import SizeChoices, Sizes
 from tensorprint.harness.kernels.under_test import CannotRunError, KernelUnderTest
 from tensorprint.harness.kernels.variants import Variant
-from tensorprint.harness.tensors import to_float64
 from tensorprint.reports.harness.kernels.run import ExploreCounts
 from tensorprint.reports.harness.kernels.variants import Family, ValuePattern
 

@@ -5,9 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from tensorprint import dtypes
-from tensorprint.dtypes import Array, FloatFormat
+from tensorprint.dtypes import Array, FloatFormat, to_float64
 from tensorprint.harness.kernels.under_test import Arrays
-from tensorprint.harness.tensors import to_float64
 
 FLOAT32 = dtypes.FLOAT_FORMATS["float32"]
 BFLOAT16 = dtypes.FLOAT_FORMATS["bfloat16"]

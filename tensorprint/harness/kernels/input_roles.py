@@ -8,12 +8,11 @@ from __future__ import annotations
 
 import numpy as np
 
-from tensorprint.dtypes import Array
+from tensorprint.dtypes import Array, to_float64
 from tensorprint.harness.kernels import edge_values
 from tensorprint.harness.kernels.baseline import Baseline
 from tensorprint.harness.kernels.floats import get_format
 from tensorprint.harness.kernels.under_test import Arrays, CannotRunError
-from tensorprint.harness.tensors import to_float64
 
 _LOGIT_SHIFT = 4  # enough to take most elements across the bend of a ReLU or a sigmoid
 _LOGIT_FILLS = (-(2**13), -(2**14))  # exp of either is 0, and float16 holds both

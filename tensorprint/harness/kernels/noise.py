@@ -20,7 +20,7 @@ from typing import Literal, NamedTuple, TypeAlias
 import numpy as np
 
 from tensorprint import dtypes, nditer
-from tensorprint.dtypes import Array, FloatFormat
+from tensorprint.dtypes import Array, FloatFormat, to_float64
 from tensorprint.harness.kernels import patterns
 from tensorprint.harness.kernels.baseline import Baseline
 from tensorprint.harness.kernels.floats import (
@@ -33,7 +33,7 @@ from tensorprint.harness.kernels.floats import (
     zero_nonfinite,
 )
 from tensorprint.harness.kernels.under_test import Arrays, CannotRunError
-from tensorprint.harness.tensors import mask_unequal, to_float64
+from tensorprint.harness.tensors import mask_unequal
 
 ErrorSource: TypeAlias = Literal["native", "inputs", "ops"]
 _SOURCES: tuple[ErrorSource, ...] = ("native", "inputs", "ops")

@@ -7,9 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensorprint.dtypes import Array
+from tensorprint.dtypes import Array, to_float64
 from tensorprint.harness.kernels.noise import Noise
-from tensorprint.harness.tensors import to_float64
 
 # The tolerances, in standard deviations of the noise. The noise is itself an upper estimate, so the
 # errors of most correct kernels are below 1.

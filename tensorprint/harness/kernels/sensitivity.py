@@ -11,9 +11,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from tensorprint.dtypes import Array
+from tensorprint.dtypes import Array, to_float64
 from tensorprint.harness.kernels.evaluation import Evaluation
-from tensorprint.harness.tensors import to_float64
 
 GROSS_ERROR = 0.25  # A check that would pass this relative error has shown nothing.
 _SEARCH_STEP = 1.25  # the factor to within which the sensitivity is found

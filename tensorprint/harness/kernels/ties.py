@@ -11,7 +11,7 @@ import math
 
 import numpy as np
 
-from tensorprint.dtypes import Array
+from tensorprint.dtypes import Array, to_float64
 from tensorprint.harness.kernels.baseline import Baseline
 from tensorprint.harness.kernels.floats import (
     FLOAT32,
@@ -21,7 +21,7 @@ from tensorprint.harness.kernels.floats import (
     get_working_format,
 )
 from tensorprint.harness.kernels.under_test import Arrays
-from tensorprint.harness.tensors import mask_unequal, to_float64
+from tensorprint.harness.tensors import mask_unequal
 
 # The sizes of the jitter that is added to the inputs, in half ulps of float32.
 _ROUNDING_JITTER = 32  # as far as a few roundings, or a long sum, can move an intermediate value

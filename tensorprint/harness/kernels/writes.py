@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from tensorprint import dtypes
-from tensorprint.dtypes import Array
+from tensorprint.dtypes import Array, to_float64
 from tensorprint.harness import memory
 from tensorprint.harness.kernels.calling import name_outputs
 from tensorprint.harness.kernels.under_test import (
@@ -23,7 +23,7 @@ from tensorprint.harness.kernels.under_test import (
     KernelUnderTest,
     call_without_warnings,
 )
-from tensorprint.harness.tensors import are_equal, mask_unequal, to_float64, to_host
+from tensorprint.harness.tensors import are_equal, mask_unequal, to_host
 
 
 def find_written_inputs(under_test: KernelUnderTest) -> tuple[KernelUnderTest, Arrays]:

@@ -13,7 +13,7 @@ from contextlib import suppress
 import numpy as np
 
 from tensorprint import nditer
-from tensorprint.dtypes import Array
+from tensorprint.dtypes import Array, to_float64
 from tensorprint.harness.kernels.floats import compute_ulps
 from tensorprint.harness.kernels.noise import Noise
 from tensorprint.harness.kernels.probes.failing_output import FailingOutput
@@ -26,7 +26,6 @@ from tensorprint.harness.kernels.probes.slices import (
 )
 from tensorprint.harness.kernels.scores import compute_element_tolerance, compute_errors
 from tensorprint.harness.kernels.under_test import Arrays, CannotRunError
-from tensorprint.harness.tensors import to_float64
 from tensorprint.nditer import Index
 from tensorprint.reports.harness.kernels.dependence_findings import WrongDependencies
 from tensorprint.reports.harness.kernels.regions import Region

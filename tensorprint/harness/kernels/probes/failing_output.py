@@ -6,12 +6,12 @@ import functools
 
 import numpy as np
 
-from tensorprint.dtypes import Array
+from tensorprint.dtypes import Array, to_float64
 from tensorprint.harness.kernels.evaluation import Evaluation
 from tensorprint.harness.kernels.floats import compute_ulps
 from tensorprint.harness.kernels.scores import compute_element_tolerance
 from tensorprint.harness.kernels.under_test import Arrays, CannotRunError
-from tensorprint.harness.tensors import mask_unequal, to_float64
+from tensorprint.harness.tensors import mask_unequal
 from tensorprint.reports.harness.kernels.regions import Output
 
 

@@ -6,10 +6,9 @@ import math
 
 import numpy as np
 
-from tensorprint.dtypes import Array
+from tensorprint.dtypes import Array, to_float64
 from tensorprint.harness.kernels.probes.failing_output import FailingOutput
 from tensorprint.harness.kernels.scores import compute_errors
-from tensorprint.harness.tensors import to_float64
 from tensorprint.reports.harness.kernels.numeric_findings import BiasedErrors, OtherFormula
 
 _MIN_ERROR_SIGMAS = 2  # Smaller errors are mostly rounding, which would blur a pattern.

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from tensorprint.dtypes import to_float64
 from tensorprint.harness.kernels.probes.failing_output import FailingOutput
 from tensorprint.harness.kernels.probes.mutated_inputs import reproduces_output
 from tensorprint.harness.kernels.probes.slices import (
@@ -20,7 +21,7 @@ from tensorprint.harness.kernels.probes.slices import (
     replace_slices,
 )
 from tensorprint.harness.kernels.under_test import Arrays, CannotRunError
-from tensorprint.harness.tensors import mask_unequal, to_float64
+from tensorprint.harness.tensors import mask_unequal
 from tensorprint.reports.harness.kernels.dependence_findings import IgnoredPart, IgnoresParts
 
 

@@ -10,11 +10,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tensorprint.dtypes import Array
+from tensorprint.dtypes import Array, to_float64
 from tensorprint.harness.kernels.evaluation import evaluate_cheaply
 from tensorprint.harness.kernels.probes.failing_output import FailingOutput
 from tensorprint.harness.kernels.under_test import CannotRunError
-from tensorprint.harness.tensors import to_float64
 from tensorprint.reports.harness.kernels.numeric_findings import PassesNormalized
 
 # Between these magnitudes an exp or a square is safe, and an epsilon has no effect.

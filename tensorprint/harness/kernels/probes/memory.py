@@ -7,10 +7,10 @@ from typing import Literal
 
 import numpy as np
 
-from tensorprint.dtypes import Array
+from tensorprint.dtypes import Array, to_float64
 from tensorprint.harness.kernels.probes.failing_output import FailingOutput
 from tensorprint.harness.kernels.probes.slices import locate_elements
-from tensorprint.harness.tensors import mask_unequal, to_float64
+from tensorprint.harness.tensors import mask_unequal
 from tensorprint.harness.uninitialized import Fill
 from tensorprint.reports.harness.kernels.memory_findings import (
     ReadsOutOfBounds,

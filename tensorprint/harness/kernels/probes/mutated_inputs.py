@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from tensorprint import nditer
-from tensorprint.dtypes import Array
+from tensorprint.dtypes import Array, to_float64
 from tensorprint.harness.kernels.floats import compute_ulps
 from tensorprint.harness.kernels.noise import Noise
 from tensorprint.harness.kernels.probes import mutations
@@ -16,7 +16,7 @@ from tensorprint.harness.kernels.probes.mutations import Candidate
 from tensorprint.harness.kernels.scores import compute_errors, compute_scores
 from tensorprint.harness.kernels.under_test import Arrays, CannotRunError
 from tensorprint.harness.memory import round_up
-from tensorprint.harness.tensors import mask_unequal, to_float64
+from tensorprint.harness.tensors import mask_unequal
 from tensorprint.reports.harness.kernels.mutation_findings import (
     FittedFactor,
     LengthRatio,

@@ -13,10 +13,10 @@ from typing import NamedTuple
 import numpy as np
 
 from tensorprint import dtypes
-from tensorprint.dtypes import Array
+from tensorprint.dtypes import Array, to_float64
 from tensorprint.harness.kernels.under_test import Arrays, KernelUnderTest
 from tensorprint.harness.memory import round_up
-from tensorprint.harness.tensors import mask_unequal, to_float64
+from tensorprint.harness.tensors import mask_unequal
 from tensorprint.reports.harness.kernels import mutation_findings as kinds
 
 _TILE_SIZES = (8, 16, 32, 64, 128, 256)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
+from tensorprint.dtypes import to_float64
 from tensorprint.harness.kernels.probes.failing_output import FailingOutput
 from tensorprint.harness.kernels.probes.slices import locate_elements
-from tensorprint.harness.tensors import to_float64
 from tensorprint.reports.harness.kernels.dependence_findings import PropagatesNonfinite
 
 

@@ -7,7 +7,7 @@ import math
 import numpy as np
 
 from tensorprint import dtypes
-from tensorprint.dtypes import Array, FloatFormat
+from tensorprint.dtypes import Array, FloatFormat, to_float64
 from tensorprint.harness.kernels import patterns
 from tensorprint.harness.kernels.evaluation import Evaluation
 from tensorprint.harness.kernels.floats import compute_ulps, zero_nonfinite
@@ -15,7 +15,6 @@ from tensorprint.harness.kernels.probes import mutations
 from tensorprint.harness.kernels.probes.failing_output import FailingOutput
 from tensorprint.harness.kernels.probes.mutated_inputs import find_reproducing_mutation
 from tensorprint.harness.kernels.scores import compute_errors
-from tensorprint.harness.tensors import to_float64
 from tensorprint.reports.harness.kernels.findings import KernelFinding
 from tensorprint.reports.harness.kernels.mutation_findings import ReproducedByMutation
 from tensorprint.reports.harness.kernels.numeric_findings import (

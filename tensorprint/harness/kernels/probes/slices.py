@@ -9,10 +9,9 @@ from typing import Any
 import numpy as np
 
 from tensorprint import dtypes
-from tensorprint.dtypes import Array
+from tensorprint.dtypes import Array, to_float64
 from tensorprint.harness.kernels.floats import get_format
 from tensorprint.harness.kernels.under_test import KernelUnderTest
-from tensorprint.harness.tensors import to_float64
 from tensorprint.reports.harness.kernels.regions import Region
 
 # A perturbation is about this many times the input's root mean square, which is enough to take over
