@@ -33,8 +33,6 @@ ACTIVATION_PATTERNS = (
 LOGIT_PATTERNS = (
     ValuePattern.BANNED_COLUMNS,
     ValuePattern.MINUS_INF_COLUMNS,
-    ValuePattern.MINUS_INF_STARTS,
-    ValuePattern.LOWEST_ROWS,
 )
 KEEP_MASK_PATTERNS = (
     ValuePattern.FALSE_ROWS,
@@ -78,9 +76,9 @@ def is_additive_mask(values: Array) -> bool:
     return _find_mask_fill(values) <= _HIGHEST_MASK_FILL
 
 
-def fill_some_columns(values: Array, fill: float) -> Array:
-    """Fill every seventh element of each row, from the second. Seven divides no tile."""
-    return _fill(values, _index_columns(values) % 7 == 1, fill)
+def mask_some_columns(values: Array) -> Array:
+    """Return a mask, which broadcasts, of every seventh column from the second. Seven divides no tile."""
+    return np.asarray(_index_columns(values) % 7 == 1)
 
 
 def make_long_positions(values: Array) -> Array:
@@ -202,6 +200,10 @@ def _fill_rows(values: Array, fill: float) -> Array:
     return _fill(values, _mask_some_rows(values), fill)
 
 
+def _fill_columns(values: Array, fill: float) -> Array:
+    return _fill(values, mask_some_columns(values), fill)
+
+
 def _fill_row_starts(values: Array, fill: float) -> Array:
     """Fill the first three quarters of some rows, as left padding does. That covers whole tiles."""
     columns = _index_columns(values)
@@ -228,11 +230,10 @@ _TRANSFORMS: dict[ValuePattern, Callable[[Array], Array]] = {
     ValuePattern.CONSTANT_ROWS: _make_rows_constant,
     ValuePattern.ALL_ZEROS: np.zeros_like,
     ValuePattern.ZEROS_AND_ONES: _round_some_probabilities,
-    ValuePattern.BANNED_COLUMNS: lambda values: fill_some_columns(
+    ValuePattern.BANNED_COLUMNS: lambda values: _fill_columns(
         values, max(_BANNED_LOGIT, _get_lowest(values))
     ),
-    ValuePattern.MINUS_INF_COLUMNS: lambda values: fill_some_columns(values, -math.inf),
-    ValuePattern.MINUS_INF_STARTS: lambda values: _fill_row_starts(values, -math.inf),
+    ValuePattern.MINUS_INF_COLUMNS: lambda values: _fill_columns(values, -math.inf),
     ValuePattern.LOWEST_ROWS: lambda values: _fill_rows(values, _get_lowest(values)),
     ValuePattern.LONG_POSITIONS: make_long_positions,
     ValuePattern.REVERSED: lambda values: values[..., ::-1] if values.ndim else values,

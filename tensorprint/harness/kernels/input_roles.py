@@ -15,7 +15,7 @@ from tensorprint.harness.kernels.floats import get_format
 from tensorprint.harness.kernels.under_test import Arrays, CannotRunError
 
 _LOGIT_SHIFT = 4  # enough to take most elements across the bend of a ReLU or a sigmoid
-_LOGIT_FILLS = (-(2**13), -(2**14))  # exp of either is 0, and float16 holds both
+_MASKED_LOGIT_RANGE = (-(2**14), -(2**13))  # exp of these is 0, and float16 holds them
 # The reference may compute in float32 even in its wide run.
 _RTOL, _ATOL = 1e-5, 1e-6
 # Some elements may follow a masked logit, as those of a log-softmax or of a loss on that class do.
@@ -29,27 +29,32 @@ _MIN_MASK_SIZE = 16  # A smaller tensor may hold only 0 and 1 by chance.
 def is_logits(baseline: Baseline, name: str) -> bool:
     """Return whether the reference treats a float input as it would the input of a softmax.
 
-    Adding a constant to the input must leave the result as it was, or add the same constant to it.
-    And it must make no difference how far below the others a very negative element lies.
+    Adding a constant to a row must not change the result, and neither may the exact size of a very
+    negative element. The input of a maximum or a logsumexp, which follows the constant, also counts.
     """
     values = to_float64(baseline.under_test.arrays[name])
     if values.ndim == 0 or values.shape[-1] < 2:
         return False
-    shifted = _run_first_output(baseline, {name: values + _LOGIT_SHIFT})
-    if shifted is None:
-        return False
+    rng = np.random.default_rng(0)
     original = to_float64(baseline.wide[_get_first_output_name(baseline)])
-    is_invariant = np.isclose(shifted, original, _RTOL, _ATOL).all()
-    follows_shift = np.isclose(shifted, original + _LOGIT_SHIFT, _RTOL, _ATOL).all()
-    if not is_invariant and not follows_shift:
-        return False
-    low, lower = (
-        _run_first_output(baseline, {name: edge_values.fill_some_columns(values, fill)})
-        for fill in _LOGIT_FILLS
-    )
-    if low is None or lower is None:
-        return False
-    return bool(np.isclose(low, lower, _RTOL, _ATOL).mean() >= _MIN_UNCHANGED_FRACTION)
+    # Each row gets another constant, because attention would not notice the same one in all keys.
+    row_shifts = _LOGIT_SHIFT * rng.uniform(1, 2, (*values.shape[:-1], 1))
+    if _measure_agreement(_run_first_output(baseline, {name: values + row_shifts}), original) == 1:
+        min_agreement = _MIN_UNCHANGED_FRACTION
+    else:
+        shifted = _run_first_output(baseline, {name: values + _LOGIT_SHIFT})
+        if _measure_agreement(shifted, original + _LOGIT_SHIFT) < 1:
+            return False
+        # A weighted mean follows a shift too, as attention does for its values. But it passes some
+        # masked elements on, and a maximum passes on none.
+        min_agreement = 1
+
+    def run_with_masked_columns() -> Array | None:
+        fills = rng.uniform(*_MASKED_LOGIT_RANGE, values.shape)
+        masked = np.where(edge_values.mask_some_columns(values), fills, values)
+        return _run_first_output(baseline, {name: masked})
+
+    return _measure_agreement(run_with_masked_columns(), run_with_masked_columns()) >= min_agreement
 
 
 def is_positions(baseline: Baseline, name: str) -> bool:
@@ -84,6 +89,13 @@ def is_probabilities(values: Array) -> bool:
     """Return whether all values of a float input lie strictly between 0 and 1."""
     exact = to_float64(values)
     return bool(((exact > 0) & (exact < 1)).all())
+
+
+def _measure_agreement(first: Array | None, second: Array | None) -> float:
+    """Return the fraction of the elements that are close in two results, or 0 if one is missing."""
+    if first is None or second is None:
+        return 0
+    return float(np.isclose(first, second, _RTOL, _ATOL).mean())
 
 
 def _get_first_output_name(baseline: Baseline) -> str:

@@ -137,11 +137,16 @@ def _choose_value_patterns(baseline: Baseline, name: str) -> tuple[ValuePattern,
     # An 8-bit float has no room for large values, and a gradient is linear in its upstream one.
     if values.itemsize == 1 or name in under_test.upstream_inputs:
         return (ValuePattern.ZERO_ROWS,)
+    patterns = list(edge_values.ACTIVATION_PATTERNS)
     if input_roles.is_probabilities(values):
-        return (*edge_values.ACTIVATION_PATTERNS, ValuePattern.ZEROS_AND_ONES)
-    if input_roles.is_logits(baseline, name):
-        return (*edge_values.ACTIVATION_PATTERNS, *edge_values.LOGIT_PATTERNS)
-    return edge_values.ACTIVATION_PATTERNS
+        patterns.append(ValuePattern.ZEROS_AND_ONES)
+    elif input_roles.is_logits(baseline, name):
+        patterns += edge_values.LOGIT_PATTERNS
+        # Beside other float inputs, it may be a mask that is added to their scores. Libraries fill
+        # whole rows of such a mask with finfo.min.
+        if len(under_test.float_arrays.keys() - set(under_test.upstream_inputs)) > 1:
+            patterns.append(ValuePattern.LOWEST_ROWS)
+    return tuple(patterns)
 
 
 def _change_layout(name: str, layout: str, under_test: KernelUnderTest) -> KernelUnderTest:

@@ -50,7 +50,11 @@ def round_half_up(x):
 
 BUGS = {
     "columns of -inf": (entropy_times_masked_logit, entropy, [X]),
-    "rows of its dtype's minimum": (softmax_scaled_before_the_shift, softmax, [X]),
+    "rows of its dtype's minimum": (
+        lambda x, bias: softmax_scaled_before_the_shift(x + bias),
+        lambda x, bias: softmax(x + bias),
+        [X, Y],
+    ),
     "beyond 65,536": (
         lambda x, positions: x * np.cos(positions.astype(np.int16)).astype(x.dtype),
         lambda x, positions: x * np.cos(positions).astype(x.dtype),
@@ -86,6 +90,8 @@ def test_a_bug_is_found_by_the_values_that_it_needs(trigger):
     [
         lambda x: np.maximum(x, 0),
         lambda x: x.sum(1),
+        lambda values: softmax(Y[:, :9]) @ values,
+        lambda keys: softmax(Y @ keys.T / 8),
         lambda x: (x - x.mean(1, keepdims=True)) / np.sqrt(x.var(1, keepdims=True) + 1e-5),
     ],
 )

@@ -44,7 +44,6 @@ class ValuePattern(enum.Enum):
     EQUAL_ROWS = "has the same values in some rows"
     BANNED_COLUMNS = "has columns of -1e9, or of its dtype's minimum"
     MINUS_INF_COLUMNS = "has columns of -inf"
-    MINUS_INF_STARTS = "has rows that start with -inf"
     LOWEST_ROWS = "has rows of its dtype's minimum"
     LONG_POSITIONS = "is beyond 65,536"
     REVERSED = "is reversed along its last axis, as by padding on the other side"
