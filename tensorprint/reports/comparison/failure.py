@@ -22,7 +22,8 @@ from tensorprint.reports.comparison.verdict import format_verdict
 WIDTH, HEIGHT = 100, 60  # of one screen
 _MIN_WIDTH = 40
 _FEW_ELEMENTS = 16  # Up to this many are shown as two rows, with no statistics or norms.
-_SMALL_TENSOR = 64  # Up to this many elements, a table shows every row of a plane.
+_SMALL_TENSOR = 64  # Up to this many elements, the tables show a whole plane if it fits.
+_SMALL_TENSOR_HEIGHT = 14  # Two stacked tables of six rows leave room for the other parts.
 _FEW_HEIGHT, _SHORT_HEIGHT = 6, 24
 # The heights above hold from this width up. A narrower report says the same in more lines.
 _USUAL_WIDTH = 80
@@ -216,8 +217,12 @@ class _ReportWriter:
             return nothing
         if long_axes == 1:
             return values.format_rows(result, self.config, self.width) or nothing
-        if result.size <= _SMALL_TENSOR and self.width >= _USUAL_WIDTH:
-            max_rows = _SMALL_TENSOR_ROWS
+        if result.size <= _SMALL_TENSOR:
+            whole = values.format_tables(
+                result, self.axes, self.config, self.width, _SMALL_TENSOR_ROWS, all_columns=True
+            )
+            if 0 < len(whole.lines) <= _SMALL_TENSOR_HEIGHT:
+                return whole
         return values.format_tables(result, self.axes, self.config, self.width, max_rows)
 
     def _format_worst(self) -> list[Line]:

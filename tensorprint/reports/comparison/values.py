@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from tensorprint import nditer
 from tensorprint.comparison.elements import find_offset
-from tensorprint.comparison.result import Corner, Element, Patch, TensorResult
+from tensorprint.comparison.result import Corner, Element, Neighbourhood, Patch, TensorResult
 from tensorprint.config import TensorPrintConfig
 from tensorprint.formatting import text
 from tensorprint.formatting.axes import Axes
@@ -17,7 +17,8 @@ from tensorprint.nditer import Index, Region, Shown
 
 _LISTED = 3  # mismatches, unless all of them are known
 _MIN_SIDE_BY_SIDE = 3  # columns; if fewer fit beside each other, the two tables are stacked
-_TABLE_GAP = "    "
+_TABLE_GAP = 4
+_MORE_COLUMNS = Span("...", "faint")  # after the last column number of a table that stops short
 _LABELS = ("  actual    ", "  expected  ")
 _INDEX_LABEL = "  index     "
 _COLUMN_GAP = 2
@@ -111,44 +112,66 @@ def format_rows(result: TensorResult, config: TensorPrintConfig, width: int) -> 
 
 
 def format_tables(
-    result: TensorResult, axes: Axes, config: TensorPrintConfig, width: int, max_rows: int
+    result: TensorResult,
+    axes: Axes,
+    config: TensorPrintConfig,
+    width: int,
+    max_rows: int,
+    *,
+    all_columns: bool = False,
 ) -> ShownValues:
-    """Return a table for each side around the worst element: side by side, or else stacked."""
-    assert result.neighbourhood is not None and result.worst is not None
-    region, actual, expected, is_mismatch = result.neighbourhood
-    plane = _choose_plane(region, result.worst.index, axes, max_rows)
-    indices = plane.list_indices(plane.columns)
-    offsets = _find_offsets(indices, region)
-    sides = actual.select(offsets).to_array(), expected.select(offsets).to_array()
-    marks = is_mismatch[offsets].tolist()
-    pairs = add_differing_bits(PairFormat(*sides, config).format_aligned(), *sides, marks)
-    cells = {
-        index: (Span(f"{left}*", "bad") if is_marked else Span(f"{left} "), Span(f"{right} "))
-        for index, (left, right), is_marked in zip(indices, pairs, marks, strict=True)
-    }
+    """Return a table for each side around the worst element: side by side, or else stacked.
 
-    centre = plane.centre[plane.column_axis] - plane.columns[0]
-    stacked: ShownValues | None = None
-    for count in range(len(plane.columns), 0, -1):
-        chosen = Shown.around(len(plane.columns), count, centre).head
+    With `all_columns`, return no lines unless the tables can show every column of the tensor.
+    """
+    assert result.neighbourhood is not None and result.worst is not None
+    plane = _choose_plane(result.neighbourhood.region, result.worst.index, axes, max_rows)
+    cells = _format_cells(result.neighbourhood, plane.list_indices(plane.columns), config)
+    length, centre = axes.shape[plane.column_axis], plane.centre[plane.column_axis]
+    min_columns = length if all_columns else 1
+    stacked = None
+    for count in range(len(plane.columns), min_columns - 1, -1):
+        chosen = Shown.around(len(plane.columns), count, centre - plane.columns[0]).head
         columns = plane.columns[chosen.start : chosen.stop]
         shown = plane.list_indices(columns)
         mismatches = {index for index in shown if cells[index][0].role == "bad"}
-        left, right = (
-            _format_table(title, plane, columns, [cells[index][side] for index in shown])
-            for side, title in enumerate(("actual", "expected"))
-        )
-        # The lines of one table are equally wide. Its last character is a star or a blank.
-        left_width, right_width = line_width(left[0]), line_width(right[0]) - 1
-        fits_beside = left_width + len(_TABLE_GAP) + right_width <= width
-        if fits_beside and count >= min(len(plane.columns), _MIN_SIDE_BY_SIDE):
-            lines = [[*a, Span(_TABLE_GAP), *e] for a, e in zip(left, right, strict=True)]
+        left = _format_table("actual", plane, columns, [cells[index][0] for index in shown])
+        right = _format_table("expected", plane, columns, [cells[index][1] for index in shown])
+        left_width = line_width(left[0])  # The lines of one table are equally wide.
+        if columns[-1] < length - 1:
+            left[0].append(_MORE_COLUMNS)
+            right[0].append(_MORE_COLUMNS)
+        right_width = line_width(stripped(right[0]))
+
+        is_enough = count >= min(len(plane.columns), _MIN_SIDE_BY_SIDE)
+        if is_enough and left_width + _TABLE_GAP + right_width <= width:
+            lines = [
+                [*actual, Span(" " * (left_width + _TABLE_GAP - line_width(actual))), *expected]
+                for actual, expected in zip(left, right, strict=True)
+            ]
             return ShownValues(_finish_tables(lines, plane, axes, width), mismatches)
-        if stacked is None:
-            left = [[Span("  "), *line] for line in left]  # "expected" is two letters longer.
-            if max(left_width + 2, right_width) <= width:
-                stacked = ShownValues(_finish_tables(left + right, plane, axes, width), mismatches)
+        left = [[Span("  "), *line] for line in left]  # "expected" is two letters longer.
+        if stacked is None and max(line_width(left[0]), right_width) <= width:
+            stacked = ShownValues(_finish_tables(left + right, plane, axes, width), mismatches)
     return stacked or ShownValues([], set())
+
+
+def _format_cells(
+    neighbourhood: Neighbourhood, indices: Sequence[Index], config: TensorPrintConfig
+) -> dict[Index, tuple[Span, Span]]:
+    """Return the cells of actual and expected at each index. Each ends in a star or a blank."""
+    offsets = _find_offsets(indices, neighbourhood.region)
+    actual = neighbourhood.actual.select(offsets).to_array()
+    expected = neighbourhood.expected.select(offsets).to_array()
+    if actual.dtype == expected.dtype == bool:  # As 1 and 0, a mask shows its pattern.
+        actual, expected = actual.astype("uint8"), expected.astype("uint8")
+    marks = neighbourhood.is_mismatch[offsets].tolist()
+    texts = PairFormat(actual, expected, config).format_aligned()
+    texts = add_differing_bits(texts, actual, expected, marks)
+    return {
+        index: (Span(f"{left}*", "bad") if is_marked else Span(f"{left} "), Span(f"{right} "))
+        for index, (left, right), is_marked in zip(indices, texts, marks, strict=True)
+    }
 
 
 def format_corner_rows(result: TensorResult, config: TensorPrintConfig, width: int) -> list[Line]:

@@ -156,6 +156,15 @@ def test_the_values_shown_are_those_at_their_indices(shape):
             assert set(map(int, NUMBER.findall(cells))) <= {7, *plane[int(row)].tolist()}
 
 
+def test_a_small_matrix_is_shown_whole_and_a_cut_one_says_so():
+    mask = tp.compare(np.tri(8, dtype=bool), np.tri(8, k=-1, dtype=bool)).format(line_width=80)
+    assert mask.count("1*") == 8 and "..." not in mask
+    values = normal(6, 8)
+    assert tp.compare(values + 1, values).format(line_width=80).count("* ") == 6 * 7
+    cut = tp.compare(changed(VALUES, (0, 0), 9), VALUES).format(line_width=80)
+    assert re.search(r"actual +0 .* \.\.\. +expected +0 .* \.\.\.$", cut, re.M)
+
+
 def test_a_map_is_drawn_only_where_it_adds_to_the_cause():
     expected = normal(256, 256)
     tail = changed(expected, np.s_[:, 252:], 0)
