@@ -113,12 +113,6 @@ def _label_rows(start: int, stop: int, axes: Axes) -> str:
 
 
 def _describe_cell(grid: Grid) -> str:
-    """Say how many of the tensor's elements one symbol stands for, before rows are folded."""
-    if grid.cell_rows == grid.cell_columns == 1:
-        return "one cell is one element"
-    if grid.rows == 1:
-        return f"one cell is {text.counted(grid.cell_columns, 'element')}"
-    rows, columns = text.counted(grid.cell_rows, "row"), text.counted(grid.cell_columns, "column")
-    if (np.diff(grid.row_starts) < grid.cell_rows).any():
-        rows = f"up to {rows}"
-    return f"one cell is {rows} by {columns}"
+    """Say how wide a cell is. The label of its row says how high it is."""
+    noun = "element" if grid.rows == 1 else "column"
+    return f"one cell is {text.counted(grid.cell_columns, noun)} wide"
