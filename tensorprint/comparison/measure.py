@@ -86,7 +86,7 @@ def measure(tensor_pair: TensorPair, grid: Grid, sample_positions: Array) -> Mea
     device = driver.device_to_compare_on(sources, rule)
     if device is None:
         task = functools.partial(_measure_task, rule, sources[0].shape, grid, sample_positions)
-        measurement = map_reduce.run(sources, task, _merge)
+        measurement = map_reduce.run(sources, task, _merge, long_tasks=True)
     else:
         assert isinstance(rule, ElementRule)
         measurement = _measure_on_device(device, sources, rule, grid, sample_positions)

@@ -1,14 +1,15 @@
-"""The compiled core. Each function returns None if float64 cannot hold a value or a difference."""
+"""The compiled core. An operation returns None if float64 cannot hold a value or a difference."""
 
 from typing import Any, TypeAlias
 
 from tensorprint.dtypes import Array
 
-_Format: TypeAlias = tuple[int, int, int, bytes]
+_Format: TypeAlias = tuple[int, int, int, bool, bytes]
 _Rule: TypeAlias = tuple[int, float, float, float, int]
 
 INTERFACE_VERSION: int
 
+def transpose(source: Array, target: Array, /) -> None: ...
 def instruction_sets() -> tuple[str, ...]: ...
 def all_close(
     instruction_set: str,

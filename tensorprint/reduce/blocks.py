@@ -8,15 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensorprint import dtypes, nditer
+from tensorprint import nditer
 from tensorprint.dtypes import Array
 from tensorprint.nditer import Region, Shape
-from tensorprint.scratch import scratch
-
-# A transposing copy with a power-of-two stride misses the cache at every element. Going through a
-# buffer whose rows are this many elements longer is several times faster, unless rows are short.
-_ROW_PADDING = 16
-_LEAST_PADDED_ROW = 64
 
 
 class Block(NamedTuple):
@@ -84,32 +78,8 @@ class Block(NamedTuple):
             for own, other in zip(self.region, outer.region, strict=True)
         )
 
-    def flat_arrays(self) -> list[Array]:
-        """Return the arrays as contiguous vectors, without masks. A copy is in a scratch buffer."""
-        return [
-            flatten(np.asarray(array).transpose(self.order), f"flat {number}")
-            for number, array in enumerate(self.arrays)
-        ]
-
     def unflatten(self, flat: Array) -> Array:
         """Return a view, in the block's shape, of a vector with one value for each offset."""
         shape = self.arrays[0].shape
         transposed = flat.reshape([shape[axis] for axis in self.order])
         return transposed.transpose(np.argsort(self.order)) if shape else transposed
-
-
-def flatten(array: Array, buffer_name: str) -> Array:
-    """Return the elements in row-major order. A copy goes to the scratch buffer of that name."""
-    if array.flags.c_contiguous or dtypes.info(array.dtype).kind == "text":
-        return array.ravel()
-    order = nditer.memory_order(array.strides)
-    as_stored = array.transpose(order)
-    *leading, row_length = as_stored.shape
-    if order[-1] != array.ndim - 1 and row_length >= _LEAST_PADDED_ROW:
-        shape = (*leading, row_length + _ROW_PADDING)
-        padded = scratch("padded", math.prod(shape), array.dtype).reshape(shape)[..., :row_length]
-        padded[...] = as_stored
-        array = padded.transpose(np.argsort(order))
-    flat = scratch(buffer_name, array.size, array.dtype)
-    flat.reshape(array.shape)[...] = array
-    return flat

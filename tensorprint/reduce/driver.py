@@ -33,17 +33,16 @@ _EXACT_SUM_ROUNDS = 4
 _FLOAT64_EXPONENT_BITS = 0x7FF << 52
 
 
-def proves_close(sources: Sequence[Source], rule: ElementRule | CustomRule) -> bool:
+def proves_close(sources: Sequence[Source], rule: ElementRule) -> bool:
     """Return true only if every pair passes.
 
     On a device it is also false if only a full comparison can tell, which saves fetching blocks.
     """
     task = functools.partial(_task_is_close, sources[0].shape, rule)
     device = devices.device_for(sources)
-    if device is None or not isinstance(rule, ElementRule):
-        return map_reduce.run(sources, task, all, until=operator.not_)
-    if rule.kind == "bits" and sources[0].dtype != sources[1].dtype:
-        return map_reduce.run(sources, task, all, until=operator.not_)
+    needs_widened_bits = rule.kind == "bits" and sources[0].dtype != sources[1].dtype
+    if device is None or needs_widened_bits:
+        return map_reduce.run(sources, task, all, until=operator.not_, long_tasks=True)
     xp, is_decisive = device.xp, device_to_compare_on(sources, rule) is not None
     test = portable.all_close if is_decisive else portable.passes_float32_screen
 
@@ -122,7 +121,7 @@ def stats(source: Source, sample_size: int = 0) -> PartialStats:
         result = _stats_on_device(device, source, sample_size)
     else:
         task = functools.partial(_task_stats, source.shape, sample_rate, False)
-        result = map_reduce.run([source], task, PartialStats.merge)
+        result = map_reduce.run([source], task, PartialStats.merge, long_tasks=True)
     return with_accurate_mean(source, result)
 
 
@@ -143,7 +142,7 @@ def with_accurate_mean(source: Source, result: PartialStats) -> PartialStats:
 
 # The tasks are functions of this module, so that Dask can pickle them.
 def _task_is_close(
-    shape: Shape, rule: ElementRule | CustomRule, region: Region, arrays: Sequence[Array]
+    shape: Shape, rule: ElementRule, region: Region, arrays: Sequence[Array]
 ) -> bool:
     return host.all_close(Block.of(shape, region, arrays), rule)
 

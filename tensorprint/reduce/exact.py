@@ -18,6 +18,7 @@ from tensorprint.dtypes import Array
 from tensorprint.reduce.block_diff import BlockDiff, as_floats
 from tensorprint.reduce.blocks import Block
 from tensorprint.reduce.exact_sums import inner_product, sum_moments
+from tensorprint.reduce.flatten import flat_arrays
 from tensorprint.reduce.results import DiffStats, Norms, PartialStats, Worst
 from tensorprint.reduce.rule import EXACT_INTEGER_LIMIT, NONFINITE_MISMATCH, ElementRule, as_float
 from tensorprint.sources.base import split_mask
@@ -72,7 +73,7 @@ def compare(block: Block, rule: ElementRule | CustomRule, marks: Array) -> DiffS
 
     A pair with one masked element is a mismatch, and one with two is not.
     """
-    arrays, masks = block.flat_arrays(), flat_masks(block)
+    arrays, masks = flat_arrays(block), flat_masks(block)
     tested = None  # the offsets of the pairs that have no mask, unless that is all of them
     if masks is not None:
         marks[...] = (masks[0] != masks[1]) * NONFINITE_MISMATCH
@@ -118,7 +119,7 @@ def norms(pair: BlockDiff) -> Norms:
 
 def stats(block: Block, *, exact_total: bool = False) -> PartialStats:
     """Return the statistics of a block of one array."""
-    values, mask = dtypes.widen(block.flat_arrays()[0]), split_mask(block.arrays[0])[1]
+    values, mask = dtypes.widen(flat_arrays(block)[0]), split_mask(block.arrays[0])[1]
     masked = 0 if mask is None else int(np.count_nonzero(mask))
     if values.dtype.kind not in "biufc":
         return PartialStats(masked=masked)

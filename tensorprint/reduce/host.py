@@ -25,6 +25,7 @@ from tensorprint.reduce.figures import (
     to_diff_stats,
     to_stats,
 )
+from tensorprint.reduce.flatten import copy_array, flat_arrays
 from tensorprint.reduce.results import DiffStats, PartialStats
 from tensorprint.reduce.rule import (
     EXACT_INTEGER_LIMIT,
@@ -37,14 +38,13 @@ from tensorprint.sources import map_reduce
 from tensorprint.sources.base import split_mask
 
 
-def all_close(block: Block, rule: ElementRule | CustomRule) -> bool:
+def all_close(block: Block, rule: ElementRule) -> bool:
     """Return whether every pair of a block passes. It stops at the first part that does not."""
-    element_rule = _rule_for_float64(rule, block.arrays)
-    if element_rule is None:
+    if _rule_for_float64(rule, block.arrays) is None:
         return _all_close_exactly(block, rule)
     for part in _split(block):
-        actual, expected = part.flat_arrays()
-        verdict = vectors_all_close(actual, expected, element_rule)
+        actual, expected = flat_arrays(part)
+        verdict = vectors_all_close(actual, expected, rule)
         if verdict is None:
             verdict = _all_close_exactly(part, rule)
         if not verdict:
@@ -141,9 +141,9 @@ def _split_for_numpy(block: Block) -> Iterable[Block]:
     return block.split(map_reduce.BLOCK_SIZE // 4)  # NumPy makes a dozen float64 temporaries.
 
 
-def _pass_as_identical(actual: Array, expected: Array, rule: ElementRule | CustomRule) -> bool:
+def _pass_as_identical(actual: Array, expected: Array, rule: ElementRule) -> bool:
     """Return true if two vectors have the same bytes, and no NaN that the rule would fail."""
-    if not isinstance(rule, ElementRule) or actual.dtype != expected.dtype:
+    if actual.dtype != expected.dtype:
         return False
     described = dtypes.info(actual.dtype)
     if described.kind == "text":
@@ -171,7 +171,7 @@ def _to_numbers(figures: Iterable[Any]) -> list[Any]:
 
 
 def _compare_in_float64(block: Block, rule: ElementRule, marks: Array) -> DiffStats | None:
-    actual, expected = block.flat_arrays()
+    actual, expected = flat_arrays(block)
     writes_in_place = block.is_row_major and marks.flags.c_contiguous
     flat_marks = marks.reshape(-1) if writes_in_place else scratch("flags", block.size, np.uint8)
     if native.instruction_set:
@@ -183,7 +183,7 @@ def _compare_in_float64(block: Block, rule: ElementRule, marks: Array) -> DiffSt
     if figures.depend_on_order(block.size) and not block.is_row_major:
         return _compare_in_float64(block.in_row_major_order(), rule, marks)
     if not writes_in_place:
-        marks[...] = block.unflatten(flat_marks)
+        copy_array(block.unflatten(flat_marks), marks)
     return to_diff_stats(figures, block, actual.dtype, expected.dtype, rule)
 
 
@@ -205,7 +205,7 @@ def _compare_with_numpy(
 
 
 def _stats_in_float64(block: Block) -> PartialStats | None:
-    (values,) = block.flat_arrays()
+    (values,) = flat_arrays(block)
     figures = None
     if native.instruction_set:
         figures = native.stats(values)
@@ -221,11 +221,11 @@ def _stats_in_float64(block: Block) -> PartialStats | None:
     return to_stats(figures, block, values.dtype)
 
 
-def _all_close_exactly(block: Block, rule: ElementRule | CustomRule) -> bool:
+def _all_close_exactly(block: Block, rule: ElementRule) -> bool:
     for part in _split_for_numpy(block):
         arrays = part.arrays
         if all(map(_is_plain, arrays)):
-            arrays = part.flat_arrays()
+            arrays = flat_arrays(part)
             if _pass_as_identical(arrays[0], arrays[1], rule):
                 continue
         if find_mismatches(arrays, rule).any():

@@ -1,6 +1,6 @@
 """The three operations in the compiled core, on contiguous vectors.
 
-Each returns None if float64 cannot hold a value or a difference.
+Each of the three returns None if float64 cannot hold a value or a difference.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from tensorprint.reduce.figures import ComparisonFigures, PairFigures, ValueFigu
 from tensorprint.reduce.moments import needs_pivot
 from tensorprint.reduce.rule import ElementRule, NanPolicy, RuleKind, as_float
 
-_INTERFACE_VERSION = 1  # as in core/module.c
+_INTERFACE_VERSION = 2  # as in core/module.c
 # In the order of `Encoding` in core/core.h.
 _ENCODINGS = (
     "float64", "float32", "float16", "bfloat16", "byte table",
@@ -40,6 +40,7 @@ class Format(NamedTuple):
     encoding: int
     mantissa_bits: int  # -1 for an integer type
     min_exponent: int
+    has_sign_bit: bool  # whether a code is a sign in its top bit, and a magnitude below that
     table: bytes  # for a type of one byte: the value of each code, as float64
 
 
@@ -89,6 +90,18 @@ def stats(values: Array, pivot: float = 0.0) -> ValueFigures | None:
     return figures
 
 
+def can_transpose(source: Array, target: Array) -> bool:
+    """Return whether `source` is a matrix with contiguous columns, and `target` is contiguous."""
+    if instruction_set is None or source.ndim != 2 or source.itemsize not in (1, 2, 4, 8):
+        return False
+    return source.strides[0] == source.itemsize and target.flags.c_contiguous
+
+
+def transpose(source: Array, target: Array) -> None:
+    """Copy a matrix for which `can_transpose` holds."""
+    _core.transpose(dtypes.codes(source), dtypes.codes(target))
+
+
 @functools.cache
 def _format_of(dtype: DType) -> Format:
     described = dtypes.info(dtype)
@@ -101,8 +114,11 @@ def _format_of(dtype: DType) -> Format:
         encoding = "float64"  # On some platforms a longdouble is one too.
     fmt = described.format
     if fmt is None:
-        return Format(_ENCODINGS.index(encoding), -1, 0, table)
-    return Format(_ENCODINGS.index(encoding), fmt.mantissa_bits, fmt.min_exponent, table)
+        return Format(_ENCODINGS.index(encoding), -1, 0, False, table)
+    has_sign_bit = fmt.signed and fmt.bits == 8 * dtype.itemsize
+    return Format(
+        _ENCODINGS.index(encoding), fmt.mantissa_bits, fmt.min_exponent, has_sign_bit, table
+    )
 
 
 @functools.lru_cache(64)

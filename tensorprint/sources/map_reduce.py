@@ -36,6 +36,7 @@ from tensorprint.sources.float_mode import in_standard_mode
 TASK_SIZE = 2**20  # 4-byte elements that are read at a time
 BLOCK_SIZE = 2**18  # elements that NumPy works on at a time; with fewer, threads fight for the GIL
 _MAX_THREADS = 2  # Each has up to 30 MB of buffers, and a pass is to stay under 64 MB.
+_LONG_TASK_FACTOR = 4  # A comparison holds up to 4 bytes for each element of a task.
 _MERGE_EVERY = 8  # results, so that few are held and yet merging is not done after every task
 
 # A function that is called with the number of elements of each finished task.
@@ -51,10 +52,12 @@ def run(
     *,
     regions: Iterable[Region] | None = None,
     until: Callable[[Partial], bool] | None = None,
+    long_tasks: bool = False,
 ) -> Partial:
     """Merge `job(region, arrays)` over sources of one shape, in a loop, on threads or on workers.
 
     The order of the regions is not fixed. The pass may end once a result satisfies `until`.
+    A job whose memory does not grow with its task asks for `long_tasks`, which save overhead.
     """
     for source in sources:
         if (result := source.run_remotely(sources, job, merge)) is not None:
@@ -65,7 +68,7 @@ def run(
     if 0 < size <= TASK_SIZE // 2:  # It is one task, even with 8-byte elements.
         return in_standard_mode(_run_task, sources, job, nditer.whole(sources[0].shape))
     if size <= TASK_SIZE or not any(source.read_unit for source in sources):
-        return _run_tasks(sources, job, merge, task_regions(sources), until)
+        return _run_tasks(sources, job, merge, task_regions(sources, long_tasks), until)
     from tensorprint.sources import spool
 
     # A source whose chunks would each be read by many tasks is first copied to a temporary file.
@@ -78,17 +81,24 @@ def run(
         return _run_tasks(readable, job, merge, task_regions(readable), until)
 
 
-def task_regions(sources: Sequence[Source]) -> Iterator[Region]:
+def task_regions(sources: Sequence[Source], long_tasks: bool = False) -> Iterator[Region]:
     """Yield regions that cover the sources, and suit the way that each is stored."""
-    return nditer.blocks(sources[0].shape, _task_shape(sources), sources[0].order)
+    return nditer.blocks(sources[0].shape, _task_shape(sources, long_tasks), sources[0].order)
 
 
-def _task_shape(sources: Sequence[Source]) -> Shape:
+def _task_shape(sources: Sequence[Source], long_tasks: bool = False) -> Shape:
     # Only arrays get longer tasks for a narrow type: others may be unpacked through wide buffers.
     widths = [max(s.dtype.itemsize, 1 if isinstance(s, ArraySource) else 4) for s in sources]
     limit = TASK_SIZE * 4 // max(widths)
+    if long_tasks and all(map(_is_read_without_copy, sources)):
+        half_a_share = sources[0].size // (2 * _MAX_THREADS)  # so that the threads end together
+        limit = max(limit, min(half_a_share, _LONG_TASK_FACTOR * TASK_SIZE))
     chunks = next((source.chunks for source in sources if source.chunks), None)
     return nditer.block_shape(sources[0].shape, limit, [source.order for source in sources], chunks)
+
+
+def _is_read_without_copy(source: Source) -> bool:
+    return isinstance(source, ArraySource) and source.mask is None and source.array.dtype.isnative
 
 
 def _run_task(sources: Sequence[Source], job: Job[Partial], region: Region) -> Partial:

@@ -8,6 +8,7 @@ import numpy as np
 
 from tensorprint.reduce import driver
 from tensorprint.reduce.results import PartialStats
+from tensorprint.scratch import scratch
 from tensorprint.sources.base import Source
 
 HISTOGRAM_BINS = 10
@@ -42,8 +43,12 @@ def _count_in_bins(values: Any, low: Any, high: Any) -> list[int]:
     needs_longdouble = values.itemsize >= 8 and (values.dtype != np.float64 or high - low < 1e-290)
     wide: Any = np.longdouble if needs_longdouble else np.float64
     half_low, half_high = wide(low) / 2, wide(high) / 2
+    bins = scratch("histogram", values.size, wide)
     with np.errstate(all="ignore"):
-        shares = (values.astype(wide) / 2 - half_low) / (half_high - half_low)
-        bins = np.fmin(np.fmax(shares * HISTOGRAM_BINS, 0), HISTOGRAM_BINS - 1)
-    counts: list[int] = np.bincount(bins.astype(np.intp), minlength=HISTOGRAM_BINS).tolist()
+        np.multiply(values, 0.5, out=bins, dtype=wide)
+        bins -= half_low
+        bins /= half_high - half_low
+        bins *= HISTOGRAM_BINS
+        np.fmin(bins, HISTOGRAM_BINS - 1, out=bins)
+    counts: list[int] = np.bincount(bins.astype(np.uint8), minlength=HISTOGRAM_BINS).tolist()
     return counts

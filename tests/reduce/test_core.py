@@ -73,6 +73,21 @@ def test_bad_arguments_are_refused(arguments, message):
         _core.compare(*arguments, np.zeros(4, np.uint8))
 
 
+@pytest.mark.parametrize("dtype", ["u1", "f2", "f4", "f8"])
+@pytest.mark.parametrize("shape", [(2, 3), (64, 64), (129, 200), (70, 5)])
+def test_transposing_copies_every_element(dtype, shape, rng):
+    stored = np.asfortranarray(rng.integers(0, 256, shape).astype(dtype))
+    for source in (stored, stored[:, ::-1], stored[1:, ::2]):
+        target = np.zeros(source.shape, dtype)
+        if min(source.shape) > 1:
+            native.transpose(source, target)
+            assert target.tolist() == source.tolist()
+    with pytest.raises(ValueError, match="contiguous columns"):
+        native.transpose(np.zeros(shape, dtype), np.zeros(shape, dtype))
+    with pytest.raises(ValueError, match="differ in length"):
+        native.transpose(stored, np.zeros(1, dtype))
+
+
 def test_the_marks_must_be_writable_and_of_the_right_length():
     with pytest.raises(ValueError, match="one mark for each"):
         native.compare(X, X, ElementRule(), np.zeros(3, np.uint8))

@@ -229,6 +229,16 @@ def test_the_first_of_equal_mismatches_is_the_worst_in_any_layout(path):
     assert tp.summarize(actual).first_nonfinite == (2, 40)
 
 
+@pytest.mark.parametrize("shape", [(150, 70), (70, 3, 66)])
+def test_large_tensors_that_lie_in_different_orders(path, shape, monkeypatch, rng):
+    monkeypatch.setattr("tensorprint.sources.map_reduce.BLOCK_SIZE", 2**13)
+    expected = rng.standard_normal(shape, np.float32)
+    actual = np.where(rng.random(shape) < 0.01, expected * 2, expected)
+    twin = twins.compare(actual, expected, RULES[0])
+    for orders in ("FC", "CF", "FF"):
+        check(actual.copy(orders[0]), expected.copy(orders[1]), RULES[0], twin=twin)
+
+
 def test_tiny_values_beside_a_large_one_that_faces_a_nan_are_summed(path):
     actual, expected = np.array([1.0, 1e-200, 3e-200]), np.array([np.nan, 1e-200, 3e-200])
     check_sides(check(actual, expected, tp.Tolerance(0, 0)), actual, expected)

@@ -20,6 +20,12 @@
 #define HAS_X86_VARIANTS 1
 #endif
 
+#ifdef __GNUC__
+#define PREFETCH(address) __builtin_prefetch(address, 0, 2)
+#else
+#define PREFETCH(address) ((void)(address))
+#endif
+
 /* native.py has the members of these three enums in the same order. */
 typedef enum {
     FLOAT64, FLOAT32, FLOAT16, BFLOAT16, BYTE_TABLE,
@@ -42,6 +48,7 @@ typedef struct {
     int encoding;
     int mantissa_bits; /* negative for an integer type */
     int min_exponent;  /* of the smallest normal value */
+    int has_sign_bit;  /* whether a code is a sign in its top bit, and a magnitude below that */
     double table[256]; /* for BYTE_TABLE, the value of each code */
 } Operand;
 
@@ -86,5 +93,15 @@ typedef struct {
 } Loops;
 
 extern const Loops baseline_loops, avx2_loops, avx512_loops;
+
+/* A matrix whose columns are contiguous. Its elements have 1, 2, 4 or 8 bytes. */
+typedef struct {
+    const unsigned char *data;
+    size_t rows, columns, itemsize;
+    ptrdiff_t column_stride; /* in bytes */
+} Matrix;
+
+/* Write the elements to `target` in row-major order. */
+void transpose(const Matrix *matrix, unsigned char *target);
 
 #endif

@@ -74,11 +74,7 @@ FUNCTION bool decode(const Operand *operand, size_t start, size_t count, double 
 
 /* Ask for the bytes of a later run, so that they arrive while this run is worked on. */
 FUNCTION void prefetch(const Operand *operand, size_t start, size_t count) {
-#ifdef __GNUC__
     size_t end = start + count < operand->size ? start + count : operand->size;
     for (size_t byte = start * operand->itemsize; byte < end * operand->itemsize; byte += 64)
-        __builtin_prefetch(operand->data + byte, 0, 2);
-#else
-    (void)operand, (void)start, (void)count;
-#endif
+        PREFETCH(operand->data + byte);
 }

@@ -12,9 +12,12 @@
 
 /* Three buffers of this many doubles stay within the level 1 cache. */
 #define RUN 512
+/* `all_close` is limited by memory. With short runs, it computes while a few lines are fetched. */
+#define SHORT_RUN 128
+#define PREFETCH_DISTANCE 1024 /* elements */
 
-FUNCTION size_t run_length(size_t start, size_t size) {
-    return size - start < RUN ? size - start : RUN;
+FUNCTION size_t run_length(size_t start, size_t size, size_t limit) {
+    return size - start < limit ? size - start : limit;
 }
 
 FUNCTION bool is_finite(double value) { return fabs(value) < INFINITY; }
@@ -93,9 +96,9 @@ FUNCTION bool add_values(const double *values, size_t start, size_t count, Value
 FUNCTION Answer stats(const Operand *operand, ValueFigures *figures) {
     double values[RUN];
     for (size_t start = 0; start < operand->size; start += RUN) {
-        size_t count = run_length(start, operand->size);
+        size_t count = run_length(start, operand->size, RUN);
         if (!decode(operand, start, count, values)) return UNDECIDED;
-        prefetch(operand, start + RUN, RUN);
+        prefetch(operand, start + PREFETCH_DISTANCE, count);
         add_values(values, start, count, figures);
     }
     return YES;
@@ -139,6 +142,44 @@ FUNCTION uint64_t ulp_distance(double actual, double expected, UlpScale scale) {
     return (uint64_t)larger(left, right) - (uint64_t)smaller(left, right);
 }
 
+FUNCTION uint64_t max_ulp_distance(const double *actual, const double *expected, size_t count,
+                                   UlpScale scale) {
+    uint64_t largest = 0;
+    for (size_t i = 0; i < count; i++) {
+        uint64_t distance = ulp_distance(actual[i], expected[i], scale);
+        largest = distance > largest ? distance : largest;
+    }
+    return largest;
+}
+
+/* For finite values of one format, the magnitude of a code is its rank already. Working in the
+ * codes' own width is several times faster. */
+#define RETURN_MAX_CODE_DISTANCE(type)                                              \
+    {                                                                               \
+        const type below_sign = (type)-1 >> 1;                                      \
+        type largest = 0;                                                           \
+        for (size_t i = start; i < start + count; i++) {                            \
+            type a, e;                                                              \
+            memcpy(&a, actual->data + i * sizeof a, sizeof a);                      \
+            memcpy(&e, expected->data + i * sizeof e, sizeof e);                    \
+            type left = a & below_sign, right = e & below_sign;                     \
+            type gap = (left > right ? left : right) - (left < right ? left : right); \
+            type distance = (type)(a ^ e) > below_sign ? (type)(left + right) : gap; \
+            largest = distance > largest ? distance : largest;                      \
+        }                                                                           \
+        return largest;                                                             \
+    }
+
+FUNCTION uint64_t max_code_distance(const Operand *actual, const Operand *expected, size_t start,
+                                    size_t count) {
+    switch (actual->itemsize) {
+    case 1: RETURN_MAX_CODE_DISTANCE(uint8_t)
+    case 2: RETURN_MAX_CODE_DISTANCE(uint16_t)
+    case 4: RETURN_MAX_CODE_DISTANCE(uint32_t)
+    default: RETURN_MAX_CODE_DISTANCE(uint64_t)
+    }
+}
+
 /* ---- The rules ---- */
 
 /* A run of both arrays. `excess` is how far each pair is beyond what the rule allows: it is
@@ -148,13 +189,14 @@ typedef struct {
     double actual[RUN], expected[RUN], excess[RUN];
 } Run;
 
-FUNCTION bool load_run(Run *run, const Operand *actual, const Operand *expected, size_t start) {
+FUNCTION bool load_run(Run *run, const Operand *actual, const Operand *expected, size_t start,
+                       size_t count) {
     run->start = start;
-    run->count = run_length(start, actual->size);
-    bool is_exact = decode(actual, start, run->count, run->actual);
-    prefetch(actual, start + RUN, RUN);
-    is_exact &= decode(expected, start, run->count, run->expected);
-    prefetch(expected, start + RUN, RUN);
+    run->count = count;
+    bool is_exact = decode(actual, start, count, run->actual);
+    prefetch(actual, start + PREFETCH_DISTANCE, count);
+    is_exact &= decode(expected, start, count, run->expected);
+    prefetch(expected, start + PREFETCH_DISTANCE, count);
     return is_exact;
 }
 
@@ -274,10 +316,10 @@ FUNCTION Answer all_close(const Operand *actual, const Operand *expected, const 
     bool skips_same_bytes = have_same_format(actual, expected) && equals_itself(expected, rule);
     Run run;
     uint8_t marks[RUN];
-    for (size_t start = 0; start < actual->size; start += RUN) {
-        size_t count = run_length(start, actual->size);
+    for (size_t start = 0; start < actual->size; start += SHORT_RUN) {
+        size_t count = run_length(start, actual->size, SHORT_RUN);
         if (skips_same_bytes && have_same_bytes(actual, expected, start, count)) continue;
-        if (!load_run(&run, actual, expected, start)) return UNDECIDED;
+        if (!load_run(&run, actual, expected, start, count)) return UNDECIDED;
         apply_rule(&run, rule, actual, expected);
         if (has_no_excess(&run)) continue;
         if (remove_nonfinite(&run, rule, marks).mismatches > 0) return NO;
@@ -289,23 +331,20 @@ FUNCTION Answer all_close(const Operand *actual, const Operand *expected, const 
 /* ---- The figures of a difference ---- */
 
 /* Add the errors and the sums of a finite run to the figures. Return its largest excess, or 0. */
-FUNCTION double add_errors(const Run *run, UlpScale scale, PairFigures *figures) {
+FUNCTION double add_errors(const Run *run, PairFigures *figures) {
     int64_t max_abs = bits_of(figures->max_abs_error), max_rel = bits_of(figures->max_rel_error);
     int64_t max_excess = 0;
-    uint64_t max_ulps = figures->max_ulp_error;
     double actual_squares = 0, expected_squares = 0, error_squares = 0, product = 0;
     size_t count = run->count;
 #pragma omp simd reduction(+ : actual_squares, expected_squares, error_squares, product) \
-    reduction(max : max_abs, max_rel, max_excess, max_ulps)
+    reduction(max : max_abs, max_rel, max_excess)
     for (size_t i = 0; i < count; i++) {
         double a = run->actual[i], e = run->expected[i];
         double error = fabs(a - e);
         double relative = error / fabs(e);
-        uint64_t ulps = ulp_distance(a, e, scale);
         max_abs = larger(max_abs, bits_of(error));
         max_rel = larger(max_rel, bits_of(error > 0 ? relative : 0));
         max_excess = larger(max_excess, bits_of(run->excess[i]));
-        max_ulps = ulps > max_ulps ? ulps : max_ulps;
         actual_squares += a * a;
         expected_squares += e * e;
         error_squares += error * error;
@@ -313,7 +352,6 @@ FUNCTION double add_errors(const Run *run, UlpScale scale, PairFigures *figures)
     }
     figures->max_abs_error = double_from_bits(max_abs);
     figures->max_rel_error = double_from_bits(max_rel);
-    figures->max_ulp_error = max_ulps;
     add_to(&figures->actual_squares, actual_squares);
     add_to(&figures->expected_squares, expected_squares);
     add_to(&figures->error_squares, error_squares);
@@ -369,10 +407,12 @@ FUNCTION void add_nonfinite_pairs(Run *run, const Rule *rule, uint8_t *marks,
 FUNCTION Answer compare(const Operand *actual, const Operand *expected, const Rule *rule,
                         uint8_t *marks, Comparison *figures) {
     UlpScale scale = ulp_scale_of(actual);
+    bool has_comparable_codes = actual->has_sign_bit && have_same_format(actual, expected);
     PairFigures *pair = &figures->pair;
     Run run;
     for (size_t start = 0; start < actual->size; start += RUN) {
-        if (!load_run(&run, actual, expected, start)) return UNDECIDED;
+        size_t count = run_length(start, actual->size, RUN);
+        if (!load_run(&run, actual, expected, start, count)) return UNDECIDED;
         bool are_finite = add_values(run.actual, start, run.count, &figures->actual);
         are_finite &= add_values(run.expected, start, run.count, &figures->expected);
         pair->finite += (int64_t)run.count;
@@ -381,7 +421,14 @@ FUNCTION Answer compare(const Operand *actual, const Operand *expected, const Ru
         if (are_finite) memset(marks + start, CLOSE, run.count);
         else add_nonfinite_pairs(&run, rule, marks + start, pair);
 
-        double excess = add_errors(&run, scale, pair);
+        uint64_t ulps = 0;
+        if (are_finite && has_comparable_codes)
+            ulps = max_code_distance(actual, expected, start, run.count);
+        else if (actual->mantissa_bits >= 0)
+            ulps = max_ulp_distance(run.actual, run.expected, run.count, scale);
+        if (ulps > pair->max_ulp_error) pair->max_ulp_error = ulps;
+
+        double excess = add_errors(&run, pair);
         if (!is_finite(pair->max_abs_error)) return UNDECIDED;
         if (excess > 0) pair->finite_mismatches += mark_mismatches(&run, marks + start);
         if (excess > 0 && excess >= pair->worst_excess) update_worst(&run, excess, pair);

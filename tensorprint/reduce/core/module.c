@@ -8,7 +8,7 @@
 #include "core.h"
 
 /* Raise this here and in native.py when a signature changes, so that a stale build is not used. */
-#define INTERFACE_VERSION 1
+#define INTERFACE_VERSION 2
 
 static const size_t ITEMSIZES[ENCODING_COUNT] = {
     [FLOAT64] = 8, [FLOAT32] = 4, [FLOAT16] = 2, [BFLOAT16] = 2, [BYTE_TABLE] = 1, [INT16] = 2,
@@ -52,8 +52,8 @@ static int parse_format(PyObject *format, void *target) {
     Operand *operand = target;
     const char *table;
     Py_ssize_t table_bytes;
-    if (!PyArg_ParseTuple(format, "iiiy#", &operand->encoding, &operand->mantissa_bits,
-                          &operand->min_exponent, &table, &table_bytes))
+    if (!PyArg_ParseTuple(format, "iiipy#", &operand->encoding, &operand->mantissa_bits,
+                          &operand->min_exponent, &operand->has_sign_bit, &table, &table_bytes))
         return false;
     if (operand->encoding < 0 || operand->encoding >= ENCODING_COUNT)
         return fail("the encoding is unknown");
@@ -182,6 +182,34 @@ static PyObject *stats(PyObject *Py_UNUSED(module), PyObject *args) {
     return result;
 }
 
+static bool check_matrix(const Py_buffer *source, const Py_buffer *target) {
+    Py_ssize_t itemsize = source->itemsize;
+    if (itemsize != 1 && itemsize != 2 && itemsize != 4 && itemsize != 8)
+        return fail("an element must have 1, 2, 4 or 8 bytes");
+    if (source->ndim != 2 || source->strides[0] != itemsize)
+        return fail("the source must be a matrix with contiguous columns");
+    return source->len == target->len || fail("the arrays differ in length");
+}
+
+static PyObject *transpose_into(PyObject *Py_UNUSED(module), PyObject *args) {
+    PyObject *source_array, *result = NULL;
+    Py_buffer source, target;
+    if (!PyArg_ParseTuple(args, "Ow*", &source_array, &target)) return NULL;
+    if (PyObject_GetBuffer(source_array, &source, PyBUF_STRIDES) == 0) {
+        if (check_matrix(&source, &target)) {
+            Matrix matrix = {source.buf, (size_t)source.shape[0], (size_t)source.shape[1],
+                             (size_t)source.itemsize, source.strides[1]};
+            Py_BEGIN_ALLOW_THREADS
+            transpose(&matrix, target.buf);
+            Py_END_ALLOW_THREADS
+            result = Py_NewRef(Py_None);
+        }
+        PyBuffer_Release(&source);
+    }
+    PyBuffer_Release(&target);
+    return result;
+}
+
 static PyObject *instruction_sets(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)) {
     PyObject *names = PyTuple_New(supported_count);
     for (int i = 0; names != NULL && i < supported_count; i++) {
@@ -195,6 +223,7 @@ static PyMethodDef methods[] = {
     {"all_close", all_close, METH_VARARGS, "Return whether every pair of elements is close."},
     {"compare", compare, METH_VARARGS, "Mark the mismatches, and return the figures."},
     {"stats", stats, METH_VARARGS, "Return the figures of one array."},
+    {"transpose", transpose_into, METH_VARARGS, "Copy a column-major matrix to row-major."},
     {"instruction_sets", instruction_sets, METH_NOARGS, "Return the usable ones, fastest first."},
     {NULL, NULL, 0, NULL},
 };
