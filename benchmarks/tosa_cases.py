@@ -8,7 +8,7 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 
-from tensorprint.tosa import CheckResult, check_result
+from tensorprint.tosa.check import CheckResult, check_result
 
 REAL_TYPES = {
     "FP32": np.float32, "FP16": np.float16, "BF16": ml_dtypes.bfloat16,

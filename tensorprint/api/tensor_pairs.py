@@ -45,4 +45,6 @@ def _read_integers_as_floats(actual: Source, expected: Source) -> Source:
     values = actual.read(nditer.whole(actual.shape))
     is_exact = max(int(values.max(initial=0)), -int(values.min(initial=0))) <= EXACT_INTEGER_LIMIT
     wide = np.dtype(np.float64 if is_exact else np.longdouble)
-    return Computed(lambda part: part.astype(wide), wide, actual)
+    as_floats = Computed(lambda part: part.astype(wide), wide, actual)
+    as_floats.printing = actual.printing
+    return as_floats

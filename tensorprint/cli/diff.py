@@ -106,11 +106,11 @@ def run(args: argparse.Namespace) -> int:
     size = sum(tensor_pair.actual.size for tensor_pair in paired.tensor_pairs.values())
     with output.progress_bar(size, enabled=not args.quiet):
         if args.html is not None:
-            record = paired.examined(diagnose=True, diagnose_all=True, pictures="always")
-        elif args.quiet and paired.surely_passes():
+            record = paired.examine(diagnose=True, diagnose_all=True, pictures="always")
+        elif args.quiet and paired.proves_close():
             return 0
         else:
-            record = paired.examined(diagnose=not (args.quiet or args.list), pictures="never")
+            record = paired.examine(diagnose=not (args.quiet or args.list), pictures="never")
     if args.html is not None:
         from tensorprint.reports.page.comparison import write_comparison_page
 

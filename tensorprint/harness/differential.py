@@ -51,7 +51,7 @@ def run_and_compare(
     for role, function in (("test", test), ("reference", reference)):
         if not callable(function):
             raise BadTypeError(f"{role} must be a function, not {type(function).__name__}")
-    compare_options = CompareOptions.checked(
+    compare_options = CompareOptions.from_arguments(
         rule, rtol, atol, equal_nan=True, check_dtype=check_dtype
     )
     arguments = materialize_inputs(inputs, seed)

@@ -61,7 +61,7 @@ def run_model(
                 "reference_preprocessor changed the model's signature,"
                 f" from {tested.signature} to {reference.signature}"
             )
-    compare_options = CompareOptions.checked(rule, None, None, equal_nan=True)
+    compare_options = CompareOptions.from_arguments(rule, None, None, equal_nan=True)
     feeds = make_feeds(tested, inputs, {}, seed)
     return run_both(tested, reference, feeds, compare_options, optimize, seed)
 

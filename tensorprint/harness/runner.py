@@ -100,7 +100,7 @@ def run_sides(
         if actual is not None:
             problems += check_outputs(actual)
         if actual is not None and expected is not None:
-            comparison = PairedTree.of(actual, expected, compare_options).examined(diagnose=True)
+            comparison = PairedTree.of(actual, expected, compare_options).examine(diagnose=True)
             comparisons.append(comparison)
             if not comparison.ok:
                 problems.append(OutputsDiffer(comparison))
@@ -117,9 +117,9 @@ def find_change(after: Any, before: Any) -> Record | None:
         pair = PairedTree.of(_select_comparable(after), _select_comparable(before), _BITWISE)
     except NoDataError:  # A JAX array that was donated is deleted, which is not a change.
         return None
-    if pair.surely_passes():
+    if pair.proves_close():
         return None
-    comparison = pair.examined(diagnose=False)
+    comparison = pair.examine(diagnose=False)
     return None if comparison.ok else comparison
 
 

@@ -74,7 +74,7 @@ def _dumps_pass(paths: Sequence[Path], options: CompareOptions) -> bool:
     """Return whether `tensorprint diff` would find no difference between the two dumps."""
     contents = [open_path(path, RawOptions()) for path in paths]
     paired = PairedTree.of_paired(pair_files(contents, paths, (), ()), options)
-    return paired.examined(diagnose=False).ok
+    return paired.examine(diagnose=False).ok
 
 
 def _list_other_flags(options: CompareOptions) -> list[str]:

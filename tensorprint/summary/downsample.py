@@ -75,7 +75,7 @@ def read_region(
 def compute_block_means(source: Source, block: Shape) -> Array:
     """Return the mean of each block, as float64."""
     sums = np.zeros(nditer.grid_of(source.shape, block))
-    partial_sums = map_reduce.reduced(
+    partial_sums = map_reduce.run_reduction(
         [source],
         functools.partial(_sum_blocks, block),
         functools.partial(_place_sums, block),

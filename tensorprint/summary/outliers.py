@@ -114,7 +114,7 @@ def _compute_peaks(source: Source, trim: Trim) -> dict[int, Array]:
     axes = [axis for axis, length in enumerate(shape) if _MIN_COUNT <= length <= _MAX_AXIS_LENGTH]
     if not axes:
         return {}
-    peaks = map_reduce.reduced(
+    peaks = map_reduce.run_reduction(
         [source],
         functools.partial(_measure_block, trim, axes),
         functools.partial(_place_peaks, shape, axes),

@@ -16,7 +16,7 @@ HISTOGRAM_BINS = 10
 _SAMPLE_SIZE = 2**16
 
 
-def statistics(source: Source, effort: None = None) -> PartialStats:
+def statistics(source: Source) -> PartialStats:
     """Return the statistics of a tensor, with a sample of its values for the histogram."""
     return driver.stats(source, _SAMPLE_SIZE)
 

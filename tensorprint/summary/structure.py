@@ -133,7 +133,7 @@ def locate(source: Source, predicates: Sequence[Predicate]) -> list[BoundingBox 
             for predicate in predicates
         ]
     reduction = functools.partial(_measure_block, predicates, is_square)
-    return map_reduce.reduced([source], reduction, _decode_boxes, _merge_box_lists)
+    return map_reduce.run_reduction([source], reduction, _decode_boxes, _merge_box_lists)
 
 
 def _measure_block(
@@ -247,7 +247,7 @@ def _is_constant_along(source: Source, axis: int) -> bool:
         slice_source(source, (*whole[:axis], part, *whole[axis + 1 :]))
         for part in (slice(0, length - 1), slice(1, length))
     ]
-    return not map_reduce.reduced(neighbours, _any_differ, _decode_flag, any, until=bool)
+    return not map_reduce.run_reduction(neighbours, _any_differ, _decode_flag, any, until=bool)
 
 
 def _any_differ(xp: Any, region: Region, arrays: Sequence[Any]) -> list[Any]:

@@ -80,7 +80,7 @@ def compute_trimmed_stats(source: Source, stats: TensorStats, trim: Trim) -> Tri
     pivot = float(sample[0]) if sample.size else trim.center
     unit = float(np.abs(sample - pivot).max(initial=0)) or 1.0
     reduction = functools.partial(_measure_block, trim, pivot, unit)
-    blocks = np.array(map_reduce.reduced([source], reduction, _decode_block, _concatenate))
+    blocks = np.array(map_reduce.run_reduction([source], reduction, _decode_block, _concatenate))
     counts, totals, squares, lows, highs, below_floor, outside = blocks.T
     count, low, high = float(counts.sum()), float(lows.min()), float(highs.max())
     mean = float(totals.sum()) / count

@@ -16,6 +16,7 @@ import tensorprint as tp
 from tensorprint.comparison.measure import proves_close
 from tensorprint.comparison.options import CompareOptions, prepare
 from tensorprint.sources.resolve import as_source
+from tensorprint.summary.downsample import downsample
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 TYPES = """bool uint8 int8 uint16 int16 uint32 int32 uint64 int64 float16 bfloat16 float32 float64
@@ -221,6 +222,20 @@ def test_the_cause_is_the_same_and_within_the_budget(bug):
     assert [each.kind for each in there.findings] == [each.kind for each in here.findings]
     assert size < 4e6
     assert waits <= 60
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int64, torch.bool])
+def test_a_picture_is_chosen_on_the_device(dtype):
+    values = (torch.randn(1000, 1030, generator=torch.Generator().manual_seed(0)) * 3).to(dtype)
+    if dtype.is_floating_point:
+        values[5, 7], values[900, 3] = torch.nan, -torch.inf
+    moved = as_source(values.to(pretend_gpu.DEVICE))
+    with np.errstate(all="ignore"):
+        here = downsample([as_source(values)], (64, 64))
+        with pretend_gpu.traffic() as seen:
+            there = downsample([moved], (64, 64))
+    assert there.positions.tolist() == here.positions.tolist()
+    assert seen["host_bytes"] < 50_000
 
 
 def test_a_device_that_is_not_listed_is_not_trusted(monkeypatch):

@@ -119,7 +119,7 @@ def _hash_and_compare(evidence: Evidence) -> bool:
         return False
     evidence.reader.charge(evidence.size)
     sources = evidence.reader.sources[:2]
-    difference = map_reduce.reduced(
+    difference = map_reduce.run_reduction(
         sources, _hash_blocks, _subtract_hashes, lambda parts: sum(parts)
     )
     return difference % 2**64 == 0

@@ -40,7 +40,7 @@ def compare_outputs(evaluation: Evaluation, *, diagnose: bool) -> Record:
         # A single output is reported as a tensor, not as a tree with one leaf.
         (only_pair,) = tree.tensor_pairs.values()
         tree = PairedTree({None: only_pair})
-    return tree.examined(diagnose=diagnose)
+    return tree.examine(diagnose=diagnose)
 
 
 def _make_rule(evaluation: Evaluation, name: str) -> PerElementTolerance:

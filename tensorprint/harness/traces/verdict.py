@@ -188,7 +188,7 @@ def _compare_elements(matching: Matching, wrong: Activation, pairs: Sequence[Pai
     atol = rtol * float(np.median(magnitudes)) if magnitudes.size else 0
     rule = Tolerance(*(float(rounded_up(bound)) if bound else 0 for bound in (rtol, atol)))
     tree = PairedTree.of(actual, expected, CompareOptions(rule, True, False))
-    leaf = tree.examined(diagnose=True)
+    leaf = tree.examine(diagnose=True)
     assert isinstance(leaf, Leaf)
     if leaf.ok:
         return None

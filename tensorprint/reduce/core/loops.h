@@ -12,6 +12,7 @@
 
 /* Three buffers of this many doubles stay within the level 1 cache. */
 #define RUN 512
+#define ALIGNED _Alignas(64) /* A vector that crosses a cache line takes two loads. */
 /* `all_close` is limited by memory. With short runs, it computes while a few lines are fetched. */
 #define SHORT_RUN 128
 #define PREFETCH_DISTANCE 1024 /* elements */
@@ -80,7 +81,7 @@ FUNCTION bool add_values(const double *values, size_t start, size_t count, Value
         while (is_finite(values[first])) first++;
         figures->first_nonfinite = (int64_t)(start + first);
     }
-    double finite_values[RUN];
+    ALIGNED double finite_values[RUN];
     size_t finite = 0;
     int64_t nans = 0;
     for (size_t i = 0; i < count; i++) nans += values[i] != values[i];
@@ -94,7 +95,7 @@ FUNCTION bool add_values(const double *values, size_t start, size_t count, Value
 }
 
 FUNCTION Answer stats(const Operand *operand, ValueFigures *figures) {
-    double values[RUN];
+    ALIGNED double values[RUN];
     for (size_t start = 0; start < operand->size; start += RUN) {
         size_t count = run_length(start, operand->size, RUN);
         if (!decode(operand, start, count, values)) return UNDECIDED;
@@ -186,7 +187,7 @@ FUNCTION uint64_t max_code_distance(const Operand *actual, const Operand *expect
  * positive for a mismatch, and infinite or NaN where the difference is not finite. */
 typedef struct {
     size_t start, count;
-    double actual[RUN], expected[RUN], excess[RUN];
+    ALIGNED double actual[RUN], expected[RUN], excess[RUN];
 } Run;
 
 FUNCTION bool load_run(Run *run, const Operand *actual, const Operand *expected, size_t start,

@@ -1,5 +1,0 @@
-"""OLD NAME"""
-
-
-def effort_to_show(digits: int) -> None:
-    return None
