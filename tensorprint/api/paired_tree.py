@@ -89,8 +89,6 @@ class PairedTree(NamedTuple):
         record = self._examine_leaves(diagnose, diagnose_all)
         return add_pictures(record, self.tensor_pairs, pictures if diagnose else "never")
 
-    surely_passes, examined = proves_close, examine  # OLD NAME
-
     def _examine_leaves(self, diagnose: bool, diagnose_all: bool) -> Record:
         budget, leaves = _DiagnosisBudget(), {}
         for path, tensor_pair in self.tensor_pairs.items():

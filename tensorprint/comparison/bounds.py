@@ -91,6 +91,3 @@ def rounding_rule(sides: Sequence[Source], bounds: Sequence[Source | None]) -> R
     ]
     total = known[0] if len(known) == 1 else Computed(np.add, known[0].dtype, *known)
     return PerElementTolerance(f"the rounding of {' and '.join(formats)}", total)
-
-
-allowance, reach, own_rounding = rounding_bounds, largest_original, rounding_rule  # OLD NAME

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 from tensorprint.dtypes import Array
-from tensorprint.reduce import exact, host
+from tensorprint.reduce import host
 from tensorprint.reduce.block_diff import BlockDiff
-from tensorprint.reduce.exact import BlockVerdict, CustomRule
+from tensorprint.reduce.exact import CustomRule
 from tensorprint.reduce.rule import ElementRule, NanPolicy
 from tensorprint.sources.base import Source
 
@@ -62,19 +62,6 @@ class Comparator:
             return EQUAL_VALUES
         return dataclasses.replace(self, rule=self.rule._replace(nan_equals="nan"))
 
-    @property
-    def sure(self) -> Any:  # OLD NAME
-        return self.rule if isinstance(self.rule, ElementRule) else None  # OLD NAME
-
-    def breaches(self, rule_sums: Sequence[float], size: int) -> list[str]:  # OLD NAME
-        return self.global_failures(rule_sums, size)  # OLD NAME
-
-    def bound(self, pair: BlockDiff) -> str | None:  # OLD NAME
-        return self.describe_bound(pair)  # OLD NAME
-
-    def __call__(self, pair: BlockDiff) -> BlockVerdict:  # OLD NAME
-        return exact.apply_rule(self.rule, pair)  # OLD NAME
-
 
 # Passes equal values, and a NaN against a NaN.
 EQUAL_VALUES = Comparator("equality", ElementRule(nan_equals="nan"), "equal")
@@ -82,7 +69,3 @@ EQUAL_VALUES = Comparator("equality", ElementRule(nan_equals="nan"), "equal")
 
 def nan_policy(equal_nan: bool) -> NanPolicy:
     return "nan" if equal_nan else "nothing"
-
-
-def WithinTolerance(name: str, equal_nan: bool, formula: Any) -> Comparator:  # OLD NAME
-    return Comparator(name, ElementRule("sum", *formula[:2], 0, nan_policy(equal_nan)))  # OLD NAME

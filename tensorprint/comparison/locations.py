@@ -40,8 +40,6 @@ class Points(NamedTuple):
         positions = np.concatenate([part.flat for part in parts])
         return cls(positions, tuple(map(np.concatenate, columns)))
 
-    joined = concatenate  # OLD NAME
-
     @classmethod
     def read(cls, sources: Sequence[Source], positions: Array) -> Points:
         return cls(positions, tuple(source.take(positions) for source in sources))
@@ -65,8 +63,6 @@ class Points(NamedTuple):
             local = [i[is_inside] - span.start for i, span in zip(indices, region, strict=True)]
             positions, offsets = positions[is_inside], nditer.ravel_all(local, arrays[0].shape)
         return cls(positions, tuple(_take(array, offsets) for array in arrays))
-
-    picked = pick  # OLD NAME
 
     def subset(self, which: Array | slice) -> Points:
         if not isinstance(which, slice) and which.dtype == bool:

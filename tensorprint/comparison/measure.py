@@ -14,9 +14,10 @@ from tensorprint.comparison.options import CompareOptions, TensorPair
 from tensorprint.comparison.rules import Tolerance, default_tolerance
 from tensorprint.dtypes import Array
 from tensorprint.nditer import Region, Shape
-from tensorprint.reduce import driver, host, results
+from tensorprint.reduce import driver, host
 from tensorprint.reduce.blocks import Block
 from tensorprint.reduce.exact import CustomRule
+from tensorprint.reduce.results import DiffStats
 from tensorprint.reduce.rule import ElementRule, fits_float64
 from tensorprint.sources import map_reduce
 from tensorprint.sources.base import Device, Source
@@ -27,30 +28,11 @@ _SMALL_ARRAY = 2**16
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Measurement(results.DiffStats):
+class Measurement(DiffStats):
     """The figures of a difference, with the elements that reports and diagnosis start from."""
 
     locations: Locations | None = None  # None if there is no mismatch
     sample: Points | None = None  # the values at the positions that were asked for
-
-    @property
-    def hard(self) -> int:  # OLD NAME
-        return self.nonfinite_mismatches  # OLD NAME
-
-    @property
-    def first_hard(self) -> int | None:  # OLD NAME
-        return self.first_nonfinite_mismatch  # OLD NAME
-
-    @property
-    def tally(self) -> tuple[float, ...]:  # OLD NAME
-        return self.rule_sums  # OLD NAME
-
-    @property
-    def probes(self) -> Points | None:  # OLD NAME
-        return self.sample  # OLD NAME
-
-
-DiffStats = Measurement  # OLD NAME
 
 
 def proves_close(tensor_pair: TensorPair) -> bool:
@@ -121,7 +103,7 @@ def _merge(parts: Sequence[Measurement]) -> Measurement:
     located = [part.locations for part in parts if part.locations is not None]
     samples = [part.sample for part in parts if part.sample is not None]
     return Measurement(
-        **vars(results.DiffStats.merge(parts)),
+        **vars(DiffStats.merge(parts)),
         locations=Locations.merge(located) if located else None,
         sample=Points.concatenate(samples) if samples else None,
     )

@@ -58,8 +58,6 @@ class CompareOptions(NamedTuple):
             _check_flag("broadcast", broadcast),
         )
 
-    checked = from_arguments  # OLD NAME
-
 
 class TensorPair(NamedTuple):
     """Two tensors and their bound rule: all that one comparison needs."""
@@ -79,10 +77,6 @@ class TensorPair(NamedTuple):
     @property
     def shapes_differ(self) -> bool:
         return self.actual.shape != self.expected.shape
-
-    @property
-    def judge(self) -> Comparator:  # OLD NAME
-        return self.comparator  # OLD NAME
 
 
 def prepare(

@@ -33,10 +33,6 @@ class BlockVerdict(NamedTuple):
     excess: Array  # how far each finite pair is beyond what the rule allows
     rule_sums: tuple[float, ...] = ()  # for a rule that also tests the tensor as a whole
 
-    @property
-    def bad(self) -> Array:  # OLD NAME
-        return self.is_mismatch
-
 
 # A rule that is written in Python. It always takes this path.
 CustomRule = Callable[[BlockDiff], BlockVerdict]

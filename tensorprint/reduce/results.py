@@ -86,8 +86,6 @@ class Norms(NamedTuple):
         counts, *sums = zip(*filled, strict=True)
         return cls(sum(counts), *map(add_fractions, sums))
 
-    merged = merge  # OLD NAME
-
     @property
     def relative_error(self) -> float | None:
         if not self.expected:

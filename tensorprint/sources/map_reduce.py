@@ -209,9 +209,6 @@ def run_reduction(
     return run_on_device(device, sources, reduce_widened, gather, job, merge, until=until)
 
 
-reduced = run_reduction  # OLD NAME
-
-
 def run_on_device(
     device: Device,
     sources: Sequence[Source],

@@ -1,5 +1,0 @@
-"""OLD NAME"""
-
-from tensorprint.reduce.results import Norms
-
-__all__ = ["Norms"]
