@@ -57,6 +57,13 @@ class ValuePattern(enum.Enum):
     MASKED_STARTS = "has rows that start masked"
 
 
+# The patterns that change several inputs at once.
+_PLURAL_PHRASES = {
+    ValuePattern.LARGE_MEAN: "have a large mean",
+    ValuePattern.EQUAL_ROWS: "have the same values in some rows",
+}
+
+
 class Trigger(KernelFinding):
     """The change to the given inputs that makes the kernel fail."""
 
@@ -116,4 +123,4 @@ class ValueTrigger(Trigger):
     def describe_change(self) -> str:
         if len(self.input_names) == 1:
             return f"{self.input_names[0]} {self.pattern.value}"
-        return f"each of {' and '.join(self.input_names)} {self.pattern.value}"
+        return f"{' and '.join(self.input_names)} {_PLURAL_PHRASES[self.pattern]}"
