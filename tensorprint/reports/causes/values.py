@@ -293,7 +293,8 @@ def _describe_nonfinite(cause: NonFinite, axes: Axes, equal_nan: str) -> Descrip
         "same_places": "both sides have NaN or inf in the same places, of another kind or sign",
         "different_places": "the two sides have NaN or inf in different places",
     }[cause.layout]
-    where = short_where = f"first at {text.unbroken(text.index_text(cause.first))}"
+    where = f"first at {text.unbroken(text.index_text(cause.first))}"
+    short_where = ""  # The short report gives the first one on its next line.
     details: dict[str, Any] = {"first": cause.first}
     if cause.place is not None:
         place = describe_place(cause.place, axes)
@@ -301,11 +302,11 @@ def _describe_nonfinite(cause: NonFinite, axes: Axes, equal_nan: str) -> Descrip
         if cause.is_sampled:
             extent += " of a sample"
         where += f", {extent} in {place.statement}"
-        short_where = f"{extent} in {place.summary}"
+        short_where = f", {extent} in {place.summary}"
         details.update(place.details)
     ending = ", but some NaN or inf differ" if cause.layout == "same_nans_and_others" else ""
     advice = _advise_on_nonfinite(cause, equal_nan)
-    summary = f"{opening}, {short_where}{ending}"
+    summary = f"{opening}{short_where}{ending}"
     if advice:  # It is the cause, or the way out, so even the short report has it.
         summary += f". {advice.removesuffix('.')}"
     return Description(f"{opening}, {where}{ending}", details, advice=advice, summary=summary)
@@ -334,7 +335,7 @@ def _describe_noise(noise: Noise) -> Description:
         return Description(
             f"{statement}, as rounding in {noise.dtype} or another summation order gives",
             details,
-            summary=f"rounding in {noise.dtype}: patternless errors of {size}",
+            summary=f"no pattern in the errors; at {size} they could be rounding in {noise.dtype}",
         )
     if noise.likely_format == noise.dtype:
         advice = "A long sum in that type or a small bug could each give that."
@@ -345,5 +346,5 @@ def _describe_noise(noise: Noise) -> Description:
         f"{statement}, which is more than rounding in {noise.dtype} explains",
         details,
         advice=advice,
-        summary=f"patternless errors of {size}, too large for {noise.dtype}",
+        summary=f"no pattern in the errors, but {size} is a lot for {noise.dtype}",
     )

@@ -189,6 +189,8 @@ def _choose_label(cause: Cause, is_first_cause: bool) -> str:
         return "Location:"
     if _is_unexplained_noise(cause):
         return "Noise or a bug:"
+    if cause.kind == "noise":
+        return "Noise:"
     return "Likely cause:" if is_first_cause else "Also:"
 
 
