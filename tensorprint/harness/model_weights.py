@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import itertools
+import math
+import zlib
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,6 +30,10 @@ _PACKED_BITS = (2, 3, 4, 5, 6)  # the widths of codes that are packed several to
 _SAMPLE_SIZE = 256
 # A mantissa that is a multiple of this, as in 1 or 0.75, is no evidence of rounding.
 _SIMPLE_MANTISSA = 2**-4
+# Marks are taken where a weight could be cut into halves, thirds or quarters.
+_MARKS_PER_AXIS = 12
+_MARK_LENGTH = 8
+_MIN_DISTINCT_IN_MARK = 3  # A run with fewer distinct values, such as zeros, occurs by chance.
 
 
 class Packing(NamedTuple):
@@ -68,6 +74,40 @@ def compute_checksums(module: Any) -> list[int]:
     ]
     matrices = [tensor for tensor in tensors if tensor.ndim > 1]
     return [int(to_bits(tensor, torch.bfloat16).sum()) for tensor in matrices or tensors[:1]]
+
+
+def compute_marks(module: Any) -> dict[str, list[int]]:
+    """Return, for each of a module's own parameters, hashes of short runs of its values.
+
+    A copy of a parameter shares marks with it even if it is transposed, split, fused or rounded.
+    Each run is hashed in both 16-bit dtypes. A mark of 0 means nothing.
+    """
+    marks: dict[str, list[int]] = {}
+    for name, tensor in module.named_parameters(recurse=False):
+        if is_plain_float(tensor) and not tensor.is_meta:
+            marks[name] = [
+                _hash_run(run) if tensor.dtype == dtype or tensor.itemsize > 2 else 0
+                for runs in _take_runs(tensor.detach())
+                for dtype in NARROW_DTYPES
+                for run in to_bits(runs, dtype).cpu().numpy()
+            ]
+    return marks
+
+
+def _take_runs(tensor: Any) -> list[Any]:
+    """Return the starts of evenly spaced rows and columns, or evenly spaced runs of a vector."""
+    tensor = tensor.squeeze()
+    if tensor.ndim < 2:
+        return [tensor.reshape(math.gcd(tensor.numel(), _MARKS_PER_AXIS), -1)[:, :_MARK_LENGTH]]
+    matrix = tensor.flatten(1)
+    return [
+        lines[:: len(lines) // math.gcd(len(lines), _MARKS_PER_AXIS), :_MARK_LENGTH]
+        for lines in (matrix, matrix.T)
+    ]
+
+
+def _hash_run(bits: Array) -> int:
+    return zlib.crc32(bits.tobytes()) if len(set(bits.tolist())) >= _MIN_DISTINCT_IN_MARK else 0
 
 
 def infer_packing(module: Any, layer_input: Any, layer_output: Any) -> Packing | None:

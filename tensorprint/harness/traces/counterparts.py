@@ -9,17 +9,22 @@ import dataclasses
 import itertools
 from collections.abc import Mapping
 
+import numpy as np
+
 from tensorprint.comparison.by_value.views import WHOLE, View, fused_slices
 from tensorprint.harness.traces.activation import Activation
 from tensorprint.harness.traces.matching import Matching
+from tensorprint.harness.traces.reordering import list_movable_lines, recover_order
 from tensorprint.harness.traces.search import UNRELATED_DISTANCE, Pair, align_axes
+from tensorprint.harness.traces.weights import WeightEvidence
 
 # A counterpart is looked for among this many activations after and before the last match.
 _LOOK_AHEAD = 48
 _LOOK_BEHIND = 12
 _MAX_NEAR_MISS = 0.03  # No two different stages of a model have a relative error this small.
 _MAX_SKIPPED_TAPS = 3  # A tap is paired by its size alone only with one of the next few tensors.
-_MAX_TIED_MODULES = 2  # A weight may be shared by an embedding and a head.
+# A reordered tensor is a counterpart if its line sums, and then its values, are at least this near.
+_MAX_REORDERED_ERROR = 0.3
 
 
 class Counterparts:
@@ -28,7 +33,10 @@ class Counterparts:
     `known` holds the counterparts that need no guess: those of outputs and of final gradients.
     """
 
-    def __init__(self, matching: Matching, known: Mapping[Activation, list[Pair]]) -> None:
+    def __init__(
+        self, matching: Matching, weights: WeightEvidence, known: Mapping[Activation, list[Pair]]
+    ) -> None:
+        self._weights = weights
         self._matching = matching
         self._actual = matching.actual
         self._expected = matching.expected
@@ -44,6 +52,7 @@ class Counterparts:
                 self.find_by_name,
                 self._find_by_weights,
                 self._find_by_near_miss,
+                self._find_reordered,
                 self._find_by_input,
                 self._find_by_consumer,
                 self._find_by_previous_layer,
@@ -51,34 +60,11 @@ class Counterparts:
                 self._find_by_position,
             )
             results = (method(activation) for method in methods)
-            self._counterparts[activation] = next(filter(None, results), [])
+            pairs = next(filter(None, results), [])
+            if len(pairs) == 1 and pairs[0].reordering is None:
+                pairs = [recover_order(self._actual, pairs[0])]
+            self._counterparts[activation] = pairs
         return self._counterparts[activation]
-
-    def find_twin(self, step: int) -> int | None:
-        """Return the step's twin: the same call of the reference's module that has the same weights."""
-        for checksum in self._actual.steps[step].checksums:
-            calls = self._actual.steps_by_checksum[checksum]
-            expected_calls = self._expected.steps_by_checksum.get(checksum, [])
-            modules = {self._expected.steps[call].path for call in expected_calls}
-            if len(calls) == len(expected_calls) and len(modules) <= _MAX_TIED_MODULES:
-                twin = expected_calls[calls.index(step)]
-                # A weight that a block holds itself says nothing about what the block returns.
-                return None if self._expected.children.get(twin) else twin
-        return None
-
-    def has_altered_weights(self, activation: Activation) -> bool:
-        """Return whether the reference lacks the producer's weights, but has all other layers'."""
-        if not activation.is_output:
-            return False
-        is_in_reference = {}
-        for same_role in self._actual.same_role[activation]:
-            step = self._actual.steps[same_role.first_step]
-            is_in_reference[step.path] = all(
-                checksum in self._expected.steps_by_checksum for checksum in step.checksums
-            )
-        if is_in_reference.pop(self._actual.steps[activation.first_step].path):
-            return False
-        return bool(is_in_reference) and all(is_in_reference.values())
 
     def find_by_name(self, activation: Activation) -> list[Pair]:
         """Return the tensor of the same name and size, if the two runs use the same names."""
@@ -88,7 +74,7 @@ class Counterparts:
 
     def _find_by_weights(self, activation: Activation) -> list[Pair]:
         """Return the output of the twin of the step that produced `activation`."""
-        twin = self.find_twin(activation.first_step) if activation.is_output else None
+        twin = self._weights.find_twin(activation.first_step) if activation.is_output else None
         if twin is None:
             return []
         outputs = self._expected.get_outputs(twin)
@@ -103,6 +89,19 @@ class Counterparts:
                 continue
             if pair.difference.rel_l2 < _MAX_NEAR_MISS:
                 return [pair]
+        return []
+
+    def _find_reordered(self, activation: Activation) -> list[Pair]:
+        """Return an unmatched tensor nearby that has about the same rows or columns in another order."""
+        for candidate in self._list_nearby(activation):
+            if (candidate.size, candidate.shape[-1]) != (activation.size, activation.shape[-1]):
+                continue
+            pair = Pair(activation, candidate, distance=0)
+            movable = [] if self._is_matched(candidate) else list_movable_lines(self._actual, pair)
+            if any(_have_similar_sums(pair, lines) for lines in movable):
+                pair = recover_order(self._actual, pair)
+                if pair.reordering and pair.difference.rel_l2 < _MAX_REORDERED_ERROR:
+                    return [pair]
         return []
 
     def _find_by_input(self, activation: Activation) -> list[Pair]:
@@ -129,7 +128,13 @@ class Counterparts:
         """Return the outputs of the reference's steps that could do the job of `step`."""
         actual_step = self._actual.steps[step]
         inputs = self._actual.get_inputs(step) or self._actual.look_up(actual_step.inputs)
-        partners = self._matching.get_partners(inputs[0]) if inputs else []
+        if not inputs:
+            return []
+        partners = self._matching.get_partners(inputs[0]) or [
+            pair.expected
+            for pair in self._find_reordered(inputs[0])
+            if self._matching.is_close(pair)
+        ]
         candidates = []
         for consumer in sorted({index for partner in partners for index in partner.consumers}):
             weights = self._expected.steps[consumer].weights
@@ -166,7 +171,7 @@ class Counterparts:
         """Return the input of the twin of a step that takes `activation` as its first input."""
         candidates = []
         for consumer in activation.consumers:
-            twin = self.find_twin(consumer)
+            twin = self._weights.find_twin(consumer)
             if twin is not None and self._actual.get_inputs(consumer)[:1] == [activation]:
                 candidates += self._expected.get_inputs(twin)[:1]
         return _pair_with_first(activation, [x for x in candidates if not self._is_matched(x)])
@@ -196,16 +201,11 @@ class Counterparts:
 
     def _find_by_correlation(self, activation: Activation) -> list[Pair]:
         """Return the unmatched tensor or part, near the last match, whose values correlate best."""
-        pairs = []
-        if not activation.is_trivial:
-            last = self._matching.progress[activation]
-            nearby = self._expected.activations[max(last - _LOOK_BEHIND, 0) : last + _LOOK_AHEAD]
-            pairs = [
-                align_axes(activation, candidate, WHOLE, part)
-                for candidate in nearby
-                if not candidate.is_trivial
-                for part in self._get_unmatched_parts(candidate, activation.size)
-            ]
+        pairs = [
+            align_axes(activation, candidate, WHOLE, part)
+            for candidate in self._list_nearby(activation)
+            for part in self._get_unmatched_parts(candidate, activation.size)
+        ]
         near_misses = self._matching.near_misses.get(activation, ())
         pairs += [pair for pair in near_misses if pair.actual_view.run]
         best = min(pairs, key=lambda pair: pair.distance, default=None)
@@ -234,6 +234,14 @@ class Counterparts:
                 if not self._has_nearer_rival(pair):
                     return [pair]
         return []
+
+    def _list_nearby(self, activation: Activation) -> list[Activation]:
+        """Return the reference's tensors around the last match, if values can tell them apart."""
+        if activation.is_trivial:
+            return []
+        last = self._matching.progress[activation]
+        nearby = self._expected.activations[max(last - _LOOK_BEHIND, 0) : last + _LOOK_AHEAD]
+        return [candidate for candidate in nearby if not candidate.is_trivial]
 
     def _is_matched(self, expected: Activation) -> bool:
         """Return whether any part of a tensor of the reference has been matched."""
@@ -265,6 +273,12 @@ def _pair_with_first(activation: Activation, candidates: list[Activation]) -> li
         if candidate.size == activation.size:
             return [align_axes(activation, candidate)]
     return []
+
+
+def _have_similar_sums(pair: Pair, lines: str) -> bool:
+    """Return whether the two sides could be the same "rows" or "columns" in different orders."""
+    actual, expected = pair.actual.line_sums[lines], pair.expected.line_sums[lines]
+    return bool(np.linalg.norm(actual - expected) < _MAX_REORDERED_ERROR * np.linalg.norm(expected))
 
 
 def _rank_candidate(pair: Pair) -> tuple[float, int, int]:

@@ -7,13 +7,12 @@ from collections.abc import Iterator
 import numpy as np
 
 from tensorprint.dtypes import Array
-from tensorprint.harness.traces.activation import SAMPLE_SIZE
 from tensorprint.harness.traces.difference import measure_difference
 from tensorprint.harness.traces.matching import Matching
+from tensorprint.harness.traces.reordering import MIN_FEATURES, list_movable_lines
 from tensorprint.harness.traces.search import Pair
 
-_MIN_ROWS = 6  # With fewer rows, one column cannot be told from another, nor a line be fitted.
-_MAX_TOKEN_RANK = 3  # Tensors of tokens have at most the axes [batch, tokens, channels].
+_MIN_ROWS = 6  # A gain and an offset fit fewer rows than this by chance.
 
 
 def is_equivalent_form(matching: Matching, pair: Pair) -> bool:
@@ -47,22 +46,12 @@ def _undo_harmless_changes(matching: Matching, pair: Pair) -> Iterator[tuple[Arr
     actual, expected = (side.reshape(-1, side.shape[-1]) for side in pair.read_float64())
     rows, channels = actual.shape
     comes_from_weights = bool(step.weights and pair.actual.is_output)
-    holds_tokens = len(pair.actual.shape) <= _MAX_TOKEN_RANK
 
-    # A projection may permute its columns, for example for another layout of rotary pairs.
-    if step.checksums and comes_from_weights and holds_tokens:
-        if rows < _MIN_ROWS:
-            yield np.sort(actual), np.sort(expected)
-        else:
-            sample = actual[:SAMPLE_SIZE, :: max(channels // SAMPLE_SIZE, 1)]
-            candidates = expected[:SAMPLE_SIZE]
-            yield sample, candidates[:, _find_nearest_rows(sample.T, candidates.T)]
-    # Tokens may be grouped by expert or by window.
-    if holds_tokens and not step.is_root:
-        sample = actual[:: max(rows // SAMPLE_SIZE, 1)]
-        nearest = _find_nearest_rows(sample, expected)
-        if np.unique(nearest).size > len(sample) / 2:
-            yield sample, expected[nearest]
+    if pair.reordering is not None:
+        yield actual, expected
+    # With too few rows to recover the order of the columns, compare each row's sorted values.
+    if rows < MIN_FEATURES and "columns" in list_movable_lines(matching.actual, pair):
+        yield np.sort(actual), np.sort(expected)
     # A norm may leave its gain and bias to the next layer.
     if not comes_from_weights and expected_step.weights in (channels, 2 * channels):
         yield _fit_columns(actual, expected), expected
@@ -79,8 +68,3 @@ def _fit_columns(actual: Array, expected: Array) -> Array:
     centred = actual - actual.mean(0)
     gains = np.nan_to_num((centred * expected).sum(0) / (centred**2).sum(0))
     return np.asarray(centred * gains + expected.mean(0))
-
-
-def _find_nearest_rows(rows: Array, candidates: Array) -> Array:
-    """Return, for each of `rows`, the index of the nearest row of `candidates`."""
-    return np.asarray(((candidates**2).sum(1) - 2 * rows @ candidates.T).argmin(1))

@@ -24,6 +24,7 @@ class Graph:
     def __init__(self, trace: Trace, padding: Array | None, *, backward: bool = False) -> None:
         self.trace = trace
         self.padding = padding
+        self.is_backward = backward
         self.steps = [step.to_backward() for step in trace._steps] if backward else trace._steps
         self.is_flat = not any(step.is_module for step in self.steps)  # only dumps or taps
         self.roots = [index for index, step in enumerate(self.steps) if step.is_root]
@@ -87,14 +88,18 @@ class Graph:
             step = self.steps[step].parent
         return step
 
-    def compute_role(self, activation: Activation) -> Hashable:
-        """Return a key that is equal for activations at the same place in different layers."""
-        step = self.steps[activation.first_step]
-        suffix = activation.name.removeprefix("grad of ").removeprefix(step.path)
+    def compute_step_role(self, index: int) -> Hashable:
+        """Return a key that is equal for steps at the same place in different layers."""
+        step = self.steps[index]
         # In a module's path a layer's number stands alone, unlike the 1 of `norm1`.
         layer_number = r"\b\d+\b" if step.is_module else r"\d+"
-        path_pattern = re.sub(layer_number, "*", step.path)
-        return path_pattern, step.kind, step.weights, re.sub(r"#\d+", "", suffix)
+        return re.sub(layer_number, "*", step.path), step.kind, step.weights
+
+    def compute_role(self, activation: Activation) -> Hashable:
+        """Return a key that is equal for activations at the same place in different layers."""
+        path = self.steps[activation.first_step].path
+        suffix = activation.name.removeprefix("grad of ").removeprefix(path)
+        return self.compute_step_role(activation.first_step), re.sub(r"#\d+", "", suffix)
 
     def look_up(self, names: Iterable[str]) -> list[Activation]:
         """Return the activations that have these names, skipping names that have none."""

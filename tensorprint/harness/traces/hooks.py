@@ -55,6 +55,7 @@ def _make_step_template(path: str, module: Any, is_root: bool) -> Step:
         weight_noise=max(map(model_weights.estimate_quantisation_error, weights), default=0),
         is_root=is_root,
         checksums=model_weights.compute_checksums(module),
+        weight_marks=model_weights.compute_marks(module),
     )
 
 

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Hashable, Mapping
 from typing import NamedTuple
 
 import numpy as np
 
-from tensorprint.harness.traces.activation import Activation
+from tensorprint.harness.traces.activation import Activation, to_float64
 from tensorprint.harness.traces.counterparts import Counterparts
-from tensorprint.harness.traces.forms import is_equivalent_form, is_off_by_channel
+from tensorprint.harness.traces.forms import is_off_by_channel
 from tensorprint.harness.traces.matching import Matching
 from tensorprint.harness.traces.search import Pair, align_axes
 from tensorprint.harness.traces.suspects import GROSS_ERROR, RECOVERY_LENGTH, Suspects
+from tensorprint.harness.traces.weights import WeightEvidence
 
 # Two blocks do the same job if their numbers of weights differ by less than this share, which
 # allows for norms that are folded in.
@@ -29,6 +31,7 @@ class Fault(NamedTuple):
     previous_child: int | None = None
     next_child: int | None = None
     is_misordered: bool = False  # whether the activation has the right values in a wrong layout
+    has_odd_weights: bool = False  # whether the step's weights are unlike the other layers'
     expected_input: Activation | None = None  # what `next_child` should have been given
     unchecked: tuple[int, ...] = ()  # other steps that could be to blame
 
@@ -48,14 +51,17 @@ class _Localizer:
         self._graph = matching.actual
         self._expected = matching.expected
         self._steps = matching.actual.steps
-        self._counterparts = Counterparts(matching, failed)
-        self._suspects = Suspects(matching, self._counterparts, failed)
+        self._weights = WeightEvidence(matching.actual, matching.expected)
+        self._counterparts = Counterparts(matching, self._weights, failed)
+        self._suspects = Suspects(matching, self._weights, self._counterparts, failed)
 
     def find_fault(self) -> Fault | None:
         if not self._suspects.wrong:
             return None
         wrong = self._suspects.find_first_wrong()
         fault = self._assign_blame(wrong)
+        if fault.step == wrong.first_step and self._suspects.comes_from_odd_weights(wrong):
+            fault = fault._replace(has_odd_weights=True)
         if fault.step is None or fault.is_misordered or fault.expected_input:
             return fault
         return fault._replace(unchecked=self._list_unchecked_steps(wrong, fault.step))
@@ -75,7 +81,11 @@ class _Localizer:
     def _assign_blame(self, wrong: Activation) -> Fault:
         """Return the fault that explains `wrong`: in its producer, or in what came just before."""
         graph = self._graph
-        pairs = self._counterparts.find(wrong)
+        # If a reordering explains the whole error, then the order is what is wrong.
+        pairs = [
+            dataclasses.replace(pair, reordering=None) if self._matching.is_close(pair) else pair
+            for pair in self._counterparts.find(wrong)
+        ]
         if wrong in self._failed and graph.roots and self._is_intermediate_result(wrong):
             return Fault(graph.roots[-1], wrong, pairs, graph.find_last_child(graph.roots[-1]))
         step = wrong.producer
@@ -94,6 +104,8 @@ class _Localizer:
             previous_child = graph.find_last_child(step)
         else:
             previous_child = graph.find_previous_sibling(next_child)
+        if odd_child := self._find_child_with_odd_weights(step, wrong):
+            return odd_child
         fault = Fault(step, wrong, pairs, previous_child, next_child)
         if pairs and max(pair.difference.rel_l2 for pair in pairs) <= GROSS_ERROR:
             return fault
@@ -101,6 +113,21 @@ class _Localizer:
         return (
             self._find_misordered(step, wrong) or self._find_early_return(previous_child) or fault
         )
+
+    def _find_child_with_odd_weights(self, step: int, wrong: Activation) -> Fault | None:
+        """Return a fault in a layer of `step` whose weights are unlike the other layers'.
+
+        Its output may even match, as when only this layer lacks a factor that the port folds in.
+        """
+        for child in self._graph.children.get(step, ()):
+            outputs = [x for x in self._graph.get_outputs(child) if x.index < wrong.index]
+            if (
+                outputs
+                and not self._graph.children.get(child)
+                and self._weights.break_pattern(child)
+            ):
+                return Fault(child, outputs[0], [], has_odd_weights=True)
+        return None
 
     def _is_intermediate_result(self, output: Activation) -> bool:
         """Return whether the port's `output` matches a tensor that the reference does not return."""
@@ -111,14 +138,14 @@ class _Localizer:
 
     def _has_wrong_weights(self, wrong: Activation, pairs: list[Pair]) -> bool:
         """Return whether the weights of the step that returned `wrong` explain its error."""
-        if self._counterparts.has_altered_weights(wrong):
+        if self._suspects.comes_from_odd_weights(wrong):
             return True
         step = wrong.first_step
         return bool(
             wrong.is_output
             and self._steps[step].checksums
             and pairs
-            and self._counterparts.find_twin(step) is None
+            and self._weights.find_twin(step) is None
             and not any(map(self._counterparts.find, self._graph.get_inputs(step)))
             and is_off_by_channel(self._matching, pairs[0])
         )
@@ -126,20 +153,44 @@ class _Localizer:
     def _has_suspect_input(self, step: int) -> bool:
         """Return whether the parent's code computed the step's input, and nothing vouches for it."""
         inputs, parent = self._graph.get_inputs(step), self._steps[step].parent
-        if parent is None or not inputs or not self._suspects.harmless.isdisjoint(inputs):
+        if parent is None or not inputs or inputs[0].is_output:
             return False
+        if not self._suspects.harmless.isdisjoint(inputs):
+            # Any slice of a right tensor matches, so a match does not show that it is the right one.
+            return self._weights.are_copied(step) and self._is_unused_slice(inputs[0])
         first = inputs[0]
-        if first.is_output:
+        if any(
+            map(self._suspects.is_equivalent, [first, *self._suspects.get_direct_results(first)])
+        ):
             return False
-        if any(is_equivalent_form(self._matching, x) for x in self._counterparts.find(first)):
-            return False
-        # A layer with weights may take the parent's input rearranged, as patches of an image.
-        is_rearranged = any(
-            np.array_equal(np.sort(original.array, None), np.sort(first.array, None))
-            for original in self._graph.get_inputs(parent)
-            if original.size == first.size and original.shape != first.shape
-        )
-        return not (is_rearranged and self._steps[step].weights)
+        return not (self._steps[step].weights and self._is_only_moved(first, parent))
+
+    def _is_unused_slice(self, activation: Activation) -> bool:
+        """Return whether it matches a part of a tensor that no step of the reference takes."""
+        pairs = self._matching.matches.get(activation, ())
+        return any(pair.expected_view.run and not pair.expected.consumers for pair in pairs)
+
+    def _is_only_moved(self, activation: Activation, parent: int) -> bool:
+        """Return whether the parent's code merely rearranged or sliced a trusted tensor to get it.
+
+        Examples are the patches of an image, and one time step of a projected sequence. The
+        output of a sibling is trusted if that has the reference's weights and a matching input.
+        """
+        graph = self._graph
+        originals = [
+            original
+            for original in graph.get_inputs(parent)
+            if original.size == activation.size and original.shape != activation.shape
+        ]
+        if not self._counterparts.find(activation):
+            for sibling in graph.children[parent]:
+                is_fed_rightly = self._suspects.harmless.issuperset(graph.get_inputs(sibling))
+                if is_fed_rightly and self._weights.are_copied(sibling):
+                    originals += [
+                        x for x in graph.get_outputs(sibling) if x.index < activation.index
+                    ]
+        values = to_float64(activation.array)
+        return any(np.isin(values, to_float64(original.array)).all() for original in originals)
 
     def _find_omitted_step(self, step: int, wrong: Activation, pairs: list[Pair]) -> Fault | None:
         """Return a fault before `step`, if the reference does that step's job on another input."""
@@ -163,7 +214,7 @@ class _Localizer:
             return None
         if inputs[0] not in self._matching.matches:
             return None
-        twin = self._counterparts.find_twin(step)
+        twin = self._weights.find_twin(step)
         if twin is not None:
             same_job = [twin]
         else:
@@ -180,6 +231,7 @@ class _Localizer:
             for candidate in self._expected.get_inputs(index)[:1]
             if candidate.size == inputs[0].size
         ]
+        expected_inputs = expected_inputs or self._find_skipped_outputs(step, inputs[0])
         # A step that first adds a residual takes the terms of that input, and returns their sum.
         seen = {
             partner
@@ -187,6 +239,22 @@ class _Localizer:
             for partner in self._matching.get_partners(activation)
         }
         return expected_inputs[-1] if expected_inputs and seen.isdisjoint(expected_inputs) else None
+
+    def _find_skipped_outputs(self, step: int, given: Activation) -> list[Activation]:
+        """Return what the reference makes of `given` with weights that the port never uses.
+
+        If `step` has a copy of the reference's weights, it cannot have folded those in.
+        """
+        if not self._weights.are_copied(step):
+            return []
+        outputs = []
+        for partner in self._matching.get_partners(given):
+            for consumer in partner.consumers:
+                skipped = self._expected.steps[consumer]
+                is_unused = self._graph.steps_by_checksum.keys().isdisjoint(skipped.checksums)
+                if skipped.checksums and is_unused and skipped.weights != self._steps[step].weights:
+                    outputs += self._expected.get_outputs(consumer)[:1]
+        return [output for output in outputs if output.size == given.size]
 
     def _find_early_return(self, block: int | None) -> Fault | None:
         """Return a fault if `block` returns a tensor that the reference's block processes further."""

@@ -30,10 +30,12 @@ class Matching:
         self.actual = actual
         self.expected = expected
         self.tolerance_model = ToleranceModel(actual, expected, noise)
-        # These three are keyed by the port's activations. A fused one has a pair for each part.
+        # These five are keyed by the port's activations. A fused one has a pair for each part.
         self.matches: dict[Activation, list[Pair]] = {}
         self.near_misses: dict[Activation, list[Pair]] = {}  # of each unmatched one, nearest first
         self.progress: dict[Activation, int] = {}  # the reference's last matched index by then
+        self.input_errors: dict[Activation, Array] = {}  # what its producer was given
+        self.misses_before: dict[Activation, int] = {}  # unmatched ones in a row, right before it
         # For each activation of the reference, the parts of it that have been matched.
         self.matched_parts: dict[Activation, list[View]] = defaultdict(list)
         self._search = CandidateSearch(expected)
@@ -74,8 +76,9 @@ class Matching:
     def _match(self, activation: Activation) -> None:
         """Try each search in turn, until close pairs cover all of `activation`."""
         model = self.tolerance_model
-        input_error = model.estimate_input_error(activation)
+        input_error = self.input_errors[activation] = model.estimate_input_error(activation)
         self.progress[activation] = self._last_matched
+        self.misses_before[activation] = self._misses
         near_misses: list[Pair] = []
         tolerances = []
         for search in self._choose_searches(activation):

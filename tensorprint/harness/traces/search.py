@@ -7,6 +7,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -28,7 +29,15 @@ _INTERLEAVED_WINDOW = 8
 _MAX_CANDIDATES = 2  # Only this many of the nearest samples are compared in full.
 
 
-@dataclass(frozen=True)
+class Reordering(NamedTuple):
+    """Which line of the expected side each line of the actual side is, with both seen as matrices."""
+
+    lines: Literal["rows", "columns"]
+    actual_indices: Array  # all of them, or a sample if there are very many
+    expected_indices: Array
+
+
+@dataclass(frozen=True, eq=False)
 class Pair:
     """An activation of each run. A view selects a part of an activation, and orders its axes."""
 
@@ -37,6 +46,7 @@ class Pair:
     actual_view: View = WHOLE
     expected_view: View = WHOLE
     distance: float = math.inf  # between the samples of the two views
+    reordering: Reordering | None = None  # A match never has one; a counterpart may.
 
     @property
     def size(self) -> int:
@@ -48,14 +58,24 @@ class Pair:
         return bool(self.actual_view.order or self.expected_view.order)
 
     def read_arrays(self) -> tuple[Array, Array]:
-        """Return the values of both sides, laid out as the actual activation is."""
+        """Return the values of both sides, laid out as the actual activation is.
+
+        A pair with a reordering gives matrices.
+        """
         order = self.actual_view.order
         actual = self.actual_view._replace(order=None).apply(self.actual.array)
         expected = self.expected_view.apply(self.expected.array)
         expected = expected.reshape(self.actual_view.result_shape(self.actual.shape))
         if order is not None:
             expected = expected.transpose(np.argsort(order))
-        return actual, expected
+        if self.reordering is None:
+            return actual, expected
+        lines, actual_indices, expected_indices = self.reordering
+        axis = 0 if lines == "rows" else 1
+        return (
+            actual.reshape(-1, actual.shape[-1]).take(actual_indices, axis),
+            expected.reshape(-1, actual.shape[-1]).take(expected_indices, axis),
+        )
 
     def read_float64(self) -> tuple[Array, Array]:
         actual, expected = self.read_arrays()
@@ -104,8 +124,8 @@ class CandidateSearch:
     def find_permuted(self, actual: Activation) -> list[Pair]:
         """Return the activations that are near once the axes of one side are permuted."""
         pairs = self._find_nearest(actual, axis_permutations(actual.shape), permute_expected=False)
-        pairs += self._find_nearest(actual, (WHOLE,), permute_expected=True)
-        return sort_by_distance(pairs)[:_MAX_CANDIDATES]
+        # Either side's permutation may do. Keep this order, so that all layers get the same one.
+        return pairs + self._find_nearest(actual, (WHOLE,), permute_expected=True)
 
     def find_fused(self, actual: Activation, *, around: int, interleaved: bool) -> list[Pair]:
         """Return pairs in which one side is a part of the other: the nearest for each actual part.

@@ -10,8 +10,10 @@ from tensorprint.harness.traces.activation import Activation
 from tensorprint.harness.traces.counterparts import Counterparts
 from tensorprint.harness.traces.difference import MEDIAN_ROW, UPPER_ROW
 from tensorprint.harness.traces.forms import is_equivalent_form
+from tensorprint.harness.traces.gains import has_scaled_channel, has_slight_gain
 from tensorprint.harness.traces.matching import Matching
 from tensorprint.harness.traces.search import Pair
+from tensorprint.harness.traces.weights import WeightEvidence
 
 # If the run goes on matching, an activation is wrong only at this many times its tolerance.
 _MARGIN = 2
@@ -37,10 +39,12 @@ class Suspects:
     def __init__(
         self,
         matching: Matching,
+        weights: WeightEvidence,
         counterparts: Counterparts,
         failed: Mapping[Activation, list[Pair]],
     ) -> None:
         self._matching = matching
+        self._weights = weights
         self._counterparts = counterparts
         self._failed = failed
         self._graph = matching.actual
@@ -50,8 +54,9 @@ class Suspects:
         self._largest_later_match = np.maximum.accumulate(matched_sizes[::-1])[::-1]
         # Those that match, or that feed a harmless one. A port may have tensors of its own.
         self.harmless: set[Activation] = set()
+        self._scaled = set(filter(self._is_scaled, activations))
         # Those that fail the run, whatever follows them.
-        self.wrong = {*failed, *filter(self._is_wrong_by_itself, activations)}
+        self.wrong = {*failed, *self._scaled, *filter(self._is_wrong_by_itself, activations)}
         if self.wrong:
             self._find_harmless()
         # Those that could be where the run goes wrong, in order. The model's inputs are not.
@@ -63,8 +68,42 @@ class Suspects:
 
     def find_first_wrong(self) -> Activation:
         """Return the first suspect that is shown to be wrong, or else the first suspect."""
-        shown_wrong = next(filter(self._is_shown_wrong, self.in_order[:_MAX_EXAMINED]), None)
-        return shown_wrong or next(x for x in self.in_order if x in self.wrong or not x.is_trivial)
+        for suspect in self.in_order[:_MAX_EXAMINED]:
+            if self._is_shown_wrong(suspect) or self.comes_from_odd_weights(suspect):
+                return suspect
+        return next(x for x in self.in_order if x in self.wrong or not x.is_trivial)
+
+    def comes_from_odd_weights(self, activation: Activation) -> bool:
+        """Return whether its producer's weights are unlike the other layers', and nothing clears it."""
+        if not activation.is_output or self._graph.children.get(activation.first_step):
+            return False
+        step = activation.first_step
+        if self._weights.are_altered(step):
+            return True
+        return self._weights.break_pattern(step) and not self.is_equivalent(activation)
+
+    def is_equivalent(self, activation: Activation) -> bool:
+        """Return whether it holds its counterpart's values in a form that a later step can undo."""
+        pairs = self._counterparts.find(activation)
+        return bool(pairs) and all(is_equivalent_form(self._matching, pair) for pair in pairs)
+
+    def _is_scaled(self, activation: Activation) -> bool:
+        """Return whether a layer with weights scales its 16-bit output, or one channel of it."""
+        matching, step = self._matching, activation.first_step
+        is_layer = bool(self._steps[step].checksums) and not self._graph.children.get(step)
+        if not (is_layer and activation.is_output) or activation.is_trivial:
+            return False
+        if self._graph.is_backward or not matching.has_coarse_tolerance(activation):
+            return False
+        pairs = matching.matches.get(activation)
+        if pairs is None and matching.misses_before[activation] < _MAX_EXAMINED:
+            pairs = self._counterparts.find(activation)
+        # With the reference's own weights, a wrong channel can only be a massive one's rounding.
+        may_scale_channel = not self._weights.are_copied(step)
+        return any(
+            has_slight_gain(matching, pair) or (may_scale_channel and has_scaled_channel(pair))
+            for pair in pairs or ()
+        )
 
     def _is_wrong_by_itself(self, activation: Activation) -> bool:
         """Return whether an activation should match and clearly does not, even if the outputs do.
@@ -115,7 +154,7 @@ class Suspects:
         is_pooled = activation.size > _POOLING_RATIO * self._largest_later_match[activation.index]
         if not activation.is_output or not (self._failed or is_pooled):
             return False
-        return self._counterparts.find_twin(activation.first_step) is not None
+        return self._weights.find_twin(activation.first_step) is not None
 
     def _choose_margin(self, activation: Activation) -> float:
         """Return how many times its tolerance an activation must be off to fail the run by itself."""
@@ -165,7 +204,7 @@ class Suspects:
             and self._has_matching_input(first)
         )
 
-    def _get_direct_results(self, activation: Activation) -> list[Activation]:
+    def get_direct_results(self, activation: Activation) -> list[Activation]:
         """Return the first output of each childless step that takes `activation`."""
         return [
             output
@@ -176,7 +215,7 @@ class Suspects:
         ]
 
     def _feeds_a_match(self, activation: Activation) -> bool:
-        results = self._get_direct_results(activation)
+        results = self.get_direct_results(activation)
         return any(x in self._matching.matches and not x.is_trivial for x in results)
 
     def _find_harmless(self) -> None:
@@ -216,20 +255,24 @@ class Suspects:
 
         It must not be an equivalent form of the counterpart, and the counterpart must be credible.
         """
-        if activation in self._failed or self._counterparts.has_altered_weights(activation):
+        if activation in self._failed or activation in self._scaled:
+            return True
+        if activation.is_output and self._weights.are_altered(activation.first_step):
             return True
         pairs = self._counterparts.find(activation)
         if not pairs or max(map(self._matching.compute_error_ratio, pairs)) <= margin:
             return False
-        if all(is_equivalent_form(self._matching, pair) for pair in pairs):
+        if self.is_equivalent(activation):
             return False
-        # If the earlier layers match nothing here and still do no harm, the tensor is the port's own.
+        # If the earlier layers match nothing here and still do no harm, the tensor is the port's
+        # own, unless they hold the reference's values in another form.
         earlier = self._graph.get_earlier_with_same_role(activation)
-        if earlier and all(x in self.harmless and x not in self._matching.matches for x in earlier):
+        is_own = all(x in self.harmless and x not in self._matching.matches for x in earlier)
+        if earlier and is_own and not self.is_equivalent(earlier[-1]):
             return False
         error = self._get_error(activation)
         return not any(
             _MAX_SHRINKAGE * pair.difference.rel_l2 < error < np.inf
-            for result in self._get_direct_results(activation)
+            for result in self.get_direct_results(activation)
             for pair in self._counterparts.find(result)
         )

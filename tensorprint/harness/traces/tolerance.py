@@ -78,8 +78,8 @@ class ToleranceModel:
         for, between the last match and this one. Each stands for more rounding.
         """
         rounding = max(
-            _ROUNDING_IN_EPSILONS * self._get_epsilon(pair),
-            self._get_quantisation_error(pair, skipped),
+            _ROUNDING_IN_EPSILONS * self.get_epsilon(pair),
+            self.get_quantisation_error(pair, skipped),
             _MIN_ROUNDING,
         )
         base = np.maximum(input_error, rounding * math.sqrt(1 + len(skipped) / _SKIPPED_PER_STEP))
@@ -87,7 +87,7 @@ class ToleranceModel:
         base[SCALE] = max(input_error[SCALE], base[MEDIAN_ROW] / 2)
         tolerance = np.maximum(_GAINS * base, _RECURRENCE_MARGIN * self._largest)
         tolerance = np.minimum(tolerance, np.maximum(_CEILINGS, _RECURRENCE_MARGIN * base))
-        tolerance += self._get_jitter_allowance(pair)
+        tolerance += self.get_jitter_allowance(pair)
         chance_scale = tolerance[MEDIAN_ROW] * min(_SCALE_SIGMAS / math.sqrt(pair.size), 1)
         tolerance[SCALE] = max(tolerance[SCALE], chance_scale)
         return np.asarray(tolerance)
@@ -95,18 +95,18 @@ class ToleranceModel:
     def add_match(self, pair: Pair) -> None:
         """Note the error of a pair that matches, which later activations inherit."""
         # The effect of jitter is measured anew for each activation, so it is not inherited.
-        errors = np.maximum(pair.difference.errors - self._get_jitter_allowance(pair), 0)
+        errors = np.maximum(pair.difference.errors - self.get_jitter_allowance(pair), 0)
         self._errors[pair.actual] = errors
         self._history.append(errors)
         self._largest = np.maximum(self._largest, errors)
         if pair.difference.rel_l2:
-            epsilon = self._get_epsilon(pair)
-            quantisation_error = self._get_quantisation_error(pair, range(0))
+            epsilon = self.get_epsilon(pair)
+            quantisation_error = self.get_quantisation_error(pair)
             self.coarsest_rounding = max(self.coarsest_rounding, epsilon, quantisation_error)
             if quantisation_error > epsilon:
                 self.is_quantised = True
 
-    def _get_epsilon(self, pair: Pair) -> float:
+    def get_epsilon(self, pair: Pair) -> float:
         """Return the epsilon of the less precise side of a pair."""
         sides = (pair.actual, pair.expected)
         epsilons = [side.format.epsilon for side in sides if side.format]
@@ -114,7 +114,7 @@ class ToleranceModel:
             epsilons += [side.inferred_epsilon for side in sides]
         return max(epsilons, default=0)
 
-    def _get_quantisation_error(self, pair: Pair, skipped: range) -> float:
+    def get_quantisation_error(self, pair: Pair, skipped: range = range(0)) -> float:
         """Return the largest error of the quantised weights in the steps that led to `pair`."""
         if self._noise.jitter_covers_quantisation:
             return self._noise.per_step
@@ -125,7 +125,8 @@ class ToleranceModel:
         errors.add(self._actual.steps[pair.actual.first_step].weight_noise)
         return max([self._noise.per_step, *(errors - self._shared_quantisation)])
 
-    def _get_jitter_allowance(self, pair: Pair) -> Array:
+    def get_jitter_allowance(self, pair: Pair) -> Array:
+        """Return the errors that the rounding of weights with no twin explains in `pair`."""
         no_effect = np.zeros(ERROR_COUNT)
         actual = self._noise.actual_jitter.get(pair.actual.name, no_effect)
         expected = self._noise.expected_jitter.get(pair.expected.name, no_effect)

@@ -57,6 +57,8 @@ class Step:
     # The name of the gradient of each input and output that has one.
     grads: dict[str, str] = dataclasses.field(default_factory=dict)
     weight_grads: list[str] = dataclasses.field(default_factory=list)
+    # For each of its own weights, hashes of short runs of values, which show the weight's layout.
+    weight_marks: dict[str, list[int]] = dataclasses.field(default_factory=dict)
 
     @property
     def is_module(self) -> bool:

@@ -61,6 +61,7 @@ def add_fault(run: TraceRun, matching: Matching, fault: Fault) -> TraceRun:
     culprit = blame_step(graph, step)._replace(
         tensor=wrong.name,
         is_output=wrong in graph.get_outputs(step) or fault.next_child is None,
+        has_odd_weights=fault.has_odd_weights,
         matched_input=_find_matched_input(matching, step, wrong),
         unchecked=tuple(dict.fromkeys(_label_step(graph, other) for other in fault.unchecked)),
     )
@@ -68,6 +69,7 @@ def add_fault(run: TraceRun, matching: Matching, fault: Fault) -> TraceRun:
         culprit = culprit._replace(
             pairing=pairings[wrong],
             counterpart=_label_expected(matching.expected, pairs),
+            reordered=pairs[0].reordering.lines if pairs[0].reordering else None,
             median_row_error=max(pair.difference.errors[MEDIAN_ROW] for pair in pairs),
         )
     if fault.previous_child is not None:
@@ -84,7 +86,8 @@ def add_fault(run: TraceRun, matching: Matching, fault: Fault) -> TraceRun:
             if matched.expected is not restored.expected
         ]
         culprit = culprit._replace(misordered_columns=tuple(moved))
-    leaf = _compare_elements(matching, wrong, pairs) if pairs else None
+    # The indices of a reordered pair are not those of the user's tensors, so it is not shown.
+    leaf = _compare_elements(matching, wrong, pairs) if pairs and not culprit.reordered else None
     return run._replace(pairs=tuple(pairings.values()), culprit=culprit, leaf=leaf)
 
 

@@ -43,6 +43,8 @@ class Culprit(NamedTuple):
     pairing: Pairing | None = None
     counterpart: Label | None = None
     median_row_error: float = 0
+    reordered: Literal["rows", "columns"] | None = None  # what was reordered to pair the two
+    has_odd_weights: bool = False  # whether its weights are unlike the other layers'
     matched_input: MatchedInput | None = None
     # For a fault in the step's own code: the children that run just before and just after it.
     previous_child: Label | None = None

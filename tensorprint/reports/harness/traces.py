@@ -178,6 +178,10 @@ def _describe_fault(run: TraceRun, culprit: Culprit) -> list[str]:
         sentences.append(
             f"{subject} agrees {how} with the reference's {_format_label(counterpart)}."
         )
+    if culprit.has_odd_weights:
+        sentences.append(
+            "Its weights do not follow the reference's as those of the other layers do."
+        )
     if culprit.expected_input and culprit.next_child:
         sentences.append(
             f"The reference gives the step that matches {_format_label(culprit.next_child)}"
@@ -189,7 +193,7 @@ def _describe_fault(run: TraceRun, culprit: Culprit) -> list[str]:
     if culprit.pairing and culprit.counterpart:
         difference = _describe_difference(culprit, culprit.pairing.error, culprit.counterpart)
         sentences.append(f"{subject} {difference}.")
-    elif not run.output_faults:
+    elif not (run.output_faults or culprit.has_odd_weights):
         sentences.append(f"{subject} has no counterpart, and the run does not agree again.")
     return sentences
 
@@ -223,6 +227,8 @@ def _describe_difference(culprit: Culprit, error: float, counterpart: Label) -> 
     if error == math.inf:
         return f"has NaN or inf, unlike {expected}"
     difference = f"is {format_relative_error(error)} off {expected}"
+    if culprit.reordered:
+        difference += f", with its {culprit.reordered} put in that order"
     if culprit.median_row_error < error / _UNEVEN_RATIO:
         difference += ", in some of its rows"
     return difference
