@@ -15,6 +15,7 @@ from tensorprint.harness import check_port
 pytestmark = pytest.mark.framework
 
 PORTS = {port.name: port for port in small_ports.PORTS}
+ALL_PORTS = (*small_ports.PORTS, *more_ports.PORTS, *other_ports.PORTS)
 X = torch.randn(24, 64, generator=torch.Generator().manual_seed(1))
 
 
@@ -270,12 +271,25 @@ def test_a_function_is_no_model():
         ("gemma", "wrong_score_scale", "stages.3.mix.inner"),
         ("conformer", "one_percent", "blocks.2.attend.out"),
         ("conformer", "full_step", "blocks.1.closing"),
+        ("resnet", "one_percent", "units.2.first"),
+        ("mixture", "one_percent", "blocks.1.sparse.workers.1.up"),
         ("beit", None, None),
     ],
 )
 def test_folded_weights_in_bfloat16_neither_hide_a_bug_nor_draw_the_blame(name, bug, culprit):
-    (port,) = (each for each in (*more_ports.PORTS, *other_ports.PORTS) if each.name == name)
+    (port,) = (port for port in ALL_PORTS if port.name == name)
     reference = port.make_reference()
     result = check_port(port.make_port(reference, bug).bfloat16(), reference, port.make_inputs())
     assert (result.ok, result.culprit) == (bug is None, culprit)
     assert bug or "within its weights' rounding" in " ".join(str(result).split())
+
+
+@pytest.mark.parametrize(
+    ("name", "bug"),
+    [("gru", "flipped_update"), ("gru", "dropped_bias"), ("clip", "pools_last_token")],
+)
+def test_a_step_that_is_given_a_slice(name, bug):
+    (port,) = (port for port in ALL_PORTS if port.name == name)
+    reference = port.make_reference()
+    result = check_port(port.make_port(reference, bug), reference, port.make_inputs())
+    assert result.culprit == port.bugs[bug].culprit

@@ -69,7 +69,7 @@ def test_what_has_no_counterpart_is_named_beside_the_culprit():
 
 
 def convolutions():
-    layers = [each for _ in range(6) for each in (nn.Conv2d(8, 8, 3, padding=1), nn.ReLU())]
+    layers = [layer for _ in range(6) for layer in (nn.Conv2d(8, 8, 3, padding=1), nn.ReLU())]
     return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 40))
 
 
@@ -132,7 +132,8 @@ class Ending(nn.Module):
 def test_a_port_that_ends_otherwise_never_passes(end):
     body, x = Block(), torch.randn(20, 64)
     result = compared(Ending(body, end), Ending(body, torch.add), x)
-    assert not result.ok
+    assert (result.ok, result.culprit, result.sensitivity) == (False, "", None)
+    assert result.findings[-1].details["after"] == "body"
 
 
 def test_a_last_module_that_one_side_lacks():
@@ -157,5 +158,95 @@ def test_a_pass_says_what_it_left_out():
 def test_an_error_that_fades_is_still_an_error():
     x, noise = torch.randn(2, 16, 20, 64)
     sizes = torch.tensor([0, 0, 0.15, 0.12, 0.1, 0, 0.08, 0.06, 0.05, *[0] * 7])[:, None, None]
-    actual = {f"tap{n}": each for n, each in enumerate((x + sizes * noise).bfloat16())}
+    actual = {f"tap{n}": values for n, values in enumerate((x + sizes * noise).bfloat16())}
     assert compare_traces(actual, list(x)).culprit == "tap2"
+
+
+@pytest.mark.parametrize("factor", [0.99, 1.01])
+def test_a_gain_as_small_as_bfloat16_rounding(factor):
+    reference, x = stack(), torch.randn(20, 64)
+    port = copy.deepcopy(reference)
+    for weight in port[0][3].down.parameters():
+        weight.data *= factor
+    assert compared(port.bfloat16(), reference, x).culprit == "0.3.down"
+
+
+def test_one_scaled_channel_that_the_residual_dilutes():
+    reference, x = stack(), 8 * torch.randn(20, 64)
+    port = copy.deepcopy(reference)
+    for weight in port[0][3].up.parameters():
+        weight.data[7] *= 1.12
+    assert compared(port.bfloat16(), reference, x).culprit == "0.3.up"
+
+
+def halved_and_doubled(reference):
+    """Return a correct port that folds a half into each `down` layer, and doubles its input."""
+    port = copy.deepcopy(reference)
+    for block in port[0]:
+        block.down.weight.data *= 0.5
+        block.spoil = [lambda x: 2 * x]
+    return port
+
+
+def test_a_factor_that_is_folded_in_on_purpose_is_no_gain():
+    reference, x = stack(), torch.randn(20, 64)
+    assert compared(halved_and_doubled(reference).bfloat16(), reference, x).ok
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_the_one_layer_that_lacks_a_folded_factor(dtype):
+    reference, x = stack(), torch.randn(20, 64)
+    port = halved_and_doubled(reference)
+    port[0][2].down.weight.data *= 2
+    result = compared(port.to(dtype), reference, x)
+    assert result.culprit == "0.2.down" and "Its weights do not follow" in str(result)
+
+
+class Shuffled(nn.Module):
+    """A `Block` that works on its tokens in another order, as a window or an expert does."""
+
+    def __init__(self, block):
+        super().__init__()
+        self.norm, self.widen, self.narrow = copy.deepcopy([block.norm, block.up, block.down])
+        self.order, self.activation = torch.randperm(20), torch.tanh
+
+    def forward(self, x):
+        update = self.narrow(self.activation(self.widen(self.norm(x)[self.order])))
+        return x + update[self.order.argsort()]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_bug_among_reordered_tokens(dtype):
+    reference, x = nn.Sequential(Block()), torch.randn(20, 64)
+    port = nn.Sequential(Shuffled(reference[0])).to(dtype)
+    assert compared(port, reference, x).ok
+    port[0].narrow.weight.data *= 1.2
+    result = compared(port, reference, x)
+    assert result.culprit == "0.narrow"
+    assert "with its rows put in that order" in " ".join(str(result).split())
+
+
+def test_an_omitted_norm_before_a_tied_head():
+    class Head(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.body, self.norm = stack()[0], nn.LayerNorm(64)
+            self.table = nn.Parameter(torch.randn(30, 64))
+            nn.init.normal_(self.norm.weight, 1, 0.2)
+
+        def forward(self, x):
+            return self.norm(self.body(x)) @ self.table.T
+
+    reference, head = Head(), nn.Linear(64, 30, bias=False)
+    head.weight = reference.table
+    assert (
+        compared(nn.Sequential(reference.body, head), reference, torch.randn(20, 64)).culprit == ""
+    )
+
+
+def test_the_report_fits_a_narrow_terminal():
+    reference = stack()
+    port = copy.deepcopy(reference)
+    port[0][1].spoil = [torch.relu]
+    report = compared(port, reference, torch.randn(20, 64)).format(line_width=60, color=False)
+    assert "Error along the run" in report and max(map(len, report.splitlines())) <= 60
