@@ -92,7 +92,8 @@ class Counterparts:
         return []
 
     def _find_reordered(self, activation: Activation) -> list[Pair]:
-        """Return an unmatched tensor nearby that has about the same rows or columns in another order."""
+        """Return the unmatched tensor nearby that is closest once its rows or columns are reordered."""
+        pairs = []
         for candidate in self._list_nearby(activation):
             if (candidate.size, candidate.shape[-1]) != (activation.size, activation.shape[-1]):
                 continue
@@ -101,8 +102,8 @@ class Counterparts:
             if any(_have_similar_sums(pair, lines) for lines in movable):
                 pair = recover_order(self._actual, pair)
                 if pair.reordering and pair.difference.rel_l2 < _MAX_REORDERED_ERROR:
-                    return [pair]
-        return []
+                    pairs.append(pair)
+        return sorted(pairs, key=lambda pair: pair.difference.rel_l2)[:1]
 
     def _find_by_input(self, activation: Activation) -> list[Pair]:
         """Return the output of a reference step that has the same input and as many weights."""

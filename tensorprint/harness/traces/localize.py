@@ -269,6 +269,7 @@ class _Localizer:
             step
             for partner in matching.get_partners(inputs[0])
             for step in partner.consumers
+            if step not in expected.roots
             if abs(expected.steps[step].weights - weights) < _MAX_FOLDED_SHARE * weights
         ]
         expected_outputs = expected.get_outputs(same_job[0]) if same_job else []
