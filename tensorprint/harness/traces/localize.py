@@ -75,6 +75,7 @@ class _Localizer:
             if suspect.index < wrong.index and suspect.first_step >= parent
             if suspect.size > 1 and not suspect.is_trivial
             if suspect.producer is not None and suspect.producer != blamed
+            if not self._suspects.is_equivalent(suspect)
         ]
         return tuple(dict.fromkeys(steps))
 
