@@ -22,13 +22,17 @@ _JUPYTERLAB_BODY = """<body class="jp-ThemedContainer" style="background: var(--
 </div></div></div></div></div></body>"""
 
 
-@contextlib.contextmanager
-def launch_chromium(*flags):
+def find_chromium():
     names = ("chromium", "chromium-browser", "google-chrome")
     path = next(filter(None, map(shutil.which, names)), None)
     assert path, "these tests need Chromium on PATH"
+    return path
+
+
+@contextlib.contextmanager
+def launch_chromium():
     with sync_playwright() as playwright:
-        chromium = playwright.chromium.launch(executable_path=path, args=flags)
+        chromium = playwright.chromium.launch(executable_path=find_chromium())
         yield chromium
         chromium.close()
 
@@ -38,12 +42,14 @@ def open_html(
     chromium, html, *, theme="light", width=1024, density=1, scripts=True, in_jupyterlab=False
 ):
     """Yield a page, and then check that it fetched nothing, raised nothing and ran no name."""
+    window = {"viewport": {"width": width, "height": 900}}
+    if density != 1:
+        # An emulated density lays the page out in CSS pixels, unlike a real dense screen.
+        flags = [f"--force-device-scale-factor={density}", f"--window-size={width},1000"]
+        chromium = chromium.browser_type.launch(executable_path=find_chromium(), args=flags)
+        window = {"no_viewport": True}
     page = chromium.new_page(
-        color_scheme=theme,
-        viewport={"width": width, "height": 900},
-        device_scale_factor=density,
-        java_script_enabled=scripts,
-        offline=True,
+        color_scheme=theme, java_script_enabled=scripts, offline=True, **window
     )
     page.set_default_timeout(15_000)
     requests, errors = [], []
@@ -53,10 +59,14 @@ def open_html(
         html = f"<style>{read_jupyterlab_styles(theme)}</style>{_JUPYTERLAB_BODY.format(html)}"
     page.set_content(f'<!doctype html><meta name="color-scheme" content="light dark">{html}')
     assert not errors
+    if scripts:
+        assert page.evaluate("devicePixelRatio") == density
     yield page
     assert [url for url in requests if not url.startswith("data:")] == []
     assert page.title() != "ran" and not errors
     page.close()
+    if density != 1:
+        chromium.close()
 
 
 @functools.cache
