@@ -24,6 +24,7 @@ _MIN_WIDTH = 40
 _FEW_ELEMENTS = 16  # Up to this many are shown as two rows, with no statistics or norms.
 _SMALL_TENSOR = 64  # Up to this many elements, the tables show a whole plane if it fits.
 _SMALL_TENSOR_HEIGHT = 14  # Two stacked tables of six rows leave room for the other parts.
+_NEARLY_ALL = 0.99  # With this share of the elements wrong, a map would be one solid block.
 _FEW_HEIGHT, _SHORT_HEIGHT = 6, 24
 # The heights above hold from this width up. A narrower report says the same in more lines.
 _USUAL_WIDTH = 80
@@ -185,7 +186,8 @@ class _ReportWriter:
         located = shown.mismatches | {
             element.index for element in (result.worst, result.worst_finite) if element is not None
         }
-        if result.mismatches in (len(located), result.size) or self.diagnosis.explains_where:
+        is_everywhere = result.mismatches >= _NEARLY_ALL * result.size
+        if result.mismatches == len(located) or is_everywhere or self.diagnosis.explains_where:
             return []
         if result.mismatches == len(result.first_mismatches):
             others = [other for other in result.first_mismatches if other.index not in located]

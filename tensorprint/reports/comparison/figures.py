@@ -39,10 +39,10 @@ def format_statistics(
     result: TensorResult, axes: Axes, config: TensorPrintConfig, width: int
 ) -> list[Line]:
     """Return a line for each side with its type and statistics, wrapped between figures."""
-    expected_shape = text.shortened(text.bracketed(result.expected.shape), _MAX_SHAPE_WIDTH)
+    expected_shape = _shorten_list(text.bracketed(result.expected.shape), _MAX_SHAPE_WIDTH)
     sides, shapes = (result.actual, result.expected), (_format_shape(axes), expected_shape)
     types = [
-        text.shortened(type_text(dtype, shape, side.device), width - _LABEL_WIDTH)
+        _shorten_list(type_text(dtype, shape, side.device), width - _LABEL_WIDTH)
         for side, dtype, shape in zip(sides, _name_dtypes(result), shapes, strict=True)
     ]
     type_width = max(map(text.display_width, types))
@@ -204,11 +204,21 @@ def _format_relative(errors: Errors) -> str:
 
 
 def _format_index(element: Element, axes: Axes) -> str:
-    return text.unbroken(text.shortened(axes.spelled(element.index), _MAX_INDEX_WIDTH))
+    return text.unbroken(_shorten_list(axes.spelled(element.index), _MAX_INDEX_WIDTH))
 
 
 def _format_shape(axes: Axes) -> str:
-    return text.shortened(axes.spelled(axes.shape), _MAX_SHAPE_WIDTH)
+    return _shorten_list(axes.spelled(axes.shape), _MAX_SHAPE_WIDTH)
+
+
+def _shorten_list(listed: str, width: int) -> str:
+    """Shorten a shape or an index to `width` by leaving out whole entries from its middle."""
+    entries = listed.split(", ")
+    shown, kept = listed, len(entries)
+    while text.display_width(shown) > width and kept > 2:
+        kept -= 1
+        shown = ", ".join([*entries[: kept - kept // 2], "...", *entries[-(kept // 2) :]])
+    return text.shortened(shown, width)
 
 
 def _name_dtypes(result: TensorResult) -> list[str]:

@@ -15,6 +15,7 @@ from tensorprint.formatting.pairs import PairFormat, add_differing_bits
 from tensorprint.formatting.styles import Line, Role, Span, aligned, folded, line_width, stripped
 from tensorprint.nditer import Index, Region, Shown
 
+_MAX_CUT_MATRIX = 8  # elements; a larger matrix that overflows two rows reads better as tables
 _LISTED = 3  # mismatches, unless all of them are known
 _MIN_SIDE_BY_SIDE = 3  # columns; if fewer fit beside each other, the two tables are stacked
 _TABLE_GAP = 4
@@ -68,8 +69,8 @@ def format_rows(result: TensorResult, config: TensorPrintConfig, width: int) -> 
     """Return a row of values for each side, with a star on each mismatch.
 
     The tensors must have been kept whole, or have one long axis. A long row is cut around the
-    worst element, under a row of indices. Rows of a matrix are joined by bars, and never cut.
-    Return None if that does not fit.
+    worst element, under a row of indices. Rows of a matrix are joined by bars. Return None if
+    nothing fits, or if the matrix is too large to be cut.
     """
     assert result.neighbourhood is not None and result.worst is not None
     region, actual, expected, is_mismatch = result.neighbourhood
@@ -90,12 +91,17 @@ def format_rows(result: TensorResult, config: TensorPrintConfig, width: int) -> 
         widths = _measure_columns(barred)
         if _fits_after_label(sum(widths), width):
             return ShownValues(_join_columns(barred, widths, _LABELS), collect(range(count)))
-    if len(long_axes) != 1:
+    if len(long_axes) == 1:
+        start, length = region[long_axes[0]].start, shape[long_axes[0]]
+        labels = [str(start + offset) for offset in range(count)]
+    elif result.size <= _MAX_CUT_MATRIX:
+        start, length = 0, count
+        labels = [text.bracketed(_index_at(offset, region)) for offset in range(count)]
+    else:
         return None
 
-    start, length = region[long_axes[0]].start, shape[long_axes[0]]
-    centre = result.worst.index[long_axes[0]] - start
-    indexed = [[str(start + offset), *column] for offset, column in enumerate(columns)]
+    centre = find_offset(result.worst.index, region) or 0
+    indexed = [[label, *column] for label, column in zip(labels, columns, strict=True)]
     widths = _measure_columns(indexed)
     for shown in range(count, 0, -1):
         offsets = Shown.around(count, shown, centre).head
@@ -175,7 +181,7 @@ def _format_cells(
 
 
 def format_corner_rows(result: TensorResult, config: TensorPrintConfig, width: int) -> list[Line]:
-    """Return each of two small tensors of different shapes as one row, or nothing if too wide."""
+    """Return each of two small tensors of different shapes as one row, cut to fit the width."""
     assert result.corners is not None
     lines = []
     for label, corner in zip(_LABELS, result.corners, strict=True):
@@ -186,6 +192,10 @@ def format_corner_rows(result: TensorResult, config: TensorPrintConfig, width: i
         columns = [[left] for left, _ in PairFormat(values, values, config).format_significant()]
         row_length = nditer.region_shape(corner.region)[-1] if corner.region else 1
         columns = _add_bars(columns, row_length)
+        if not _fits_after_label(sum(_measure_columns(columns)), width):
+            columns.append(["..."])
+            while len(columns) > 2 and not _fits_after_label(sum(_measure_columns(columns)), width):
+                del columns[-2]
         lines += _join_columns(columns, _measure_columns(columns), [label])
     return lines if max(map(line_width, lines)) <= width else []
 
