@@ -77,7 +77,7 @@ def _parse_dim(word: str) -> tuple[str, int]:
 def run(args: argparse.Namespace) -> int:
     """Run the model on its backend and on its reference, write the report, and return the status."""
     compare_options = rule_flags.read_compare_options(args)._replace(equal_nan=True)
-    config = fit_to_terminal(TensorPrintConfig(long_report=bool(args.long_report)))
+    config = fit_to_terminal(TensorPrintConfig(**flags.given_options(args)))
     model = open_model(args.model)
     nodes: dict[str, str] = {}  # the node that produces each tensor, with --layers
     if args.layers:
