@@ -270,7 +270,7 @@ def test_a_function_is_no_model():
         ("regnet", "one_percent", "cells.0.skip"),
         ("gemma", "wrong_score_scale", "stages.3.mix.inner"),
         ("conformer", "one_percent", "blocks.2.attend.out"),
-        ("conformer", "full_step", "blocks.1.closing"),
+        ("conformer", "full_step", "blocks.1.closing.down"),
         ("resnet", "one_percent", "units.2.first"),
         ("mixture", "one_percent", "blocks.1.sparse.workers.1.up"),
         ("beit", None, None),
