@@ -41,7 +41,7 @@ def write_tensor_page(
     inspection = inspect_tensor(tensor.source, read_all=read_all)
     source, autograd = inspection.source, tensor.autograd
     axes = None if isinstance(source, Absent) else Axes.of(source.shape, config, source.dims)
-    lines = header.heading(name, inspection, axes, config, grad_fn=autograd.grad_fn)
+    lines = header.heading(name, inspection, axes, config, autograd=autograd)
     if autograd.grad is not None:
         gradient = inspect_tensor(as_source(autograd.grad))
         lines += header.describe_values(gradient, axes, config, prefix=".grad:")
