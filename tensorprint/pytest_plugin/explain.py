@@ -21,7 +21,7 @@ from tensorprint.sources.readers.opening import RawOptions, open_path
 from tensorprint.sources.resolve import is_tensor
 
 _EAGER_PACKAGES = ("numpy", "ml_dtypes", "torch", "jaxlib")  # Their tensors hold their values.
-_DEFAULT_KEYWORDS = {"rule": None, "rtol": None, "atol": None, "equal_nan": False}
+_DEFAULT_KEYWORDS: dict[str, Any] = {"rule": None, "rtol": None, "atol": None, "equal_nan": False}
 
 
 def explain(
