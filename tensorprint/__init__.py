@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 # Each public name loads on first use, because the pytest plugin imports this package in every
 # test run and must not bring NumPy with it.
