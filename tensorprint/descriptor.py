@@ -17,7 +17,7 @@ from tensorprint.nditer import Index, Shape, row_major_strides
 MAX_RANK = 64  # NumPy's own limit.
 
 
-def integers(name: str, values: Iterable[SupportsIndex]) -> tuple[int, ...]:
+def to_integers(name: str, values: Iterable[SupportsIndex]) -> tuple[int, ...]:
     """Return `values` as a tuple of ints. `name` is the argument's name, for the error message."""
     try:
         return tuple(map(operator.index, values))
@@ -25,7 +25,7 @@ def integers(name: str, values: Iterable[SupportsIndex]) -> tuple[int, ...]:
         raise BadTypeError(f"{name} must be a sequence of integers, not {values!r}") from None
 
 
-def checked_position(position: int, axis: int, shape: Shape) -> int:
+def normalize_position(position: int, axis: int, shape: Shape) -> int:
     """Check a position along `axis`, and return it with a negative one counted from the end."""
     length = shape[axis]
     if not -length <= position < length:
@@ -36,17 +36,19 @@ def checked_position(position: int, axis: int, shape: Shape) -> int:
     return position % length
 
 
-def checked_index(index: Iterable[SupportsIndex] | SupportsIndex, shape: Shape) -> Index:
+def normalize_index(index: Iterable[SupportsIndex] | SupportsIndex, shape: Shape) -> Index:
     """Check the index of one element, and return it with no negative entries."""
     is_single = not isinstance(index, Iterable) or getattr(index, "ndim", 1) == 0
     entries: Any = [index] if is_single else index
-    positions = integers("an index", entries)
+    positions = to_integers("an index", entries)
     if len(positions) != len(shape):
         raise BadIndexError(
             f"index {list(positions)} does not name one element of shape {list(shape)};"
             f" give {len(shape)} integers"
         )
-    return tuple(checked_position(position, axis, shape) for axis, position in enumerate(positions))
+    return tuple(
+        normalize_position(position, axis, shape) for axis, position in enumerate(positions)
+    )
 
 
 @dataclasses.dataclass(frozen=True, init=False)
@@ -63,12 +65,12 @@ class Layout:
         lengths: Iterable[SupportsIndex],
         strides: Iterable[SupportsIndex] | None = None,
     ) -> None:
-        shape = integers("lengths", lengths)
+        shape = to_integers("lengths", lengths)
         if len(shape) > MAX_RANK:
             raise BadValueError(f"rank {len(shape)} is over the limit of {MAX_RANK} axes")
         if any(length < 0 for length in shape):
             raise BadValueError(f"lengths {list(shape)} hold a negative one; use 0 or more")
-        steps = row_major_strides(shape) if strides is None else integers("strides", strides)
+        steps = row_major_strides(shape) if strides is None else to_integers("strides", strides)
         if len(steps) != len(shape):
             raise BadValueError(
                 f"strides {list(steps)} do not fit lengths {list(shape)}; give one for each axis"
@@ -106,7 +108,7 @@ class Layout:
 
     def offset(self, index: Iterable[SupportsIndex]) -> int:
         """Return the distance of an element from the lowest address, in elements."""
-        positions = checked_index(index, self.lengths)
+        positions = normalize_index(index, self.lengths)
         lowest = sum((n - 1) * step for n, step in self._axes() if step < 0)
         return sum(map(operator.mul, positions, self.strides)) - lowest
 
@@ -118,7 +120,7 @@ class Layout:
         if self.dtype.hasobject:
             raise BadTypeError("raw memory cannot be viewed as Python objects; name a number type")
         memory = _view_as_bytes(buffer)
-        (offset,) = integers("offset", [offset])
+        (offset,) = to_integers("offset", [offset])
         if offset < 0:
             raise BadValueError(f"offset {offset} is negative; count bytes from the buffer's start")
         if offset + self.nbytes > memory.size:

@@ -58,12 +58,12 @@ class Shown(NamedTuple):
         return [run for run in (self.head[part], tail) if run]
 
 
-def whole(shape: Shape) -> Region:
+def full_region(shape: Shape) -> Region:
     """Return the region that covers all of a tensor."""
     return tuple([slice(0, length) for length in shape])
 
 
-def part_of(array: Array, region: Region) -> Array:
+def view_region(array: Array, region: Region) -> Array:
     """Return a view of a region of `array`. Plain indexing would give a scalar at rank 0."""
     return array[region] if region else array
 
@@ -113,7 +113,7 @@ def ravel_all(coordinates: Sequence[Array], shape: Shape) -> Array:
     return flat
 
 
-def scattered(size: int, count: int) -> Array:
+def sample_positions(size: int, count: int) -> Array:
     """Return up to `count` distinct positions below `size`, ascending and the same every time.
 
     The range is cut into `count` equal intervals, and a hash picks one position in each. A fixed
@@ -129,7 +129,7 @@ def scattered(size: int, count: int) -> Array:
     return positions
 
 
-def distinct(*arrays: Array) -> Array:
+def sorted_unique(*arrays: Array) -> Array:
     """Return the sorted unique values of some arrays. `np.unique` takes many times as long."""
     ordered = np.sort(np.concatenate(arrays, axis=None))
     is_new = np.ones(ordered.size, bool)
@@ -137,7 +137,7 @@ def distinct(*arrays: Array) -> Array:
     return ordered[is_new]
 
 
-def boxes(shape: Shape, positions: range) -> Iterator[Region]:
+def split_range(shape: Shape, positions: range) -> Iterator[Region]:
     """Yield a few regions that, in order, hold exactly a range of flat row-major positions."""
     if not shape:
         yield from (() for _ in positions)
@@ -153,7 +153,7 @@ def boxes(shape: Shape, positions: range) -> Iterator[Region]:
         )
         steps = min(remaining // strides[axis], shape[axis] - index[axis])
         fixed = (slice(i, i + 1) for i in index[:axis])
-        yield (*fixed, slice(index[axis], index[axis] + steps), *whole(shape[axis + 1 :]))
+        yield (*fixed, slice(index[axis], index[axis] + steps), *full_region(shape[axis + 1 :]))
         start += steps * strides[axis]
 
 
@@ -185,7 +185,7 @@ def block_shape(
     return tuple(block)
 
 
-def grid_of(shape: Shape, block: Sequence[int]) -> Shape:
+def grid_shape(shape: Shape, block: Sequence[int]) -> Shape:
     """Return the number of blocks along each axis, counting a partial block at the end."""
     return tuple(-(-length // step) for length, step in zip(shape, block, strict=True))
 
@@ -241,7 +241,7 @@ def cover_range(shape: Shape, first: int, last: int) -> tuple[Region, int]:
     # The axes after the first one on which the indices differ have to be taken whole.
     split = next((axis + 1 for axis in range(len(shape)) if low[axis] != high[axis]), len(shape))
     outer = (slice(low[axis], high[axis] + 1) for axis in range(split))
-    return (*outer, *whole(shape[split:])), first - first % math.prod(shape[split:])
+    return (*outer, *full_region(shape[split:])), first - first % math.prod(shape[split:])
 
 
 def intersect_slice(part: slice, held: range) -> tuple[slice, slice]:
@@ -265,7 +265,7 @@ def offset_region(outer: Region, inner: Region) -> Region:
     )
 
 
-def within(region: Region, limit: int) -> Iterator[Region]:
+def split_region(region: Region, limit: int) -> Iterator[Region]:
     """Split a region into regions of at most `limit` elements, in row-major order."""
     for part in row_major_blocks(region_shape(region), limit):
         yield offset_region(region, part)

@@ -189,7 +189,7 @@ class _LeafCollector:
             self.visit(branches[key], (*keys, key), in_object)
 
 
-def mapped(tree: Any, convert: Callable[[Any], Any], is_tensor: IsTensor) -> Any:
+def map_leaves(tree: Any, convert: Callable[[Any], Any], is_tensor: IsTensor) -> Any:
     """Return a tree with the same paths as `tree`, and with `convert` applied to each leaf."""
     return _map_node(tree, (), convert, is_tensor, Walk())
 
@@ -222,7 +222,7 @@ def natural_key(name: str) -> list[tuple[str, int, str]]:
     return [(text, len(digits), digits) for text, digits in parts]
 
 
-def fits(name: str, glob: str) -> bool:
+def matches_glob(name: str, glob: str) -> bool:
     """Return whether a name matches a glob, in which brackets may also stand for themselves."""
     literal_brackets = glob.replace("[", "[[]")  # Names hold brackets, as in state[0].step.
     return fnmatch.fnmatchcase(name, glob) or fnmatch.fnmatchcase(name, literal_brackets)

@@ -37,7 +37,7 @@ def test_boxes_hold_exactly_the_run_in_order(shape, data):
     numbers = np.arange(math.prod(shape)).reshape(shape)
     start = data.draw(st.integers(0, numbers.size))
     run = range(start, data.draw(st.integers(start, numbers.size)))
-    boxes = list(nditer.boxes(shape, run))
+    boxes = list(nditer.split_range(shape, run))
     assert [n for box in boxes for n in np.ravel(numbers[box])] == list(run)
     assert len(boxes) <= 2 * len(shape) + 1
 

@@ -78,7 +78,7 @@ def _extract_arguments(call: ast.Call, source: str) -> tuple[str | None, ...] | 
 
     def extract(argument: ast.expr) -> str:
         one_line = re.sub(r"\s*\n\s*", " ", ast.get_source_segment(source, argument) or "")
-        return text.shortened(one_line, _MAX_NAME_WIDTH)
+        return text.shorten(one_line, _MAX_NAME_WIDTH)
 
     return tuple(None if isinstance(node, _LITERALS) else extract(node) for node in call.args)
 

@@ -18,7 +18,7 @@ _WRITE_SIZE = 2**16
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
-def untraced(function: _Function) -> _Function:
+def ignore_caller_settings(function: _Function) -> _Function:
     """Decorate a public function so that the caller's numeric settings do not affect it.
 
     Those are np.seterr, flush-to-zero, and torch.compile, which would rewrite its NumPy calls.
@@ -43,7 +43,7 @@ def untraced(function: _Function) -> _Function:
     return cast(_Function, call)
 
 
-def named_arguments(
+def parse_named_call(
     args: tuple[Any, ...], config: TensorPrintConfig | None, options: Mapping[str, Any]
 ) -> tuple[str | None, Any, TensorPrintConfig]:
     """Return the name, the tensor and the resolved options of `f([name,] tensor[, config])`."""
@@ -58,7 +58,7 @@ def named_arguments(
     return name, args[0], resolve(args[1] if is_config else config, options)
 
 
-def destination(file: IO[str] | None) -> IO[str]:
+def resolve_file(file: IO[str] | None) -> IO[str]:
     """Return the file to print to: the caller's, once checked, or else standard output."""
     is_binary = isinstance(file, io.RawIOBase | io.BufferedIOBase)
     if file is not None and (is_binary or not hasattr(file, "write")):

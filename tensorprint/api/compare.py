@@ -6,11 +6,11 @@ import numbers
 from collections.abc import Callable, Iterable, Iterator
 from typing import IO, Any, Literal
 
-from tensorprint.api.calls import destination, untraced, write
+from tensorprint.api.calls import ignore_caller_settings, resolve_file, write
 from tensorprint.api.paired_tree import PairedTree
 from tensorprint.api.results import Comparison, MismatchError
 from tensorprint.api.tensor_pairs import pair_tensors
-from tensorprint.comparison.listing import mismatching_values
+from tensorprint.comparison.listing import iterate_mismatches
 from tensorprint.comparison.measure import proves_arrays_close
 from tensorprint.comparison.options import CompareOptions, TensorPair
 from tensorprint.comparison.rules import Rule, Tolerance
@@ -22,7 +22,7 @@ Message = str | Callable[[str], str] | None
 _EXACT = Tolerance(0, 0)
 
 
-@untraced
+@ignore_caller_settings
 def compare(
     actual: object,
     expected: object,
@@ -58,7 +58,7 @@ def compare(
     return Comparison._of(paired.examine(diagnose=diagnose))
 
 
-@untraced
+@ignore_caller_settings
 def assert_close(
     actual: object,
     expected: object,
@@ -122,7 +122,7 @@ def assert_equal(
     )
 
 
-@untraced
+@ignore_caller_settings
 def print_mismatches(
     actual: object,
     expected: object,
@@ -144,10 +144,10 @@ def print_mismatches(
     tensor_pair = pair_tensors(
         actual, expected, CompareOptions.from_arguments(rule, rtol, atol, equal_nan)
     )
-    write(destination(file), mismatch_rows(tensor_pair, limit))
+    write(resolve_file(file), mismatch_rows(tensor_pair, limit))
 
 
-@untraced
+@ignore_caller_settings
 def format_mismatches(
     actual: object,
     expected: object,
@@ -184,7 +184,7 @@ def mismatch_rows(tensor_pair: TensorPair, limit: int | None) -> Iterator[str]:
             " so no elements pair up; compare() reports on that"
         )
     yield "Actual, Reference"
-    for actual, expected in mismatching_values(tensor_pair, limit):
+    for actual, expected in iterate_mismatches(tensor_pair, limit):
         texts = PairFormat(actual, expected, TensorPrintConfig()).format_as_c()
         yield "".join(
             f"\n{a}, {e}"

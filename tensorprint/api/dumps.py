@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from tensorprint import dtypes, nditer
-from tensorprint.api.files import written_whole
+from tensorprint.api.files import write_atomically
 from tensorprint.dtypes import Array, DType
 from tensorprint.sources import map_reduce
 from tensorprint.sources.base import ArraySource, Source, split_mask
@@ -21,7 +21,7 @@ from tensorprint.sources.resolve import as_leaf_source
 
 def write_dump(path: Path, tensors: Mapping[str, object], fields: Mapping[str, Any]) -> None:
     """Write the tensors, with `fields` in the manifest. One with several names is stored once."""
-    with written_whole(path) as file, zipfile.ZipFile(file, "w") as archive:
+    with write_atomically(path) as file, zipfile.ZipFile(file, "w") as archive:
         saved: dict[int, dict[str, Any]] = {}
         for name, leaf in tensors.items():
             if id(leaf) not in saved:
@@ -37,7 +37,7 @@ def _save_tensor(archive: zipfile.ZipFile, member: str, name: str, leaf: object)
     """Write one tensor, and its mask if it has one. Return its entry in the manifest."""
     source = as_leaf_source(leaf).with_values()
     if source.dtype.hasobject:  # Objects are saved as text, since pickles are never read back.
-        objects = np.asarray(source.read(nditer.whole(source.shape))).astype(object)
+        objects = np.asarray(source.read(nditer.full_region(source.shape))).astype(object)
         source = ArraySource(np.array([str(x) for x in objects.ravel()], str).reshape(source.shape))
     entry = {"name": name, "member": member}
     stored_dtype = source.dtype

@@ -12,7 +12,7 @@ from tensorprint.errors import UnreadableFileError
 
 
 @contextmanager
-def written_whole(path: Path) -> Iterator[IO[bytes]]:
+def write_atomically(path: Path) -> Iterator[IO[bytes]]:
     """Yield a temporary file that replaces `path` once the block has ended without an error."""
     draft = path.parent / f".tensorprint-{os.urandom(6).hex()}.part"
     try:

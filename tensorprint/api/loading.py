@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from tensorprint import nditer
-from tensorprint.api.calls import untraced
-from tensorprint.descriptor import Layout, integers
+from tensorprint.api.calls import ignore_caller_settings
+from tensorprint.descriptor import Layout, to_integers
 from tensorprint.dtypes import Array, DType
 from tensorprint.errors import (
     BadFileError,
@@ -26,14 +26,14 @@ from tensorprint.formatting.window import read_at
 from tensorprint.sources.base import Source
 from tensorprint.sources.bits import Bits
 from tensorprint.sources.readers.files import Archive, Refused
-from tensorprint.sources.readers.folders import contents_of
+from tensorprint.sources.readers.folders import open_file_or_folder
 from tensorprint.sources.readers.opening import RawOptions
-from tensorprint.sources.resolve import Backed, as_lasting_source
+from tensorprint.sources.resolve import SourceWrapper, as_lasting_source
 from tensorprint.sources.scaled import dequantize_source
 from tensorprint.sources.views import Reshaped, Transposed
 
 
-class LoadedTensor(Backed):
+class LoadedTensor(SourceWrapper):
     """A lazy tensor. Nothing is read until it is printed, indexed or given to `np.asarray`."""
 
     def __init__(self, source: Source, origin: str = "in a file") -> None:
@@ -84,25 +84,27 @@ class LoadedTensor(Backed):
         view.unread = self._source.unread
         return LoadedTensor(view, self._origin)
 
-    @untraced
+    @ignore_caller_settings
     def __getitem__(self, index: Any) -> Array:
         return np.array(read_at(self._source, index))
 
-    @untraced
+    @ignore_caller_settings
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         if copy is False:
             raise BadValueError("a tensor in a file has to be copied to become an array")
-        values = self._source.read(nditer.whole(self.shape))
+        values = self._source.read(nditer.full_region(self.shape))
         # Only an array that was just read from a plain file is ours to hand out.
         return np.array(values, dtype, copy=None if self._source.portable else True)
 
     def __repr__(self) -> str:
-        return f"<{self._source.dtype_name}{text.shape_text(self._source)} {self._origin}>"
+        return f"<{self._source.dtype_name}{text.format_shape_of(self._source)} {self._origin}>"
 
 
 def _parse_integers(name: str, given: tuple[Any, ...]) -> tuple[int, ...]:
     """Return integers that were passed either one by one or as a single sequence."""
-    return integers(name, given[0] if len(given) == 1 and isinstance(given[0], Iterable) else given)
+    return to_integers(
+        name, given[0] if len(given) == 1 and isinstance(given[0], Iterable) else given
+    )
 
 
 class LoadedArchive(Mapping[str, LoadedTensor]):
@@ -115,7 +117,7 @@ class LoadedArchive(Mapping[str, LoadedTensor]):
 
     def __getitem__(self, name: str) -> LoadedTensor:
         if name not in self._members:
-            some = text.listed(map(repr, self._members), 5)
+            some = text.join_items(map(repr, self._members), 5)
             hint = did_you_mean(str(name), self._members, 3) or f"; it has {some or 'none'}"
             raise UnknownNameError(f"{self._path} has no tensor named {name!r}{hint}")
         if isinstance(member := self._members[name], Refused):
@@ -132,10 +134,10 @@ class LoadedArchive(Mapping[str, LoadedTensor]):
         return len(self._members)
 
     def __repr__(self) -> str:
-        return f"<{text.counted(len(self), 'tensor')} in {str(self._path)!r}>"
+        return f"<{text.format_count_of(len(self), 'tensor')} in {str(self._path)!r}>"
 
 
-@untraced
+@ignore_caller_settings
 def load(
     path: str | os.PathLike[str],
     *,
@@ -157,9 +159,9 @@ def load(
     """
     if not isinstance(path, str | os.PathLike):
         raise BadTypeError(f"load takes a path, not {type(path).__name__}")
-    bits = None if dtype is None else Bits.named(dtype)
-    options = RawOptions(bits, shape, strides, integers("offset", [offset])[0], bool(dequantize))
-    contents = contents_of(Path(path), options, strict=True)
+    bits = None if dtype is None else Bits.parse(dtype)
+    options = RawOptions(bits, shape, strides, to_integers("offset", [offset])[0], bool(dequantize))
+    contents = open_file_or_folder(Path(path), options, strict=True)
     if isinstance(contents, Archive):
         return LoadedArchive(Path(path), contents.sole_model or contents)
     return LoadedTensor(contents)
@@ -185,7 +187,7 @@ def dequantize(
     source = dequantize_source(
         as_lasting_source(values).with_values("values"),
         as_lasting_source(scales).with_values("scales"),
-        None if dtype is None else Bits.named(dtype),
+        None if dtype is None else Bits.parse(dtype),
         None if block is None else _parse_integers("block", (block,)),
     )
     return LoadedTensor(source, "dequantised")

@@ -7,15 +7,15 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from tensorprint.api.calls import named_arguments, untraced
+from tensorprint.api.calls import ignore_caller_settings, parse_named_call
 from tensorprint.config import TensorPrintConfig, resolve
 from tensorprint.formatting import html, styles
-from tensorprint.formatting.axes import fitting
+from tensorprint.formatting.axes import drop_unfit_axis_options
 from tensorprint.formatting.styles import Line
-from tensorprint.formatting.table import Table, table_text
+from tensorprint.formatting.table import Table, write_table_text
 from tensorprint.reports.page.tensor import limit_table, write_tensor_page
 from tensorprint.reports.page.tree import write_tree_page
-from tensorprint.reports.show.objects import NamedValue, lines_of
+from tensorprint.reports.show.objects import NamedValue, draw_arguments
 from tensorprint.reports.show.options import WIDTH, ShowOptions
 from tensorprint.reports.show.values import TensorValue, TreeValue, classify
 from tensorprint.sources.base import Source
@@ -45,7 +45,7 @@ class View:
         return self._text
 
 
-@untraced
+@ignore_caller_settings
 def view(*args: Any, config: TensorPrintConfig | None = None, **options: Any) -> View:
     """Return a tensor, a module or a tree to explore in a notebook: `view([name,] x[, config])`.
 
@@ -54,7 +54,7 @@ def view(*args: Any, config: TensorPrintConfig | None = None, **options: Any) ->
     >>> "<table>" in view(np.eye(3))._repr_html_()
     True
     """
-    name, value, config = named_arguments(args, config, options)
+    name, value, config = parse_named_call(args, config, options)
     show_options = ShowOptions(given=options.keys())
     content = classify(value)
     if isinstance(content, TreeValue):
@@ -65,7 +65,7 @@ def view(*args: Any, config: TensorPrintConfig | None = None, **options: Any) ->
     page = write_tensor_page(name, tensor, config, show_options, read_all=True)
     source = tensor.source
     text_config = dataclasses.replace(limit_table(source, config), show_indices=config.show_indices)
-    return View(page, "".join(table_text(Table(name, source, text_config), color=False)))
+    return View(page, "".join(write_table_text(Table(name, source, text_config), color=False)))
 
 
 def is_open() -> bool:
@@ -101,7 +101,7 @@ def unload_extension(shell: Any) -> None:
             formatter.for_type(type_name, previous)
 
 
-@untraced
+@ignore_caller_settings
 def _make_mime_bundle(tensor: object) -> dict[str, str]:
     config = _fit_config(resolve(None, {}), tensor)
     tensor_view = _make_view(NamedValue(None, tensor), config, ShowOptions())
@@ -113,7 +113,7 @@ def _fit_config(config: TensorPrintConfig, value: object) -> TensorPrintConfig:
     content = classify(value)
     if not isinstance(content, TensorValue):
         return config
-    return fitting(config, content.source.shape, content.source.dims)
+    return drop_unfit_axis_options(config, content.source.shape, content.source.dims)
 
 
 def _make_view(named: NamedValue, config: TensorPrintConfig, options: ShowOptions) -> View:
@@ -135,4 +135,4 @@ def _is_scalar_or_records(source: Source) -> bool:
 
 def _write_text(named: NamedValue, config: TensorPrintConfig, options: ShowOptions) -> list[Line]:
     config = dataclasses.replace(config, line_width=config.line_width or WIDTH)
-    return lines_of([named], config, options, color=False)
+    return draw_arguments([named], config, options, color=False)

@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from tensorprint.api.calls import untraced
+from tensorprint.api.calls import ignore_caller_settings
 from tensorprint.api.pictures import PictureMode, add_pictures
 from tensorprint.api.tensor_pairs import pair_tensors
 from tensorprint.comparison.examine import examine
@@ -17,7 +17,7 @@ from tensorprint.comparison.result import TensorResult
 from tensorprint.diagnosis.findings import Diagnosis
 from tensorprint.reports.comparison.records import Leaf, Record, Tree
 from tensorprint.sources.float_mode import in_standard_mode
-from tensorprint.sources.readers.unread import obstacles
+from tensorprint.sources.readers.unread import find_blocking_items
 
 if TYPE_CHECKING:
     from tensorprint.comparison.by_value.patterns import Pattern
@@ -76,12 +76,12 @@ class PairedTree(NamedTuple):
 
     def proves_close(self) -> bool:
         """Return true only if everything passes with no mismatch. Otherwise `examine` must decide."""
-        if self.only_in_actual or self.only_in_expected or obstacles(self.unread):
+        if self.only_in_actual or self.only_in_expected or find_blocking_items(self.unread):
             return False
         verdicts = map(proves_close, self.tensor_pairs.values())
         return bool(self.tensor_pairs) and in_standard_mode(all, verdicts)
 
-    @untraced
+    @ignore_caller_settings
     def examine(
         self, *, diagnose: bool, diagnose_all: bool = False, pictures: PictureMode = "auto"
     ) -> Record:

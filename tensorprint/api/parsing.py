@@ -5,13 +5,13 @@ from __future__ import annotations
 import os
 
 from tensorprint import dtypes
-from tensorprint.api.calls import untraced
+from tensorprint.api.calls import ignore_caller_settings
 from tensorprint.dtypes import Array
 from tensorprint.errors import BadTypeError
 from tensorprint.sources.text import parsing
 
 
-@untraced
+@ignore_caller_settings
 def parse(text: str | bytes, *, dtype: object = None) -> Array:
     """Read the one tensor in a text: a printed array, an MLIR or XLA literal, or rows of numbers.
 

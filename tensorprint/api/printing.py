@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import IO, Any, SupportsIndex
 
-from tensorprint.api.calls import destination, named_arguments, untraced, write
+from tensorprint.api.calls import ignore_caller_settings, parse_named_call, resolve_file, write
 from tensorprint.config import TensorPrintConfig
-from tensorprint.descriptor import Layout, integers
+from tensorprint.descriptor import Layout, to_integers
 from tensorprint.dtypes import info
-from tensorprint.formatting.descriptor import descriptor_text, layout_of
+from tensorprint.formatting.descriptor import describe_layout, find_layout
 from tensorprint.formatting.styles import wants_color
-from tensorprint.formatting.table import Table, table_text
+from tensorprint.formatting.table import Table, write_table_text
 from tensorprint.nditer import column_major_strides
 from tensorprint.sources.resolve import as_source
 
@@ -32,7 +32,7 @@ class TensorDescriptor(Layout):
     def of(cls, tensor: object) -> TensorDescriptor:
         """Return the descriptor of a tensor, with its real strides. No value is read."""
         source = as_source(tensor)
-        layout = layout_of(source)
+        layout = find_layout(source)
         descriptor = cls(layout.dtype, layout.lengths, layout.strides)
         object.__setattr__(descriptor, "_device", source.device)
         return descriptor
@@ -40,14 +40,14 @@ class TensorDescriptor(Layout):
     @classmethod
     def packed_left(cls, dtype: object, lengths: Iterable[SupportsIndex]) -> TensorDescriptor:
         """Return a column-major descriptor, in which the leftmost axis is the fastest."""
-        shape = integers("lengths", lengths)
+        shape = to_integers("lengths", lengths)
         return cls(dtype, shape, column_major_strides(shape))
 
     def __repr__(self) -> str:
         return f"TensorDescriptor({info(self.dtype).name!r}, {list(self.lengths)}, {list(self.strides)})"
 
 
-@untraced
+@ignore_caller_settings
 def print_tensor(
     *args: Any,
     config: TensorPrintConfig | None = None,
@@ -66,13 +66,13 @@ def print_tensor(
        1.500 -2.000
        1e-05    nan
     """
-    name, tensor, config = named_arguments(args, config, options)
-    out = destination(file)
+    name, tensor, config = parse_named_call(args, config, options)
+    out = resolve_file(file)
     table = Table(name, as_source(tensor), config, at, around)
-    write(out, table_text(table, wants_color(config, out)))
+    write(out, write_table_text(table, wants_color(config, out)))
 
 
-@untraced
+@ignore_caller_settings
 def format_tensor(
     *args: Any,
     config: TensorPrintConfig | None = None,
@@ -85,9 +85,9 @@ def format_tensor(
     >>> format_tensor([1, 20])
     'Tensor: shape = [2]\\n   1 20'
     """
-    name, tensor, config = named_arguments(args, config, options)
+    name, tensor, config = parse_named_call(args, config, options)
     table = Table(name, as_source(tensor), config, at, around)
-    return "".join(table_text(table, wants_color(config, None)))
+    return "".join(write_table_text(table, wants_color(config, None)))
 
 
 def print_descriptor(
@@ -104,14 +104,14 @@ def print_descriptor(
       strides:   [6, 2]
       packed:    no
     """
-    write(destination(file), [format_descriptor(*args, config=config, **options)])
+    write(resolve_file(file), [format_descriptor(*args, config=config, **options)])
 
 
-@untraced
+@ignore_caller_settings
 def format_descriptor(*args: Any, config: TensorPrintConfig | None = None, **options: Any) -> str:
     """Return what `print_descriptor` writes, without the last newline."""
-    name, described, config = named_arguments(args, config, options)
+    name, described, config = parse_named_call(args, config, options)
     if isinstance(described, TensorDescriptor):
-        return descriptor_text(name, described, config, described._device)
+        return describe_layout(name, described, config, described._device)
     source = as_source(described)
-    return descriptor_text(name, source, config, source.device)
+    return describe_layout(name, source, config, source.device)

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping
 from functools import cached_property
 from typing import Any
 
-from tensorprint.api.calls import untraced
+from tensorprint.api.calls import ignore_caller_settings
 from tensorprint.comparison.result import Element, TensorResult
 from tensorprint.config import TensorPrintConfig, resolve
 from tensorprint.formatting import styles, text
@@ -63,7 +63,7 @@ class ReportedResult:
             raise AssertionError(str(self))
         raise MismatchError(str(self), comparison)
 
-    @untraced
+    @ignore_caller_settings
     def format(self, config: TensorPrintConfig | None = None, **options: Any) -> str:
         """Return the report as text. `str()` gives the same with the ambient print options."""
         config = fit_to_terminal(resolve(config, options))
@@ -73,7 +73,7 @@ class ReportedResult:
         """Return the report, with pictures to explore, as self-contained HTML."""
         return self._html(resolve(None, {}))
 
-    @untraced
+    @ignore_caller_settings
     def _html(self, config: TensorPrintConfig) -> str:
         from tensorprint.reports.page.comparison import write_report_page
 
@@ -116,7 +116,7 @@ class Finding:
     details: Mapping[str, Any] = dataclasses.field(default_factory=dict, hash=False)
 
 
-@untraced
+@ignore_caller_settings
 def _make_findings(leaf: Leaf) -> tuple[Finding, ...]:
     """Return the causes that diagnosis found for one pair of tensors, in their public form."""
     if leaf.diagnosis is None:
@@ -140,7 +140,7 @@ class Mismatch:
     expected: Any
 
 
-@untraced
+@ignore_caller_settings
 def _make_mismatch(element: Element) -> Mismatch:
     return Mismatch(element.index, element.actual.item(), element.expected.item())
 
@@ -197,13 +197,13 @@ class Comparison(ReportedResult):
         return largest
 
     @cached_property
-    @untraced
+    @ignore_caller_settings
     def rel_l2_error(self) -> float | None:
         """The norm of the difference over the norm of expected; None where that is undefined."""
         return self._norms.relative_error
 
     @cached_property
-    @untraced
+    @ignore_caller_settings
     def cosine(self) -> float | None:
         """The cosine of the angle between the two sides; None where that is undefined."""
         return self._norms.cosine
@@ -266,7 +266,7 @@ class Comparison(ReportedResult):
     def _report_lines(self, config: TensorPrintConfig) -> list[Line]:
         return trees.report(self._record, config, KEYWORDS)
 
-    @untraced
+    @ignore_caller_settings
     def _html(self, config: TensorPrintConfig) -> str:
         from tensorprint.reports.page.comparison import write_comparison_page
 

@@ -9,14 +9,14 @@ from typing import IO, Any
 
 from tensorprint.api import notebook
 from tensorprint.api.call_names import find_argument_names
-from tensorprint.api.calls import destination, untraced, write
+from tensorprint.api.calls import ignore_caller_settings, resolve_file, write
 from tensorprint.config import TensorPrintConfig, resolve
-from tensorprint.descriptor import integers
+from tensorprint.descriptor import to_integers
 from tensorprint.errors import BadTypeError, BadValueError
 from tensorprint.formatting import styles
-from tensorprint.formatting.axes import fitting
+from tensorprint.formatting.axes import drop_unfit_axis_options
 from tensorprint.formatting.window import Window
-from tensorprint.reports.show.objects import NamedValue, lines_of
+from tensorprint.reports.show.objects import NamedValue, draw_arguments
 from tensorprint.reports.show.options import WIDTH, ShowOptions
 from tensorprint.reports.show.values import TensorValue, classify
 
@@ -66,7 +66,7 @@ def render(
     return _render(values, ShowOptions(at, around, top, tuple(options)), config, options)
 
 
-@untraced
+@ignore_caller_settings
 def _show(
     values: Sequence[object],
     file: IO[str] | None,
@@ -75,7 +75,7 @@ def _show(
     print_options: Mapping[str, Any],
 ) -> None:
     arguments, config = _parse_call(show, values, options, config, print_options)
-    destination(file)  # A wrong `file` raises now, even if the printing is put off.
+    resolve_file(file)  # A wrong `file` raises now, even if the printing is put off.
     if "jax" in sys.modules:
         from tensorprint.api import jax_tracing
 
@@ -85,10 +85,10 @@ def _show(
     if file is None and notebook.is_open():
         notebook.display(arguments, config, options)
     elif arguments:
-        _write_text(file, format_for(destination(file), arguments, config, options))
+        _write_text(file, format_for(resolve_file(file), arguments, config, options))
 
 
-@untraced
+@ignore_caller_settings
 def _render(
     values: Sequence[object],
     options: ShowOptions,
@@ -115,7 +115,7 @@ def format_for(
         width = shutil.get_terminal_size().columns if is_terminal else WIDTH
         config = dataclasses.replace(config, line_width=width)
     color = styles.wants_color(config, file)
-    return styles.to_text(lines_of(arguments, config, options, color), color)
+    return styles.to_text(draw_arguments(arguments, config, options, color), color)
 
 
 def _parse_call(
@@ -127,7 +127,7 @@ def _parse_call(
 ) -> tuple[list[NamedValue], TensorPrintConfig]:
     """Return the values of a call to `function` with their names, and the resolved print options."""
     top = options.top
-    if top is not None and (isinstance(top, bool) or integers("top", [top])[0] < 1):
+    if top is not None and (isinstance(top, bool) or to_integers("top", [top])[0] < 1):
         raise BadValueError(f"top={top!r} is not allowed; use 1 or more")
     arguments = _apply_labels(find_argument_names(function, values), values)
     # Alone or after a label, a config is a value to show like any other.
@@ -164,13 +164,13 @@ def _show_when_computed(
     for argument in arguments:
         # A wrong window must raise here. In the callback it would break the compiled program.
         if isinstance(value := classify(argument.value), TensorValue):
-            own_config = config if is_alone else fitting(config, value.source.shape)
+            own_config = config if is_alone else drop_unfit_axis_options(config, value.source.shape)
             Window(value.source, own_config, options.at, options.around)
     format_one = functools.partial(_format_one, file, config, options, is_alone)
     jax_tracing.stage(arguments, format_one, functools.partial(_write_text, file))
 
 
-@untraced
+@ignore_caller_settings
 def _format_one(
     file: IO[str] | None,
     config: TensorPrintConfig,
@@ -180,9 +180,9 @@ def _format_one(
 ) -> str:
     """Return the text of one argument of a call that JAX traced."""
     if not is_alone and isinstance(value := classify(argument.value), TensorValue):
-        config = fitting(config, value.source.shape, value.source.dims)
-    return format_for(destination(file), [argument], config, options)
+        config = drop_unfit_axis_options(config, value.source.shape, value.source.dims)
+    return format_for(resolve_file(file), [argument], config, options)
 
 
 def _write_text(file: IO[str] | None, text: str) -> None:
-    write(destination(file), [text])
+    write(resolve_file(file), [text])

@@ -6,7 +6,7 @@ import dataclasses
 from typing import IO, Any
 
 from tensorprint import trees
-from tensorprint.api.calls import destination, named_arguments, untraced, write
+from tensorprint.api.calls import ignore_caller_settings, parse_named_call, resolve_file, write
 from tensorprint.config import TensorPrintConfig, resolve
 from tensorprint.errors import NoDataError, TensorPrintError
 from tensorprint.formatting import styles, text
@@ -29,7 +29,7 @@ class Summary(TensorStats):
         """Return the fields as strict JSON data, plus `version`."""
         return {"version": json.FORMAT_VERSION, **json.strict(dataclasses.asdict(self))}
 
-    @untraced
+    @ignore_caller_settings
     def __str__(self) -> str:
         return styles.to_text([summary_line(None, self, resolve(None, {}))], color=False)
 
@@ -37,7 +37,7 @@ class Summary(TensorStats):
         return f"<Summary {self}>"
 
 
-@untraced
+@ignore_caller_settings
 def summarize(tensor: object) -> Summary:
     """Compute the statistics of a tensor, in constant memory and without overflow in any dtype.
 
@@ -48,7 +48,7 @@ def summarize(tensor: object) -> Summary:
     return Summary._of(source, statistics(source))
 
 
-@untraced
+@ignore_caller_settings
 def print_summary(
     *args: Any, config: TensorPrintConfig | None = None, file: IO[str] | None = None, **options: Any
 ) -> None:
@@ -57,17 +57,17 @@ def print_summary(
     >>> print_summary("x", [0.0, 1.0, 4.0, np.nan])
     x: float64[4]  min 0  max 4  mean 1.67  std 1.7  █ █      █  zeros 1  nan 1 (first at [3])
     """
-    name, tree, config = named_arguments(args, config, options)
-    out = destination(file)
+    name, tree, config = parse_named_call(args, config, options)
+    out = resolve_file(file)
     write(
         out, [styles.to_text(_summary_lines(name, tree, config), styles.wants_color(config, out))]
     )
 
 
-@untraced
+@ignore_caller_settings
 def format_summary(*args: Any, config: TensorPrintConfig | None = None, **options: Any) -> str:
     """Return what `print_summary` writes, without the last newline."""
-    name, tree, config = named_arguments(args, config, options)
+    name, tree, config = parse_named_call(args, config, options)
     return styles.to_text(_summary_lines(name, tree, config), styles.wants_color(config, None))
 
 
@@ -99,5 +99,5 @@ def _summary_lines(name: str | None, tree: object, config: TensorPrintConfig) ->
         return [summary_line(name, _summarize_safely(as_source(tree)), config)]
     leaves = trees.leaves(tree, is_tensor, objects=True, struct_fields=True)
     rows = [summarize_row(path, as_leaf_source(leaf)) for path, leaf in leaves.items()]
-    title = [] if name is None else [[Span(f"{text.escaped(name)}:", "heading")]]
+    title = [] if name is None else [[Span(f"{text.escape_unprintable(name)}:", "heading")]]
     return [*title, *format_listing(rows, config, sizes=False)]

@@ -9,7 +9,7 @@ from tensorprint.comparison.options import CompareOptions, TensorPair, prepare
 from tensorprint.comparison.rules import default_tolerance
 from tensorprint.reduce.rule import EXACT_INTEGER_LIMIT
 from tensorprint.sources.base import PrintedArray, Source
-from tensorprint.sources.resolve import Backed, as_source, is_tensor
+from tensorprint.sources.resolve import SourceWrapper, as_source, is_tensor
 from tensorprint.sources.views import Computed
 
 
@@ -30,8 +30,8 @@ def pair_tensors(
 
 def _is_untyped(side: object) -> bool:
     """Return whether a tensor was parsed from text that names no dtype."""
-    side = side._source if isinstance(side, Backed) else side
-    printing = side.printing if isinstance(side, Source | PrintedArray) else None
+    side = side._source if isinstance(side, SourceWrapper) else side
+    printing = side.text_origin if isinstance(side, Source | PrintedArray) else None
     return printing is not None and not printing.is_typed
 
 
@@ -42,9 +42,9 @@ def _read_integers_as_floats(actual: Source, expected: Source) -> Source:
     """
     if actual.dtype.kind not in "iu" or dtypes.info(expected.dtype).format is None:
         return actual
-    values = actual.read(nditer.whole(actual.shape))
+    values = actual.read(nditer.full_region(actual.shape))
     is_exact = max(int(values.max(initial=0)), -int(values.min(initial=0))) <= EXACT_INTEGER_LIMIT
     wide = np.dtype(np.float64 if is_exact else np.longdouble)
     as_floats = Computed(lambda part: part.astype(wide), wide, actual)
-    as_floats.printing = actual.printing
+    as_floats.text_origin = actual.text_origin
     return as_floats

@@ -8,13 +8,13 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from tensorprint.api.calls import untraced
+from tensorprint.api.calls import ignore_caller_settings
 from tensorprint.api.compare import mismatch_rows
-from tensorprint.api.files import written_whole
+from tensorprint.api.files import write_atomically
 from tensorprint.api.paired_tree import PairedTree
 from tensorprint.api.results import Comparison, fit_to_terminal
 from tensorprint.cli import flags, output, rule_flags
-from tensorprint.comparison.names import chosen_members, pair_files
+from tensorprint.comparison.names import pair_files, select_tensors
 from tensorprint.comparison.options import CompareOptions
 from tensorprint.comparison.rules import RelativeL2
 from tensorprint.config import TensorPrintConfig
@@ -24,8 +24,8 @@ from tensorprint.reports.comparison import trees
 from tensorprint.reports.comparison.records import FLAGS, Leaf, Record
 from tensorprint.reports.comparison.verdict import unread_clauses
 from tensorprint.sources.readers.files import Archive, Contents
-from tensorprint.sources.readers.folders import contents_of
-from tensorprint.sources.readers.unread import obstacles
+from tensorprint.sources.readers.folders import open_file_or_folder
+from tensorprint.sources.readers.unread import find_blocking_items
 from tensorprint.sources.suffixes import STANDARD_INPUT
 
 
@@ -114,17 +114,17 @@ def run(args: argparse.Namespace) -> int:
     if args.html is not None:
         from tensorprint.reports.page.comparison import write_comparison_page
 
-        _save_page(args, untraced(write_comparison_page)(record, config, FLAGS))
+        _save_page(args, ignore_caller_settings(write_comparison_page)(record, config, FLAGS))
     if args.list:
         output.emit(_list_mismatches(paired, record, config))
     elif args.json:
         _emit_json(Comparison._of(record).to_dict())
     elif not args.quiet:
-        report = untraced(trees.report)(record, config, FLAGS, list_passing=True)
+        report = ignore_caller_settings(trees.report)(record, config, FLAGS, list_passing=True)
         output.emit([output.rendered(report, config)])
-    if unread := obstacles(record.unread):
+    if unread := find_blocking_items(record.unread):
         raise BadFileError(
-            f"not compared, and may hold data: {text.listed(unread, 4)}; --ignore GLOB accepts that"
+            f"not compared, and may hold data: {text.join_items(unread, 4)}; --ignore GLOB accepts that"
         )
     return 0 if record.ok else 1
 
@@ -133,8 +133,8 @@ def _open_sides(args: argparse.Namespace) -> list[Contents]:
     if str(args.actual) == str(args.expected) == STANDARD_INPUT:
         raise BadValueError("only one side can be standard input; save the other to a file")
     return [
-        contents_of(args.actual, flags.raw_options(args)),
-        contents_of(args.expected, flags.expected_raw_options(args)),
+        open_file_or_folder(args.actual, flags.raw_options(args)),
+        open_file_or_folder(args.expected, flags.expected_raw_options(args)),
     ]
 
 
@@ -144,7 +144,7 @@ def _pair_tensors(
     """Pair the tensors of the two sides by name, and with --by-value the rest by their values."""
     paths = (args.actual, args.expected)
     if args.by_value and all(isinstance(side, Archive) for side in contents):
-        actual, expected = chosen_members(contents, paths, args.rename, args.only, args.ignore)
+        actual, expected = select_tensors(contents, paths, args.rename, args.only, args.ignore)
         return PairedTree.by_value(actual, expected, compare_options)
     match = pair_files(contents, paths, args.rename, args.only, args.ignore)
     return PairedTree.of_paired(match, compare_options)
@@ -161,7 +161,7 @@ def _compare_traces(
     from tensorprint.reports.harness import traces
 
     paths = (args.actual, args.expected)
-    actual, expected = chosen_members(contents, paths, args.rename, args.only, args.ignore)
+    actual, expected = select_tensors(contents, paths, args.rename, args.only, args.ignore)
     noise = args.rel_l2 or 0
     if args.list or compare_options not in (CompareOptions(), CompareOptions(RelativeL2(noise))):
         args.parser.error(
@@ -171,7 +171,7 @@ def _compare_traces(
     if args.html is not None:
         from tensorprint.reports.page.port import write_port_page
 
-        _save_page(args, untraced(write_port_page)(result._run, config, FLAGS))
+        _save_page(args, ignore_caller_settings(write_port_page)(result._run, config, FLAGS))
     if args.json:
         _emit_json(result.to_dict())
     elif not args.quiet:
@@ -185,7 +185,7 @@ def _emit_json(fields: dict[str, Any]) -> None:
 
 def _save_page(args: argparse.Namespace, body: str) -> None:
     page = html.write_document(f"{args.actual} against {args.expected}", body)
-    with written_whole(args.html) as file:
+    with write_atomically(args.html) as file:
         file.write(page.encode(errors="replace"))
 
 
@@ -221,5 +221,5 @@ def _list_mismatches(
     yield output.rendered(trees.list_failures(record, config, FLAGS), config)
     for name, leaf in record.leaves.items():
         if leaf.result.first_mismatches:
-            yield f"\n\n{text.escaped(name)}\n"
+            yield f"\n\n{text.escape_unprintable(name)}\n"
             yield from mismatch_rows(paired.tensor_pairs[name], None)

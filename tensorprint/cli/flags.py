@@ -90,7 +90,7 @@ def add_raw_flags(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
 
 def raw_options(args: argparse.Namespace) -> RawOptions:
     """Return what the flags of `add_raw_flags` say about a file."""
-    bits = None if args.dtype is None else Bits.named(args.dtype)
+    bits = None if args.dtype is None else Bits.parse(args.dtype)
     return RawOptions(bits, args.shape, args.strides, args.offset, args.dequantize)
 
 
@@ -111,7 +111,7 @@ def expected_raw_options(args: argparse.Namespace) -> RawOptions:
     """Return `raw_options`, overridden by the flags of `add_expected_raw_flags`."""
     options = raw_options(args)
     if args.expected_dtype is not None:
-        options = options._replace(bits=Bits.named(args.expected_dtype))
+        options = options._replace(bits=Bits.parse(args.expected_dtype))
     if args.expected_strides is not None:
         options = options._replace(strides=args.expected_strides)
     return options

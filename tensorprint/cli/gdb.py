@@ -8,7 +8,7 @@ import os
 import sys
 from pathlib import Path
 
-from tensorprint.api.files import written_whole
+from tensorprint.api.files import write_atomically
 from tensorprint.cli import output
 
 
@@ -24,7 +24,7 @@ def run(args: argparse.Namespace) -> int:
     folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "tensorprint")
     folder.mkdir(parents=True, exist_ok=True)
     path = folder / f"gdb-{hashlib.sha256(script.encode()).hexdigest()[:16]}.py"
-    with written_whole(path) as file:
+    with write_atomically(path) as file:
         file.write(script.encode())
     output.emit([str(path)])
     return 0

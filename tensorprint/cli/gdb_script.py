@@ -251,7 +251,7 @@ def split_arguments(line: str) -> tuple[list[str], list[str]]:
             terms[-1] += f" {word}"
         else:
             terms.append(word)
-    flags = []
+    flags: list[str] = []
     for word in words[first_flag:]:
         flags += word.split("=", 1) if word.startswith("--") else [word]
     return terms, flags

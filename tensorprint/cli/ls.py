@@ -8,12 +8,12 @@ from pathlib import Path
 from tensorprint.api.summaries import summarize_row
 from tensorprint.cli import flags, output
 from tensorprint.config import TensorPrintConfig
-from tensorprint.formatting.styles import folded
+from tensorprint.formatting.styles import wrap_sentence
 from tensorprint.reports.comparison.failure import WIDTH
 from tensorprint.reports.comparison.verdict import unread_clauses
 from tensorprint.reports.show.tensor_table import TensorRow, format_listing
 from tensorprint.sources.readers.files import Archive
-from tensorprint.sources.readers.folders import contents_of
+from tensorprint.sources.readers.folders import open_file_or_folder
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -31,7 +31,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     """Print the table of tensors, and return the exit status."""
     config = TensorPrintConfig(color=args.color, line_width=output.terminal_width())
-    contents = contents_of(args.file, flags.raw_options(args), strict=True)
+    contents = open_file_or_folder(args.file, flags.raw_options(args), strict=True)
     sources = contents.in_order() if isinstance(contents, Archive) else {args.file.name: contents}
     if args.stats:
         with output.progress_bar(sum(source.size for source in sources.values())):
@@ -40,6 +40,6 @@ def run(args: argparse.Namespace) -> int:
         rows = [TensorRow(name, source) for name, source in sources.items()]
     lines = format_listing(rows, config, sizes=True)
     for clause in unread_clauses(contents.unread, "Not read"):
-        lines += folded("", clause, config.line_width or WIDTH)
+        lines += wrap_sentence("", clause, config.line_width or WIDTH)
     output.emit([output.rendered(lines, config)])
     return 0

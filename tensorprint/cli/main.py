@@ -109,6 +109,6 @@ def _reject_unknown_argument(parser: argparse.ArgumentParser, word: str) -> NoRe
 
 
 def _escape(message: str) -> str:
-    from tensorprint.formatting.text import escaped
+    from tensorprint.formatting.text import escape_unprintable
 
-    return escaped(message)
+    return escape_unprintable(message)

@@ -37,7 +37,7 @@ def terminal_width() -> int | None:
 
 def note(message: str) -> None:
     """Write a remark to standard error."""
-    print(f"tensorprint: {text.escaped(message)}", file=sys.stderr)
+    print(f"tensorprint: {text.escape_unprintable(message)}", file=sys.stderr)
 
 
 @contextmanager

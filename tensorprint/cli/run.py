@@ -99,7 +99,7 @@ def run(args: argparse.Namespace) -> int:
         return 2
     failing = [path for path, leaf in result.comparison.leaves.items() if not leaf.ok]
     if nodes and failing:
-        report = styles.paragraphs([report, runs.divergence_lines(failing[0], nodes, config)])
+        report = styles.join_paragraphs([report, runs.divergence_lines(failing[0], nodes, config)])
     output.emit([styles.to_text(report, color=False)])
     return 0 if result.ok else 1
 
@@ -135,12 +135,12 @@ def _compare_layers_as_traces(
     layers = compare_traces(actual, expected)._run
     sections = [
         runs.heading(run, layers.ok, config),
-        [[Span(f"{text.counted(len(actual), 'tensor')} compared.")]],
+        [[Span(f"{text.format_count_of(len(actual), 'tensor')} compared.")]],
         traces.report(layers, config, FLAGS),
     ]
     if layers.culprit:
         sections.append(runs.divergence_lines(layers.culprit.step.name, nodes, config))
-    output.emit([styles.to_text(styles.paragraphs(sections), color=False)])
+    output.emit([styles.to_text(styles.join_paragraphs(sections), color=False)])
     return 0 if layers.ok else 1
 
 

@@ -10,13 +10,13 @@ from tensorprint.api.loading import LoadedArchive
 from tensorprint.cli import flags, output
 from tensorprint.config import TensorPrintConfig
 from tensorprint.errors import BadValueError
-from tensorprint.formatting.descriptor import descriptor_text
+from tensorprint.formatting.descriptor import describe_layout
 from tensorprint.formatting.styles import wants_color
-from tensorprint.formatting.table import Table, table_text
-from tensorprint.formatting.text import counted
+from tensorprint.formatting.table import Table, write_table_text
+from tensorprint.formatting.text import format_count_of
 from tensorprint.reports.show.options import LIMITS, ShowOptions
 from tensorprint.sources.base import Source
-from tensorprint.sources.readers.folders import contents_of
+from tensorprint.sources.readers.folders import open_file_or_folder
 from tensorprint.sources.resolve import as_source
 
 
@@ -62,7 +62,7 @@ def run(args: argparse.Namespace) -> int:
     name, source = _open_tensor(args)
     name = args.title or name
     if args.descriptor:
-        output.emit([descriptor_text(name, source, config, source.device)])
+        output.emit([describe_layout(name, source, config, source.device)])
     elif args.brief:
         # Imported here, so that a plain table starts sooner.
         from tensorprint.api.show import format_for
@@ -72,13 +72,13 @@ def run(args: argparse.Namespace) -> int:
         output.emit([format_for(sys.stdout, [NamedValue(name, source)], config, show_options)])
     else:
         table = Table(name, source, config, args.at, args.around)
-        output.emit(table_text(table, wants_color(config, sys.stdout)))
+        output.emit(write_table_text(table, wants_color(config, sys.stdout)))
     return 0
 
 
 def _open_tensor(args: argparse.Namespace) -> tuple[str, Source]:
     """Return the name and the tensor that FILE and NAME choose."""
-    contents = contents_of(args.file, flags.raw_options(args), strict=True)
+    contents = open_file_or_folder(args.file, flags.raw_options(args), strict=True)
     if not isinstance(contents, dict):
         if args.name is not None:
             raise BadValueError(
@@ -91,7 +91,7 @@ def _open_tensor(args: argparse.Namespace) -> tuple[str, Source]:
         example = f", such as {next(iter(contents))!r}" if contents else ""
         holder = f"the folder {args.file}" if args.file.is_dir() else args.file
         raise BadValueError(
-            f"{holder} holds {counted(len(contents), 'tensor')}; name one{example}"
+            f"{holder} holds {format_count_of(len(contents), 'tensor')}; name one{example}"
             " ('tensorprint ls' lists them)"
         )
     name = next(iter(contents)) if args.name is None else args.name

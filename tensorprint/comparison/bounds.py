@@ -47,7 +47,7 @@ class _BoundsComparator(Comparator):
         return [self.global_failure] if self.global_failure else []
 
     def describe_bound(self, pair: BlockDiff) -> str:
-        return f"{numbers.significant(float(pair.operands[0][0]), 2)} is allowed"
+        return f"{numbers.format_significant(float(pair.operands[0][0]), 2)} is allowed"
 
     def for_predictions(self) -> Comparator:
         return dataclasses.replace(self, rule=functools.partial(_test_bounds, True))
@@ -65,7 +65,7 @@ def rounding_bounds(quantised: Source, original: Source) -> Source | None:
         return None
     if original.shape != quantised.shape or dtypes.info(original.dtype).kind == "text":
         return None
-    return quantised.rounding.given(original)
+    return quantised.rounding.cap_for(original)
 
 
 def largest_original(source: Source) -> Source:

@@ -119,7 +119,7 @@ def _choose_region(centre: Index, shape: Shape, depth: int) -> Region:
     indices of each other axis.
     """
     if math.prod(shape) <= _MAX_WHOLE:
-        return nditer.whole(shape)
+        return nditer.full_region(shape)
     long_axes = [axis for axis, length in enumerate(shape) if length > 1]
     limits = dict(zip(reversed(long_axes), (_COLUMNS, _ROWS), strict=False))
 

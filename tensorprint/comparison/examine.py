@@ -79,7 +79,7 @@ def examine(tensor_pair: TensorPair) -> tuple[TensorResult, Measurement]:
 
 def sample_positions(size: int) -> Array:
     """Return a fair sample of row-major positions, whose values the measuring pass brings back."""
-    return nditer.scattered(size, _SAMPLE_SIZE)
+    return nditer.sample_positions(size, _SAMPLE_SIZE)
 
 
 @functools.lru_cache(maxsize=64)  # The tensors of a model have few distinct shapes.
@@ -90,7 +90,7 @@ def _make_grid(shape: Shape) -> Grid:
 def _describe_pair(tensor_pair: TensorPair) -> dict[str, Any]:
     """Return the fields of a `TensorResult` that are known before any value is read."""
     sides, comparator = (tensor_pair.actual, tensor_pair.expected), tensor_pair.comparator
-    is_untyped = [side.printing is not None and not side.printing.is_typed for side in sides]
+    is_untyped = [side.text_origin is not None and not side.text_origin.is_typed for side in sides]
     formats = [
         None if untyped else dtypes.info(side.dtype).format
         for side, untyped in zip(sides, is_untyped, strict=True)

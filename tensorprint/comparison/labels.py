@@ -14,12 +14,12 @@ from tensorprint.sources.resolve import as_source
 _MAX_LABEL_LENGTH = 30  # the characters of a label that a message quotes
 
 
-def label_faults(actual: Source, expected: Source) -> tuple[str, ...]:
+def find_label_faults(actual: Source, expected: Source) -> tuple[str, ...]:
     """Describe the first difference in labels, if any. Labels that only one side has are ignored."""
     if actual.shape != expected.shape:
         return ()
     fault = _compare_axis_names(actual, expected) or _compare_coordinates(actual, expected)
-    return () if fault is None else (text.escaped(fault),)
+    return () if fault is None else (text.escape_unprintable(fault),)
 
 
 def _compare_axis_names(actual: Source, expected: Source) -> str | None:
@@ -45,8 +45,7 @@ def _compare_coordinates(actual: Source, expected: Source) -> str | None:
         mismatches = np.flatnonzero(EQUAL_VALUES.mismatches(labels))
         if mismatches.size:
             actual_label, expected_label = (
-                text.shortened(str(side.ravel()[mismatches[0]]), _MAX_LABEL_LENGTH)
-                for side in labels
+                text.shorten(str(side.ravel()[mismatches[0]]), _MAX_LABEL_LENGTH) for side in labels
             )
             return f"the labels of {name} differ, first {actual_label} against {expected_label}"
     return None
@@ -54,4 +53,4 @@ def _compare_coordinates(actual: Source, expected: Source) -> str | None:
 
 def _read_labels(coordinate: object) -> Array:
     source = as_source(coordinate)
-    return source.read(nditer.whole(source.shape))
+    return source.read(nditer.full_region(source.shape))

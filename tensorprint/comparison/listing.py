@@ -16,7 +16,7 @@ _BATCH_SIZE = (
 )  # The caller formats a batch at once, and text takes far more memory than values.
 
 
-def mismatching_values(tensor_pair: TensorPair, limit: int | None) -> Iterator[tuple[Array, Array]]:
+def iterate_mismatches(tensor_pair: TensorPair, limit: int | None) -> Iterator[tuple[Array, Array]]:
     """Yield batches of the actual and expected values that mismatch, up to `limit` pairs in all.
 
     The arrays may be masked.

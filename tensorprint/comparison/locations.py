@@ -135,10 +135,10 @@ def locate(
         box = np.array([(i.min(), i.max()) for i in nditer.unravel_all(positions, shape)], np.int64)
         first = positions[:LISTED]
         if rate < 1:
-            chosen = nditer.scattered(stats.mismatches, SAMPLE_SIZE)
+            chosen = nditer.sample_positions(stats.mismatches, SAMPLE_SIZE)
             offsets, positions = offsets[chosen], positions[chosen]
     else:  # Listing them all would be slow, and a scatter of offsets will hit enough of them.
-        offsets = nditer.scattered(marks.size, int(marks.size * rate))
+        offsets = nditer.sample_positions(marks.size, int(marks.size * rate))
         offsets = offsets[flat_mask[offsets]]
         positions = _to_positions(offsets, region, shape)
         grid.add(counts, region, count_in_cells(np, is_mismatch, region, grid.cell), shape)
@@ -177,7 +177,7 @@ def locate_on_device(
         del actual, expected, difference  # A device has a budget for memory.
         # The nth mismatch is where the running count first reaches n.
         listed = np.arange(min(stats.mismatches, LISTED))
-        sampled = nditer.scattered(stats.mismatches, math.ceil(stats.mismatches * rate))
+        sampled = nditer.sample_positions(stats.mismatches, math.ceil(stats.mismatches * rate))
         wanted = device.put(np.concatenate([listed, sampled]).astype(np.int32) + 1)
         running = xp.cumulative_sum(
             xp.reshape(xp.astype(masks[0], xp.int32), (-1,)), dtype=xp.int32

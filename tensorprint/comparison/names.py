@@ -24,9 +24,9 @@ def pair_files(
 ) -> TreeMatch:
     """Pair the tensors of two files by name. A tensor that has no name pairs with any one tensor.
 
-    The arguments are those of `chosen_members`.
+    The arguments are those of `select_tensors`.
     """
-    actual, expected = chosen_members(sides, labels, renames, globs, ignore)
+    actual, expected = select_tensors(sides, labels, renames, globs, ignore)
     if isinstance(actual, Archive) and isinstance(expected, Archive):
         if not (actual or expected):
             raise BadValueError("neither side holds a tensor")
@@ -36,7 +36,7 @@ def pair_files(
     return pair(_only_tensor(actual, labels[0]), _only_tensor(expected, labels[1]), ignore)
 
 
-def chosen_members(
+def select_tensors(
     sides: Sequence[Contents],
     labels: Sequence[object],
     renames: Sequence[str],
@@ -74,7 +74,7 @@ def chosen_members(
                     source.with_values()  # This raises the error that the file gave.
         chosen.append(side)
     for glob in globs:  # A misspelt glob must not cause a pass by leaving tensors out.
-        if not any(trees.fits(name, glob) for name in known):
+        if not any(trees.matches_glob(name, glob) for name in known):
             raise BadValueError(f"no tensor fits --only {glob!r}{did_you_mean(glob, known)}")
     return chosen
 
@@ -94,7 +94,7 @@ def _only_tensor(contents: Contents, label: object) -> Source:
         return contents
     if len(contents) != 1:
         raise BadValueError(
-            f"{label} gives {text.counted(len(contents), 'tensor')} and the other side one;"
+            f"{label} gives {text.format_count_of(len(contents), 'tensor')} and the other side one;"
             " pick one with --only NAME"
         )
     return extract_only_tensor(contents)
@@ -138,7 +138,7 @@ def _select(archive: Archive, globs: Sequence[str]) -> Archive:
     def is_wanted(name: str) -> bool:
         if isinstance(archive[name], Unopened):
             return may_hide_match(name)
-        return any(trees.fits(name, glob) for glob in globs)
+        return any(trees.matches_glob(name, glob) for glob in globs)
 
     selected = archive.with_tensors({name: archive[name] for name in filter(is_wanted, archive)})
     selected.unread = {
@@ -152,7 +152,9 @@ def _select(archive: Archive, globs: Sequence[str]) -> Archive:
 def _drop_ignored(archive: Archive, globs: Sequence[str]) -> Archive:
     """Remove the tensors that match any of the globs, and record all that match as ignored."""
     names = (*archive, *archive.unread)
-    ignored = {name: IGNORED for name in names if any(trees.fits(name, glob) for glob in globs)}
+    ignored = {
+        name: IGNORED for name in names if any(trees.matches_glob(name, glob) for glob in globs)
+    }
     kept = archive.with_tensors({name: archive[name] for name in archive if name not in ignored})
     kept.unread = archive.unread | ignored
     return kept

@@ -11,7 +11,7 @@ import numpy as np
 
 from tensorprint import dtypes, trees
 from tensorprint.comparison.comparators import Comparator
-from tensorprint.comparison.labels import label_faults
+from tensorprint.comparison.labels import find_label_faults
 from tensorprint.comparison.rules import Rule, Tolerance, default_tolerance
 from tensorprint.dtypes import DType
 from tensorprint.errors import BadTypeError, BadValueError
@@ -113,12 +113,12 @@ def prepare(
         comparator,
         checks_dtype and _dtypes_differ(left.dtype, right.dtype),
         _count_outliers(options.outliers, left),
-        label_faults(*labelled) if has_labels else (),
+        find_label_faults(*labelled) if has_labels else (),
     )
 
 
 def _check_flag(name: str, flag: object) -> bool:
-    if type(flag) is not bool and getattr(flag, "ndim", 0):
+    if type(flag) is not bool and getattr(flag, "ndim", 0) > 0:
         raise BadTypeError(f"{name} must be True or False, not an array")
     return bool(flag)
 

@@ -15,7 +15,7 @@ from tensorprint.objects import attributes
 from tensorprint.sources.base import Source
 from tensorprint.sources.readers.files import Archive
 from tensorprint.sources.readers.unread import IGNORED, NOT_TENSORS
-from tensorprint.sources.resolve import Backed, as_source, is_tensor, stack_nested
+from tensorprint.sources.resolve import SourceWrapper, as_source, is_tensor, stack_nested
 from tensorprint.sources.views import split_fields
 
 # The right partner shares the longest suffix with a name, or nearly, so a few tries are enough.
@@ -108,7 +108,7 @@ class _PairingWalk:
 
     def _add_unread(self, node: object, keys: trees.Keys) -> None:
         """Record the items that were not read from the file behind `node`, if it has one."""
-        if isinstance(node, Backed):
+        if isinstance(node, SourceWrapper):
             node = node._source
         if not isinstance(node, Source | Archive):
             return
@@ -123,7 +123,7 @@ class _PairingWalk:
     def _skip_if_ignored(self, keys: trees.Keys) -> bool:
         """Return whether the user ignores the path `keys`, and if so, record that."""
         for glob in self._ignore:
-            if trees.fits(path := trees.path(keys), glob):
+            if trees.matches_glob(path := trees.path(keys), glob):
                 self.result.unread[path] = IGNORED
                 return True
         return False
@@ -175,7 +175,7 @@ def _may_have_fields(tensor: object) -> bool:
     return hasattr(type(tensor), "columns") or bool(dtype_fields)
 
 
-def likely_rename(actual_names: Sequence[str], expected_names: Sequence[str]) -> str | None:
+def suggest_rename(actual_names: Sequence[str], expected_names: Sequence[str]) -> str | None:
     """Return a rule `OLD=NEW` for a prefix that would pair at least half of the unpaired names."""
     if not actual_names:
         return None

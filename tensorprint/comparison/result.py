@@ -12,7 +12,7 @@ from tensorprint import dtypes
 from tensorprint.dtypes import Array, FloatFormat
 from tensorprint.nditer import Index, Region
 from tensorprint.reduce.results import Norms
-from tensorprint.sources.base import masked, split_mask
+from tensorprint.sources.base import apply_mask, split_mask
 from tensorprint.summary.grid import Grid
 from tensorprint.summary.tensor_stats import TensorStats
 
@@ -51,7 +51,7 @@ class Patch(NamedTuple):
 
     def to_array(self) -> Array:
         """Return the values, as a masked array if there is a mask."""
-        return self.values if self.mask is None else masked(self.values, self.mask)
+        return self.values if self.mask is None else apply_mask(self.values, self.mask)
 
     def item(self) -> Any:
         """Return the first value as a Python scalar, or None if it is masked."""

@@ -153,7 +153,7 @@ def _batch_regions(regions: Iterable[Region]) -> Iterator[list[Region]]:
     batch: list[Region] = []
     size = 0
     for region in regions:
-        for piece in nditer.within(region, _BATCH):
+        for piece in nditer.split_region(region, _BATCH):
             batch.append(piece)
             size += math.prod(nditer.region_shape(piece))
             if size >= _BATCH:
@@ -167,7 +167,7 @@ def _mismatches_by_cell(everything: Evidence) -> Array:
     """Return the exact count of mismatches in each cell of the grid, with the tensor's rank."""
     grid, counts = everything.result.grid, everything.result.counts
     assert grid is not None and counts is not None
-    return counts.reshape(nditer.grid_of(everything.shape, grid.cell))
+    return counts.reshape(nditer.grid_shape(everything.shape, grid.cell))
 
 
 def _regions_with_mismatches(everything: Evidence) -> list[Region]:
@@ -175,7 +175,7 @@ def _regions_with_mismatches(everything: Evidence) -> list[Region]:
     has_mismatches = _mismatches_by_cell(everything) > 0
     boxes = list(itertools.islice(_cover_with_boxes(has_mismatches), _MAX_REGIONS + 1))
     if len(boxes) > _MAX_REGIONS:
-        boxes = [nditer.whole(has_mismatches.shape)]
+        boxes = [nditer.full_region(has_mismatches.shape)]
     return [_region_of_cells(everything, box) for box in boxes]
 
 
@@ -200,7 +200,7 @@ def _regions_to_spot_check(everything: Evidence) -> list[Region]:
 def _cover_with_boxes(mask: Array) -> Iterator[Region]:
     """Yield disjoint boxes that cover exactly the true entries of an N-D mask."""
     if mask.all():
-        yield nditer.whole(mask.shape)
+        yield nditer.full_region(mask.shape)
     elif mask.any():
         slices = mask.reshape(mask.shape[0], -1)
         changes = np.flatnonzero((slices[1:] != slices[:-1]).any(axis=1)) + 1

@@ -58,7 +58,7 @@ class Evidence:
         self.long_axes = [axis for axis, length in enumerate(self.shape) if length > 1]
         self.types = (dtypes.info(actual.dtype), dtypes.info(expected.dtype))
         self.is_complex = any(info.kind == "complex" for info in self.types)
-        self.printings = (actual.printing, expected.printing)
+        self.printings = (actual.text_origin, expected.text_origin)
         self.reader = Reader(tensor_pair)
         self.is_exhaustive = self.size <= EXHAUSTIVE_SIZE
         self.mismatch_count = float(result.mismatches)
@@ -74,7 +74,7 @@ class Evidence:
 
         # `known` is every element, or a fair sample of all elements.
         if self.is_exhaustive:
-            self.known = self.reader.sample_in([nditer.whole(self.shape)])
+            self.known = self.reader.sample_in([nditer.full_region(self.shape)])
         else:
             self.known = _spread_sample(measurement, self.shape)
         fails = self.find_mismatches(self.known)

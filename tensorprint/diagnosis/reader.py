@@ -102,7 +102,11 @@ def _load_if_small(source: Source) -> Source:
         is_small = source.size <= EXHAUSTIVE_SIZE
     else:
         is_small = source.size * source.dtype.itemsize <= _LOAD_WHOLE_BYTES
-    return ArraySource(np.asarray(source.read(nditer.whole(source.shape)))) if is_small else source
+    return (
+        ArraySource(np.asarray(source.read(nditer.full_region(source.shape))))
+        if is_small
+        else source
+    )
 
 
 def _cost_of_take(source: Source, positions: Array) -> int:
@@ -112,4 +116,4 @@ def _cost_of_take(source: Source, positions: Array) -> int:
     block = source.chunks or nditer.block_shape(source.shape, _READ_BLOCK, [source.order])
     coordinates = nditer.unravel_all(positions, source.shape)
     blocks = [index // length for index, length in zip(coordinates, block, strict=True)]
-    return nditer.distinct(nditer.ravel_all(blocks, source.shape)).size * math.prod(block)
+    return nditer.sorted_unique(nditer.ravel_all(blocks, source.shape)).size * math.prod(block)

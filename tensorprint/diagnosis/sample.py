@@ -89,8 +89,8 @@ class Sample:
 
 @functools.lru_cache(maxsize=64)
 def spread_indices(size: int, count: int) -> Array:
-    """Return `nditer.scattered(size, count)`, read-only. Detectors ask for the same few again."""
-    indices = nditer.scattered(size, count)
+    """Return `nditer.sample_positions(size, count)`, read-only. Detectors ask for the same few again."""
+    indices = nditer.sample_positions(size, count)
     indices.flags.writeable = False
     return indices
 

@@ -27,7 +27,7 @@ class Axes(NamedTuple):
         if config.dims is not None and len(config.dims) != len(shape):
             raise BadValueError(
                 f"dims names {len(config.dims)} axes"
-                f" ({text.escaped(' '.join(config.dims))}), but shape {list(shape)} has {len(shape)}"
+                f" ({text.escape_unprintable(' '.join(config.dims))}), but shape {list(shape)} has {len(shape)}"
             )
         axes = cls(shape, tuple(config.dims or own or [None] * len(shape)))
         if config.plane is None:
@@ -66,7 +66,7 @@ class Axes(NamedTuple):
             message += f"; the axes are {', '.join(names)}"
         elif isinstance(axis, str):
             message += "; name the axes with dims="
-        raise BadIndexError(text.escaped(message))
+        raise BadIndexError(text.escape_unprintable(message))
 
     def to_positional(self, index: Any, option: str, default: object) -> Any:
         """Turn an index by axis, such as {"head": 3}, into a tuple. Return any other unchanged."""
@@ -77,17 +77,17 @@ class Axes(NamedTuple):
 
     def label(self, axis: int) -> str:
         """Return the name of an axis, or "axis 2" if it has none."""
-        return text.escaped(self.names[axis] or f"axis {axis}")
+        return text.escape_unprintable(self.names[axis] or f"axis {axis}")
 
-    def spelled(self, entries: Iterable[object]) -> str:
+    def format_index(self, entries: Iterable[object]) -> str:
         """Return a shape or an index with the names of the axes, as in `[batch 2, head 8]`."""
         pairs = zip(self.names, entries, strict=False)
-        return text.escaped(
-            text.bracketed(f"{name} {entry}" if name else entry for name, entry in pairs)
+        return text.escape_unprintable(
+            text.format_bracketed(f"{name} {entry}" if name else entry for name, entry in pairs)
         )
 
 
-def fitting(
+def drop_unfit_axis_options(
     config: TensorPrintConfig, shape: Shape, own: Sequence[str | None] | None = None
 ) -> TensorPrintConfig:
     """Return `config` without a `dims` or `plane` that does not fit this shape.

@@ -13,16 +13,16 @@ from tensorprint.config import TensorPrintConfig
 from tensorprint.dtypes import Array, FloatFormat
 from tensorprint.formatting import digits, numbers
 from tensorprint.formatting.styles import SHADE_STEPS, Role, Span
-from tensorprint.formatting.text import display_width, escaped, shortened
+from tensorprint.formatting.text import display_width, escape_unprintable, shorten
 from tensorprint.sources.base import split_mask
 
 MASKED = "--"
 _MAX_TEXT_WIDTH = 40  # columns for a cell that holds a string, a date or an object
 _FLOAT_WRITERS: dict[str, Callable[[Any, Any], str]] = {
-    "auto": numbers.automatic,
-    "fixed": numbers.fixed,
-    "scientific": numbers.scientific,
-    "shortest": numbers.shortest,
+    "auto": numbers.format_automatic,
+    "fixed": numbers.format_fixed,
+    "scientific": numbers.format_scientific,
+    "shortest": numbers.format_shortest,
 }
 
 
@@ -120,26 +120,26 @@ class CellFormat:
         if type_info.kind in ("int", "bool"):
             return list(map(str, dtypes.widen(data).tolist()))
         if type_info.format is None:
-            return [text_cell(item) for item in data]
+            return [format_text_cell(item) for item in data]
         if self._style == "hex":
-            return hex_texts(data)
+            return format_float_bits(data)
         wide = dtypes.widen(data)
         if type_info.kind == "float":
             return self._format_floats(wide, type_info.format)
         reals = self._format_floats(wide.real, type_info.format)
         imaginaries = self._format_floats(wide.imag, type_info.format)
-        return list(map(complex_text, reals, imaginaries))
+        return list(map(join_complex, reals, imaginaries))
 
     def _format_floats(self, wide: Array, fmt: FloatFormat) -> list[str]:
         write = _FLOAT_WRITERS[self._style]
         setting = fmt if self._style == "shortest" else self._config.float_precision
         return [
-            write(value, setting) if is_finite else nonfinite_text(value, fmt, self._config)
+            write(value, setting) if is_finite else format_nonfinite(value, fmt, self._config)
             for value, is_finite in zip(wide.tolist(), np.isfinite(wide).tolist(), strict=True)
         ]
 
 
-def nonfinite_text(value: Any, fmt: FloatFormat, config: TensorPrintConfig) -> str:
+def format_nonfinite(value: Any, fmt: FloatFormat, config: TensorPrintConfig) -> str:
     """Return the text of a NaN or an infinity, with its sign where the options ask for it."""
     sign = "-" if math.copysign(1, value) < 0 else ""
     if math.isinf(value):
@@ -149,21 +149,25 @@ def nonfinite_text(value: Any, fmt: FloatFormat, config: TensorPrintConfig) -> s
     return config.nan_str
 
 
-def complex_text(real: str, imaginary: str) -> str:
+def join_complex(real: str, imaginary: str) -> str:
     """Join the texts of the two parts of a complex number, as in `1.5-2j`."""
     return f"{real}{'' if imaginary.startswith('-') else '+'}{imaginary}j"
 
 
-def text_cell(item: object) -> str:
+def format_text_cell(item: object) -> str:
     """Return the text of an element that is not a number, escaped and cut to a cell's size."""
     try:
         text = str(item)
     except Exception:  # A broken __str__ is no reason to lose the rest of the table.
         text = f"<{type(item).__name__}>"
-    return text if isinstance(item, int) else shortened(escaped(text), _MAX_TEXT_WIDTH) or "''"
+    return (
+        text
+        if isinstance(item, int)
+        else shorten(escape_unprintable(text), _MAX_TEXT_WIDTH) or "''"
+    )
 
 
-def hex_texts(data: Array) -> list[str]:
+def format_float_bits(data: Array) -> list[str]:
     """Return the stored bits of floats, or of both parts of complex numbers, in hexadecimal."""
     type_info = dtypes.info(data.dtype)
     assert type_info.format is not None
@@ -176,7 +180,7 @@ def hex_texts(data: Array) -> list[str]:
         starts = range(0, len(raw), part_size)
         words = [int.from_bytes(raw[start : start + bits // 8], "little") for start in starts]
     texts = [_format_word(word, bits) for word in words]
-    return list(map(complex_text, texts[::2], texts[1::2])) if is_complex else texts
+    return list(map(join_complex, texts[::2], texts[1::2])) if is_complex else texts
 
 
 def _format_integers_in_hex(data: Array) -> list[str]:
@@ -189,7 +193,7 @@ def _format_word(word: int, bits: int) -> str:
     return f"0x{word:0{math.ceil(bits / 4)}x}"
 
 
-def roles(values: Array) -> list[Role]:
+def find_roles(values: Array) -> list[Role]:
     """Return the role that styles each value: zero, inf, NaN, masked ("faint") or plain."""
     data, mask = split_mask(values)
     cell_roles = np.full(data.shape, "plain")
@@ -207,11 +211,11 @@ def roles(values: Array) -> list[Role]:
 def style_cells(texts: list[str], values: Array, heatmap: CellFormat | None) -> list[Span]:
     """Return the cells' texts as spans, with their roles, and shaded by `heatmap` if it is given."""
     if heatmap is None:
-        return list(map(Span, texts, roles(values)))
+        return list(map(Span, texts, find_roles(values)))
     return [
         Span(text, role, shade if role in ("plain", "zero") else None)
         for text, role, shade in zip(
-            texts, roles(values), heatmap.compute_shades(values), strict=True
+            texts, find_roles(values), heatmap.compute_shades(values), strict=True
         )
     ]
 

@@ -10,7 +10,7 @@ from tensorprint.formatting import text
 from tensorprint.sources.base import Absent, Source
 
 
-def layout_of(source: Source) -> Layout:
+def find_layout(source: Source) -> Layout:
     """Return a tensor's layout: with its real strides, or row-major ones if it has none."""
     strides = source.strides
     if strides is not None and any(step % 1 for step in strides):
@@ -22,31 +22,33 @@ def layout_of(source: Source) -> Layout:
     return Layout(source.dtype, source.shape, None if strides is None else map(int, strides))
 
 
-def descriptor_text(
+def describe_layout(
     name: str | None, described: Layout | Source, config: TensorPrintConfig, device: str | None
 ) -> str:
     """Return the text that `print_descriptor` writes for a layout or a tensor."""
     source = described if isinstance(described, Source) else None
-    layout = layout_of(described) if isinstance(described, Source) else described
+    layout = find_layout(described) if isinstance(described, Source) else described
 
     def count(number: int) -> str:
-        return text.count(number, config.thousands_sep)
+        return text.format_count(number, config.thousands_sep)
 
     facts = {
         "data type": dtypes.info(layout.dtype).short_name,
         "size": f"{count(layout.size)} elements",
         "space": f"{count(layout.space)} elements ({count(layout.nbytes)} bytes)",
-        "lengths": text.bracketed(layout.lengths),
-        "strides": text.bracketed(layout.strides),
+        "lengths": text.format_bracketed(layout.lengths),
+        "strides": text.format_bracketed(layout.strides),
         "packed": "yes" if layout.packed else "no",
     }
     if isinstance(source, Absent):
         if source.described_shape != source.shape or not layout.dtype.itemsize:
-            facts = {"data type": source.dtype_name, "lengths": text.shape_text(source)}
+            facts = {"data type": source.dtype_name, "lengths": text.format_shape_of(source)}
         facts["no values"] = source.reason
     if source is not None and source.storage:
         facts["stored as"] = source.storage
     if device:
         facts["device"] = device
-    lines = [f"  {label + ':':<10} {text.escaped(fact)}" for label, fact in facts.items()]
-    return "\n".join([f"{text.titled('Descriptor', name)}:", *lines])
+    lines = [
+        f"  {label + ':':<10} {text.escape_unprintable(fact)}" for label, fact in facts.items()
+    ]
+    return "\n".join([f"{text.format_title('Descriptor', name)}:", *lines])

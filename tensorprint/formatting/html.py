@@ -10,7 +10,7 @@ from typing import Any
 
 from tensorprint.formatting import bundle
 from tensorprint.formatting.styles import Line, Role, Span
-from tensorprint.formatting.table import Table, body_lines
+from tensorprint.formatting.table import Table, write_body_lines
 
 # The last two keep a notebook from reading a name between dollar signs as a formula.
 _ROOT_CLASSES = "tp tex2jax_ignore mathjax_ignore"
@@ -88,7 +88,7 @@ def write_table(table: Table) -> str:
     """Return one `<table>` for each slice that is shown."""
     tables = [
         write_element("table", "".join(map(_write_row, lines)))
-        for is_filled, lines in itertools.groupby(body_lines(table, styled=True), bool)
+        for is_filled, lines in itertools.groupby(write_body_lines(table, styled=True), bool)
         if is_filled
     ]
     return write_element("div", "".join(tables), {"class": "tp-tables"})

@@ -14,33 +14,33 @@ AUTO_SCIENTIFIC_FROM = 1e12
 _NUMPY_TYPES: dict[int, Any] = {10: np.float16, 23: np.float32, 52: np.float64}  # by mantissa bits
 
 
-def fixed(value: Any, precision: int) -> str:
+def format_fixed(value: Any, precision: int) -> str:
     """Format as C's `%.{precision}f`. `value` may be a longdouble, which `%` would round first."""
     if isinstance(value, float):
         return f"{value:.{precision}f}"
     return np.format_float_positional(value, precision, unique=False, trim="k").rstrip(".")
 
 
-def scientific(value: Any, precision: int) -> str:
+def format_scientific(value: Any, precision: int) -> str:
     """Format as C's `%.{precision}e`."""
     if isinstance(value, float):
         return f"{value:.{precision}e}"
     return np.format_float_scientific(value, precision, unique=False, trim="k").replace(".e", "e")
 
 
-def automatic(value: Any, precision: int) -> str:
+def format_automatic(value: Any, precision: int) -> str:
     """Format in fixed notation, unless the text would be very long or would read as zero."""
     if abs(value) >= AUTO_SCIENTIFIC_FROM:
-        return scientific(value, precision)
-    text = fixed(value, precision)
-    return scientific(value, 0) if value and not text.strip("-0.") else text
+        return format_scientific(value, precision)
+    text = format_fixed(value, precision)
+    return format_scientific(value, 0) if value and not text.strip("-0.") else text
 
 
-def shortest(value: Any, fmt: FloatFormat) -> str:
+def format_shortest(value: Any, fmt: FloatFormat) -> str:
     """Return the fewest digits that read back as `value` in its format, but all integer digits."""
     magnitude = abs(value)
     if magnitude < 1e16 and magnitude == int(magnitude):
-        return fixed(value, 0)
+        return format_fixed(value, 0)
     if fmt.bits > 64 or fmt.mantissa_bits in _NUMPY_TYPES:
         typed = _NUMPY_TYPES.get(fmt.mantissa_bits, np.longdouble)(magnitude)
         mantissa, _, power = np.format_float_scientific(typed, unique=True, trim="-").partition("e")
@@ -56,17 +56,17 @@ def shortest(value: Any, fmt: FloatFormat) -> str:
     return f"{sign}{digits[: exponent + 1]}.{digits[exponent + 1 :]}"
 
 
-def significant(value: Any, digits: int) -> str:
+def format_significant(value: Any, digits: int) -> str:
     """Format as C's `%.{digits}g`, but keep all the integer digits of a number below a million."""
     if isinstance(value, int):
         return str(value)
     if not np.isfinite(value):
         return str(float(value))
-    text = scientific(value, digits - 1)
+    text = format_scientific(value, digits - 1)
     mantissa, _, power = text.partition("e")
     exponent = int(power)
     if -4 <= exponent < max(digits, 6):
-        return _trim_zeros(fixed(value, max(digits - 1 - exponent, 0)))
+        return _trim_zeros(format_fixed(value, max(digits - 1 - exponent, 0)))
     return f"{_trim_zeros(mantissa)}e{power}"
 
 
@@ -93,7 +93,7 @@ def _find_shortest_digits(magnitude: float, fmt: FloatFormat) -> tuple[str, int]
     raise AssertionError("17 digits always read back")
 
 
-def rounded_up(value: Any) -> str:
+def format_rounded_up(value: Any) -> str:
     """Format a positive `value` to three digits, so that it reads back as no less than `value`."""
     from decimal import ROUND_CEILING, Context, Decimal
 
@@ -102,4 +102,4 @@ def rounded_up(value: Any) -> str:
         nearest = Context(prec=3, rounding=ROUND_CEILING).divide(
             *map(Decimal, value.as_integer_ratio())
         )
-    return significant(max(float(nearest), math.ulp(0.0)), 3)
+    return format_significant(max(float(nearest), math.ulp(0.0)), 3)

@@ -47,7 +47,7 @@ class PairFormat:
         """Return texts in significant digits, with more for only the pairs that need them."""
         digits = self._config.float_precision + 1
         return self._format_in_chosen_style() or self._format_until_clear(
-            self._pairs, numbers.significant, digits, _misstates_gap
+            self._pairs, numbers.format_significant, digits, _misstates_gap
         )
 
     def format_aligned(self) -> list[Texts]:
@@ -63,7 +63,8 @@ class PairFormat:
             precision = self._config.float_precision
             for decimals in range(precision, max(precision, _MAX_ALIGNED_DECIMALS) + 1):
                 texts = [
-                    self._write_pair(pair, numbers.automatic, decimals) for pair in self._pairs
+                    self._write_pair(pair, numbers.format_automatic, decimals)
+                    for pair in self._pairs
                 ]
                 if not any(map(_hides_difference, self._pairs, texts)):
                     return self._apply_masks(texts)
@@ -80,7 +81,7 @@ class PairFormat:
         if style == "auto":
             return None
         if style in ("fixed", "scientific"):
-            write = numbers.fixed if style == "fixed" else numbers.scientific
+            write = numbers.format_fixed if style == "fixed" else numbers.format_scientific
             precision = self._config.float_precision
             return self._format_until_clear(self._pairs, write, precision, _hides_difference)
         actual, expected = (data for data, _ in self._sides)
@@ -112,7 +113,7 @@ class PairFormat:
     def _write_in_full(self, pair: Values) -> Texts:
         """Write a pair that the chosen style cannot tell apart."""
         if None not in self._formats:
-            return self._write_pair(pair, numbers.significant, _MAX_EXTRA_DIGITS)
+            return self._write_pair(pair, numbers.format_significant, _MAX_EXTRA_DIGITS)
         # These are long strings, or such as 1 and "1". Show them from where they begin to differ.
         left, right = map(repr, pair)
         common = 0
@@ -121,8 +122,8 @@ class PairFormat:
         start = max(common - _CONTEXT, 0)
         lead = "..." if start else ""
         return (
-            lead + cells.text_cell(left[start : start + _EXCERPT]),
-            lead + cells.text_cell(right[start : start + _EXCERPT]),
+            lead + cells.format_text_cell(left[start : start + _EXCERPT]),
+            lead + cells.format_text_cell(right[start : start + _EXCERPT]),
         )
 
     def _write_pair(self, pair: Values, write: Writer, digits: int) -> Texts:
@@ -136,13 +137,13 @@ class PairFormat:
     def _write_value(self, value: Any, side: int, write: Writer, digits: int) -> str:
         number_format = self._formats[side]
         if number_format is None:
-            return cells.text_cell(value)
+            return cells.format_text_cell(value)
         if isinstance(value, complex | np.complexfloating):
             real = self._write_value(value.real, side, write, digits)
-            return cells.complex_text(real, self._write_value(value.imag, side, write, digits))
+            return cells.join_complex(real, self._write_value(value.imag, side, write, digits))
         if abs(value) < math.inf:
             return write(value, digits)
-        return cells.nonfinite_text(value, number_format, self._config)
+        return cells.format_nonfinite(value, number_format, self._config)
 
     def _apply_masks(self, texts: list[Texts]) -> list[Texts]:
         """Replace the text of each masked value by the mark for it."""
@@ -165,8 +166,8 @@ def add_differing_bits(
     shown = list(texts)
     for nth, ((left, right), differs) in enumerate(zip(texts, is_mismatch, strict=True)):
         if differs and left == right:
-            left_bits = cells.hex_texts(np.asarray(actual)[nth : nth + 1])[0]
-            right_bits = cells.hex_texts(np.asarray(expected)[nth : nth + 1])[0]
+            left_bits = cells.format_float_bits(np.asarray(actual)[nth : nth + 1])[0]
+            right_bits = cells.format_float_bits(np.asarray(expected)[nth : nth + 1])[0]
             if left_bits != right_bits:
                 shown[nth] = (f"{left}({left_bits})", f"{right}({right_bits})")
     return shown
@@ -178,8 +179,8 @@ def _bool_to_int(value: Any) -> Any:
 
 def _write_as_c(value: Any, decimals: int) -> str:
     if decimals <= _MAX_C_DECIMALS:
-        return numbers.fixed(value, decimals)
-    return numbers.scientific(value, decimals - _MAX_C_DECIMALS - 1)
+        return numbers.format_fixed(value, decimals)
+    return numbers.format_scientific(value, decimals - _MAX_C_DECIMALS - 1)
 
 
 def _hides_difference(pair: Values, texts: Texts) -> bool:

@@ -11,7 +11,7 @@ from tensorprint import dtypes
 from tensorprint.config import TensorPrintConfig
 from tensorprint.dtypes import Array
 from tensorprint.formatting import numbers
-from tensorprint.formatting.cells import MASKED, complex_text, nonfinite_text
+from tensorprint.formatting.cells import MASKED, format_nonfinite, join_complex
 from tensorprint.sources.base import split_mask
 
 FILL = "fill"  # stands for a mask's fill value, where its digits would crowd out other columns
@@ -76,12 +76,12 @@ class ScaledFormat(NamedTuple):
             return [
                 self._write(value)
                 if abs(value) < math.inf
-                else nonfinite_text(value, fmt, self.config)
+                else format_nonfinite(value, fmt, self.config)
                 for value in part.tolist()
             ]
 
         if wide.dtype.kind == "c":
-            texts = list(map(complex_text, write(wide.real), write(wide.imag)))
+            texts = list(map(join_complex, write(wide.real), write(wide.imag)))
         else:
             texts = write(wide)
         if mask is not None:
@@ -91,22 +91,22 @@ class ScaledFormat(NamedTuple):
 
     def _write(self, value: Any) -> str:
         if not value:
-            return numbers.fixed(value, 0)
+            return numbers.format_fixed(value, 0)
         if value <= self.fill_floor:
             return FILL
         exponent = _find_exponent(abs(value))
         if exponent >= max(_SCIENTIFIC_FROM_EXPONENT, self.digits + 1):
-            return numbers.scientific(value, max(self.digits - 1, _MIN_DIGITS))
+            return numbers.format_scientific(value, max(self.digits - 1, _MIN_DIGITS))
         if self.decimals is None:
             if exponent < -2:
-                return numbers.scientific(value, self.digits - 1)
-            return numbers.fixed(value, max(self.digits - 1 - exponent, 0))
+                return numbers.format_scientific(value, self.digits - 1)
+            return numbers.format_fixed(value, max(self.digits - 1 - exponent, 0))
         most_decimals = max(self.digits + _SPARE_DIGITS - 1 - exponent, 0)
-        text = numbers.fixed(value, min(self.decimals, most_decimals))
+        text = numbers.format_fixed(value, min(self.decimals, most_decimals))
         # A small value is written as 2.1e-05 if that has more digits than 0.00002, and is no longer.
         precision = max(self.decimals - len("e-05"), 0) if exponent < -2 else 0
         if len(text.lstrip("-0.")) <= precision:
-            return numbers.scientific(value, precision)
+            return numbers.format_scientific(value, precision)
         return text
 
 

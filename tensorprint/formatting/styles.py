@@ -12,10 +12,10 @@ from typing import IO, Literal, NamedTuple, TypeAlias
 from tensorprint.config import TensorPrintConfig
 from tensorprint.formatting.text import (
     FIRM_SPACE,
+    align_left,
+    align_right,
     display_width,
-    left_aligned,
-    right_aligned,
-    shortened,
+    shorten,
 )
 
 Role: TypeAlias = Literal[
@@ -68,7 +68,7 @@ def wants_color(config: TensorPrintConfig, file: IO[str] | None) -> bool:
     return hasattr(file, "isatty") and file.isatty() and os.environ.get("TERM") != "dumb"
 
 
-def painted(span: Span) -> str:
+def paint_span(span: Span) -> str:
     """Return a span's text with its ANSI colour codes. No other function writes them."""
     look = _ANSI.get(span.role)
     if span.shade is not None:
@@ -79,17 +79,17 @@ def painted(span: Span) -> str:
     return f"\x1b[{look}m{span.text}\x1b[0m" if look and span.text else span.text
 
 
-def written(spans: Iterable[Span], color: bool) -> Iterator[str]:
+def write_spans(spans: Iterable[Span], color: bool) -> Iterator[str]:
     """Yield the text of each span, with ANSI colour if `color` is set."""
-    return map(painted if color else operator.itemgetter(0), spans)
+    return map(paint_span if color else operator.itemgetter(0), spans)
 
 
 def to_text(lines: Iterable[Line], color: bool) -> str:
     """Join lines into one string with no final newline, with ANSI colour if `color` is set."""
-    return "\n".join("".join(written(line, color)) for line in lines)
+    return "\n".join("".join(write_spans(line, color)) for line in lines)
 
 
-def folded(label: str, sentence: str, width: int, role: Role = "plain") -> list[Line]:
+def wrap_sentence(label: str, sentence: str, width: int, role: Role = "plain") -> list[Line]:
     """Wrap a sentence after a styled label. A FIRM_SPACE breaks only in a run too long for a line."""
     lines = [label]
     for word in sentence.split(" "):
@@ -141,11 +141,11 @@ def _split_words(line: Line, width: int) -> list[Line]:
     for nth, word in enumerate(words):
         joined = "".join(span.text for span in word)
         if display_width(joined) > width and not _NUMBER.match(joined):
-            words[nth] = [word[0]._replace(text=shortened(joined, width))]
+            words[nth] = [word[0]._replace(text=shorten(joined, width))]
     return [word for word in words if word]
 
 
-def paragraphs(sections: Iterable[Sequence[Line]]) -> list[Line]:
+def join_paragraphs(sections: Iterable[Sequence[Line]]) -> list[Line]:
     """Join the sections that are not empty, with a blank line between them."""
     return [line for section in sections if section for line in ([], *section)][1:]
 
@@ -155,7 +155,7 @@ def line_width(line: Line) -> int:
     return display_width("".join([span.text for span in line]))
 
 
-def aligned(rows: Sequence[Sequence[Span]], alignment: str, gap: str = "  ") -> list[Line]:
+def align_columns(rows: Sequence[Sequence[Span]], alignment: str, gap: str = "  ") -> list[Line]:
     """Lay rows out in columns, each aligned left ("<") or right (">"). Empty columns take no room.
 
     The last cell of a row with fewer cells runs on across the columns after it.
@@ -171,13 +171,13 @@ def aligned(rows: Sequence[Sequence[Span]], alignment: str, gap: str = "  ") -> 
         for column, (cell, width, side) in enumerate(zip(row, widths, alignment, strict=False)):
             runs_on = len(row) < count and column == len(row) - 1
             if width or runs_on:
-                align = right_aligned if side == ">" and not runs_on else left_aligned
+                align = align_right if side == ">" and not runs_on else align_left
                 line += [Span(align(cell.text, width), cell.role), Span(gap)]
-        lines.append(stripped(line))
+        lines.append(strip_line(line))
     return lines
 
 
-def clipped(line: Line, width: int) -> Line:
+def clip_line(line: Line, width: int) -> Line:
     """Return `line`, cut short with "..." if it would pass `width`. No number is cut in two."""
     if line_width(line) <= width:
         return line
@@ -197,7 +197,7 @@ def clipped(line: Line, width: int) -> Line:
     return [*kept, Span("...", "faint")]
 
 
-def stripped(line: Line) -> Line:
+def strip_line(line: Line) -> Line:
     """Return `line` without the blanks at its end."""
     kept = list(line)
     while kept and not kept[-1].text.strip():

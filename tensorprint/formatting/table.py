@@ -12,7 +12,7 @@ from tensorprint.dtypes import Array
 from tensorprint.errors import TensorPrintError
 from tensorprint.formatting import cells, text
 from tensorprint.formatting.cells import CellFormat
-from tensorprint.formatting.styles import Line, Span, written
+from tensorprint.formatting.styles import Line, Span, write_spans
 from tensorprint.formatting.window import Window
 from tensorprint.nditer import Region
 from tensorprint.sources.base import Absent, Source
@@ -39,8 +39,8 @@ class Table:
         *,
         own_names: bool = False,
     ) -> None:
-        self.title, self.config = text.titled("Tensor", name), config
-        self.heading = f"{self.title}: shape = {text.shape_text(source)}"
+        self.title, self.config = text.format_title("Tensor", name), config
+        self.heading = f"{self.title}: shape = {text.format_shape_of(source)}"
         self.remark: str | None = None
         if isinstance(source, Absent):
             self.remark = _describe_absence(source)
@@ -121,7 +121,7 @@ class Table:
 
 def _describe_absence(source: Absent) -> str:
     where = f" on {source.device}" if source.device else ""
-    return text.escaped(f"({source.dtype_name}{where}, no values: {source.reason})")
+    return text.escape_unprintable(f"({source.dtype_name}{where}, no values: {source.reason})")
 
 
 class Ruling(NamedTuple):
@@ -142,7 +142,7 @@ class Ruling(NamedTuple):
     def fields(self, cells: Iterable[Span]) -> list[Span]:
         """Return two spans for each cell: the separator, and the padded cell."""
         gap = Span(self.separator, "gap")
-        padded = (Span(text.right_aligned(cell.text, self.width), *cell[1:]) for cell in cells)
+        padded = (Span(text.align_right(cell.text, self.width), *cell[1:]) for cell in cells)
         return [span for cell in padded for span in (gap, cell)]
 
     def labels(self, labels: Iterable[object]) -> list[Span]:
@@ -150,16 +150,16 @@ class Ruling(NamedTuple):
         return self.fields(Span(str(label), "faint") for label in labels)
 
 
-def table_text(table: Table, color: bool) -> Iterator[str]:
+def write_table_text(table: Table, color: bool) -> Iterator[str]:
     """Yield the text of a table in pieces, so that a large one takes bounded memory."""
     yield table.heading
     if table.remark is not None:
         yield f"\n{table.config.row_prefix}{table.config.row_field_sep}{table.remark}"
     else:
-        yield from written(_BodyWriter(table, styled=color).write(), color)
+        yield from write_spans(_BodyWriter(table, styled=color).write(), color)
 
 
-def body_lines(table: Table, *, styled: bool) -> list[Line]:
+def write_body_lines(table: Table, *, styled: bool) -> list[Line]:
     """Return the lines of a short table, without its heading. An empty line ends each slice."""
     lines: list[Line] = []
     for span in _BodyWriter(table, styled).write():
@@ -212,7 +212,7 @@ class _BodyWriter:
             else:
                 yield from self._write_rows(slice_lines, rows, cols)
             if ends_slices and window.slices.skipped and nth == len(window.slices.head) - 1:
-                skipped = text.count(window.slices.skipped, config.thousands_sep)
+                skipped = text.format_count(window.slices.skipped, config.thousands_sep)
                 yield Span("\n\n", "gap")
                 yield Span(f"(skipping {skipped} slices...)", "faint")
 
@@ -253,7 +253,7 @@ class _BodyWriter:
             field_width = len(ruling.separator) + ruling.width
             cut = gap * field_width
             return [row[:cut] + mark + row[cut:] for row in _split(joined, field_width * len(cols))]
-        pad = functools.partial(text.right_aligned, width=ruling.width)
+        pad = functools.partial(text.align_right, width=ruling.width)
         fields = [ruling.separator + pad(cell) for cell in cell_format.texts(values)]
         return ["".join([*row[:gap], mark, *row[gap:]]) for row in _split(fields, len(cols))]
 

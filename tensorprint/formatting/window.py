@@ -11,13 +11,13 @@ import numpy as np
 
 from tensorprint import nditer
 from tensorprint.config import TensorPrintConfig
-from tensorprint.descriptor import checked_index, checked_position
+from tensorprint.descriptor import normalize_index, normalize_position
 from tensorprint.dtypes import Array
 from tensorprint.errors import BadIndexError, BadTypeError, BadValueError
 from tensorprint.formatting import text
 from tensorprint.formatting.axes import Axes
 from tensorprint.nditer import Region, Shape, Shown
-from tensorprint.sources.base import Source, masked, split_mask
+from tensorprint.sources.base import Source, apply_mask, split_mask
 
 MAX_CELLS = 10**9
 _BLOCK_CELLS = 2**16  # This many are formatted at a time, which stays in the processor's cache.
@@ -62,7 +62,7 @@ def _select_axis(entry: Any, axis: int, shape: Shape) -> AxisSelection:
             return AxisSelection(range(shape[axis])[entry])
         if isinstance(entry, bool):
             raise TypeError
-        position = checked_position(operator.index(entry), axis, shape)
+        position = normalize_position(operator.index(entry), axis, shape)
     except TypeError:
         raise BadTypeError(
             f"at= takes integers, slices and '...', as in np.s_[2, 60:70], not {entry!r}"
@@ -94,10 +94,12 @@ class Window:
         self.is_chosen = at is not None or around is not None
         self.axes = axes = Axes.of(shape, config, source.dims)
         # A tensor's own names can always index it, but print_tensor prints only those of dims=.
-        self.format_index = axes.spelled if own_names or config.dims is not None else text.bracketed
+        self.format_index = (
+            axes.format_index if own_names or config.dims is not None else text.format_bracketed
+        )
         at = axes.to_positional(at, "at", slice(None))
         around = axes.to_positional(around, "around", 0)
-        self._center = None if around is None else checked_index(around, shape)
+        self._center = None if around is None else normalize_index(around, shape)
         if self._center is not None:
             drawn = axes.skip_unit_axes().drawn if skip_unit_axes else axes.drawn
             at = tuple(slice(None) if axis in drawn else n for axis, n in enumerate(self._center))
@@ -179,7 +181,7 @@ class Window:
                 continue
             if self._center is not None:
                 indices = self.rows.head if place == self._row_place else self.cols.head[columns]
-            entries.append(slice_text(indices, length))
+            entries.append(format_slice_of_axis(indices, length))
         return self.format_index(entries)
 
     def locate_row(self, nth_slice: int, nth_row: int) -> list[int | range]:
@@ -195,7 +197,7 @@ class Window:
         """Return all the shown cells, as an array of shape `self.shape`."""
         if self._cache is None:
             self._check_size()
-            self._cache = self._read_block(nditer.whole(self.shape))
+            self._cache = self._read_block(nditer.full_region(self.shape))
         return self._cache
 
     def read_blocks(self) -> Iterator[tuple[Region, Array]]:
@@ -242,15 +244,17 @@ class Window:
     def _check_size(self) -> None:
         if (cells := math.prod(self.shape)) > MAX_CELLS:
             raise BadValueError(
-                f"that would show {text.count(cells)} cells, and the limit is"
-                f" {text.count(MAX_CELLS)}; set limits, or choose a window with at="
+                f"that would show {text.format_count(cells)} cells, and the limit is"
+                f" {text.format_count(MAX_CELLS)}; set limits, or choose a window with at="
             )
 
     def _read_block(self, block: Region) -> Array:
         """Read a region of the shown cells, from the few boxes of the tensor that hold them."""
         row_runs, col_runs = self.rows.runs(block[1]), self.cols.runs(block[2])
         slice_runs = self.slices.runs(block[0])
-        outer_boxes = [box for run in slice_runs for box in nditer.boxes(self._outer_shape, run)]
+        outer_boxes = [
+            box for run in slice_runs for box in nditer.split_range(self._outer_shape, run)
+        ]
         boxes = [
             self._select_box(outer, rows, cols)
             for outer in outer_boxes
@@ -275,7 +279,7 @@ class Window:
             values[target] = data.reshape(target_shape)
             if mask is not None and hidden is not None:
                 mask[target] = hidden.reshape(target_shape)
-        return values if mask is None else masked(values, mask)
+        return values if mask is None else apply_mask(values, mask)
 
     def _select_box(self, outer: Region, rows: range, cols: range) -> list[range]:
         """Return the tensor's indices along each axis, for a box of slices, rows and columns."""
@@ -298,7 +302,7 @@ def read_at(source: Source, at: Any) -> Array:
     return _restore_direction(source.read(tuple(map(_to_ascending_slice, box))), box).reshape(shape)
 
 
-def slice_text(indices: range, length: int) -> str:
+def format_slice_of_axis(indices: range, length: int) -> str:
     """Return the slice that selects `indices` of an axis of `length`, as one would write it."""
     first, end = (0, length) if indices.step > 0 else (length - 1, -1)
     start = "" if indices.start == first else indices.start

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tensorprint import nditer
-from tensorprint.descriptor import integers
+from tensorprint.descriptor import to_integers
 from tensorprint.errors import BadValueError
 from tensorprint.harness.memory import Placement, get_placement
 from tensorprint.sources.base import Source
@@ -82,7 +82,7 @@ def validate_axis_order(order: Sequence[int], rank: int | None, what: str) -> tu
 
     A `rank` of None accepts any number of axes. `what` names the argument in the error.
     """
-    axes = integers(what, order)
+    axes = to_integers(what, order)
     if rank is None:
         rank = len(axes)
     if sorted(axes) != list(range(rank)):

@@ -17,7 +17,7 @@ import numpy as np
 from tensorprint import dtypes, trees
 from tensorprint.dtypes import Array, DType
 from tensorprint.harness.tensors import framework_of, to_host
-from tensorprint.sources.resolve import Backed, as_source, is_tensor
+from tensorprint.sources.resolve import SourceWrapper, as_source, is_tensor
 
 # What the guard bands and the gaps of a float tensor hold. Those of any other tensor repeat its own
 # values, so that an index that is read from there is still in range.
@@ -82,7 +82,7 @@ def get_placement(tensor: Any) -> Placement:
 
 def copy_tensor(tensor: Any) -> Any:
     """Return a copy with no guard bands, in whatever layout the tensor's own library gives it."""
-    if isinstance(tensor, Backed):
+    if isinstance(tensor, SourceWrapper):
         return np.array(tensor)
     if framework_of(tensor) == "torch":
         return tensor.detach().clone().requires_grad_(tensor.requires_grad)

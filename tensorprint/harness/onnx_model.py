@@ -18,7 +18,7 @@ from tensorprint.errors import BadFileError, BadTypeError, BadValueError
 from tensorprint.harness.model import Input
 from tensorprint.reports.harness.runs import describe_node
 from tensorprint.sources.bits import Bits
-from tensorprint.sources.readers.files import library, reading
+from tensorprint.sources.readers.files import import_optional, wrap_read_errors
 
 # Parts of ONNX Runtime's names for the types that NumPy lacks.
 _NARROW_TYPE_NAMES = ("bfloat16", "float8", "float4", "int4", "int2")
@@ -27,8 +27,8 @@ _LOG_ONLY_FATAL_ERRORS = 4
 
 def load(path: Path) -> OnnxModel:
     """Read a model from an .onnx file."""
-    onnx = library("onnx", "onnx", f"running {path}")
-    with reading(path, "read as an ONNX model"):
+    onnx = import_optional("onnx", "onnx", f"running {path}")
+    with wrap_read_errors(path, "read as an ONNX model"):
         proto = onnx.load(path, format="protobuf")
     if not proto.graph.output:
         raise BadFileError(f"{path} is not an ONNX model: it has no graph with outputs")
@@ -53,8 +53,8 @@ class OnnxModel:
     interpreter = "onnx's reference evaluator"
 
     def __init__(self, proto: Any) -> None:
-        self._onnx = library("onnx", "onnx", "running an ONNX model")
-        self._runtime = library("onnxruntime", "onnx", "running an ONNX model")
+        self._onnx = import_optional("onnx", "onnx", "running an ONNX model")
+        self._runtime = import_optional("onnxruntime", "onnx", "running an ONNX model")
         self._proto = proto
         graph = proto.graph
         with_defaults = {tensor.name for tensor in graph.initializer}
@@ -144,7 +144,7 @@ class OnnxModel:
         return {name: outputs[name] for name in self._fetched_names}
 
     def run_reference(self, feeds: Mapping[str, Array]) -> dict[str, Any]:
-        reference = library("onnx.reference", "onnx", "running an ONNX model")
+        reference = import_optional("onnx.reference", "onnx", "running an ONNX model")
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             arrays = reference.ReferenceEvaluator(self._proto).run(self._fetched_names, dict(feeds))

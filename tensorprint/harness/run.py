@@ -24,7 +24,7 @@ from tensorprint.harness.specs import TensorSpec, check_specs
 from tensorprint.reports.harness.runs import Run, describe_backend
 from tensorprint.reports.harness.specs import describe_faults
 from tensorprint.sources.base import ArraySource, Source
-from tensorprint.sources.readers.files import reading
+from tensorprint.sources.readers.files import wrap_read_errors
 from tensorprint.sources.resolve import as_source
 
 _DEFAULT_LENGTH = 2  # of a symbolic axis; a length of 1 would hide wrong broadcasting
@@ -78,14 +78,14 @@ def open_model(model: Any) -> Model:
         )
     path = Path(model)
     if not os.path.isfile(path):  # Unlike Path.is_file, this accepts a name that is too long.
-        raise MissingFileError(f"{text.shortened(str(path), 200)}: no such model file")
+        raise MissingFileError(f"{text.shorten(str(path), 200)}: no such model file")
     if path.suffix.lower() == ".onnx":
         return onnx_model.load(path)
     if path.suffix.lower() not in (".mlir", ".stablehlo", ".txt"):
         raise BadValueError(
             f"{path} is not named as a model; use .onnx, or .mlir for StableHLO text"
         )
-    with reading(path, "read as text"):
+    with wrap_read_errors(path, "read as text"):
         return stablehlo_model.StableHloModel(path.read_text("utf-8-sig"), str(path))
 
 
@@ -200,7 +200,7 @@ def _name_given_inputs(model: Model, inputs: Any, seed: int) -> dict[str, Any]:
     if isinstance(inputs, Mapping) or any(name in given for name in required_names):
         return given
     if len(given) != len(required_names):
-        takes = text.counted(len(required_names), "input")
+        takes = text.format_count_of(len(required_names), "input")
         raise BadValueError(f"the model takes {takes}, and {len(given)} were given")
     return dict(zip(required_names, given.values(), strict=True))
 
@@ -213,7 +213,7 @@ def _open_feed(name: str, tensor: Any) -> Source:
 
 
 def _read_whole(source: Source) -> Array:
-    return source.read(nditer.whole(source.shape))
+    return source.read(nditer.full_region(source.shape))
 
 
 def _make_spec(declared: Input, lengths: Mapping[str, int]) -> TensorSpec:

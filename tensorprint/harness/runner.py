@@ -92,7 +92,7 @@ def run_sides(
     """
     expected, problems = reference.call(inputs)
     # The test function might write to the very buffer that the reference returned.
-    expected = trees.mapped(expected, memory.copy_tensor, is_tensor)
+    expected = trees.map_leaves(expected, memory.copy_tensor, is_tensor)
     trials = [Trial(REFERENCE_CALL, tuple(problems))]
     comparisons = []
     for layout in layouts:

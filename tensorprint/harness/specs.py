@@ -23,7 +23,7 @@ from tensorprint.errors import (
 )
 from tensorprint.formatting.styles import Line
 from tensorprint.reports.harness.specs import SpecRow, TensorType, report
-from tensorprint.sources.readers.files import reading
+from tensorprint.sources.readers.files import wrap_read_errors
 from tensorprint.sources.resolve import as_source
 
 Specs: TypeAlias = "Iterable[TensorSpec] | Mapping[str, Any]"
@@ -99,7 +99,7 @@ def load_specs(path: str | os.PathLike[str]) -> list[TensorSpec]:
     >>> load_specs("specs.json")
     [TensorSpec('x', 'float32', [2])]
     """
-    with reading(path, "read as JSON"):
+    with wrap_read_errors(path, "read as JSON"):
         entries = json.loads(Path(path).read_bytes())
     if not isinstance(entries, list):
         raise BadFileError(f"{path} must hold a JSON list of specs, not a {type(entries).__name__}")

@@ -14,7 +14,7 @@ from tensorprint.dtypes import Array, DType
 from tensorprint.errors import BadFileError, BadTypeError, BadValueError
 from tensorprint.harness.model import Input
 from tensorprint.harness.stablehlo_interpreter import interpret
-from tensorprint.sources.readers.files import library
+from tensorprint.sources.readers.files import import_optional
 
 # The element types whose NumPy names follow no rule.
 _IRREGULAR_TYPE_NAMES = {
@@ -173,7 +173,7 @@ def _plan_result_conversion(result_type: _TensorType) -> tuple[tuple[str, ...], 
 
 
 def _import_from_jax(module: str) -> Any:
-    return library(module, "jax", "running StableHLO")
+    return import_optional(module, "jax", "running StableHLO")
 
 
 @contextmanager

@@ -27,7 +27,7 @@ def framework_of(tensor: object) -> Framework:
 def to_host(tensor: object) -> Array:
     """Return a NumPy copy of any tensor, in its own dtype."""
     source = as_leaf_source(tensor).with_values()
-    return np.array(source.read(nditer.whole(source.shape)))
+    return np.array(source.read(nditer.full_region(source.shape)))
 
 
 def to_torch(values: Array) -> Any:

@@ -123,7 +123,7 @@ class BlockDiff:
 
     def _correct_huge_integers(self) -> None:
         """Redo the subtraction for each of Python's integers that the common type has rounded."""
-        rounded_side = {}
+        rounded_side: dict[int, Array] = {}
         for stored, cast in ((self.actual, self.a), (self.expected, self.e)):
             if stored.dtype == object:
                 rounded_side |= {n: cast for n, value in enumerate(stored) if _is_huge(value)}

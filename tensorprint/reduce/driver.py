@@ -25,8 +25,8 @@ from tensorprint.reduce.moments import Moments, add_fractions, to_fraction
 from tensorprint.reduce.results import DiffStats, Norms, PartialStats
 from tensorprint.reduce.rule import ElementRule
 from tensorprint.sources import devices, map_reduce
-from tensorprint.sources.base import Source, split_mask
-from tensorprint.sources.devices import Device, DeviceBlock
+from tensorprint.sources.base import Device, Source, split_mask
+from tensorprint.sources.devices import DeviceBlock
 
 # Each round of an exact sum takes 30 bits off every value: enough for float32 values 10^28 apart.
 _EXACT_SUM_ROUNDS = 4
@@ -162,7 +162,7 @@ def _task_stats(
     return result
 
 
-_sample_offsets = functools.lru_cache(8)(nditer.scattered)  # Most tasks are of one size.
+_sample_offsets = functools.lru_cache(8)(nditer.sample_positions)  # Most tasks are of one size.
 
 
 def _sample_finite_values(block: Block, rate: float) -> Array:
@@ -188,7 +188,7 @@ def _sparse_stats(
     stored = PartialStats()
     if values.size:
         with np.errstate(all="ignore"):
-            region = nditer.whole(values.shape)
+            region = nditer.full_region(values.shape)
             stored = _task_stats(values.shape, sample_rate, exact_total, region, [values])
     if stored.first_nonfinite is not None:
         stored = stored._replace(first_nonfinite=int(positions[stored.first_nonfinite]))
@@ -219,7 +219,7 @@ def _stats_on_device(device: Device, source: Source, sample_size: int) -> Partia
     result = map_reduce.run_on_device(device, [source], reduction, gather, task, PartialStats.merge)
     if not sample_size:
         return result
-    sample = dtypes.widen(source.take(nditer.scattered(source.size, sample_size)))
+    sample = dtypes.widen(source.take(nditer.sample_positions(source.size, sample_size)))
     return result._replace(sample=(sample[np.isfinite(sample)],))
 
 

@@ -238,7 +238,7 @@ def _compare_exactly(block: Block, rule: ElementRule | CustomRule, marks: Array)
     for part in _split_for_numpy(block.in_row_major_order()):
         flat_marks = np.empty(part.size, np.uint8)
         result = exact.compare(part, rule, flat_marks)
-        nditer.part_of(marks, part.region_within(block))[...] = part.unflatten(flat_marks)
+        nditer.view_region(marks, part.region_within(block))[...] = part.unflatten(flat_marks)
         actual, expected = (stats(part._replace(arrays=[side])) for side in part.arrays[:2])
         results.append(dataclasses.replace(result, actual=actual, expected=expected))
     return DiffStats.merge(results)

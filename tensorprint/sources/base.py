@@ -40,13 +40,13 @@ class TextOrigin(NamedTuple):
 
 
 class PrintedArray(np.ndarray[Any, np.dtype[Any]]):
-    """An array that was parsed from text. Views of it keep `printing`; computed arrays do not."""
+    """An array that was parsed from text. Views of it keep `text_origin`; computed arrays do not."""
 
-    printing: TextOrigin | None = None
+    text_origin: TextOrigin | None = None
 
     def __array_finalize__(self, parent: Any) -> None:
         if isinstance(parent, PrintedArray) and parent.dtype == self.dtype:
-            self.printing = parent.printing
+            self.text_origin = parent.text_origin
 
     def __array_wrap__(
         self, array: Any, context: Any = None, return_scalar: bool = False, /
@@ -118,7 +118,7 @@ class Source:
     ticks: Mapping[int | str, Any] = {}  # coordinate labels, by axis or else by their own name
     rounding: Source | None = None  # if it is quantised: a bound on each element's error
     unread: Mapping[str, str] = {}  # the other contents of its file: name -> why not read
-    printing: TextOrigin | None = None  # if it was read from text
+    text_origin: TextOrigin | None = None  # if it was read from text
     thread_safe = False  # whether reads from several threads are safe and useful
     random_access = False  # whether `take` costs only the elements taken
     requires_grad = False
@@ -214,7 +214,7 @@ class Source:
 def _group_by_block(coordinates: Sequence[Array], shape: Shape, block: Shape) -> list[Array]:
     """Group elements by the block that holds them. A group lists indices into the coordinates."""
     in_grid = [along // length for along, length in zip(coordinates, block, strict=True)]
-    block_numbers = nditer.ravel_all(in_grid, nditer.grid_of(shape, block))
+    block_numbers = nditer.ravel_all(in_grid, nditer.grid_shape(shape, block))
     order = np.argsort(block_numbers, kind="stable")
     return np.split(order, np.flatnonzero(np.diff(block_numbers[order])) + 1)
 
@@ -245,17 +245,21 @@ class ArraySource(Source):
             ]
         )
         if isinstance(array, PrintedArray):
-            self.printing = array.printing
+            self.text_origin = array.text_origin
 
     def read(self, region: Region) -> Array:
-        values = to_native_order(nditer.part_of(self.array, region))
-        return values if self.mask is None else masked(values, nditer.part_of(self.mask, region))
+        values = to_native_order(nditer.view_region(self.array, region))
+        return (
+            values
+            if self.mask is None
+            else apply_mask(values, nditer.view_region(self.mask, region))
+        )
 
     def native_slice(self, region: Region) -> Source | None:
         if self.mask is not None:
             return None
-        part = ArraySource(nditer.part_of(self.array, region))
-        part.printing = self.printing
+        part = ArraySource(nditer.view_region(self.array, region))
+        part.text_origin = self.text_origin
         return part
 
     def take(self, flat: Array) -> Array:
@@ -334,7 +338,7 @@ class Absent(Source):
         return self._recover()
 
 
-def masked(values: Array, mask: Array) -> Array:
+def apply_mask(values: Array, mask: Array) -> Array:
     """Return a masked array, in which the elements where `mask` is true are hidden."""
     return np.ma.MaskedArray(values, mask)
 

@@ -31,7 +31,7 @@ class Bits(NamedTuple):
     is_packed: bool | None = None  # None if that has to be detected from the data
 
     @classmethod
-    def named(cls, spec: object) -> Bits:
+    def parse(cls, spec: object) -> Bits:
         """Parse a dtype, whose name may end in the number of values per byte, as in `int4_x2`."""
         name = str(spec).removeprefix("torch.") if type(spec).__module__ == "torch" else spec
         if not isinstance(name, str) or not (match := _PER_BYTE.fullmatch(name)):

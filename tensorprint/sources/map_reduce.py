@@ -66,7 +66,9 @@ def run(
         return _run_tasks(sources, job, merge, regions, until)
     size = sources[0].size
     if 0 < size <= TASK_SIZE // 2:  # It is one task, even with 8-byte elements.
-        return in_standard_mode(_run_task, sources, job, nditer.whole(sources[0].shape))
+        region = nditer.full_region(sources[0].shape)
+        only_result: Partial = in_standard_mode(_run_task, sources, job, region)
+        return only_result
     if size <= TASK_SIZE or not any(source.read_unit for source in sources):
         return _run_tasks(sources, job, merge, task_regions(sources, long_tasks), until)
     from tensorprint.sources import spool
@@ -75,8 +77,8 @@ def run(
     with ExitStack() as copies:
         task_shape, readable = _task_shape(sources), []
         for source in sources:
-            if spool.is_cut_across(source, task_shape):
-                source = copies.enter_context(spool.spooled(source, TASK_SIZE))
+            if spool.crosses_chunks(source, task_shape):
+                source = copies.enter_context(spool.copy_to_disk(source, TASK_SIZE))
             readable.append(source)
         return _run_tasks(readable, job, merge, task_regions(readable), until)
 
@@ -247,7 +249,7 @@ def run_on_fetched(
 ) -> Partial:
     """Fetch some blocks from a device, a part at a time, and run a job over them on the host."""
     # Half a task, since the elements may have 8 bytes.
-    tasks = [task for region in regions for task in nditer.within(region, TASK_SIZE // 2)]
+    tasks = [task for region in regions for task in nditer.split_region(region, TASK_SIZE // 2)]
     return _run_tasks(sources, job, merge, tasks, until)
 
 
@@ -263,7 +265,7 @@ def _reduce_on_host(
     for part in nditer.blocks(shape, nditer.block_shape(shape, 2 * BLOCK_SIZE, [order])):
         blocks = []
         for buffer_name, array in zip(("actual", "expected"), arrays, strict=False):
-            data, mask = split_mask(nditer.part_of(array, part))
+            data, mask = split_mask(nditer.view_region(array, part))
             wide = widen(data, buffer_name)
             blocks.append(wide if mask is None else np.where(mask, wide.dtype.type(0), wide))
         region = tuple(

@@ -36,7 +36,7 @@ _MAX_CONVERSIONS = 16  # A longer chain of registered adapters is taken for a lo
 _registered: dict[type, Callable[[Any], object]] = {}
 
 
-class Backed:
+class SourceWrapper:
     """The base class of our own objects that wrap a source, such as what `load` returns."""
 
     _source: Source
@@ -62,7 +62,7 @@ def register_adapter(cls: type, convert: Callable[[Any], object]) -> None:
 def is_tensor(value: object) -> bool:
     """Return whether `value` is some library's tensor. Python's scalars and lists are not."""
     return (
-        isinstance(value, (np.ndarray, Source, Backed))
+        isinstance(value, (np.ndarray, Source, SourceWrapper))
         or _find_converter(value) is not None
         or _find_adapter(value) is not None
     )
@@ -133,7 +133,7 @@ def _adapt(tensor: object) -> Source:
         return ArraySource(np.asarray(tensor))
     if isinstance(tensor, Source):
         return tensor
-    if isinstance(tensor, Backed):
+    if isinstance(tensor, SourceWrapper):
         return tensor._source
     if isinstance(tensor, _LITERALS):
         literal = list(tensor) if isinstance(tensor, range) else tensor
@@ -167,7 +167,7 @@ def _read_if_tensor(item: object) -> object:
     if not is_tensor(item):
         return item
     source = as_source(item)
-    return item if isinstance(source, Absent) else source.read(nditer.whole(source.shape))
+    return item if isinstance(source, Absent) else source.read(nditer.full_region(source.shape))
 
 
 def _find_converter(value: object) -> Callable[[Any], object] | None:

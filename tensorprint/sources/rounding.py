@@ -34,7 +34,7 @@ class Rounding(Source):
     """A source whose values are the quantisation error that a tensor's own scales would explain.
 
     The scales are under test too, and a huge one would explain any error. So a comparison uses
-    `given`, which caps the bound by what the original values need.
+    `cap_for`, which caps the bound by what the original values need.
     """
 
     def __init__(self, claimed: Source, precision: Precision) -> None:
@@ -45,7 +45,7 @@ class Rounding(Source):
     def read(self, region: Region) -> Array:
         return self._claimed.read(region)
 
-    def given(self, original: Source) -> Source:
+    def cap_for(self, original: Source) -> Source:
         """Return this bound, capped by the error of quantising `original` with suitable scales."""
         block, of_range, of_value, least = self.precision
         tensor_maximum = _BlockMaxima(original, tuple(max(length, 1) for length in self.shape))
@@ -83,7 +83,7 @@ class _BlockMaxima(Source):
 
     def __init__(self, inner: Source, block: Shape) -> None:
         self._inner, self._block = inner, block
-        self.shape = nditer.grid_of(inner.shape, block)
+        self.shape = nditer.grid_shape(inner.shape, block)
         self.dtype = np.dtype(np.float64)
         self.thread_safe, self.is_lazy = inner.thread_safe, inner.is_lazy
         self._cache: Array | None = None
@@ -91,14 +91,14 @@ class _BlockMaxima(Source):
     def read_all(self) -> Array:
         """Return the maxima of all blocks, which are computed only once."""
         if self._cache is None:
-            self._cache = self._compute(nditer.whole(self.shape))
+            self._cache = self._compute(nditer.full_region(self.shape))
         return self._cache
 
     def read(self, region: Region) -> Array:
         if math.prod(self._block) > _MAX_UNCACHED_BLOCK:
-            return nditer.part_of(self.read_all(), region)
+            return nditer.view_region(self.read_all(), region)
         maxima = self._compute(tuple(slice(part.start, part.stop) for part in region))
-        return nditer.part_of(maxima, tuple(slice(None, None, part.step) for part in region))
+        return nditer.view_region(maxima, tuple(slice(None, None, part.step) for part in region))
 
     def _compute(self, blocks: Region) -> Array:
         """Compute the maxima of a region of the grid of blocks, in bounded memory."""
@@ -107,7 +107,7 @@ class _BlockMaxima(Source):
             slice(part.start * step, min(part.stop * step, length))
             for part, step, length in zip(blocks, self._block, self._inner.shape, strict=True)
         )
-        for region in nditer.within(covered, _READ_AT_ONCE):
+        for region in nditer.split_region(covered, _READ_AT_ONCE):
             reduced = magnitudes(self._inner.read(region))
             destination = []
             for axis, (part, step) in enumerate(zip(region, self._block, strict=True)):
@@ -118,6 +118,6 @@ class _BlockMaxima(Source):
                     starts = np.maximum(np.arange(first, end) * step - part.start, 0)
                     reduced = np.maximum.reduceat(reduced, starts, axis)
                 destination.append(slice(first - blocks[axis].start, end - blocks[axis].start))
-            target = nditer.part_of(maxima, tuple(destination))
+            target = nditer.view_region(maxima, tuple(destination))
             np.maximum(target, reduced, out=target)
         return maxima

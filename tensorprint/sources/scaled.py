@@ -13,7 +13,7 @@ from tensorprint import dtypes, nditer
 from tensorprint.dtypes import Array, FloatFormat, TypeInfo
 from tensorprint.errors import BadTypeError, BadValueError
 from tensorprint.nditer import Shape
-from tensorprint.sources.base import Source, masked, split_mask
+from tensorprint.sources.base import Source, apply_mask, split_mask
 from tensorprint.sources.bits import Bits, is_untyped
 from tensorprint.sources.rounding import Precision, Rounding
 from tensorprint.sources.views import Computed, Reshaped, Retyped, Stretched
@@ -66,7 +66,7 @@ def dequantize_source(
         full_block = tuple(max(length, 1) for length in values.shape)
         grid = (1,) * len(values.shape)
     else:
-        grid = nditer.grid_of(values.shape, full_block)
+        grid = nditer.grid_shape(values.shape, full_block)
         if [n for n in grid if n != 1] != [n for n in scales.shape if n != 1]:
             raise BadValueError(
                 f"values of shape {list(values.shape)} in blocks of {list(full_block)} need scales"
@@ -95,7 +95,7 @@ def _apply_scales(values: Source, scales: Source, block: Shape, divide: bool) ->
     def widen(piece: Array) -> Array:
         data, mask = split_mask(piece)
         wide = dtypes.widen(data).astype(dtype, copy=False)
-        return wide if mask is None else masked(wide, mask)
+        return wide if mask is None else apply_mask(wide, mask)
 
     def scale(piece: Array, factors: Array) -> Array:
         with np.errstate(all="ignore"):
@@ -205,7 +205,7 @@ def _find_usual_block(values: Source, grid: Shape, standard: int | None) -> Shap
     for length in lengths:
         axes = zip(values.shape, grid, strict=True)
         block = tuple(1 if size == count else length for size, count in axes)
-        if nditer.grid_of(values.shape, block) == grid:
+        if nditer.grid_shape(values.shape, block) == grid:
             return block
     return None
 

@@ -21,7 +21,7 @@ from tensorprint.sources.readers.stored import FileStore, StoredSource
 _MAX_REREADS = 2  # A copy costs one read of the source, and about as much again.
 
 
-def is_cut_across(source: Source, block: Shape) -> bool:
+def crosses_chunks(source: Source, block: Shape) -> bool:
     """Return whether reading `source` in blocks of this shape decompresses its chunks many times."""
     if source.read_unit is None or dtypes.info(source.dtype).kind == "text":
         return False
@@ -33,7 +33,7 @@ def is_cut_across(source: Source, block: Shape) -> bool:
 
 
 @contextmanager
-def spooled(source: Source, limit: int) -> Iterator[Source]:
+def copy_to_disk(source: Source, limit: int) -> Iterator[Source]:
     """Yield an uncompressed copy of `source` on disk, made in blocks of about `limit` elements."""
     order = source.order
     block = nditer.block_shape(source.shape, limit, [order], source.read_unit)

@@ -13,7 +13,7 @@ from tensorprint import dtypes, nditer
 from tensorprint.dtypes import Array, DType
 from tensorprint.errors import BadFileError
 from tensorprint.nditer import Region, Shape
-from tensorprint.sources.base import ArraySource, Source, masked
+from tensorprint.sources.base import ArraySource, Source, apply_mask
 
 
 class _View(Source):
@@ -38,7 +38,11 @@ class _Slice(_View):
         super().__init__(inner)
         self._region = region
         self.shape = nditer.region_shape(region)
-        self.strides, self.storage, self.printing = inner.strides, inner.storage, inner.printing
+        self.strides, self.storage, self.text_origin = (
+            inner.strides,
+            inner.storage,
+            inner.text_origin,
+        )
 
     def read(self, region: Region) -> Array:
         return self._inner[0].read(nditer.offset_region(self._region, region))
@@ -76,7 +80,7 @@ class Masked(_View):
 
     def read(self, region: Region) -> Array:
         data, mask = self._inner
-        return masked(data.read(region), mask.read(region))
+        return apply_mask(data.read(region), mask.read(region))
 
 
 class Computed(_View):
@@ -111,7 +115,7 @@ class Transposed(_View):
 
     def __init__(self, inner: Source, axes: Sequence[int]) -> None:
         super().__init__(inner)
-        self._axes, self.storage, self.printing = tuple(axes), inner.storage, inner.printing
+        self._axes, self.storage, self.text_origin = tuple(axes), inner.storage, inner.text_origin
         self.shape = self._permute(inner.shape)
         self.strides = self._permute(inner.strides or nditer.row_major_strides(inner.shape))
         self.chunks = inner.chunks and self._permute(inner.chunks)
@@ -138,7 +142,7 @@ class Reshaped(_View):
 
     def __init__(self, inner: Source, shape: Shape) -> None:
         super().__init__(inner)
-        self.shape, self.storage, self.printing = shape, inner.storage, inner.printing
+        self.shape, self.storage, self.text_origin = shape, inner.storage, inner.text_origin
         self._axis_groups = nditer.group_reshaped_axes(inner.shape, shape)
 
     def read(self, region: Region) -> Array:
@@ -270,7 +274,7 @@ def unpack(packed: Source, dtype: DType) -> Source:
     return Decoded(packed, dtype, decode, group // bits, group // 8)
 
 
-def squeezed(source: Source) -> Source:
+def squeeze_source(source: Source) -> Source:
     """Return `source` without its axes of length 1."""
     return Reshaped(source, tuple(length for length in source.shape if length != 1))
 
@@ -288,7 +292,7 @@ def broadcast(source: Source, shape: Shape) -> Source:
     """Return `source` broadcast to `shape`, as by `np.broadcast_to`."""
     if isinstance(source, ArraySource) and source.mask is None:
         spread = ArraySource(np.broadcast_to(source.array, shape))
-        spread.printing = source.printing
+        spread.text_origin = source.text_origin
         return spread
     padded = Reshaped(source, (1,) * (len(shape) - len(source.shape)) + source.shape)
     block = tuple(wanted if n == 1 else 1 for n, wanted in zip(padded.shape, shape, strict=True))

@@ -36,7 +36,7 @@ def choose_block(shape: Shape, max_blocks: int, plane: Sequence[int], least: Sha
     """
     weights = [_PLANE_WEIGHT if axis in plane else 1 for axis in range(len(shape))]
     block = list(least)
-    while math.prod(grid := nditer.grid_of(shape, block)) > max(max_blocks, 1):
+    while math.prod(grid := nditer.grid_shape(shape, block)) > max(max_blocks, 1):
         longest = max(range(len(shape)), key=lambda axis: (grid[axis] - 1) * weights[axis])
         block[longest] *= 2
     return tuple(block)
@@ -74,7 +74,7 @@ def read_region(
 
 def compute_block_means(source: Source, block: Shape) -> Array:
     """Return the mean of each block, as float64."""
-    sums = np.zeros(nditer.grid_of(source.shape, block))
+    sums = np.zeros(nditer.grid_shape(source.shape, block))
     partial_sums = map_reduce.run_reduction(
         [source],
         functools.partial(_sum_blocks, block),
@@ -154,14 +154,14 @@ def _downsample_on_device(device: Device, source: Source, job: _DownsampleJob) -
         device, [source], choose_offsets, note_positions, job, job.merge
     )
     if chosen_positions:  # The values of all regions cross at once, since each trip is a wait.
-        positions = nditer.distinct(*chosen_positions)
+        positions = nditer.sorted_unique(*chosen_positions)
         candidates.append(Elements((source.take(positions),), (None,), None, positions))
     return candidates
 
 
 def _list_sparse_elements(positions: Array, values: Array, shape: Shape, block: Shape) -> Elements:
     """Return a sparse tensor's stored elements, and one unstored zero of each block that has any."""
-    grid = nditer.grid_of(shape, block)
+    grid = nditer.grid_shape(shape, block)
     block_count = math.prod(grid)
     # A block's first gap comes after the leading stored elements whose offsets count 0, 1, 2...
     labels = extremes.find_blocks(positions, shape, block)

@@ -77,7 +77,7 @@ def choose_offsets(groups: Groups, elements: Elements, keep_all_up_to: int) -> A
     for flags in specials:
         if np.count_nonzero(flags) <= keep_all_up_to:
             chosen.append(np.flatnonzero(flags))
-    return nditer.distinct(*chosen)
+    return nditer.sorted_unique(*chosen)
 
 
 def thin_out(elements: Elements, shape: Shape, block: Shape, keep_all_up_to: int) -> Elements:
@@ -86,7 +86,7 @@ def thin_out(elements: Elements, shape: Shape, block: Shape, keep_all_up_to: int
     ordered = elements.take(np.argsort(elements.positions, kind="stable"))
     assert ordered.positions is not None
     groups = _LabelledGroups(
-        find_blocks(ordered.positions, shape, block), math.prod(nditer.grid_of(shape, block))
+        find_blocks(ordered.positions, shape, block), math.prod(nditer.grid_shape(shape, block))
     )
     return ordered.take(choose_offsets(groups, ordered, keep_all_up_to))
 
@@ -95,7 +95,7 @@ def find_blocks(positions: Array, shape: Shape, block: Shape) -> Array:
     """Return the row-major number of the block that holds each row-major position."""
     indices = nditer.unravel_all(positions, shape)
     block_indices = [index // step for index, step in zip(indices, block, strict=True)]
-    return nditer.ravel_all(block_indices, nditer.grid_of(shape, block))
+    return nditer.ravel_all(block_indices, nditer.grid_shape(shape, block))
 
 
 class Tiling(NamedTuple):
@@ -116,7 +116,7 @@ class Tiling(NamedTuple):
 
     @property
     def grid(self) -> Shape:
-        return nditer.grid_of(nditer.region_shape(self.part), self.piece)
+        return nditer.grid_shape(nditer.region_shape(self.part), self.piece)
 
     def to_rows(self, xp: Any, array: Any) -> Any:
         """Return this part of a region's array as a contiguous matrix with a row for each piece."""

@@ -54,7 +54,7 @@ def fit_picture(
     if find_mismatches is not None:
         element_bytes += 1 / 8
     if sources[0].size * element_bytes <= max_bytes:
-        whole = read_region(sources, nditer.whole(shape), find_mismatches)
+        whole = read_region(sources, nditer.full_region(shape), find_mismatches)
         return Picture(shape, (1,) * len(shape), whole)
 
     element_bytes += np.min_scalar_type(sources[0].size).itemsize  # for its position
@@ -67,7 +67,7 @@ def fit_picture(
     with np.errstate(all="ignore"):
         elements = downsample(sources, block, find_mismatches, keep_all_up_to)
         while elements.size > max_elements:  # Special values in many blocks take more room.
-            block_count = math.prod(nditer.grid_of(shape, block))
+            block_count = math.prod(nditer.grid_shape(shape, block))
             block = choose_block(shape, block_count - 1, plane, block)
             elements = extremes.thin_out(elements, shape, block, keep_all_up_to)
     if focus is not None:

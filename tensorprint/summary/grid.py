@@ -74,8 +74,8 @@ class Grid(NamedTuple):
 
     def add(self, counts: Array, region: Region, region_counts: Array, shape: Shape) -> None:
         """Add to `counts` the result of `count_in_cells` for one region of a tensor of `shape`."""
-        cells = counts.reshape(nditer.grid_of(shape, self.cell))
-        nditer.part_of(cells, find_cells_under(region, self.cell))[...] += region_counts
+        cells = counts.reshape(nditer.grid_shape(shape, self.cell))
+        nditer.view_region(cells, find_cells_under(region, self.cell))[...] += region_counts
 
 
 def _choose_cell_length(length: int, max_cells: int) -> int:

@@ -79,7 +79,7 @@ def inspect_tensor(
     try:
         values = source.with_values()
         if 0 < reading_cost(source) <= 1 and depth == "all":  # Read it once for all the passes.
-            values = ArraySource(values.read(nditer.whole(values.shape)))
+            values = ArraySource(values.read(nditer.full_region(values.shape)))
         stats = TensorStats._of(source, statistics(values))
         if not source.size or dtypes.info(values.dtype).kind == "text":
             return Inspection(source, stats)

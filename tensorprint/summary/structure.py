@@ -242,7 +242,7 @@ def find_constant_axes(source: Source) -> tuple[int, ...]:
 def _is_constant_along(source: Source, axis: int) -> bool:
     if source.strides and source.strides[axis] == 0:
         return True
-    whole, length = nditer.whole(source.shape), source.shape[axis]
+    whole, length = nditer.full_region(source.shape), source.shape[axis]
     neighbours = [
         slice_source(source, (*whole[:axis], part, *whole[axis + 1 :]))
         for part in (slice(0, length - 1), slice(1, length))

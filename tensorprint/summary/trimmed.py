@@ -19,7 +19,9 @@ from tensorprint.sources.base import Source
 from tensorprint.summary.tensor_stats import TensorStats
 
 _HISTOGRAM_SAMPLE = 4096  # Enough to get bars of eight heights right.
-_sample_positions = functools.lru_cache(32)(nditer.scattered)  # A loop shows the same sizes again.
+_sample_positions = functools.lru_cache(32)(
+    nditer.sample_positions
+)  # A loop shows the same sizes again.
 
 
 class Trim(NamedTuple):

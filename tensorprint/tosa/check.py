@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from tensorprint import dtypes, trees
-from tensorprint.api.calls import untraced
+from tensorprint.api.calls import ignore_caller_settings
 from tensorprint.api.compare import compare
 from tensorprint.api.paired_tree import PairedTree
 from tensorprint.api.results import Comparison
@@ -25,8 +25,8 @@ from tensorprint.errors import (
     did_you_mean,
     first_line,
 )
-from tensorprint.formatting.text import escaped
-from tensorprint.sources.readers.files import reading
+from tensorprint.formatting.text import escape_unprintable
+from tensorprint.sources.readers.files import wrap_read_errors
 from tensorprint.sources.views import Computed, Stretched
 from tensorprint.tosa import files, plain, settings
 from tensorprint.tosa.rule import Compliance
@@ -54,7 +54,7 @@ class CheckResult:
     comparison: Comparison | None = None
 
 
-@untraced
+@ignore_caller_settings
 def check_result(
     ref_path: PathLike,
     imp_path: PathLike,
@@ -88,21 +88,21 @@ def check_result(
         status = Status.PASS if comparison.ok else Status.MISMATCH
         report = comparison.format(color=False)
         lines = [
-            f"{status.name}: {escaped(os.fspath(imp_path))}",
+            f"{status.name}: {escape_unprintable(os.fspath(imp_path))}",
             note,
             report.partition("\n")[0] if comparison.ok else report,
         ]
         return CheckResult(status, "\n".join(filter(None, lines)), comparison)
     except files.NonCompliantFileError as error:
-        return CheckResult(Status.MISMATCH, escaped(f"MISMATCH: {error}"))
+        return CheckResult(Status.MISMATCH, escape_unprintable(f"MISMATCH: {error}"))
     except MissingFileError as error:
-        return CheckResult(Status.MISSING_FILE, escaped(str(error)))
+        return CheckResult(Status.MISSING_FILE, escape_unprintable(str(error)))
     except TensorPrintError as error:
-        return CheckResult(Status.INCORRECT_FORMAT, escaped(str(error)))
+        return CheckResult(Status.INCORRECT_FORMAT, escape_unprintable(str(error)))
     except Exception as error:
         return CheckResult(
             Status.INTERNAL_ERROR,
-            escaped(f"internal error: {type(error).__name__}: {first_line(error)}"),
+            escape_unprintable(f"internal error: {type(error).__name__}: {first_line(error)}"),
         )
 
 
@@ -117,7 +117,7 @@ class _Test:
                 if folder.is_dir()
                 else f"{folder}: no such test folder"
             )
-        with reading(self._path, "read as JSON"):
+        with wrap_read_errors(self._path, "read as JSON"):
             desc = json.loads(self._path.read_bytes())
         self.entries = self._find_object(desc, "meta", "compliance")
         if self.entries is not None:

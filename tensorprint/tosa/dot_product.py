@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tensorprint.dtypes import Array, FloatFormat
-from tensorprint.formatting.numbers import significant
+from tensorprint.formatting.numbers import format_significant
 from tensorprint.tosa.settings import Settings
 
 # Bounds that are within this share of overflowing go through the special cases, which round to
@@ -73,13 +73,13 @@ class DotProduct(NamedTuple):
         failures = []
         if squares > variance_limit:
             failures.append(
-                f"the squared errors sum to {significant(squares, 6)},"
-                f" over the variance limit of {significant(float(variance_limit), 6)}"
+                f"the squared errors sum to {format_significant(squares, 6)},"
+                f" over the variance limit of {format_significant(float(variance_limit), 6)}"
             )
         if self.checks_bias and abs(total) > bias_limit:
             failures.append(
-                f"the errors sum to {significant(total, 6)},"
-                f" beyond the bias limit of {significant(bias_limit, 6)}"
+                f"the errors sum to {format_significant(total, 6)},"
+                f" beyond the bias limit of {format_significant(bias_limit, 6)}"
             )
         return failures
 

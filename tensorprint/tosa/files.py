@@ -11,10 +11,10 @@ from tensorprint.errors import BadFileError
 from tensorprint.nditer import Shape
 from tensorprint.sources.base import Source
 from tensorprint.sources.readers import npy
-from tensorprint.sources.readers.files import Refused, reading
-from tensorprint.sources.readers.formats import format_of
+from tensorprint.sources.readers.files import Refused, wrap_read_errors
+from tensorprint.sources.readers.formats import detect_format
 from tensorprint.sources.readers.stored import StoredSource
-from tensorprint.sources.views import Computed, Retyped, squeezed
+from tensorprint.sources.views import Computed, Retyped, squeeze_source
 from tensorprint.tosa.settings import Settings
 
 
@@ -23,9 +23,9 @@ class NonCompliantFileError(Exception):
 
 
 def open_npy(path: Path) -> StoredSource:
-    if format_of(path) != ".npy":
+    if detect_format(path) != ".npy":
         raise BadFileError(f"{path} is not a .npy file; 'tensorprint diff' reads other formats")
-    with reading(path, "read as .npy"):
+    with wrap_read_errors(path, "read as .npy"):
         source = npy.read(path)
     if isinstance(source, Refused):
         raise BadFileError(source.message)
@@ -37,7 +37,7 @@ def open_result(path: Path, settings: Settings) -> Source:
     """Open the implementation's values."""
     data_type, source = settings.data_type, open_npy(path)
     if settings.shape is None and _type_string(source) == _oldest_type_string(settings):
-        return squeezed(source)
+        return squeeze_source(source)
     _check_type(source, data_type.stored_as, path, settings.type_name)
     dtype, bits = dtypes.parse_dtype(data_type.dtype), data_type.packed_bits
     if bits is not None:
@@ -86,13 +86,13 @@ def _unpack(source: StoredSource, dtype: dtypes.DType, bits: int, path: Path) ->
         raise NonCompliantFileError(
             f"{path} has shape {list(source.shape)}, whose rows are not whole {bits}-bit values"
         )
-    return source.unpacked(dtype, bits)
+    return source.unpack(dtype, bits)
 
 
 def _check_shape(source: Source, path: Path, settings: Settings) -> Source:
     """Return the source if it has the test's shape. If the test gives none, return it squeezed."""
     if settings.shape is None:
-        return squeezed(source)
+        return squeeze_source(source)
     # A SHAPE value that describes rank 0 has no entries.
     wanted: Shape = (0,) if settings.type_name == "SHAPE" and not settings.shape else settings.shape
     if source.shape != wanted:

@@ -25,7 +25,7 @@ from tensorprint.reports.comparison.records import Leaf
 from tensorprint.sources import map_reduce
 from tensorprint.sources.base import Source
 from tensorprint.sources.bits import is_untyped
-from tensorprint.sources.views import Retyped, squeezed
+from tensorprint.sources.views import Retyped, squeeze_source
 from tensorprint.tosa.files import open_npy
 
 _CHECKER_RTOL = 1e-5  # Fixed in Arm's checker, which has no flag for it.
@@ -60,7 +60,7 @@ def check(
             raise BadValueError(f"{flag} {amount} is not allowed; use 0 or more")
     reference, result = (_open(path, bf16) for path in (ref_path, imp_path))
     if reference.shape != result.shape:
-        reference, result = squeezed(reference), squeezed(result)
+        reference, result = squeeze_source(reference), squeeze_source(result)
     kind = dtypes.info(result.dtype).kind
     rule: Rule
     if is_untyped(result.dtype) and result.dtype == reference.dtype:
@@ -88,7 +88,7 @@ def check(
     flag = (
         f"--quantize-tolerance {error}"
         if kind == "int"
-        else f"--fp-tolerance {numbers.rounded_up(error)}"
+        else f"--fp-tolerance {numbers.format_rounded_up(error)}"
     )
     return comparison, f"It would pass with {flag}."
 

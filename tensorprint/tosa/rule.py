@@ -14,7 +14,7 @@ from tensorprint.comparison.comparators import Comparator
 from tensorprint.comparison.rules import Rule, default_tolerance
 from tensorprint.dtypes import Array
 from tensorprint.errors import BadTypeError, BadValueError
-from tensorprint.formatting.numbers import significant
+from tensorprint.formatting.numbers import format_significant
 from tensorprint.reduce.block_diff import BlockDiff, as_floats
 from tensorprint.reduce.exact import BlockVerdict
 from tensorprint.sources.base import Source
@@ -108,7 +108,8 @@ class _ComplianceComparator(Comparator):
         if mode == "DOT_PRODUCT":
             rule, bound = DotProduct.of(self.settings), float(bounds[0])
             allowed = float(rule.error_unit(bounds)[0] * rule.error_limit) if bound else 0.0
-            return f"allowed abs {significant(allowed, 4)}, from a bound of {significant(bound, 4)}"
+            allowed_text, bound_text = format_significant(allowed, 4), format_significant(bound, 4)
+            return f"allowed abs {allowed_text}, from a bound of {bound_text}"
         return _describe_range(self.settings, reference, bounds)
 
 
@@ -118,7 +119,7 @@ def _describe_range(settings: Settings, reference: Array, bounds: Any) -> str:
         np.broadcast_to(error, 1)
         for error in tolerances.allowed_errors(settings, reference, bounds)
     )
-    towards_text, away_text = (significant(float(error[0]), 4) for error in (towards, away))
+    towards_text, away_text = (format_significant(float(error[0]), 4) for error in (towards, away))
     text = f"allowed abs {towards_text}"
     if away_text != towards_text:
         text += f" towards zero and {away_text} away from it"

@@ -34,7 +34,7 @@ NAME_LEVELS = 8  # the number of levels of likeness in `Lookalikes._name_key`
 
 def read_sample(source: Source) -> Array:
     """Return a tensor's first values as floats, padded with zeros, and with 0 for NaN and inf."""
-    regions = list(nditer.boxes(source.shape, range(min(source.size, _SAMPLE_SIZE))))
+    regions = list(nditer.split_range(source.shape, range(min(source.size, _SAMPLE_SIZE))))
     pieces = [to_real_float64(np.asarray(piece)).ravel() for piece in source.read_many(regions)]
     values = np.concatenate(pieces)
     padded = np.pad(values, (0, _SAMPLE_SIZE - values.size))

@@ -60,7 +60,7 @@ class Part(NamedTuple):
         axis, run = self.view.axis, self.view.run
         if run is None or axis >= len(source.shape) or run.stop > source.shape[axis]:
             return source
-        region = list(nditer.whole(source.shape))
+        region = list(nditer.full_region(source.shape))
         region[axis] = slice(run.start, run.stop)
         return slice_source(source, tuple(region))
 

@@ -64,7 +64,7 @@ class View(NamedTuple):
         bounds = f"{self.run.start}:{self.run.stop}"
         if self.groups > 1:
             bounds += f" of each of {self.groups} groups"
-        return text.bracketed([":"] * self.axis + [bounds])
+        return text.format_bracketed([":"] * self.axis + [bounds])
 
 
 WHOLE = View()
@@ -123,7 +123,9 @@ def sample_indices(shape: Shape, view: View, count: int) -> Array:
     Views of equal size sample corresponding elements.
     """
     view_shape = view.result_shape(shape)
-    coordinates = nditer.unravel_all(nditer.scattered(math.prod(view_shape), count), view_shape)
+    coordinates = nditer.unravel_all(
+        nditer.sample_positions(math.prod(view_shape), count), view_shape
+    )
     if view.order is not None:
         coordinates = [coordinates[view.order.index(axis)] for axis in range(len(shape))]
     if view.run is not None:

@@ -29,7 +29,7 @@ def diagnose(tensor_pair: TensorPair) -> Diagnosis:
         return Diagnosis()
     reader, comparator = Reader(tensor_pair), tensor_pair.comparator.for_predictions()
     checked_count = size if size <= EXHAUSTIVE_SIZE else 2 * LARGE_SAMPLE
-    stages = [nditer.scattered(size, count) for count in (_TRIAL_SIZE, checked_count)]
+    stages = [nditer.sample_positions(size, count) for count in (_TRIAL_SIZE, checked_count)]
     actual_values = [reader.take(ACTUAL, positions) for positions in stages]
 
     def matches(transpose: Transpose | None, positions: Array, values: Array) -> bool:

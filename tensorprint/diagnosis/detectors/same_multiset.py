@@ -41,7 +41,7 @@ def detect(evidence: Evidence) -> Answer:
     if evidence.size > _MAX_SORTED_TO_REFUTE and not _failing_values_are_kept(evidence):
         return Untested.SKIPPED
     if evidence.size <= _MAX_SORTED:
-        is_same = _sort_and_compare(evidence, nditer.whole(evidence.shape))
+        is_same = _sort_and_compare(evidence, nditer.full_region(evidence.shape))
         if not is_same:
             return refuted_if(is_same is False)
     else:
@@ -66,7 +66,7 @@ def detect(evidence: Evidence) -> Answer:
 def _try_to_refute(evidence: Evidence) -> Answer:
     """Answer for sides whose figures differ by some percent, which a loose rule may still allow."""
     if evidence.size <= _MAX_SORTED_TO_REFUTE:
-        return refuted_if(_sort_and_compare(evidence, nditer.whole(evidence.shape)) is False)
+        return refuted_if(_sort_and_compare(evidence, nditer.full_region(evidence.shape)) is False)
     sides = evidence.result.actual, evidence.result.expected
     if evidence.comparator.operands or evidence.is_complex or None in (sides[0].min, sides[1].min):
         return Untested.SKIPPED

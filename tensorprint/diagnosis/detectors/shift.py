@@ -115,7 +115,7 @@ def _find_near_steps(evidence: Evidence, line: _Line) -> list[int]:
             is_near |= ~(distances > limit)
         steps, values = steps[is_near], values[is_near]
     candidates = steps[evidence.agrees(seekers, values).any(axis=1)]
-    return _vote_on_steps(evidence, line, nditer.distinct(candidates), _MAX_VOTED_STEPS)
+    return _vote_on_steps(evidence, line, nditer.sorted_unique(candidates), _MAX_VOTED_STEPS)
 
 
 def _scan_for_steps(evidence: Evidence, line: _Line) -> list[int]:
@@ -140,7 +140,7 @@ def _scan_for_steps(evidence: Evidence, line: _Line) -> list[int]:
 def _list_regions(shape: Shape, line: _Line, position: int, run: range) -> list[nditer.Region]:
     """Return the regions that hold a run of indices of the line through a position."""
     if line.axis is None:
-        return list(nditer.boxes(shape, run))
+        return list(nditer.split_range(shape, run))
     region = [slice(index, index + 1) for index in nditer.unravel(position, shape)]
     region[line.axis] = slice(run.start, run.stop)
     return [tuple(region)]
@@ -206,4 +206,4 @@ def _list_wrapped_positions(evidence: Evidence, view: Shape, steps: Mapping[int,
         index = positions // strides[axis] % view[axis]
         in_strip = (index % abs(step_count) + min(step_count, 0)) % view[axis]
         strips.append(positions + (in_strip - index) * strides[axis])
-    return nditer.distinct(*strips)
+    return nditer.sorted_unique(*strips)

@@ -92,7 +92,7 @@ def _match_slices(evidence: Evidence, axis: int) -> Guess | None:
     if evidence.size // length < MIN_MISMATCHES:
         return None
     failing = evidence.failing.thin(2 * SMALL_SAMPLE)
-    offsets = nditer.distinct(failing.positions - failing.coordinates[axis] * stride)
+    offsets = nditer.sorted_unique(failing.positions - failing.coordinates[axis] * stride)
     count = _ELEMENTS_ON_SHORT_AXIS if length <= _SHORT_AXIS else _ELEMENTS_ON_LONG_AXIS
     offsets = offsets[spread_indices(offsets.size, count)]
 
@@ -130,7 +130,7 @@ def _match_slices(evidence: Evidence, axis: int) -> Guess | None:
 def _guess_slice_order(evidence: Evidence, axis: int, origins: Array, moved: Array) -> Guess:
     """Return the guess that slice `i` of actual is slice `origins[i]` of expected."""
     sources = origins[moved]
-    share_origins = nditer.distinct(sources).size <= _MAX_DISTINCT_IF_COPIED * moved.size
+    share_origins = nditer.sorted_unique(sources).size <= _MAX_DISTINCT_IF_COPIED * moved.size
     knows_every_slice = evidence.has_every_mismatch or origins.size <= SMALL_SAMPLE
     sources_stayed = knows_every_slice and share(origins[sources] == sources) > 1 / 2
     are_copies = share_origins or sources_stayed

@@ -219,13 +219,13 @@ def _sample_groups(
     others = evidence.overview.thin(members)
     starts = _find_group_starts(evidence, failing, axes)
     # Half of the offsets are those of known mismatches, since sparse data would give only zeros.
-    offsets = nditer.distinct(
+    offsets = nditer.sorted_unique(
         (failing.positions - starts)[spread_indices(failing.size, members // 2)],
         (others.positions - _find_group_starts(evidence, others, axes))[
             : members // 2 + _MIN_GROUP_SIZE
         ],
     )
-    starts = nditer.distinct(starts)
+    starts = nditer.sorted_unique(starts)
     starts = starts[spread_indices(starts.size, groups)]
     return evidence.reader.sample_at((starts[:, None] + offsets).ravel()), starts.size
 

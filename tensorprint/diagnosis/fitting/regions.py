@@ -135,7 +135,7 @@ def _find_tail_tile(ranges: tuple[range, ...], length: int) -> int | None:
 def _find_ranges(evidence: Evidence, axis: int, with_strays: bool = False) -> tuple[range, ...]:
     """Return the ranges of an axis that hold the mismatches; none if they are spread all over it."""
     indices, length = evidence.failing.coordinates[axis], evidence.shape[axis]
-    used = nditer.distinct(indices) if with_strays else list_main_indices(indices)
+    used = nditer.sorted_unique(indices) if with_strays else list_main_indices(indices)
     if used.size == length:
         return ()
     density = indices.size / used.size
@@ -143,7 +143,7 @@ def _find_ranges(evidence: Evidence, axis: int, with_strays: bool = False) -> tu
     covered = sum(map(len, ranges))
     if covered > MOST * length and len(ranges) > 1 and density < _VERY_DENSE:
         return ()  # These are narrow gaps among sparse mismatches.
-    if 2 * covered > length and not with_strays and nditer.distinct(indices).size > used.size:
+    if 2 * covered > length and not with_strays and nditer.sorted_unique(indices).size > used.size:
         # Beside most of the axis, the other indices are no strays: they only have fewer mismatches.
         return _find_ranges(evidence, axis, with_strays=True)
     log_odds = indices.size * math.log(length / covered)

@@ -7,7 +7,7 @@ import numbers
 from collections.abc import Mapping
 from typing import Any
 
-from tensorprint.descriptor import integers
+from tensorprint.descriptor import to_integers
 from tensorprint.errors import BadTypeError, BadValueError
 from tensorprint.harness.kernels.inputs import is_input_function
 from tensorprint.reports.harness.kernels.variants import FAMILIES, Family
@@ -26,7 +26,7 @@ def validate_arguments(
         )
     if grad is not None and not isinstance(grad, bool):
         raise BadTypeError(f"grad={grad!r} is not allowed; use True, False or None")
-    if integers("seed", [seed])[0] < 0:
+    if to_integers("seed", [seed])[0] < 0:
         raise BadValueError(f"seed={seed!r} must not be negative")
     if not isinstance(slack, numbers.Real) or not 0 < float(slack) < math.inf:
         raise BadValueError(f"slack={slack!r} is not allowed; use a finite number above 0")

@@ -188,7 +188,7 @@ def _mask_some_rows(values: Array) -> Array:
     """Return a mask, which broadcasts, of every third row from the first. A vector is one row."""
     if values.ndim == 0:
         return np.array(True)
-    is_chosen = np.arange(math.prod(values.shape[:-1])) % 3 == 0
+    is_chosen: Array = np.arange(math.prod(values.shape[:-1])) % 3 == 0
     return is_chosen.reshape(*values.shape[:-1], 1)
 
 

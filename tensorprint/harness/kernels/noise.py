@@ -362,7 +362,7 @@ class _NoiseEstimator:
     def _sample_computed(self, values: Array) -> Array:
         """Return `values` at a fixed sample of the computed elements."""
         computed = np.asarray(values)[self._is_computed]
-        return np.asarray(computed[nditer.scattered(computed.size, _SAMPLE_SIZE)])
+        return np.asarray(computed[nditer.sample_positions(computed.size, _SAMPLE_SIZE)])
 
     def _compute_rms(self, source: ErrorSource) -> Array:
         """Return each element's root mean square over the samples of one source, or 0 without any."""

@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from tensorprint.descriptor import integers
+from tensorprint.descriptor import to_integers
 from tensorprint.errors import BadValueError
 
 Sizes: TypeAlias = Mapping[str, int]
@@ -33,9 +33,9 @@ class SizeChoices(NamedTuple):
             if isinstance(size, range):
                 values = listed[name] = size  # It may be too long to turn into a list.
             elif isinstance(size, list | tuple):
-                values = listed[name] = integers("sizes", size)
+                values = listed[name] = to_integers("sizes", size)
             else:
-                values = integers("sizes", [size])
+                values = to_integers("sizes", [size])
             if not values or min(values[-1], *values[:_MAX_LISTED_VALUES]) < 0:
                 raise BadValueError(
                     f"size {name!r} is {size!r}; give one or more values, of 0 or more"

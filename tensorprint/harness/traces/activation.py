@@ -101,7 +101,7 @@ def _compress(values: Array) -> Array:
 
 
 def _read(source: Source) -> Array:
-    return np.asarray(source.read(nditer.whole(source.shape))).reshape(source.shape or (1,))
+    return np.asarray(source.read(nditer.full_region(source.shape))).reshape(source.shape or (1,))
 
 
 # Whoever compares traces clears this cache at the end, so that it does not pin their tensors.

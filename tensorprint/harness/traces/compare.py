@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorprint.api.calls import untraced
+from tensorprint.api.calls import ignore_caller_settings
 from tensorprint.errors import BadValueError
 from tensorprint.harness.traces import backward, inconclusive, verdict
 from tensorprint.harness.traces.activation import read_cached
@@ -49,7 +49,7 @@ def compare_traces(actual: Any, expected: Any, *, noise: float = 0) -> TraceComp
     return TraceComparison._of(run)
 
 
-@untraced
+@ignore_caller_settings
 def compare_runs(
     actual: Trace, expected: Trace, noise: KnownNoise, *, with_gradients: bool = True
 ) -> TraceRun:

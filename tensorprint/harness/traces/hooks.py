@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from tensorprint.api.calls import untraced
+from tensorprint.api.calls import ignore_caller_settings
 from tensorprint.errors import BadValueError
 from tensorprint.harness import model_weights
 from tensorprint.harness.traces.recorder import Recorder
@@ -64,7 +64,7 @@ def is_in_backward_pass() -> bool:
     return bool(torch._C._current_graph_task_id() != -1)
 
 
-@untraced
+@ignore_caller_settings
 def _before_forward(
     recorder: Recorder,
     template: Step,
@@ -108,7 +108,7 @@ def _get_attention_mask(module: Any, args: Sequence[Any], kwargs: Mapping[str, A
     return arguments.get("attention_mask")
 
 
-@untraced
+@ignore_caller_settings
 def _after_forward(
     recorder: Recorder, cleanup: ExitStack, module: Any, args: Sequence[Any], output: Any
 ) -> None:

@@ -22,7 +22,7 @@ def find_padding(*traces: Trace) -> Array | None:
         source = trace._members.get(name)
         if source is None or len(source.shape) != 2:
             continue
-        mask = dtypes.widen(np.asarray(source.read(nditer.whole(source.shape))))
+        mask = dtypes.widen(np.asarray(source.read(nditer.full_region(source.shape))))
         if np.unique(mask).tolist() == [0, 1]:
             return np.asarray(mask == 0)
     return None

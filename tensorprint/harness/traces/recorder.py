@@ -39,7 +39,7 @@ class Recorder:
 
     def is_selected(self, path: str) -> bool:
         """Return whether the module or tap at `path` is to be recorded."""
-        return not self._only or any(trees.fits(path, glob) for glob in self._only)
+        return not self._only or any(trees.matches_glob(path, glob) for glob in self._only)
 
     def enter(self, step: Step, inputs: Mapping[Any, object]) -> dict[str, Any]:
         """Start a step, and return its input tensors by their names in the trace.
@@ -72,7 +72,7 @@ class Recorder:
         step = self.trace._steps[index]
         if step.is_root or not step.is_module:
             # A plain number counts as a result of a whole model, or of a tap.
-            output = trees.mapped(
+            output = trees.map_leaves(
                 output, lambda x: np.asarray(x) if trees.is_literal(x) else x, is_tensor
             )
         # Look inside objects only if there is no bare tensor: a cache that is returned beside
@@ -99,7 +99,7 @@ class Recorder:
             source = as_source(self._read(leaf))
             if isinstance(source, Absent):
                 source.with_values(f"record cannot keep {leaf_name}, which")  # This raises.
-            values = source.read(nditer.whole(source.shape))
+            values = source.read(nditer.full_region(source.shape))
             with self._lock:
                 tensors[self.trace._add(leaf_name, values)] = leaf
         return tensors

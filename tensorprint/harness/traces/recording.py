@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
 
 from tensorprint import trees
-from tensorprint.api.calls import untraced
+from tensorprint.api.calls import ignore_caller_settings
 from tensorprint.errors import BadTypeError
 from tensorprint.harness.traces.recorder import Recorder
 from tensorprint.harness.traces.trace import Step, Trace
@@ -103,7 +103,7 @@ def _tap_jax_tracer(jax: Any, name: str, x: _Value) -> _Value:
     return delayed
 
 
-@untraced
+@ignore_caller_settings
 def _store_tap(name: str, value: object) -> bool:
     """Add a tapped value to each open recording. Return True, for JAX's `io_callback`."""
     for recorder in _open_recorders:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from typing import Any
 
-from tensorprint.api.calls import untraced
+from tensorprint.api.calls import ignore_caller_settings
 from tensorprint.api.results import Comparison, Finding, ReportedResult
 from tensorprint.config import TensorPrintConfig
 from tensorprint.formatting.styles import Line
@@ -62,7 +62,7 @@ class TraceComparison(ReportedResult):
     def _failed_comparison(self) -> Comparison | None:
         return None if self._run.leaf is None else Comparison._of(self._run.leaf)
 
-    @untraced
+    @ignore_caller_settings
     def _html(self, config: TensorPrintConfig) -> str:
         from tensorprint.reports.page.port import write_port_page
 

@@ -25,9 +25,9 @@ from tensorprint.reports.harness.trace_records import Label, NonfiniteOrigin
 from tensorprint.reports.harness.traces import describe_nonfinite_origin
 from tensorprint.reports.show.values import Remarked
 from tensorprint.sources.base import ArraySource, Source
-from tensorprint.sources.readers.files import Archive, reading
+from tensorprint.sources.readers.files import Archive, wrap_read_errors
 from tensorprint.sources.readers.stored import FileStore, StoredSource
-from tensorprint.sources.readers.unread import obstacles
+from tensorprint.sources.readers.unread import find_blocking_items
 from tensorprint.sources.resolve import as_source, is_tensor
 from tensorprint.summary.inspection import inspect_tensor
 
@@ -168,7 +168,7 @@ class Trace(Mapping[str, Any], Remarked):
             raise UnknownNameError(f"the trace has no tensor named {name!r}{suggestion}")
         source = self._members[name]
         if isinstance(source, ArraySource):
-            return source.read(nditer.whole(source.shape))
+            return source.read(nditer.full_region(source.shape))
         return LoadedTensor(source)
 
     def __iter__(self) -> Iterator[str]:
@@ -178,13 +178,13 @@ class Trace(Mapping[str, Any], Remarked):
         return len(self._members)
 
     def __repr__(self) -> str:
-        steps = text.counted(len(self._steps), "step")
-        return f"<Trace of {steps}, with {text.counted(len(self), 'tensor')}>"
+        steps = text.format_count_of(len(self._steps), "step")
+        return f"<Trace of {steps}, with {text.format_count_of(len(self), 'tensor')}>"
 
 
 def _check_all_readable(members: Archive) -> None:
     """Raise if a file holds an entry that cannot be read, since that entry might be a step."""
-    if unread := obstacles(members.unread):
+    if unread := find_blocking_items(members.unread):
         name = unread[0]
         raise BadFileError(
             f"{name!r} may hold a step, and cannot be read ({members.unread[name]}); to do"
@@ -194,7 +194,7 @@ def _check_all_readable(members: Archive) -> None:
 
 def _load_steps(saved: Mapping[str, Any], tensors: Mapping[str, Any]) -> list[Step]:
     """Return the steps of a saved trace, with only those inputs and outputs that are in `tensors`."""
-    with reading("the trace"):
+    with wrap_read_errors("the trace"):
         if saved["version"] != TRACE_VERSION:
             raise BadFileError(f"the trace is of version {saved['version']!r}; upgrade tensorprint")
         known_fields = Step.__dataclass_fields__

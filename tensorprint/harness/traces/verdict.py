@@ -13,7 +13,7 @@ from tensorprint import dtypes
 from tensorprint.api.paired_tree import PairedTree
 from tensorprint.comparison.options import CompareOptions
 from tensorprint.comparison.rules import Tolerance
-from tensorprint.formatting.numbers import rounded_up
+from tensorprint.formatting.numbers import format_rounded_up
 from tensorprint.harness.traces.activation import Activation, to_float64
 from tensorprint.harness.traces.difference import MEDIAN_ROW
 from tensorprint.harness.traces.graph import Graph
@@ -189,7 +189,7 @@ def _compare_elements(matching: Matching, wrong: Activation, pairs: Sequence[Pai
     magnitudes = np.abs(to_float64(expected))
     magnitudes = magnitudes[np.isfinite(magnitudes)]
     atol = rtol * float(np.median(magnitudes)) if magnitudes.size else 0
-    rule = Tolerance(*(float(rounded_up(bound)) if bound else 0 for bound in (rtol, atol)))
+    rule = Tolerance(*(float(format_rounded_up(bound)) if bound else 0 for bound in (rtol, atol)))
     tree = PairedTree.of(actual, expected, CompareOptions(rule, True, False))
     leaf = tree.examine(diagnose=True)
     assert isinstance(leaf, Leaf)

@@ -137,7 +137,7 @@ def _describe_axis_permutation(transpose: Transpose, axes: Axes) -> Description:
         )
     # Here the words alone do not say which order it is.
     expression = f"actual ≈ {code}"
-    summary = f"{statement}: {text.unbroken(expression)}"
+    summary = f"{statement}: {text.protect_spaces(expression)}"
     return Description(statement, _list_transpose_details(transpose), expression, summary=summary)
 
 
@@ -184,8 +184,8 @@ def _describe_interleaving(move: Interleaving, axes: Axes) -> Description:
 
 def _describe_slice_order(move: SliceOrder, axes: Axes) -> Description:
     def format_expression(limit: int) -> str:
-        moved = subscript({move.axis: f"[{text.listed(move.moved, limit)}]"}, axes.rank)
-        origins = subscript({move.axis: f"[{text.listed(move.origins, limit)}]"}, axes.rank)
+        moved = subscript({move.axis: f"[{text.join_items(move.moved, limit)}]"}, axes.rank)
+        origins = subscript({move.axis: f"[{text.join_items(move.origins, limit)}]"}, axes.rank)
         return f"actual{moved} ≈ expected{origins}"
 
     slices, expression = axes.noun(move.axis, plural=True), format_expression(_LISTED_SLICES)
@@ -232,7 +232,7 @@ def _describe_shuffle(shuffle: Shuffle, axes: Axes) -> Description:
         details = {"xor": sorted(formula.masks.items()), "xor_constant": formula.constant}
         code = f"expected.ravel()[{_format_xor(formula, math.prod(axes.shape))}]"
     expression = f"actual ≈ {code}.reshape{axes.shape}"
-    summary = f"the values are in another order: {text.unbroken(expression)}"
+    summary = f"the values are in another order: {text.protect_spaces(expression)}"
     return Description(statement, {**details, "extent": block}, expression, summary=summary)
 
 
@@ -242,7 +242,7 @@ def _format_block(block: Shape, axes: Axes) -> str:
         return "across the whole tensor"
     if block[-1] == axes.shape[-1] and set(block[:-1]) == {1}:
         return f"each within its own {axes.noun(axes.rank - 2)}"
-    return f"each within its own block of {text.unbroken(' x '.join(map(str, block)))}"
+    return f"each within its own block of {text.protect_spaces(' x '.join(map(str, block)))}"
 
 
 def _format_xor(formula: BitXor, size: int) -> str:
@@ -266,5 +266,5 @@ def _describe_reshape(reshape: Reshape, axes: Axes) -> Description:
         elif transpose.result_shape != axes.shape:
             change, calls = f"{change} and then reshaped", calls + to_actual_shape
     statement, expression = f"actual is expected {change}", f"actual ≈ expected{calls}"
-    summary = f"{statement}: {text.unbroken(expression)}"
+    summary = f"{statement}: {text.protect_spaces(expression)}"
     return Description(statement, {}, expression, summary=summary)

@@ -27,7 +27,9 @@ class Axes:
     def __init__(self, shape: Shape, names: Sequence[str | None] = ()) -> None:
         self.shape = shape
         self.rank = len(shape)
-        self._names = {axis: text.escaped(name) for axis, name in enumerate(names) if name}
+        self._names = {
+            axis: text.escape_unprintable(name) for axis, name in enumerate(names) if name
+        }
 
     def noun(self, axis: int, *, plural: bool = False) -> str:
         """Return what one index of an axis picks out, such as "row"."""
@@ -54,7 +56,7 @@ def format_number(value: complex, digits: int = 4) -> str:
         return str(value)
     if abs(value.real) < _EXACT_IN_FLOAT64 and value.real == int(value.real):
         return str(int(value.real))
-    return numbers.significant(float(value.real), digits)
+    return numbers.format_significant(float(value.real), digits)
 
 
 def format_addend(value: complex, digits: int = 4) -> str:

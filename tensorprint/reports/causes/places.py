@@ -41,7 +41,7 @@ def describe_place(place: Place, axes: Axes) -> Description:
 
 
 def _with_code(phrase: str, code: str, details: dict[str, Any]) -> Description:
-    statement = f"{phrase} ({text.unbroken(code)})" if code else phrase
+    statement = f"{phrase} ({text.protect_spaces(code)})" if code else phrase
     return Description(statement, details, summary=phrase)
 
 
@@ -108,16 +108,16 @@ def _describe_diagonals(place: Diagonals, axes: Axes) -> Description:
     if place.axes != (axes.rank - 2, axes.rank - 1):
         phrase += f" of {axes.name(place.axes)}"
     elif code:
-        phrase += f", {text.unbroken(code)}"
+        phrase += f", {text.protect_spaces(code)}"
     return _with_code(phrase, "", {"axes": place.axes, "diagonals": (place.low, place.high)})
 
 
 def _describe_blocks(blocks: Blocks) -> Description:
-    phrase = text.counted(len(blocks.corners), blocks.unit)
+    phrase = text.format_count_of(len(blocks.corners), blocks.unit)
     if blocks.unit == "tile":
         phrase += f" of {blocks.shape[0]} x {blocks.shape[1]}"
-    corners = [text.unbroken(text.bracketed(corner)) for corner in blocks.corners]
-    phrase += f", at {text.listed(corners, _LISTED_BLOCKS)}"
+    corners = [text.protect_spaces(text.format_bracketed(corner)) for corner in blocks.corners]
+    phrase += f", at {text.join_items(corners, _LISTED_BLOCKS)}"
     return _with_code(phrase, "", {"corners": blocks.corners, "tile": blocks.shape})
 
 
@@ -127,11 +127,11 @@ def _describe_period(place: Period, axes: Axes) -> Description:
     if len(remainders) == 1:
         cut = f"{remainders[0]}::{period}"
         code = f".ravel()[{cut}]" if axis is None else subscript({axis: cut}, axes.rank)
-        phrase = f"every {_format_ordinal(period)} {noun} ({text.unbroken(f'actual{code}')})"
+        phrase = f"every {_format_ordinal(period)} {noun} ({text.protect_spaces(f'actual{code}')})"
     elif len(remainders) > 2 and remainders[-1] - remainders[0] == len(remainders) - 1:
         phrase = f"each {noun} whose index modulo {period} is {remainders[0]} to {remainders[-1]}"
     else:
-        phrase = f"each {noun} whose index modulo {period} is {text.listed(remainders)}"
+        phrase = f"each {noun} whose index modulo {period} is {text.join_items(remainders)}"
     details = {"axis": axis, "period": period, "remainders": remainders}
     if box is None:
         return _with_code(phrase, "", details)

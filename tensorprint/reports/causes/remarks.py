@@ -39,10 +39,10 @@ def describe_remark(remark: Remark, axes: Axes) -> str:
         case "too_costly":
             return "No cause was looked for: that would read the tensors many times over."
         case "search_failed":
-            return f"The search for a cause failed: {text.escaped(remark.error)}"
+            return f"The search for a cause failed: {text.escape_unprintable(remark.error)}"
         case "sizes_differ":
             actual_size, expected_size = map(int, remark.figures)
-            sizes = f"{text.counted(actual_size, 'element')} against {text.count(expected_size)}"
+            sizes = f"{text.format_count_of(actual_size, 'element')} against {text.format_count(expected_size)}"
             return f"No transpose or reshape can make them match: {sizes}."
         case "no_reshape_fits":
             return "No transpose or reshape makes the values match, of those that were tried."

@@ -131,7 +131,7 @@ def _describe_one_step(step: OneStepApart) -> Description:
 
 
 def _describe_printed_digits(printed: PrintedDigits) -> Description:
-    digits = text.counted(
+    digits = text.format_count_of(
         printed.digits, "decimal" if printed.are_decimals else "significant digit"
     )
     subject = "they" if printed.fits_all else "most of them"
@@ -240,7 +240,7 @@ def _format_factor_origin(origin: FactorOrigin, axes: Axes) -> str:
 def _describe_offset(offset: Offset) -> Description:
     expression = f"actual ≈ expected {format_addend(offset.offset, 6)}"
     statement = "actual is off by a constant"
-    summary = f"{statement}: {text.unbroken(expression)}"
+    summary = f"{statement}: {text.protect_spaces(expression)}"
     return Description(
         statement, {"offset": offset.offset, "axes": ()}, expression, summary=summary
     )
@@ -252,7 +252,7 @@ def _describe_scale_and_offset(line: ScaleAndOffset) -> Description:
         "actual is expected scaled and offset",
         {"factor": line.factor, "offset": line.offset, "axes": ()},
         expression,
-        summary=text.unbroken(expression),
+        summary=text.protect_spaces(expression),
     )
 
 
@@ -293,7 +293,7 @@ def _describe_nonfinite(cause: NonFinite, axes: Axes, equal_nan: str) -> Descrip
         "same_places": "both sides have NaN or inf in the same places, of another kind or sign",
         "different_places": "the two sides have NaN or inf in different places",
     }[cause.layout]
-    where = f"first at {text.unbroken(text.index_text(cause.first))}"
+    where = f"first at {text.protect_spaces(text.format_short_index(cause.first))}"
     short_where = ""  # The short report gives the first one on its next line.
     details: dict[str, Any] = {"first": cause.first}
     if cause.place is not None:

@@ -59,12 +59,12 @@ def find_passing_tolerances(result: TensorResult) -> PassingTolerances:
     if isinstance(error, int) and error < LONGEST_INTEGER:
         atol = str(error)
     elif error < 0.99 * sys.float_info.max:  # Rounding it up must not overflow.
-        atol = numbers.rounded_up(error)
+        atol = numbers.format_rounded_up(error)
     # The quotient was rounded, so leave a margin, unless multiplying it back is exact.
     is_power_of_two = math.frexp(relative)[0] == 0.5
     if not is_power_of_two or (isinstance(error, int) and error >= 2**53):
         relative *= _QUOTIENT_MARGIN
-    rtol = numbers.rounded_up(relative) if 0 < relative < 1e308 else None
+    rtol = numbers.format_rounded_up(relative) if 0 < relative < 1e308 else None
     return PassingTolerances(atol, rtol)
 
 
@@ -77,7 +77,7 @@ def _choose_tolerances(result: TensorResult, diagnosis: Diagnosis, words: Vocabu
         error = result.norms.relative_error
         if error is None or error > share:
             return []
-        return [words.relative_l2.format(numbers.rounded_up(error * _NORM_MARGIN))]
+        return [words.relative_l2.format(numbers.format_rounded_up(error * _NORM_MARGIN))]
     largest_atol = share * _PEAK_OVER_TYPICAL * result.typical_magnitude or _ROUNDING_BESIDE_ZEROS
     # A rounding that was checked on the values, such as a text's few digits, may be of any size.
     is_proven = diagnosis.is_rounding and any(cause.kind == "rounded" for cause in diagnosis.causes)

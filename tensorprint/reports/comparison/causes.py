@@ -11,7 +11,7 @@ from tensorprint.diagnosis.explanations.values import Noise
 from tensorprint.diagnosis.findings import PLACE_KINDS, Cause, Diagnosis, Remark
 from tensorprint.diagnosis.thresholds import NEARLY_ALL
 from tensorprint.formatting import text
-from tensorprint.formatting.styles import Line, folded
+from tensorprint.formatting.styles import Line, wrap_sentence
 from tensorprint.reports.causes.moves import describe_move
 from tensorprint.reports.causes.phrases import Axes, Description
 from tensorprint.reports.causes.places import describe_place
@@ -45,7 +45,7 @@ class Wording:
         description = self._describe(cause)
         statement = _introduce(cause, description.statement)
         if description.expression:
-            statement += f": {text.unbroken(description.expression)}"
+            statement += f": {text.protect_spaces(description.expression)}"
         parts = [
             f"{statement}.",
             description.advice,
@@ -64,7 +64,7 @@ class Wording:
         ending = "."
         if cause.is_sampled and cause.kind != "noise":  # Noise is a statistical claim anyway.
             ending = " (on a sample)."
-        expression = text.unbroken(description.expression)
+        expression = text.protect_spaces(description.expression)
         if expression and expression not in sentence:
             longer = f"{_introduce(cause, description.statement)}: {expression}"
             if text.display_width(longer + ending) <= room:
@@ -80,7 +80,7 @@ class Wording:
         if cause.leftover is None:
             return ""
         number, accuracy, index = cause.leftover
-        subject = text.counted(number, "mismatch", self._separator)
+        subject = text.format_count_of(number, "mismatch", self._separator)
         which = "at" if number == 1 else "the largest at"
         if accuracy != "exact":
             subject = f"{'About' if accuracy == 'estimate' else 'At least'} {subject}"
@@ -89,7 +89,9 @@ class Wording:
             predicate = "lies elsewhere" if number == 1 else "lie elsewhere"
         else:
             predicate = "is left unexplained" if number == 1 else "are left unexplained"
-        return f"{subject} {predicate}, {which} {text.unbroken(text.index_text(index))}."
+        return (
+            f"{subject} {predicate}, {which} {text.protect_spaces(text.format_short_index(index))}."
+        )
 
     def details(self, cause: Cause) -> dict[str, Any]:
         """Return the facts of a cause under the keys that `Finding.details` documents."""
@@ -125,14 +127,14 @@ class Wording:
         """Return a sentence on how many mismatches a cause explains."""
         if isinstance(cause.explanation, Reshape):
             if cause.is_sampled:
-                sample = text.counted(cause.holds_for or 0, "element", self._separator)
+                sample = text.format_count_of(cause.holds_for or 0, "element", self._separator)
                 return f"Checked on a sample of {sample}."
             return f"Checked on {self._part_of(size, size, 'element')}."
         verb = "covers" if cause.kind in PLACE_KINDS else "explains"
         if cause.is_sampled and cause.explained == cause.mismatches:
             return f"This {verb} every mismatch in a sample; the others were not checked."
         if cause.is_sampled:
-            percent = text.percent(cause.explained, cause.mismatches)
+            percent = text.format_percent(cause.explained, cause.mismatches)
             return f"This {verb} {percent} of the mismatches, judged on a sample."
         reach = self._part_of(cause.explained, cause.mismatches, "mismatch")
         if cause.holds_for is not None and cause.mismatches < NEARLY_ALL * cause.holds_for:
@@ -141,9 +143,9 @@ class Wording:
 
     def _part_of(self, part: int, total: int, noun: str) -> str:
         """Return "3 of the 8 rows", "all 8 rows" or "the one row"."""
-        whole = text.counted(total, noun, self._separator)
+        whole = text.format_count_of(total, noun, self._separator)
         if part < total:
-            return f"{text.count(part, self._separator)} of the {whole}"
+            return f"{text.format_count(part, self._separator)} of the {whole}"
         return f"all {whole}" if total > 1 else f"the one {noun}"
 
 
@@ -161,10 +163,10 @@ def diagnosis_lines(
             sentences = wording.sentences(cause, size)
         else:
             sentences = wording.summary(cause, room=width - len(label) - 1)
-        lines += folded(label, text.shortened(sentences, _MAX_LENGTH), width, "cause")
+        lines += wrap_sentence(label, text.shorten(sentences, _MAX_LENGTH), width, "cause")
     list_closing = _list_long_closing if long else _list_short_closing
     if closing := list_closing(diagnosis, wording):
-        lines += folded("", " ".join(closing), width)
+        lines += wrap_sentence("", " ".join(closing), width)
     return lines
 
 

@@ -14,7 +14,7 @@ from tensorprint.config import TensorPrintConfig
 from tensorprint.diagnosis.findings import PLACE_KINDS, Diagnosis
 from tensorprint.formatting import text
 from tensorprint.formatting.axes import Axes
-from tensorprint.formatting.styles import Line, Span, folded, line_width
+from tensorprint.formatting.styles import Line, Span, line_width, wrap_sentence
 from tensorprint.reports.comparison import advice, causes, figures, mismatch_map, values
 from tensorprint.reports.comparison.records import Leaf, Vocabulary
 from tensorprint.reports.comparison.verdict import format_verdict
@@ -256,4 +256,4 @@ class _ReportWriter:
     def _fold(self, sentence: str, *, indent: bool = False) -> list[Line]:
         if not sentence:
             return []
-        return folded(" " if indent else "", sentence, self.width)
+        return wrap_sentence(" " if indent else "", sentence, self.width)

@@ -11,10 +11,10 @@ from tensorprint.comparison.result import Element, Errors, TensorResult
 from tensorprint.config import TensorPrintConfig
 from tensorprint.formatting import numbers, text
 from tensorprint.formatting.axes import Axes
-from tensorprint.formatting.styles import Line, Span, folded, line_width, stripped
+from tensorprint.formatting.styles import Line, Span, line_width, strip_line, wrap_sentence
 from tensorprint.reduce.results import Norms
 from tensorprint.reports.comparison.values import format_elements
-from tensorprint.reports.show.summaries import summary_fields, type_text
+from tensorprint.reports.show.summaries import format_type, summary_fields
 
 LONGEST_INTEGER = 2**66  # Two 64-bit integers differ by less; a larger error gets an exponent.
 _MAX_ULPS = 1000  # Beyond this, the relative error is easier to read than a count of steps.
@@ -28,10 +28,10 @@ def describe_types(result: TensorResult, axes: Axes) -> str:
     """Return the dtype, shape and device, as in "float32[3]", without what the verdict has said."""
     actual, expected = _name_dtypes(result)
     shape = "" if result.shapes_differ else _format_shape(axes)
-    described = type_text(actual, shape, result.actual.device)
+    described = format_type(actual, shape, result.actual.device)
     devices_differ = result.actual.device != result.expected.device
     if devices_differ or (actual != expected and not result.dtypes_differ):
-        described += f" against {type_text(expected, '', result.expected.device)}"
+        described += f" against {format_type(expected, '', result.expected.device)}"
     return described
 
 
@@ -39,26 +39,26 @@ def format_statistics(
     result: TensorResult, axes: Axes, config: TensorPrintConfig, width: int
 ) -> list[Line]:
     """Return a line for each side with its type and statistics, wrapped between figures."""
-    expected_shape = _shorten_list(text.bracketed(result.expected.shape), _MAX_SHAPE_WIDTH)
+    expected_shape = _shorten_list(text.format_bracketed(result.expected.shape), _MAX_SHAPE_WIDTH)
     sides, shapes = (result.actual, result.expected), (_format_shape(axes), expected_shape)
     types = [
-        _shorten_list(type_text(dtype, shape, side.device), width - _LABEL_WIDTH)
+        _shorten_list(format_type(dtype, shape, side.device), width - _LABEL_WIDTH)
         for side, dtype, shape in zip(sides, _name_dtypes(result), shapes, strict=True)
     ]
     type_width = max(map(text.display_width, types))
     lines = []
     for name, side, described in zip(("actual", "expected"), sides, types, strict=True):
-        line = [Span(f"  {name}".ljust(_LABEL_WIDTH) + text.left_aligned(described, type_width))]
+        line = [Span(f"  {name}".ljust(_LABEL_WIDTH) + text.align_left(described, type_width))]
         for field in summary_fields(side, config):
             field_width = text.display_width(field.text)
             if line_width(line) + 2 + field_width > width:
-                lines.append(stripped(line))
+                lines.append(strip_line(line))
                 line = [Span(" " * (_LABEL_WIDTH - 2))]
             if _LABEL_WIDTH + field_width > width:
-                lines += folded(" ", field.text, width)
+                lines += wrap_sentence(" ", field.text, width)
             else:
                 line += [Span("  "), field]
-        lines.append(stripped(line))
+        lines.append(strip_line(line))
     return [line for line in lines if line]
 
 
@@ -69,33 +69,33 @@ def describe_norms(result: TensorResult) -> list[str]:
     error, cosine = format_norms(result.norms)
     phrases = []
     if error and not result.is_over_norm_limit:  # The verdict gives it then.
-        phrases.append(text.unbroken(f"relative L2 error {error}"))
+        phrases.append(text.protect_spaces(f"relative L2 error {error}"))
     if cosine:
-        phrases.append(text.unbroken(f"cosine {cosine}"))
+        phrases.append(text.protect_spaces(f"cosine {cosine}"))
     return phrases
 
 
 def format_norms(norms: Norms) -> tuple[str, str]:
     """Return the relative L2 error and the cosine. Each is "" where it is undefined."""
     error, cosine = norms.relative_error, norms.cosine
-    error_text = "" if error is None else numbers.significant(error, 3)
+    error_text = "" if error is None else numbers.format_significant(error, 3)
     if cosine is None:
         return error_text, ""
     if abs(cosine) <= 0.1:
-        return error_text, numbers.significant(cosine, 2)
+        return error_text, numbers.format_significant(cosine, 2)
     nines = int(-math.log10(max(1 - abs(cosine), _NEAREST_COSINE)))
-    return error_text, numbers.fixed(cosine, max(nines + 1, 4))
+    return error_text, numbers.format_fixed(cosine, max(nines + 1, 4))
 
 
 def describe_largest_errors(result: TensorResult, config: TensorPrintConfig) -> str:
     """Return the sentence with the largest absolute, relative and ulp errors of any element."""
     figures = [
         f"abs {format_absolute_error(result.max_abs_error)}",
-        f"rel {numbers.significant(result.max_rel_error, 3)}",
+        f"rel {numbers.format_significant(result.max_rel_error, 3)}",
     ]
     if ulps := _describe_ulps(result.max_ulp_error or 0, result, config):
         figures.append(ulps)
-    return f"Largest errors: {', '.join(map(text.unbroken, figures))}."
+    return f"Largest errors: {', '.join(map(text.protect_spaces, figures))}."
 
 
 def describe_worst(result: TensorResult, axes: Axes, config: TensorPrintConfig) -> list[str]:
@@ -169,7 +169,7 @@ def _describe_errors(
             phrases.append(_format_relative(errors))
         if ulps := _describe_ulps(errors.ulps, result, config):
             phrases.append(ulps)
-    phrases = list(map(text.unbroken, phrases))
+    phrases = list(map(text.protect_spaces, phrases))
     if element.bound:
         phrases.append(element.bound)
     return phrases
@@ -184,7 +184,7 @@ def _describe_ulps(ulps: int, result: TensorResult, config: TensorPrintConfig) -
     limit = min(_MAX_ULPS, 2**number_format.mantissa_bits // 2)
     if ulps > limit and not result.rule_counts_ulps:
         return ""
-    phrase = f"{text.count(ulps, config.thousands_sep)} ulp"
+    phrase = f"{text.format_count(ulps, config.thousands_sep)} ulp"
     if result.actual.dtype != result.expected.dtype:
         phrase += f" of {result.actual.dtype}"
     return phrase
@@ -194,21 +194,21 @@ def format_absolute_error(error: Any) -> str:
     """Return an error in three digits, or in full if it is an integer of ordinary size."""
     if isinstance(error, int) and error >= LONGEST_INTEGER:
         return f"{decimal.Decimal(error):.3g}"
-    return numbers.significant(error, 3)
+    return numbers.format_significant(error, 3)
 
 
 def _format_relative(errors: Errors) -> str:
     if _PERCENT_RANGE[0] <= errors.relative < _PERCENT_RANGE[1]:
-        return f"{numbers.significant(100 * errors.relative, 2)}%"
-    return f"rel {numbers.significant(errors.relative, 3)}"
+        return f"{numbers.format_significant(100 * errors.relative, 2)}%"
+    return f"rel {numbers.format_significant(errors.relative, 3)}"
 
 
 def _format_index(element: Element, axes: Axes) -> str:
-    return text.unbroken(_shorten_list(axes.spelled(element.index), _MAX_INDEX_WIDTH))
+    return text.protect_spaces(_shorten_list(axes.format_index(element.index), _MAX_INDEX_WIDTH))
 
 
 def _format_shape(axes: Axes) -> str:
-    return _shorten_list(axes.spelled(axes.shape), _MAX_SHAPE_WIDTH)
+    return _shorten_list(axes.format_index(axes.shape), _MAX_SHAPE_WIDTH)
 
 
 def _shorten_list(listed: str, width: int) -> str:
@@ -218,13 +218,13 @@ def _shorten_list(listed: str, width: int) -> str:
     while text.display_width(shown) > width and kept > 2:
         kept -= 1
         shown = ", ".join([*entries[: kept - kept // 2], "...", *entries[-(kept // 2) :]])
-    return text.shortened(shown, width)
+    return text.shorten(shown, width)
 
 
 def _name_dtypes(result: TensorResult) -> list[str]:
     """Return the name of each side's dtype. Text that names none is called "text"."""
     return [
-        "text" if is_untyped else text.shortened(side.dtype, _MAX_DTYPE_WIDTH)
+        "text" if is_untyped else text.shorten(side.dtype, _MAX_DTYPE_WIDTH)
         for side, is_untyped in zip(
             (result.actual, result.expected), result.is_untyped, strict=True
         )

@@ -11,7 +11,7 @@ from tensorprint import nditer
 from tensorprint.comparison.result import TensorResult
 from tensorprint.formatting import text
 from tensorprint.formatting.axes import Axes
-from tensorprint.formatting.styles import Line, Span, aligned, folded
+from tensorprint.formatting.styles import Line, Span, align_columns, wrap_sentence
 from tensorprint.summary.grid import Grid
 
 _MAX_ROWS = 8
@@ -36,19 +36,19 @@ def format_map(result: TensorResult, axes: Axes, width: int, *, long: bool) -> l
             break
     cells = "".join(symbols)
     if not long and len(set(cells)) == 1 and len(cells) >= _MIN_CELLS_FOR_SPREAD:
-        return folded("", "The mismatches are spread over the whole tensor.", width)
+        return wrap_sentence("", "The mismatches are spread over the whole tensor.", width)
     legend = ", ".join(
-        text.unbroken(f"{symbol} {meaning}")
+        text.protect_spaces(f"{symbol} {meaning}")
         for symbol, meaning in _MEANINGS.items()
         if symbol in cells
     )
-    title = folded("Where", f"({_describe_cell(grid)}; {legend})", width, "heading")
+    title = wrap_sentence("Where", f"({_describe_cell(grid)}; {legend})", width, "heading")
     if len(rows) == 1 and not rows[0][0]:
         return [*title, [Span(f"  {rows[0][1]}")]]
     table = [
-        [Span(f"  {text.shortened(label, label_room)}", "faint"), Span(row)] for label, row in rows
+        [Span(f"  {text.shorten(label, label_room)}", "faint"), Span(row)] for label, row in rows
     ]
-    return [*title, *aligned(table, "<<")]
+    return [*title, *align_columns(table, "<<")]
 
 
 def describe_tiles(result: TensorResult, axes: Axes, tile: Sequence[int]) -> str:
@@ -66,7 +66,8 @@ def describe_tiles(result: TensorResult, axes: Axes, tile: Sequence[int]) -> str
         worst_tile.append(result.worst.index[axis] // size)
         within_tile.append(result.worst.index[axis] % size)
     box, worst, inner = (
-        text.unbroken(text.bracketed(index)) for index in (spans, worst_tile, within_tile)
+        text.protect_spaces(text.format_bracketed(index))
+        for index in (spans, worst_tile, within_tile)
     )
     return (
         f"In {' x '.join(counts)} tiles of {' x '.join(map(str, sizes))}, the mismatches lie within"
@@ -108,11 +109,11 @@ def _label_rows(start: int, stop: int, axes: Axes) -> str:
         if not any(first[axis + 1 :]) and last[axis + 1 :] == inner_ends:
             break  # The later axes are taken whole.
         if low != high:
-            return f"{axes.spelled(first)} to {axes.spelled(last)}"
-    return entries[0] if len(shape) == 1 and not axes.names[0] else axes.spelled(entries)
+            return f"{axes.format_index(first)} to {axes.format_index(last)}"
+    return entries[0] if len(shape) == 1 and not axes.names[0] else axes.format_index(entries)
 
 
 def _describe_cell(grid: Grid) -> str:
     """Say how wide a cell is. The label of its row says how high it is."""
     noun = "element" if grid.rows == 1 else "column"
-    return f"one cell is {text.counted(grid.cell_columns, noun)} wide"
+    return f"one cell is {text.format_count_of(grid.cell_columns, noun)} wide"

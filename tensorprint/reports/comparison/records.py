@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from tensorprint.comparison.result import TensorResult
 from tensorprint.diagnosis.findings import Diagnosis
-from tensorprint.sources.readers.unread import obstacles
+from tensorprint.sources.readers.unread import find_blocking_items
 
 if TYPE_CHECKING:
     from tensorprint.comparison.by_value.patterns import Pattern
@@ -24,7 +24,7 @@ class Leaf(NamedTuple):
 
     @property
     def ok(self) -> bool:
-        return self.result.ok and not (self.unread and obstacles(self.unread))
+        return self.result.ok and not (self.unread and find_blocking_items(self.unread))
 
 
 class Tree(NamedTuple):
@@ -39,7 +39,7 @@ class Tree(NamedTuple):
 
     @property
     def ok(self) -> bool:
-        return self.agrees and not obstacles(self.unread)
+        return self.agrees and not find_blocking_items(self.unread)
 
     @property
     def agrees(self) -> bool:

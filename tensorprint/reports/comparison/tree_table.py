@@ -10,7 +10,7 @@ from typing import NamedTuple
 from tensorprint.comparison.result import TensorResult
 from tensorprint.config import TensorPrintConfig
 from tensorprint.formatting import numbers, text
-from tensorprint.formatting.styles import Line, Span, aligned, folded, line_width
+from tensorprint.formatting.styles import Line, Span, align_columns, line_width, wrap_sentence
 from tensorprint.reports.comparison.figures import format_absolute_error, format_norms
 from tensorprint.reports.comparison.records import Leaf, Tree, Vocabulary
 from tensorprint.reports.comparison.verdict import describe_verdict, name_common_fill
@@ -66,7 +66,7 @@ def format_table(rows: Sequence[Row], width: int) -> list[Line]:
     To fit, they lose their lesser figures, and then the middle of long names. If that is not
     enough, the facts go on lines of their own.
     """
-    names = [text.escaped(row.name) for row in rows]
+    names = [text.escape_unprintable(row.name) for row in rows]
     excess = 0
     for titles in _FIGURE_CHOICES:
         lines = _align_rows(rows, names, titles)
@@ -75,7 +75,7 @@ def format_table(rows: Sequence[Row], width: int) -> list[Line]:
             return lines
     name_width = max(map(text.display_width, names))
     cut_width = max(name_width - excess, min(_MIN_NAME_WIDTH, name_width))
-    lines = _align_rows(rows, [text.shortened(name, cut_width) for name in names], titles)
+    lines = _align_rows(rows, [text.shorten(name, cut_width) for name in names], titles)
     fitted = []
     for row, name, line in zip(rows, names, lines, strict=True):
         fitted += [line] if line_width(line) <= width else _stack_row(row, name, width)
@@ -90,23 +90,23 @@ def _align_rows(rows: Sequence[Row], names: Sequence[str], titles: Sequence[str]
         # A row without causes stops short, so that its long facts do not widen the column.
         causes = [Span(row.causes, "cause")] if row.causes else []
         cells.append([status, Span(name), Span(facts), *causes])
-    return aligned(cells, "<<<<")
+    return align_columns(cells, "<<<<")
 
 
 def _stack_row(row: Row, name: str, width: int) -> list[Line]:
     """Return a line with the status and the name, and the facts folded below it."""
     status = Span(f"  {row.status.text:<4}  ", row.status.role)
-    lines = [[status, Span(text.shortened(name, width - len(status.text)))]]
+    lines = [[status, Span(text.shorten(name, width - len(status.text)))]]
     facts = "; ".join(filter(None, [_join_facts(row, _FIGURE_CHOICES[-1]), row.causes]))
     if facts:
-        lines += [[Span("    "), *line] for line in folded("", facts, width - 4)]
+        lines += [[Span("    "), *line] for line in wrap_sentence("", facts, width - 4)]
     return lines
 
 
 def _join_facts(row: Row, titles: Sequence[str]) -> str:
     """Return the row's facts with the figures that have these titles, or else its only figure."""
     shown = [title for title in titles if title in row.figures] or list(row.figures)[:1]
-    figures = [text.unbroken(f"{title} {row.figures[title]}") for title in shown]
+    figures = [text.protect_spaces(f"{title} {row.figures[title]}") for title in shown]
     return ", ".join(filter(None, [row.facts, *figures]))
 
 
@@ -114,7 +114,9 @@ def _make_row(path: str, leaf: Leaf, config: TensorPrintConfig, words: Vocabular
     result = leaf.result
     status = _OK if result.ok else _FAIL
     if result.dtypes_differ and result.values_pass:
-        facts = text.escaped(f"{result.actual.dtype}, not {result.expected.dtype}; the values pass")
+        facts = text.escape_unprintable(
+            f"{result.actual.dtype}, not {result.expected.dtype}; the values pass"
+        )
         return Row(Span("dtype", "cause"), path, facts, group_key=facts)
     if result.shapes_differ or result.global_failures:
         facts = describe_verdict(result, config, words)[0]
@@ -134,8 +136,8 @@ def _describe_counts(result: TensorResult, separator: str) -> str:
     """Return the count of mismatches, or what is notable about a leaf that has none."""
     count, size = result.mismatches, result.actual.size
     if count:
-        share = text.percent(count, size)
-        return f"{text.count(count, separator)} of {text.count(size, separator)} ({share})"
+        share = text.format_percent(count, size)
+        return f"{text.format_count(count, separator)} of {text.format_count(size, separator)} ({share})"
     facts = [] if result.max_abs_error else ["equal"]
     if fill := name_common_fill(result):
         facts.append(fill)
@@ -166,7 +168,10 @@ def _merge_rows(rows: Sequence[Row]) -> Row:
 
     errors = [row.relative_error for row in rows if row.relative_error is not None]
     if errors:
-        low, high = numbers.significant(min(errors), 3), numbers.significant(max(errors), 3)
+        low, high = (
+            numbers.format_significant(min(errors), 3),
+            numbers.format_significant(max(errors), 3),
+        )
         facts = f"rel L2 {low}" if low == high else f"rel L2 {low} to {high}"
     elif all(row.facts == first.facts for row in rows):
         facts = first.facts

@@ -6,11 +6,11 @@ import shlex
 from collections import Counter
 from typing import TYPE_CHECKING
 
-from tensorprint.comparison.pairing import likely_rename
+from tensorprint.comparison.pairing import suggest_rename
 from tensorprint.config import TensorPrintConfig
 from tensorprint.formatting import text
-from tensorprint.formatting.axes import fitting
-from tensorprint.formatting.styles import Line, Span, folded, paragraphs
+from tensorprint.formatting.axes import drop_unfit_axis_options
+from tensorprint.formatting.styles import Line, Span, join_paragraphs, wrap_sentence
 from tensorprint.reports.comparison import failure, tree_table, verdict
 from tensorprint.reports.comparison.records import Leaf, Record, Tree, Vocabulary
 
@@ -44,7 +44,7 @@ def report(
     headline = _format_verdict(record, config, words, width)
     notes = _format_budget_note(record, width)
     if may_list_all and not lists_all:
-        notes += folded("", f"{words.long_report} gives every tensor a row.", width)
+        notes += wrap_sentence("", f"{words.long_report} gives every tensor a row.", width)
 
     sections = [_format_patterns(record, width)]
     if lists_all:  # After a long list, the verdict belongs at the end, where the eye lands.
@@ -56,17 +56,17 @@ def report(
         title = _format_leaf_title(record, path, width)
         height = failure.HEIGHT
         if not may_list_all:
-            height -= len(paragraphs([*sections, [title], advice]))
+            height -= len(join_paragraphs([*sections, [title], advice]))
         leaf = record.leaves[path]
-        leaf_config = fitting(config, leaf.result.actual.shape, leaf.result.dims)
+        leaf_config = drop_unfit_axis_options(config, leaf.result.actual.shape, leaf.result.dims)
         sections.append([title, *failure.report(leaf, leaf_config, words, height)])
-    return paragraphs([*sections, advice])
+    return join_paragraphs([*sections, advice])
 
 
 def overview(tree: Tree, config: TensorPrintConfig, words: Vocabulary) -> list[Line]:
     """Return what the report says of the whole tree, without the table or any one leaf."""
     width = failure.report_width(config)
-    return paragraphs(
+    return join_paragraphs(
         [
             _format_patterns(tree, width),
             _format_verdict(tree, config, words, width),
@@ -93,20 +93,22 @@ def _format_verdict(
         clauses += _describe_weak_passes(tree)
     clauses += verdict.describe_unread_with_advice(tree.unread, words)
     if tree.ok:
-        return folded("Match:", "; ".join(clauses), width, "good")
-    return folded("Incomplete:" if tree.agrees else "Mismatch:", "; ".join(clauses), width, "bad")
+        return wrap_sentence("Match:", "; ".join(clauses), width, "good")
+    return wrap_sentence(
+        "Incomplete:" if tree.agrees else "Mismatch:", "; ".join(clauses), width, "bad"
+    )
 
 
 def _describe_counts(tree: Tree, separator: str) -> str:
     """Say how many of the paired tensors differ."""
     if not tree.leaves and not tree.ok:
         return "no names in common"
-    total = text.counted(len(tree.leaves), "tensor", separator)
+    total = text.format_count_of(len(tree.leaves), "tensor", separator)
     failing = [leaf.result for leaf in tree.leaves.values() if not leaf.result.ok]
     if not failing:
         return f"{total} compared, none differs"
     verb = "differs" if len(failing) == 1 else "differ"
-    clause = f"{text.count(len(failing), separator)} of {total} {verb}"
+    clause = f"{text.format_count(len(failing), separator)} of {total} {verb}"
     if only_in_dtype := sum(result.values_pass for result in failing):
         clause += f", {only_in_dtype} of them only in dtype"
     return clause
@@ -127,24 +129,27 @@ def _describe_weak_passes(tree: Tree) -> list[str]:
 def _format_leaf_title(tree: Tree, path: str, width: int) -> Line:
     first_failing = next(name for name, leaf in tree.leaves.items() if not leaf.ok)
     label = "First difference: " if path == first_failing else "First difference in values: "
-    return [Span(label), Span(text.shortened(text.escaped(path), width - len(label)), "heading")]
+    return [
+        Span(label),
+        Span(text.shorten(text.escape_unprintable(path), width - len(label)), "heading"),
+    ]
 
 
 def _format_rename_advice(tree: Tree, words: Vocabulary, width: int) -> list[Line]:
-    rename = words.rename and likely_rename(tree.only_in_actual, tree.only_in_expected)
+    rename = words.rename and suggest_rename(tree.only_in_actual, tree.only_in_expected)
     if not rename:
         return []
-    flag = text.unbroken(words.rename.format(text.escaped(shlex.quote(rename))))
-    return folded("", f"More names would pair up with {flag}", width)
+    flag = text.protect_spaces(words.rename.format(text.escape_unprintable(shlex.quote(rename))))
+    return wrap_sentence("", f"More names would pair up with {flag}", width)
 
 
 def _format_budget_note(tree: Tree, width: int) -> list[Line]:
     skipped = [path for path, leaf in tree.leaves.items() if leaf.diagnosis is None]
     if not skipped:
         return []
-    first = text.shortened(text.escaped(skipped[0]), width // 2)
+    first = text.shorten(text.escape_unprintable(skipped[0]), width // 2)
     note = f"The budget for diagnosis ran out at {first}: {len(skipped)} got none."
-    return folded("", f"{note} Compare one alone for its cause.", width)
+    return wrap_sentence("", f"{note} Compare one alone for its cause.", width)
 
 
 def _format_patterns(tree: Tree, width: int) -> list[Line]:
@@ -153,7 +158,7 @@ def _format_patterns(tree: Tree, width: int) -> list[Line]:
     lines = []
     for pattern in tree.patterns:
         if pattern in largest:
-            folded_lines = folded("", _describe_pattern(pattern), width - 2)
+            folded_lines = wrap_sentence("", _describe_pattern(pattern), width - 2)
             lines += [[Span("  "), *line] for line in folded_lines]
     if left_out := len(tree.patterns) - len(largest):
         lines.append([Span(f"  and {left_out} more", "faint")])
@@ -162,7 +167,7 @@ def _format_patterns(tree: Tree, width: int) -> list[Line]:
     ]
     for path in misplaced[:_MAX_MISPLACED]:
         sentence = f"{path} breaks its pattern: it starts as {tree.misplaced[path]} does."
-        lines += folded("", text.escaped(sentence), width)
+        lines += wrap_sentence("", text.escape_unprintable(sentence), width)
     return [[Span("Paired by value:", "heading")], *lines] if lines else []
 
 
@@ -170,7 +175,7 @@ def _describe_pattern(pattern: Pattern) -> str:
     """Say which names of actual go with which of expected, and how the values were moved."""
     (actual, expected, (axis_order, row_split, is_reshaped), shift, _) = pattern
     names = [
-        text.escaped(part.name) + text.unbroken(part.view.subscript())
+        text.escape_unprintable(part.name) + text.protect_spaces(part.view.subscript())
         for part in (actual, expected)
     ]
     phrases = [" = ".join(names)]
@@ -179,7 +184,9 @@ def _describe_pattern(pattern: Pattern) -> str:
     if is_reshaped:
         phrases.append("reshaped")
     if row_split:
-        phrases.append(f"rows permuted as {text.unbroken(f'reshape{row_split}.swapaxes(1, 2)')}")
+        phrases.append(
+            f"rows permuted as {text.protect_spaces(f'reshape{row_split}.swapaxes(1, 2)')}"
+        )
     if shift:
         phrases.append(f"numbered {abs(shift)} {'higher' if shift > 0 else 'lower'}")
     return ", ".join(phrases)

@@ -12,7 +12,15 @@ from tensorprint.config import TensorPrintConfig
 from tensorprint.formatting import text
 from tensorprint.formatting.axes import Axes
 from tensorprint.formatting.pairs import PairFormat, add_differing_bits
-from tensorprint.formatting.styles import Line, Role, Span, aligned, folded, line_width, stripped
+from tensorprint.formatting.styles import (
+    Line,
+    Role,
+    Span,
+    align_columns,
+    line_width,
+    strip_line,
+    wrap_sentence,
+)
 from tensorprint.nditer import Index, Region, Shown
 
 _MAX_CUT_MATRIX = 8  # elements; a larger matrix that overflows two rows reads better as tables
@@ -96,7 +104,7 @@ def format_rows(result: TensorResult, config: TensorPrintConfig, width: int) -> 
         labels = [str(start + offset) for offset in range(count)]
     elif result.size <= _MAX_CUT_MATRIX:
         start, length = 0, count
-        labels = [text.bracketed(_index_at(offset, region)) for offset in range(count)]
+        labels = [text.format_bracketed(_index_at(offset, region)) for offset in range(count)]
     else:
         return None
 
@@ -147,7 +155,7 @@ def format_tables(
         if columns[-1] < length - 1:
             left[0].append(_MORE_COLUMNS)
             right[0].append(_MORE_COLUMNS)
-        right_width = line_width(stripped(right[0]))
+        right_width = line_width(strip_line(right[0]))
 
         is_enough = count >= min(len(plane.columns), _MIN_SIDE_BY_SIDE)
         if is_enough and left_width + _TABLE_GAP + right_width <= width:
@@ -213,7 +221,7 @@ def format_corner_table(
         cells = [
             Span(f"{left} ") for left, _ in PairFormat(values, values, config).format_aligned()
         ]
-        lines = list(map(stripped, _format_table(title.rjust(8), plane, columns, cells)))
+        lines = list(map(strip_line, _format_table(title.rjust(8), plane, columns, cells)))
         if max(map(line_width, lines)) <= width:
             return lines
     return []
@@ -227,15 +235,17 @@ def format_listing(result: TensorResult, config: TensorPrintConfig, width: int) 
     texts = format_elements(elements, config)
     rows = [[Span("  index", "heading"), Span("actual", "heading"), Span("expected", "heading")]]
     for element, (actual, expected) in zip(elements, texts, strict=True):
-        rows.append([Span(f"  {text.index_text(element.index)}"), Span(actual), Span(expected)])
-    lines = aligned(rows, "<>>")
+        rows.append(
+            [Span(f"  {text.format_short_index(element.index)}"), Span(actual), Span(expected)]
+        )
+    lines = align_columns(rows, "<>>")
     if max(map(line_width, lines)) > width:
         return []
     title = "Mismatches"
     if result.mismatches > len(elements):
-        total = text.count(result.mismatches, config.thousands_sep)
+        total = text.format_count(result.mismatches, config.thousands_sep)
         title = f"The first {len(elements)} of {total} mismatches"
-    return [*folded("", f"{title}:", width), *lines]
+    return [*wrap_sentence("", f"{title}:", width), *lines]
 
 
 def _align_signs(pair: tuple[str, str]) -> list[str]:
@@ -271,7 +281,7 @@ def _join_columns(
     """Return a line for each label, with that row's cell of each column aligned to the left."""
     lines = []
     for label, row in zip(labels, zip(*columns, strict=True), strict=True):
-        cells = list(map(text.left_aligned, row[:-1], widths))
+        cells = list(map(text.align_left, row[:-1], widths))
         cells.append(row[-1])
         if label == _LABELS[0]:
             line = [Span(label)]
@@ -310,20 +320,20 @@ def _format_table(
         label = "" if plane.row_axis is None else str(row)
         line = [Span(label.rjust(margin), "faint")]
         for cell in cells[nth * len(columns) : (nth + 1) * len(columns)]:
-            line.append(Span(text.right_aligned(cell.text, cell_width), cell.role))
+            line.append(Span(text.align_right(cell.text, cell_width), cell.role))
         lines.append(line)
     return lines
 
 
 def _finish_tables(lines: list[Line], plane: _Plane, axes: Axes, width: int) -> list[Line]:
     """Strip the lines, and say which axes they show unless those are the last two."""
-    lines = list(map(stripped, lines))
+    lines = list(map(strip_line, lines))
     rank = len(axes.shape)
     is_usual = (plane.row_axis, plane.column_axis) == (rank - 2, rank - 1)
     if plane.row_axis is None or (is_usual and not axes.plane):
         return lines
     note = f"({axes.label(plane.row_axis)} down, {axes.label(plane.column_axis)} across)"
-    return [*folded(" ", note, width), *lines]
+    return [*wrap_sentence(" ", note, width), *lines]
 
 
 def _find_offsets(indices: Sequence[Index], region: Region) -> list[int]:

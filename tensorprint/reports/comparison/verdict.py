@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from tensorprint.comparison.result import TensorResult
 from tensorprint.config import TensorPrintConfig
 from tensorprint.formatting import numbers, text
-from tensorprint.formatting.styles import Line, folded
+from tensorprint.formatting.styles import Line, wrap_sentence
 from tensorprint.reports.comparison.records import Leaf, Vocabulary
-from tensorprint.sources.readers.unread import IGNORED, NOT_TENSORS, obstacles
+from tensorprint.sources.readers.unread import IGNORED, NOT_TENSORS, find_blocking_items
 from tensorprint.sources.views import can_broadcast
 
 _MAX_UNREAD_REASONS = 5
@@ -29,7 +29,7 @@ def format_verdict(
     if leaf.result.ok and leaf.result.shares_memory:
         clauses.append("the two share memory, so this may compare a buffer with itself")
     clauses += describe_unread_with_advice(leaf.unread, words)
-    return folded(label, "; ".join(clauses), width, "good" if leaf.ok else "bad")
+    return wrap_sentence(label, "; ".join(clauses), width, "good" if leaf.ok else "bad")
 
 
 def describe_verdict(
@@ -39,17 +39,21 @@ def describe_verdict(
     actual, expected = result.actual, result.expected
     clauses = []
     if result.shapes_differ:
-        shapes = [text.unbroken(text.index_text(side.shape)) for side in (actual, expected)]
+        shapes = [
+            text.protect_spaces(text.format_short_index(side.shape)) for side in (actual, expected)
+        ]
         clauses.append(f"shape {shapes[0]} is not the expected {shapes[1]}")
         if words.broadcast and can_broadcast(expected.shape, actual.shape):
             clauses.append(f"{words.broadcast} would broadcast expected to it")
     if result.dtypes_differ:
-        clauses.append(text.escaped(f"dtype {actual.dtype} is not the expected {expected.dtype}"))
+        clauses.append(
+            text.escape_unprintable(f"dtype {actual.dtype} is not the expected {expected.dtype}")
+        )
     if result.is_over_norm_limit:
         error = result.norms.relative_error
         shown = "undefined, as expected is all zeros"
         if error is not None:
-            shown = numbers.significant(error, 3)
+            shown = numbers.format_significant(error, 3)
         clauses.append(f"the relative L2 error is {shown}, and the limit {result.norm_limit}")
     if not result.shapes_differ:
         clauses += result.global_failures
@@ -75,8 +79,8 @@ def name_common_fill(result: TensorResult) -> str:
 def describe_unread_with_advice(unread: Mapping[str, str], words: Vocabulary) -> list[str]:
     """Return clauses on what was not compared, and how to accept that if it may hold data."""
     clauses = unread_clauses(unread)
-    if names := obstacles(unread):
-        option = words.ignore.format(text.escaped(repr(names[0])))
+    if names := find_blocking_items(unread):
+        option = words.ignore.format(text.escape_unprintable(repr(names[0])))
         clauses.append(f"what may hold data must be compared, or accepted as with {option}")
     return clauses
 
@@ -87,7 +91,7 @@ def unread_clauses(unread: Mapping[str, str], label: str = "not compared") -> li
         return []
     names_by_reason: dict[str, list[str]] = {}
     for name, reason in unread.items():
-        shown = text.shortened(text.escaped(name), _MAX_NAME_WIDTH)
+        shown = text.shorten(text.escape_unprintable(name), _MAX_NAME_WIDTH)
         names_by_reason.setdefault(reason, []).append(shown)
     # What may hold data comes first: a missing shard matters more than a dozen text files.
     reasons = sorted(
@@ -95,7 +99,7 @@ def unread_clauses(unread: Mapping[str, str], label: str = "not compared") -> li
         key=lambda reason: (reason in (NOT_TENSORS, IGNORED), len(names_by_reason[reason])),
     )
     parts = [
-        f"{text.listed(names_by_reason[reason], _MAX_UNREAD_NAMES)} ({text.escaped(reason)})"
+        f"{text.join_items(names_by_reason[reason], _MAX_UNREAD_NAMES)} ({text.escape_unprintable(reason)})"
         for reason in reasons[:_MAX_UNREAD_REASONS]
     ]
     clause = f"{label}: {', '.join(parts)}"
@@ -133,9 +137,9 @@ def _describe_mismatches(result: TensorResult, separator: str) -> str:
     if size == 1:
         subject = _name_all_elements(size, separator)
     else:
-        subject = f"{text.count(count, separator)} of {text.counted(size, 'element', separator)}"
+        subject = f"{text.format_count(count, separator)} of {text.format_count_of(size, 'element', separator)}"
         if size >= _PERCENT_FROM and count < size:
-            subject += f" ({text.percent(count, size)})"
+            subject += f" ({text.format_percent(count, size)})"
         subject += " is" if count == 1 else " are"
     if result.is_over_norm_limit:
         clause = f"{subject} off by over that share of expected's root mean square"
@@ -148,7 +152,9 @@ def _describe_mismatches(result: TensorResult, separator: str) -> str:
     else:
         clause = f"{subject} not identical bit for bit"
     if result.allowed_outliers:
-        clause += f", with {text.counted(result.allowed_outliers, 'outlier', separator)} allowed"
+        clause += (
+            f", with {text.format_count_of(result.allowed_outliers, 'outlier', separator)} allowed"
+        )
         if result.nonfinite_mismatches:
             clause += " (a NaN, inf or masked element is never one)"
     return clause
@@ -157,4 +163,4 @@ def _describe_mismatches(result: TensorResult, separator: str) -> str:
 def _name_all_elements(size: int, separator: str) -> str:
     if size == 1:
         return "the one element is"
-    return f"all {text.counted(size, 'element', separator)} are"
+    return f"all {text.format_count_of(size, 'element', separator)} are"

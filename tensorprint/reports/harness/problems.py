@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple, TypeAlias
 
 from tensorprint.config import TensorPrintConfig
 from tensorprint.formatting import text
-from tensorprint.formatting.styles import Line, Span, folded
+from tensorprint.formatting.styles import Line, Span, wrap_sentence
 from tensorprint.reports.comparison import trees
 from tensorprint.reports.comparison.failure import report_width
 from tensorprint.reports.comparison.records import Record, Vocabulary
@@ -143,26 +143,26 @@ def format_changed_input(
 
 def describe_stray_write(write: WroteOutside) -> str:
     """Return a phrase that starts with "wrote outside"."""
-    distance = text.count(write.distance)
+    distance = text.format_count(write.distance)
     places = {
         "before": f"up to {distance} before its start",
         "between": f"in the gaps that its strides leave, the first at offset {distance}",
         "after": f"up to {distance} past its end",
     }
-    elements = text.counted(write.elements, "element")
+    elements = text.format_count_of(write.elements, "element")
     return f"wrote outside {write.name}: {elements}, {places[write.where]}"
 
 
 def format_sentence(sentence: str, config: TensorPrintConfig) -> list[Line]:
     """Return the sentence with control characters escaped, wrapped to the width of the report."""
-    return folded("", text.escaped(sentence), report_width(config))
+    return wrap_sentence("", text.escape_unprintable(sentence), report_width(config))
 
 
 def _format_indented(content: str, indent: int, config: TensorPrintConfig) -> list[Line]:
     """Return indented lines. A line that fits keeps its own spacing, which may align a caret."""
-    content, width = text.escaped(content), report_width(config) - indent
+    content, width = text.escape_unprintable(content), report_width(config) - indent
     fits = text.display_width(content) <= width
-    lines = [[Span(content)]] if fits else folded("", content, width)
+    lines = [[Span(content)]] if fits else wrap_sentence("", content, width)
     return [[Span(" " * indent), *line] for line in lines]
 
 

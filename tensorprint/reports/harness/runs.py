@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from tensorprint.config import TensorPrintConfig
-from tensorprint.formatting.styles import Line, paragraphs
+from tensorprint.formatting.styles import Line, join_paragraphs
 from tensorprint.reports.comparison import trees
 from tensorprint.reports.comparison.records import Record, Vocabulary
 from tensorprint.reports.harness.problems import Problem, format_problem, format_sentence
@@ -58,14 +58,16 @@ def report(run: Run, config: TensorPrintConfig, words: Vocabulary) -> list[Line]
         if has_shown_layout:
             sections.append(format_sentence(f"It also fails with {layout} inputs.", config))
             continue
-        problems = paragraphs(format_problem(problem, config, words) for problem in trial.problems)
+        problems = join_paragraphs(
+            format_problem(problem, config, words) for problem in trial.problems
+        )
         if trial.layout not in (REFERENCE_CALL, GIVEN_LAYOUT):
             problems = format_sentence(f"With {layout} inputs:", config) + problems
         sections.append(problems)
         has_shown_layout = trial.layout != REFERENCE_CALL
     if run.ok and run.record is not None:
         sections.append(trees.report(run.record, config, words))
-    return paragraphs(sections)
+    return join_paragraphs(sections)
 
 
 def heading(run: Run, is_ok: bool, config: TensorPrintConfig | None = None) -> list[Line]:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from tensorprint.config import TensorPrintConfig
 from tensorprint.errors import did_you_mean
 from tensorprint.formatting import text
-from tensorprint.formatting.styles import Line, Span, aligned, folded, line_width
+from tensorprint.formatting.styles import Line, Span, align_columns, line_width, wrap_sentence
 from tensorprint.nditer import Shape
 from tensorprint.reports.comparison.failure import report_width
 
@@ -37,17 +37,17 @@ class SpecRow(NamedTuple):
 def report(rows: Sequence[SpecRow], config: TensorPrintConfig) -> list[Line]:
     """Return a headline and a table, or a paragraph for each row where the table would not fit."""
     width = report_width(config)
-    headline = folded("", _describe_verdict(rows), width)
+    headline = wrap_sentence("", _describe_verdict(rows), width)
     cells = [
         (
-            text.escaped(row.name),
+            text.escape_unprintable(row.name),
             _describe_type(row.given),
             _describe_type(row.wanted),
             _describe_status(row, rows),
         )
         for row in rows
     ]
-    table = aligned(
+    table = align_columns(
         [
             [Span(f"  {name}"), *map(Span, others)]
             for name, *others in [("name", "given", "wanted", "status"), *cells]
@@ -58,8 +58,8 @@ def report(rows: Sequence[SpecRow], config: TensorPrintConfig) -> list[Line]:
         return headline + table
     lines = headline
     for name, given, wanted, status in cells:
-        given, wanted = text.unbroken(given), text.unbroken(wanted)
-        lines += folded("", f"{name}: {status}; given {given}, wanted {wanted}", width)
+        given, wanted = text.protect_spaces(given), text.protect_spaces(wanted)
+        lines += wrap_sentence("", f"{name}: {status}; given {given}, wanted {wanted}", width)
     return lines
 
 
@@ -74,7 +74,7 @@ def describe_faults(rows: Sequence[SpecRow]) -> str:
 
 def _describe_verdict(rows: Sequence[SpecRow]) -> str:
     faults = sum(row.is_faulty for row in rows)
-    wanted = text.counted(sum(row.wanted is not None for row in rows), "wanted tensor")
+    wanted = text.format_count_of(sum(row.wanted is not None for row in rows), "wanted tensor")
     if not faults:
         return f"Specs match: {wanted} given"
     verb = "is" if faults == 1 else "are"
@@ -102,4 +102,4 @@ def _describe_type(tensor_type: TensorType | None) -> str:
     dtype = tensor_type.dtype
     if tensor_type.is_byte_swapped:
         dtype += " (byte-swapped)"
-    return text.escaped(f"{dtype}{list(tensor_type.shape)}")
+    return text.escape_unprintable(f"{dtype}{list(tensor_type.shape)}")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from tensorprint.formatting import numbers
-from tensorprint.formatting.styles import Line, Role, Span, stripped
+from tensorprint.formatting.styles import Line, Role, Span, strip_line
 from tensorprint.reports.harness.trace_records import TraceRun
 
 _ROWS = 3
@@ -22,8 +22,8 @@ _SMALLEST_PERCENTAGE = 1e-4  # Below this, "1.5e-05" is easier to read than "0.0
 def format_relative_error(error: float) -> str:
     """Return a relative error as a percentage, or in scientific notation if it is tiny."""
     if error >= _SMALLEST_PERCENTAGE:
-        return f"{numbers.significant(100 * error, 2)}%"
-    return numbers.significant(error, 2)
+        return f"{numbers.format_significant(100 * error, 2)}%"
+    return numbers.format_significant(error, 2)
 
 
 def plot_errors(run: TraceRun, width: int) -> list[Line]:
@@ -52,7 +52,7 @@ def plot_errors(run: TraceRun, width: int) -> list[Line]:
         for height, role in bars:
             level = min(max(height - _LEVELS_PER_ROW * row, 0), _LEVELS_PER_ROW)
             line.append(Span(_BARS[level], role))
-        lines.append(stripped(line))
+        lines.append(strip_line(line))
     if run.culprit and run.culprit.pairing in run.pairs:
         column = run.pairs.index(run.culprit.pairing) // pairs_per_column
         lines.append([Span(" " * (_MARGIN + column) + "^", "bad")])

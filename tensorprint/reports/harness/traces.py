@@ -7,8 +7,8 @@ import re
 
 from tensorprint.config import TensorPrintConfig
 from tensorprint.formatting import text
-from tensorprint.formatting.axes import fitting
-from tensorprint.formatting.styles import Line, folded, paragraphs
+from tensorprint.formatting.axes import drop_unfit_axis_options
+from tensorprint.formatting.styles import Line, join_paragraphs, wrap_sentence
 from tensorprint.reports.comparison import failure
 from tensorprint.reports.comparison.records import Vocabulary
 from tensorprint.reports.harness.trace_plot import format_relative_error, plot_errors
@@ -94,16 +94,16 @@ _NONFINITE_ORIGINS = {
 def report(run: TraceRun, config: TensorPrintConfig, words: Vocabulary) -> list[Line]:
     """Return the verdict, the plot of the errors, and the report on the culprit's tensor."""
     width = failure.report_width(config)
-    headline, rest_of_headline, *sentences = map(text.escaped, describe_verdict(run))
-    verdict = folded(headline, rest_of_headline, width, "good" if run.ok else "bad")
+    headline, rest_of_headline, *sentences = map(text.escape_unprintable, describe_verdict(run))
+    verdict = wrap_sentence(headline, rest_of_headline, width, "good" if run.ok else "bad")
     for sentence in sentences:
-        verdict += folded("", sentence, width)
+        verdict += wrap_sentence("", sentence, width)
     sections = [verdict, plot_errors(run, width)]
     if run.leaf is not None:
-        tensor_config = fitting(config, run.leaf.result.actual.shape)
-        lines_left = _HEIGHT - len(paragraphs(sections)) - 1
+        tensor_config = drop_unfit_axis_options(config, run.leaf.result.actual.shape)
+        lines_left = _HEIGHT - len(join_paragraphs(sections)) - 1
         sections.append(failure.report(run.leaf, tensor_config, words, lines_left))
-    return paragraphs(sections)
+    return join_paragraphs(sections)
 
 
 def describe_verdict(run: TraceRun) -> list[str]:
@@ -132,7 +132,7 @@ def describe_nonfinite_origin(origin: NonfiniteOrigin) -> str:
 def _describe_pass(run: TraceRun) -> list[str]:
     """Return the sentences on how well the runs agree, and on what was not compared."""
     largest_error = max((pair.error for pair in run.pairs), default=0)
-    tensors = text.counted(run.tensors, "tensor")
+    tensors = text.format_count_of(run.tensors, "tensor")
     verb = "has a counterpart" if len(run.pairs) == 1 else "have counterparts"
     agreement = f"within {run.precision} rounding" if largest_error else "exactly"
     sentences = [f"{len(run.pairs)} of its {tensors} {verb}, and all agree {agreement}."]
@@ -152,7 +152,7 @@ def _describe_pass(run: TraceRun) -> list[str]:
     if run.is_padded:
         sentences.append("The padding that attention_mask marks was set aside.")
     if run.nans:
-        elements = text.counted(run.nans, "element")
+        elements = text.format_count_of(run.nans, "element")
         sentences.append(f"The outputs of both runs are NaN in the same {elements}.")
     if run.gradients == "agree":
         sentences.append("The gradients agree too.")
@@ -168,7 +168,7 @@ def _describe_fault(run: TraceRun, culprit: Culprit) -> list[str]:
     if run.gradients == "cut":
         return [*sentences, "It passes no gradient on to its input, where the reference does."]
     if culprit.unchecked:
-        others = text.listed(map(_format_label, culprit.unchecked), _MAX_LISTED)
+        others = text.join_items(map(_format_label, culprit.unchecked), _MAX_LISTED)
         sentences.append(f"It may instead lie in what no counterpart vouches for: {others}.")
     is_backward = run.gradients == "wrong"
     if culprit.matched_input is not None:
@@ -243,7 +243,7 @@ def _describe_experiment(run: TraceRun, experiment: Experiment) -> list[str]:
     dtype = experiment.dtype
     port_ran_in_float32 = dtype == "float32" or "port" not in dict(experiment.unwidened)
     if run.culprit and experiment.found_by == "jittering a buffer":
-        buffers = text.listed(experiment.buffers, _MAX_LISTED)
+        buffers = text.join_items(experiment.buffers, _MAX_LISTED)
         sentences.append(
             f"It is right in float32, wrong in {dtype}: that is the effect of rounding the buffer"
             f" {buffers}, and far more than its other rounding. Keep that in float32."
@@ -266,7 +266,10 @@ def _describe_experiment(run: TraceRun, experiment: Experiment) -> list[str]:
 
 
 def _describe_output(note: OutputNote) -> str:
-    actual_shape, expected_shape = [text.bracketed(shape) for shape in note.shapes] or ["", ""]
+    actual_shape, expected_shape = [text.format_bracketed(shape) for shape in note.shapes] or [
+        "",
+        "",
+    ]
     return _OUTPUT_NOTES[note.kind].format(
         **note._asdict(), actual_shape=actual_shape, expected_shape=expected_shape
     )

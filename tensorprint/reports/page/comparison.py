@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from tensorprint.comparison.result import TensorResult
 from tensorprint.config import TensorPrintConfig
 from tensorprint.formatting import html, numbers, text
-from tensorprint.formatting.axes import fitting
+from tensorprint.formatting.axes import drop_unfit_axis_options
 from tensorprint.formatting.styles import Line
 from tensorprint.reports.comparison import failure, trees
 from tensorprint.reports.comparison.records import Leaf, Record, Tree, Vocabulary
@@ -69,14 +69,14 @@ def _list_rows(tree: Tree, config: TensorPrintConfig, words: Vocabulary) -> list
 def _list_cells(leaf: Leaf, config: TensorPrintConfig) -> list[Cell]:
     result = leaf.result
     verdict = Cell("ok", role="good") if leaf.ok else Cell("FAIL", role="bad")
-    mismatches = Cell(text.count(result.mismatches, config.thousands_sep), result.mismatches)
+    mismatches = Cell(text.format_count(result.mismatches, config.thousands_sep), result.mismatches)
     return [
         verdict,
         Cell(_name_causes(leaf), role="cause"),
         Cell() if result.shapes_differ else mismatches,
         _make_error_cell(result.max_abs_error),
         _make_error_cell(result.norms.relative_error if result.max_abs_error else None),
-        Cell("" if result.worst is None else text.bracketed(result.worst.index)),
+        Cell("" if result.worst is None else text.format_bracketed(result.worst.index)),
         Cell(_describe_types(result)),
     ]
 
@@ -101,19 +101,19 @@ def _make_error_cell(error: float | None) -> Cell:
     if error is None:
         return Cell()
     # An error between huge integers may be too large to become a float.
-    return Cell(numbers.significant(error, 3), float(min(error, 2**1023)))
+    return Cell(numbers.format_significant(error, 3), float(min(error, 2**1023)))
 
 
 def _describe_types(result: TensorResult) -> str:
     sides = (result.actual, result.expected)
-    descriptions = [f"{side.dtype}{text.bracketed(side.shape)}" for side in sides]
+    descriptions = [f"{side.dtype}{text.format_bracketed(side.shape)}" for side in sides]
     return ", not ".join(dict.fromkeys(descriptions))
 
 
 def _write_details(
     leaf: Leaf, config: TensorPrintConfig, words: Vocabulary, picture_bytes: int
 ) -> str:
-    own_config = fitting(config, leaf.result.actual.shape, leaf.result.dims)
+    own_config = drop_unfit_axis_options(config, leaf.result.actual.shape, leaf.result.dims)
     report = html.write_lines(failure.report(leaf, own_config, words))
     if not picture_bytes:
         return report

@@ -15,7 +15,7 @@ from tensorprint import dtypes, nditer
 from tensorprint.comparison.result import TensorResult
 from tensorprint.config import TensorPrintConfig
 from tensorprint.formatting import html, text
-from tensorprint.formatting.axes import Axes, fitting
+from tensorprint.formatting.axes import Axes, drop_unfit_axis_options
 from tensorprint.nditer import Index, Shape
 from tensorprint.reports.comparison.records import Leaf
 from tensorprint.reports.page.encoding import encode_array, encode_counts, encode_side
@@ -73,7 +73,7 @@ def draw_comparison(leaf: Leaf, config: TensorPrintConfig, max_bytes: int) -> st
     shape = result.actual.shape
     if result.shapes_differ or result.actual.size < 2:
         return ""
-    axes = Axes.of(shape, fitting(config, shape, result.dims), result.dims)
+    axes = Axes.of(shape, drop_unfit_axis_options(config, shape, result.dims), result.dims)
     start = (0,) * len(shape) if result.worst is None else result.worst.index
     if picture is None:
         return _draw_mismatch_counts(result, axes, start, config, max_bytes)
@@ -98,7 +98,7 @@ def _draw_mismatch_counts(
         grid = Grid.over(axes.shape, math.isqrt(max_cells), math.isqrt(max_cells))
         counts = grid.coarsen(counts, result.grid)
     block = grid.cell
-    plane = choose_plane(nditer.grid_of(axes.shape, block))
+    plane = choose_plane(nditer.grid_shape(axes.shape, block))
     if not plane:
         return ""
     data = _describe_layout(axes, block, plane, start, config)
@@ -114,7 +114,7 @@ def _describe_layout(
 ) -> dict[str, Any]:
     return {
         "shape": axes.shape,
-        "names": [text.escaped(name) if name else None for name in axes.names],
+        "names": [text.escape_unprintable(name) if name else None for name in axes.names],
         "block": block,
         "plane": plane,
         "start": [int(entry) for entry in start],

@@ -65,7 +65,7 @@ def _plot_errors(steps: Sequence[Pairing], culprit: Culprit | None) -> str:
     elif culprit is not None:
         label = f"{_label_culprit(culprit.step.name)}, whose tensor has no match to plot"
         shapes.append(html.write_text("text", label, {"class": "tp-cause", "y": -10}))
-    caption = f"relative error of {text.counted(len(steps), 'tensor')}, in run order"
+    caption = f"relative error of {text.format_count_of(len(steps), 'tensor')}, in run order"
     shapes.append(html.write_text("text", caption, {"x": 0, "y": "100%", "dy": 22}))
     svg = html.write_element("svg", "".join(shapes), {"role": "img", "aria-label": caption})
     return html.write_element("div", svg, {"class": "tp-steps"})
@@ -89,9 +89,9 @@ def _draw_grid(axis: _LogAxis, errors: Sequence[float]) -> list[str]:
 
 
 def _draw_point(step: Pairing, x: float, y: float) -> str:
-    error = numbers.significant(step.error, 3)
+    error = numbers.format_significant(step.error, 3)
     tooltip = html.write_text(
-        "title", text.escaped(f"{step.actual} against {step.expected}: {error}")
+        "title", text.escape_unprintable(f"{step.actual} against {step.expected}: {error}")
     )
     attributes = {
         "class": "tp-step" if step.ok else "tp-bad",
@@ -117,8 +117,8 @@ def _mark_culprit(culprit: str, x: float, y: float) -> list[str]:
 
 
 def _label_culprit(path: str) -> str:
-    name = text.escaped(path or "the model's own code")
-    return f"culprit: {text.shortened(name, _MAX_LABEL_WIDTH)}"
+    name = text.escape_unprintable(path or "the model's own code")
+    return f"culprit: {text.shorten(name, _MAX_LABEL_WIDTH)}"
 
 
 def _format_percent(percent: float) -> str:

@@ -9,7 +9,7 @@ from tensorprint import dtypes, nditer
 from tensorprint.config import TensorPrintConfig
 from tensorprint.formatting import html, text
 from tensorprint.formatting.axes import Axes
-from tensorprint.formatting.cells import CellFormat, roles
+from tensorprint.formatting.cells import CellFormat, find_roles
 from tensorprint.formatting.scaled import ScaledFormat
 from tensorprint.formatting.styles import Span
 from tensorprint.formatting.table import Table
@@ -41,7 +41,7 @@ def write_tensor_page(
     inspection = inspect_tensor(tensor.source, read_all=read_all)
     source, autograd = inspection.source, tensor.autograd
     axes = None if isinstance(source, Absent) else Axes.of(source.shape, config, source.dims)
-    lines = header.heading(name, inspection, axes, config, autograd=autograd)
+    lines = header.draw_heading(name, inspection, axes, config, autograd=autograd)
     if autograd.grad is not None:
         gradient = inspect_tensor(as_source(autograd.grad))
         lines += header.describe_values(gradient, axes, config, prefix=".grad:")
@@ -80,7 +80,7 @@ def write_values(
         config = dataclasses.replace(config, slice_limit=1)
     around = options.around if options.has_window else inspection.focus
     table = Table(name, source, limit_table(source, config), options.at, around, own_names=True)
-    table.title = text.escaped(name or "Tensor")
+    table.title = text.escape_unprintable(name or "Tensor")
     return "" if table.remark else html.write_table(table)
 
 
@@ -113,10 +113,10 @@ def _is_few_integers(source: Source) -> bool:
 
 
 def _write_vector(source: Source, config: TensorPrintConfig, options: ShowOptions) -> str:
-    values = source.read(nditer.whole(source.shape)).reshape(-1)
+    values = source.read(nditer.full_region(source.shape)).reshape(-1)
     is_float = dtypes.info(source.dtype).format is not None
     if is_float and not options.sets(config, "float_format", "float_precision"):
         texts = ScaledFormat.fit(config, values).texts(values)
     else:
         texts = CellFormat(config, lambda: [values]).texts(values)
-    return html.write_vector(map(Span, texts, roles(values)))
+    return html.write_vector(map(Span, texts, find_roles(values)))

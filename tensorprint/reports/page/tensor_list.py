@@ -102,7 +102,7 @@ def _write_headings(columns: Sequence[Column]) -> str:
 
 def _write_entry(row: Row, columns: Sequence[Column], details: str | None) -> str:
     """Return the `<tbody>` of one tensor. A browser does no work on details in a `<template>`."""
-    name = text.escaped(row.name)
+    name = text.escape_unprintable(row.name)
     if details is None:
         name_cell = html.write_text("td", name, {"class": "tp-closed"})
         template = ""
@@ -121,7 +121,7 @@ def _write_entry(row: Row, columns: Sequence[Column], details: str | None) -> st
 
 
 def _write_cell(cell: Cell, column: Column) -> str:
-    content = html.write_spans([Span(text.escaped(cell.text), cell.role)])
+    content = html.write_spans([Span(text.escape_unprintable(cell.text), cell.role)])
     if not column.is_numeric or cell.sort_key is None:
         return html.write_element("td", content)
     # The script reads no "inf", and a NaN belongs at the top as well.
@@ -132,9 +132,9 @@ def _write_cell(cell: Cell, column: Column) -> str:
 def _write_omissions(unlisted: int, unopened: int, max_page_bytes: int) -> str:
     omissions = []
     if unlisted:
-        omissions.append(f"the rows of {text.counted(unlisted, 'tensor')}")
+        omissions.append(f"the rows of {text.format_count_of(unlisted, 'tensor')}")
     if unopened:
-        omissions.append(f"the details of {text.counted(unopened, 'row')}")
+        omissions.append(f"the details of {text.format_count_of(unopened, 'row')}")
     if not omissions:
         return ""
     sentence = (

@@ -7,12 +7,12 @@ from typing import Any
 
 from tensorprint.config import TensorPrintConfig
 from tensorprint.formatting import html, numbers, text
-from tensorprint.formatting.axes import Axes, fitting
+from tensorprint.formatting.axes import Axes, drop_unfit_axis_options
 from tensorprint.formatting.styles import Span
 from tensorprint.reports.page.budget import MAX_TREE_PAGE_BYTES, share_picture_bytes
 from tensorprint.reports.page.tensor import is_small, write_picture, write_values
 from tensorprint.reports.page.tensor_list import Cell, Column, Row, write_tensor_list
-from tensorprint.reports.show.header import heading
+from tensorprint.reports.show.header import draw_heading
 from tensorprint.reports.show.options import ShowOptions
 from tensorprint.reports.show.patterns import name_fill
 from tensorprint.reports.show.summaries import format_label
@@ -55,11 +55,11 @@ def write_tree_page(
             row = row._replace(is_flagged=inspection.has_fault, write_details=write_details)
         rows.append(row)
 
-    tensors = text.counted(len(sources), "tensor", config.thousands_sep)
-    elements = text.counted(sum(sizes.values()), "element", config.thousands_sep)
-    facts = ", ".join(filter(None, [text.escaped(tree.type_name), tensors, elements]))
+    tensors = text.format_count_of(len(sources), "tensor", config.thousands_sep)
+    elements = text.format_count_of(sum(sizes.values()), "element", config.thousands_sep)
+    facts = ", ".join(filter(None, [text.escape_unprintable(tree.type_name), tensors, elements]))
     lines = [[*format_label(name), Span(facts)]]
-    lines += [[Span(text.escaped(remark), "bad")] for remark in tree.remarks]
+    lines += [[Span(text.escape_unprintable(remark), "bad")] for remark in tree.remarks]
     table = write_tensor_list(_COLUMNS, rows, "only those with NaN or inf", MAX_TREE_PAGE_BYTES)
     return html.write_fragment(html.write_lines(lines, wrap=True), table)
 
@@ -70,8 +70,8 @@ def _list_cells(inspection: Inspection, is_frozen: bool, config: TensorPrintConf
     if is_frozen:
         notes.append("frozen")
     return [
-        Cell(source.dtype_name + text.shape_text(source)),
-        Cell(text.count(source.size, config.thousands_sep), source.size),
+        Cell(source.dtype_name + text.format_shape_of(source)),
+        Cell(text.format_count(source.size, config.thousands_sep), source.size),
         *(_make_number_cell(getattr(stats, name, None)) for name in _STATISTICS),
         Cell(", ".join(notes), role="bad" if inspection.has_fault else "plain"),
     ]
@@ -84,7 +84,7 @@ def _make_number_cell(value: Any) -> Cell:
         return Cell(f"{value:.3g}", abs(value))
     if isinstance(value, int):
         return Cell(str(value), value)
-    return Cell(numbers.significant(value, 3), float(value))
+    return Cell(numbers.format_significant(value, 3), float(value))
 
 
 def _list_notes(inspection: Inspection, config: TensorPrintConfig) -> list[str]:
@@ -95,7 +95,7 @@ def _list_notes(inspection: Inspection, config: TensorPrintConfig) -> list[str]:
         return ["lazy, so not read; tp.view reads it"]
     counts = {"nan": stats.nans, "inf": stats.infs, "masked": stats.masked}
     notes = [
-        f"{name} {text.count(count, config.thousands_sep)}"
+        f"{name} {text.format_count(count, config.thousands_sep)}"
         for name, count in counts.items()
         if count
     ]
@@ -109,9 +109,9 @@ def _list_notes(inspection: Inspection, config: TensorPrintConfig) -> list[str]:
 def _write_details(inspection: Inspection, config: TensorPrintConfig, picture_bytes: int) -> str:
     """Return a tensor's heading, with its picture if it has room for one, and else its numbers."""
     source = inspection.source
-    config = fitting(config, source.shape, source.dims)
+    config = drop_unfit_axis_options(config, source.shape, source.dims)
     axes = Axes.of(source.shape, config, source.dims)
-    details = html.write_lines(heading(None, inspection, axes, config), wrap=True)
+    details = html.write_lines(draw_heading(None, inspection, axes, config), wrap=True)
     picture = write_picture(inspection, axes, config, picture_bytes) if picture_bytes else ""
     if is_small(source) or not picture:
         return details + picture + write_values(None, inspection, config, ShowOptions())

@@ -67,7 +67,7 @@ class CellGrid:
         for nth in range(slices.size):
             lines += self._draw_slice(nth, columns, with_numbers=nth == 0)
             if slices.skipped and nth == len(slices.head) - 1:
-                skipped = text.counted(slices.skipped, "slice", self._config.thousands_sep)
+                skipped = text.format_count_of(slices.skipped, "slice", self._config.thousands_sep)
                 lines.append([Span(f"  (skipping {skipped}...)", "faint")])
         return lines
 

@@ -9,7 +9,7 @@ from typing import TypeAlias
 from tensorprint.config import TensorPrintConfig
 from tensorprint.formatting import text
 from tensorprint.formatting.axes import Axes
-from tensorprint.formatting.cells import CellFormat, roles
+from tensorprint.formatting.cells import CellFormat, find_roles
 from tensorprint.formatting.styles import Line, Span, wrap_fields
 from tensorprint.reports.show import patterns, summaries
 from tensorprint.reports.show.options import WIDTH
@@ -24,7 +24,7 @@ _MIN_NOTED_BYTES = 10_000  # The memory that a smaller tensor takes is of no int
 _MIN_SIZE_FOR_SHARES = 100  # In a smaller tensor, a count is as clear as a percentage.
 
 
-def heading(
+def draw_heading(
     name: str | None,
     inspection: Inspection,
     axes: Axes | None,
@@ -38,10 +38,12 @@ def heading(
     `axes` is None for a tensor with no values. `suffix` goes on the title's line, after the type.
     """
     source = inspection.source
-    shape = text.shape_text(source) if axes is None else axes.spelled(source.shape)
-    dtype = "record" if source.dtype.names else text.escaped(source.dtype_name)
+    shape = text.format_shape_of(source) if axes is None else axes.format_index(source.shape)
+    dtype = "record" if source.dtype.names else text.escape_unprintable(source.dtype_name)
     title = [[*summaries.format_label(name), Span(dtype + shape)], *([span] for span in suffix)]
-    title += [[Span(text.escaped(trait), "faint")] for trait in _list_traits(source, autograd)]
+    title += [
+        [Span(text.escape_unprintable(trait), "faint")] for trait in _list_traits(source, autograd)
+    ]
     lines = wrap_fields(title, config.line_width or WIDTH)
     if source.size == 1 and inspection.stats is not None:
         return lines
@@ -64,7 +66,7 @@ def format_first_value(source: Source, config: TensorPrintConfig) -> Span:
     """Return a tensor's first element, with all the digits that its type holds."""
     value = source.read(tuple(slice(0, 1) for _ in source.shape)).reshape(1)
     exact = CellFormat(dataclasses.replace(config, float_format="shortest"), lambda: [value])
-    is_nonfinite = roles(value)[0] in ("nan", "inf")
+    is_nonfinite = find_roles(value)[0] in ("nan", "inf")
     return Span(exact.texts(value)[0], "bad" if is_nonfinite else "plain")
 
 
@@ -123,8 +125,8 @@ def _is_uniform(stats: TensorStats) -> bool:
 
 def _list_statistics(stats: TensorStats, with_histogram: bool, config: TensorPrintConfig) -> Fields:
     def describe_count(kind: str, count: int, with_share: bool) -> Span:
-        share = f" ({text.percent(count, stats.size)})" if with_share else ""
-        return Span(f"{kind} {text.count(count, config.thousands_sep)}{share}")
+        share = f" ({text.format_percent(count, stats.size)})" if with_share else ""
+        return Span(f"{kind} {text.format_count(count, config.thousands_sep)}{share}")
 
     if stats.dtype == "bool":
         fields = [describe_count("True", stats.size - stats.zeros - stats.masked, True)]

@@ -208,5 +208,5 @@ class CellLayout(NamedTuple):
     ) -> list[Span]:
         texts = cell_format.texts(values)
         if dtypes.info(values.dtype).kind == "text":
-            texts = [text.shortened(cell, self.width - _TEXT_MARGIN) for cell in texts]
+            texts = [text.shorten(cell, self.width - _TEXT_MARGIN) for cell in texts]
         return style_cells(texts, values, heatmap) if self.color else list(map(Span, texts))

@@ -9,8 +9,8 @@ from tensorprint import trees
 from tensorprint.config import TensorPrintConfig
 from tensorprint.errors import BadIndexError, BadTypeError, BadValueError
 from tensorprint.formatting import text
-from tensorprint.formatting.axes import fitting
-from tensorprint.formatting.styles import Line, Span, clipped, wrap_fields
+from tensorprint.formatting.axes import drop_unfit_axis_options
+from tensorprint.formatting.styles import Line, Span, clip_line, wrap_fields
 from tensorprint.reports.show.options import HEIGHT, WIDTH, ShowOptions
 from tensorprint.reports.show.summaries import format_label
 from tensorprint.reports.show.tensor import draw_tensor
@@ -33,7 +33,7 @@ class NamedValue(NamedTuple):
     value: object
 
 
-def lines_of(
+def draw_arguments(
     arguments: Sequence[NamedValue], config: TensorPrintConfig, options: ShowOptions, color: bool
 ) -> list[Line]:
     """Return the lines that `show` prints. `config.line_width` must be set."""
@@ -48,14 +48,14 @@ def lines_of(
         if isinstance(value, TensorValue):
             own_config = config
             if len(values) > 1:
-                own_config = fitting(config, value.source.shape, value.source.dims)
+                own_config = drop_unfit_axis_options(config, value.source.shape, value.source.dims)
             lines += _draw_tensor_safely(
                 name, value, own_config, options, min(height, HEIGHT), color
             )
         elif isinstance(value, TreeValue):
             lines += draw_tree(name, value, config, options, height)
         else:
-            lines.append(clipped([*format_label(name), Span(value)], config.line_width or WIDTH))
+            lines.append(clip_line([*format_label(name), Span(value)], config.line_width or WIDTH))
     return lines
 
 
@@ -101,7 +101,7 @@ def _draw_records(
     color: bool,
 ) -> list[Line]:
     """Draw a structured array as one tensor for each field, or as a table if there are many."""
-    title = [*format_label(name), Span(f"record{text.bracketed(source.shape)}")]
+    title = [*format_label(name), Span(f"record{text.format_bracketed(source.shape)}")]
     lines = wrap_fields([title], config.line_width or WIDTH)
     if 2 * len(fields) > height - len(lines):
         tree = TreeValue({str(key): TensorValue(field) for key, field in fields.items()})
@@ -109,7 +109,7 @@ def _draw_records(
         return lines if options.sets(config, "row_limit") else lines[: max(height, 1)]
     for nth, (key, field) in enumerate(fields.items()):
         room = (height - len(lines)) // (len(fields) - nth)
-        field_config = fitting(config, field.shape)
+        field_config = drop_unfit_axis_options(config, field.shape)
         lines += _draw_tensor_safely(
             f".{key}", TensorValue(field), field_config, options, room, color
         )

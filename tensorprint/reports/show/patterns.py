@@ -10,7 +10,7 @@ from tensorprint.config import TensorPrintConfig
 from tensorprint.formatting import text
 from tensorprint.formatting.axes import Axes
 from tensorprint.formatting.styles import Line, Span
-from tensorprint.formatting.window import slice_text
+from tensorprint.formatting.window import format_slice_of_axis
 from tensorprint.reports.show.summaries import format_number
 from tensorprint.sources.base import Source
 from tensorprint.summary.inspection import Inspection
@@ -47,12 +47,12 @@ def describe_faults(
     for kind, box, is_mask in kinds:
         if box is None:
             continue
-        count = text.count(box.total, config.thousands_sep)
+        count = text.format_count(box.total, config.thousands_sep)
         clauses = [_describe_place(box, axes)]
         if is_mask:
             clauses.append("like a mask")
         elif 1 < box.total < box.volume:
-            clauses.append(f"first at {text.bracketed(box.first)}")
+            clauses.append(f"first at {text.format_bracketed(box.first)}")
         yield _join_clauses(Span(f"{kind} {count}", "plain" if is_mask else "bad"), clauses)
 
 
@@ -69,7 +69,7 @@ def describe_outliers(outliers: Outliers, axes: Axes, config: TensorPrintConfig)
     """Return the clauses of the line that says where the outliers lie and names the farthest."""
     value = format_number(outliers.farthest, max(config.float_precision, 1))
     if outliers.box.total == 1:
-        place = f"at {axes.spelled(outliers.farthest_index)}"
+        place = f"at {axes.format_index(outliers.farthest_index)}"
         return _join_clauses(Span(f"outlier {value}", "cause"), [place])
     slices = [
         _name_indices(axes, axis, list(map(str, indices)), is_plural=len(indices) > 1)
@@ -77,8 +77,8 @@ def describe_outliers(outliers: Outliers, axes: Axes, config: TensorPrintConfig)
         if len(indices) <= min(_MAX_LISTED_INDICES, axes.shape[axis] // 2)
     ]
     place = f"all in {' and '.join(slices)}" if slices else _describe_place(outliers.box, axes)
-    count = text.count(outliers.box.total, config.thousands_sep)
-    farthest = f"up to {value} at {text.bracketed(outliers.farthest_index)}"
+    count = text.format_count(outliers.box.total, config.thousands_sep)
+    farthest = f"up to {value} at {text.format_bracketed(outliers.farthest_index)}"
     return _join_clauses(Span(f"outliers {count}", "cause"), [place, farthest])
 
 
@@ -91,7 +91,7 @@ def describe_structure(inspection: Inspection, axes: Axes, config: TensorPrintCo
     if inspection.nonzero is not None:
         notes += _describe_zeros(inspection.nonzero, axes, stats.dtype == "bool", config)
     if not _is_contiguous(source):
-        notes.append(f"not contiguous (strides {text.bracketed(source.strides or ())})")
+        notes.append(f"not contiguous (strides {text.format_bracketed(source.strides or ())})")
     return notes
 
 
@@ -104,7 +104,7 @@ def _join_clauses(subject: Span, clauses: Sequence[str]) -> list[Line]:
 def _describe_place(box: BoundingBox, axes: Axes) -> str:
     """Return where the elements of a box lie, as in "all in [1, 64:128]"."""
     if box.total == 1:
-        return f"at {axes.spelled(box.first)}"
+        return f"at {axes.format_index(box.first)}"
     is_whole = box.volume == math.prod(axes.shape)
     if is_whole and box.total == box.volume:
         return "every element"
@@ -113,10 +113,10 @@ def _describe_place(box: BoundingBox, axes: Axes) -> str:
     if is_whole:
         return "throughout"
     runs = [
-        low if low == high else slice_text(range(low, high + 1), length)
+        low if low == high else format_slice_of_axis(range(low, high + 1), length)
         for low, high, length in zip(box.low, box.high, axes.shape, strict=True)
     ]
-    return f"all in {axes.spelled(runs)}"
+    return f"all in {axes.format_index(runs)}"
 
 
 def _spans_diagonal(box: BoundingBox, axes: Axes) -> bool:
@@ -152,7 +152,7 @@ def _describe_zeros(
             return [f"strictly {form}"]
         notes.append(form)
     if is_sparse and not notes:
-        count = text.count(nonzero.total, config.thousands_sep)
+        count = text.format_count(nonzero.total, config.thousands_sep)
         return [f"{'True' if is_bool else 'nonzero'} {count}, {_describe_place(nonzero, axes)}"]
     is_vector = sum(length > 1 for length in axes.shape) == 1
     for axis, (high, length) in enumerate(zip(nonzero.high, axes.shape, strict=True)):

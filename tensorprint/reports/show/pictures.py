@@ -47,7 +47,7 @@ def draw_mask(source: Source, axes: Axes, height: int, width: int) -> list[Line]
         panel_width = max(map(text.display_width, lines))
         if panels and panel_width > room:
             break
-        panels.append([text.left_aligned(line, panel_width) for line in lines])
+        panels.append([text.align_left(line, panel_width) for line in lines])
         room -= panel_width + len(_SLICE_GAP)
 
     row_step, column_step = _get_plane_steps(axes, block)
@@ -61,7 +61,7 @@ def draw_mask(source: Source, axes: Axes, height: int, width: int) -> list[Line]
     if (row_step, column_step) != (1, 1):
         legend.append(f"a character is {row_step} x {column_step}")
     if len(panels) < slice_count:
-        legend.append(f"{len(panels)} of {text.count(slice_count)} slices")
+        legend.append(f"{len(panels)} of {text.format_count(slice_count)} slices")
     return [*picture, [Span(_INDENT + "; ".join(legend), "faint")]]
 
 
@@ -77,9 +77,9 @@ def draw_heatmap(source: Source, axes: Axes, through: Index, height: int, width:
         end_colors = colors.color_values(ends, scale.low, scale.high).tolist()
     keys = list(zip(end_colors, _format_ends(ends), strict=True))
     if scale.min < scale.low:
-        keys.insert(0, (colors.BELOW_SCALE, numbers.significant(scale.min, 3)))
+        keys.insert(0, (colors.BELOW_SCALE, numbers.format_significant(scale.min, 3)))
     if scale.max > scale.high:
-        keys.append((colors.ABOVE_SCALE, numbers.significant(scale.max, 3)))
+        keys.append((colors.ABOVE_SCALE, numbers.format_significant(scale.max, 3)))
     remarks = [_format_slice(axes, index)] if index else []
     if math.prod(block) > 1:
         row_step, column_step = _get_plane_steps(axes, block)
@@ -114,7 +114,7 @@ def draw_image(
 
 def describe_image(axes: Axes, channel: int, levels: tuple[float, float]) -> str:
     """Return how a tensor's values become the colours of an image."""
-    black, white = (numbers.significant(level, 3) for level in levels)
+    black, white = (numbers.format_significant(level, 3) for level in levels)
     description = f"RGB from {black} to {white}"
     if axes.shape[channel] == 4:
         description += ", without the fourth channel"
@@ -134,7 +134,7 @@ def _reduce_to_pixels(source: Source, block: Shape) -> tuple[Array, ColorScale]:
     # NaN sorts last, and an infinity before it.
     order = np.lexsort((np.abs(values / 2 - scale.median / 2), labels))
     is_last_of_block = np.diff(labels[order], append=-1) != 0
-    return values[order[is_last_of_block]].reshape(nditer.grid_of(source.shape, block)), scale
+    return values[order[is_last_of_block]].reshape(nditer.grid_shape(source.shape, block)), scale
 
 
 def _choose_block(axes: Axes, max_rows: int, max_columns: int) -> Shape:
@@ -153,7 +153,7 @@ def _get_plane_steps(axes: Axes, block: Shape) -> tuple[int, int]:
 
 def _take_slice(source: Source, index: Mapping[int, int]) -> Source:
     """Return the part of a tensor at these entries of some axes, which keep a length of 1."""
-    whole = nditer.whole(source.shape)
+    whole = nditer.full_region(source.shape)
     region = tuple(
         slice(index[axis], index[axis] + 1) if axis in index else part
         for axis, part in enumerate(whole)
@@ -168,13 +168,13 @@ def _to_matrix(values: Array, axes: Axes) -> Array:
 
 
 def _format_slice(axes: Axes, index: Mapping[int, int]) -> str:
-    return axes.spelled(index.get(axis, ":") for axis in range(len(axes.shape)))
+    return axes.format_index(index.get(axis, ":") for axis in range(len(axes.shape)))
 
 
 def _format_ends(ends: Array) -> list[str]:
     """Return the ends of a scale, with enough digits to tell them apart."""
     for digits in range(3, 18):
-        texts = [numbers.significant(end, digits) for end in ends.tolist()]
+        texts = [numbers.format_significant(end, digits) for end in ends.tolist()]
         if len(set(texts)) == len(texts):
             break
     return texts

@@ -7,7 +7,7 @@ from typing import Any
 
 from tensorprint.config import TensorPrintConfig
 from tensorprint.formatting import numbers, text
-from tensorprint.formatting.cells import complex_text
+from tensorprint.formatting.cells import join_complex
 from tensorprint.formatting.styles import Line, Span
 from tensorprint.sources.base import Absent
 from tensorprint.summary.tensor_stats import TensorStats
@@ -20,8 +20,8 @@ _MAX_DIGITS = 21  # enough to tell any two longdoubles apart
 def format_number(value: Any, digits: int = 3) -> str:
     """Return a real or complex number to `digits` significant digits, or an integer whole."""
     if isinstance(value, complex):
-        return complex_text(format_number(value.real, digits), format_number(value.imag, digits))
-    return numbers.significant(value, digits)
+        return join_complex(format_number(value.real, digits), format_number(value.imag, digits))
+    return numbers.format_significant(value, digits)
 
 
 def format_histogram(stats: TensorStats) -> str:
@@ -60,10 +60,10 @@ def format_byte_size(size: int) -> str:
     return f"{size / 1000**5:.0f} PB"
 
 
-def type_text(dtype: str, shape: str, device: str | None) -> str:
+def format_type(dtype: str, shape: str, device: str | None) -> str:
     """Return a tensor's type, as in "float32[2, 3] cuda:0". The CPU is not named."""
     suffix = "" if device in (None, "cpu") else f" {device}"
-    return text.escaped(f"{dtype}{shape}{suffix}")
+    return text.escape_unprintable(f"{dtype}{shape}{suffix}")
 
 
 def distribution_fields(stats: TensorStats, config: TensorPrintConfig) -> list[Span]:
@@ -82,7 +82,7 @@ def summary_fields(stats: TensorStats, config: TensorPrintConfig) -> list[Span]:
     if stats.zeros == stats.size:
         fields.append(Span("all zeros"))
     elif stats.zeros:
-        fields.append(Span(f"zeros {text.count(stats.zeros, config.thousands_sep)}"))
+        fields.append(Span(f"zeros {text.format_count(stats.zeros, config.thousands_sep)}"))
     if (special := describe_special_values(stats, config)).text:
         fields.append(special)
     return fields
@@ -93,10 +93,10 @@ def summary_line(
 ) -> Line:
     """Return the line that `print_summary` writes for one tensor."""
     if isinstance(summary, Absent):
-        described = type_text(summary.dtype_name, text.shape_text(summary), summary.device)
+        described = format_type(summary.dtype_name, text.format_shape_of(summary), summary.device)
         fields = [describe_absence(summary)]
     else:
-        described = type_text(summary.dtype, text.bracketed(summary.shape), summary.device)
+        described = format_type(summary.dtype, text.format_bracketed(summary.shape), summary.device)
         fields = summary_fields(summary, config)
     line = [*format_label(name), Span(described)]
     for field in fields:
@@ -106,12 +106,12 @@ def summary_line(
 
 def format_label(name: str | None) -> Line:
     """Return "name: ", or nothing if there is no name."""
-    return [] if name is None else [Span(text.escaped(name), "heading"), Span(": ")]
+    return [] if name is None else [Span(text.escape_unprintable(name), "heading"), Span(": ")]
 
 
 def describe_absence(source: Absent) -> Span:
     """Return the reason that a tensor has no values."""
-    return Span(text.escaped(f"(no values: {source.reason})"), "faint")
+    return Span(text.escape_unprintable(f"(no values: {source.reason})"), "faint")
 
 
 def describe_unread(size: int) -> Span:
@@ -124,10 +124,10 @@ def describe_special_values(stats: TensorStats, config: TensorPrintConfig) -> Sp
     """Return the counts of masked, NaN and infinite elements. The text is empty if there are none."""
     counts = {"masked": stats.masked, "nan": stats.nans, "inf": stats.infs}
     words = "  ".join(
-        f"{kind} {text.count(count, config.thousands_sep)}"
+        f"{kind} {text.format_count(count, config.thousands_sep)}"
         for kind, count in counts.items()
         if count
     )
     if stats.first_nonfinite is None:
         return Span(words)
-    return Span(f"{words} (first at {text.bracketed(stats.first_nonfinite)})", "bad")
+    return Span(f"{words} (first at {text.format_bracketed(stats.first_nonfinite)})", "bad")

@@ -6,7 +6,7 @@ import dataclasses
 
 from tensorprint.config import TensorPrintConfig
 from tensorprint.formatting.axes import Axes
-from tensorprint.formatting.styles import Line, Span, clipped
+from tensorprint.formatting.styles import Line, Span, clip_line
 from tensorprint.formatting.window import Window
 from tensorprint.reports.show import header, pictures
 from tensorprint.reports.show.layout import MIN_HEIGHT, CellLayout
@@ -40,7 +40,7 @@ def draw_tensor(
     sets_format = options.sets(config, "float_format", "float_precision")
     is_scalar = axes is not None and source.size == 1 and not (options.has_window or sets_format)
     suffix = [header.format_first_value(source, config)] if is_scalar else []
-    lines = header.heading(name, inspection, axes, config, autograd=autograd, suffix=suffix)
+    lines = header.draw_heading(name, inspection, axes, config, autograd=autograd, suffix=suffix)
     if autograd.grad is not None:
         gradient = inspect_tensor(as_source(autograd.grad))
         lines += header.describe_values(gradient, axes, config, prefix=".grad:")
@@ -115,4 +115,4 @@ def _is_additive_mask(inspection: Inspection) -> bool:
 
 
 def _clip(lines: list[Line], width: int) -> list[Line]:
-    return [clipped(line, width) for line in lines]
+    return [clip_line(line, width) for line in lines]

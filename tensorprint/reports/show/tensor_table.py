@@ -10,10 +10,10 @@ from tensorprint.formatting import text
 from tensorprint.formatting.styles import (
     Line,
     Span,
-    aligned,
-    clipped,
+    align_columns,
+    clip_line,
     line_width,
-    stripped,
+    strip_line,
     wrap_fields,
 )
 from tensorprint.reports.show import summaries
@@ -79,14 +79,14 @@ def format_totals(
     tensors = [row for row in rows if isinstance(row, TensorRow)]
     separator = config.thousands_sep
     totals = [
-        text.counted(len(tensors), "tensor", separator),
-        text.counted(sum(row.source.size for row in tensors), "element", separator),
+        text.format_count_of(len(tensors), "tensor", separator),
+        text.format_count_of(sum(row.source.size for row in tensors), "element", separator),
         summaries.format_byte_size(sum(row.source.nbytes for row in tensors)),
         *(f"all {value}" for value in shared),
     ]
     if frozen := sum(row.is_frozen for row in tensors):
-        totals.append(f"{text.count(frozen, separator)} frozen")
-    faulty = [text.escaped(row.name) for row in tensors if row.has_fault]
+        totals.append(f"{text.format_count(frozen, separator)} frozen")
+    faulty = [text.escape_unprintable(row.name) for row in tensors if row.has_fault]
     if not faulty:
         return [[Span(", ".join(totals))]]
     where = faulty[0] if len(faulty) == 1 else f"{len(faulty)} tensors, first in {faulty[0]}"
@@ -157,7 +157,7 @@ class _Table:
             else:
                 table.append([*spans[:2], Span(row.text)])
         alignment = "".join(">" if column in _RIGHT_ALIGNED else "<" for column in columns)
-        lines = aligned(table, f"{alignment}<")
+        lines = align_columns(table, f"{alignment}<")
         if not any(isinstance(row, TensorRow) for row in self._rows):
             lines[0] = []
         return lines if width is None else self._fit_lines(lines, width)
@@ -166,10 +166,10 @@ class _Table:
         fitted = []
         for line, note in zip(lines, [Span(""), *self._notes], strict=True):
             if note.text and line_width(line) > width:
-                fitted.append(clipped(stripped(line[:-1]), width))
+                fitted.append(clip_line(strip_line(line[:-1]), width))
                 fitted += wrap_fields([[note]], width, indent=_NOTE_INDENT, hanging=_NOTE_INDENT)
             elif line:
-                fitted.append(clipped(line, width))
+                fitted.append(clip_line(line, width))
         return fitted
 
     def _list_columns(self) -> list[str]:
@@ -182,13 +182,13 @@ class _Table:
 
     def _format_row(self, row: Row, sizes: bool) -> dict[str, Span]:
         if isinstance(row, TextRow):
-            return {"name": Span(text.escaped(row.name or ""))}
+            return {"name": Span(text.escape_unprintable(row.name or ""))}
         source = row.source
         storage = f" ({source.storage})" if source.storage and sizes else ""
         cells = {
-            "name": Span(text.escaped(row.name), "bad" if row.has_fault else "plain"),
-            "dtype": Span(text.escaped(source.dtype_name + storage)),
-            "shape": Span(text.shape_text(source)),
+            "name": Span(text.escape_unprintable(row.name), "bad" if row.has_fault else "plain"),
+            "dtype": Span(text.escape_unprintable(source.dtype_name + storage)),
+            "shape": Span(text.format_shape_of(source)),
             "device": Span(source.device or "cpu"),
         }
         if row.has_fault:
@@ -207,7 +207,7 @@ class _Table:
         figures = summaries.format_statistics(stats, self._config)
         cells = {name: Span(figures.get(name, "-")) for name in STATISTICS}
         cells["histogram"] = Span(summaries.format_histogram(stats))
-        cells["zeros"] = Span(text.percent(stats.zeros, stats.size) if stats.zeros else "")
+        cells["zeros"] = Span(text.format_percent(stats.zeros, stats.size) if stats.zeros else "")
         return cells
 
     def _format_note(self, row: Row) -> Span:
@@ -253,5 +253,5 @@ class _Table:
         for cells in self._cells:
             if column in cells:
                 cells[column] = cells[column]._replace(
-                    text=text.shortened(cells[column].text, allowed)
+                    text=text.shorten(cells[column].text, allowed)
                 )

@@ -12,7 +12,7 @@ import numpy as np
 from tensorprint import dtypes
 from tensorprint.dtypes import Array
 from tensorprint.formatting import text
-from tensorprint.formatting.cells import roles
+from tensorprint.formatting.cells import find_roles
 from tensorprint.formatting.styles import Line, Span, wrap_fields
 from tensorprint.formatting.window import Window, read_at
 from tensorprint.reports.show.layout import CellLayout
@@ -32,7 +32,7 @@ def draw_top_values(layout: CellLayout, window: Window, count: int, height: int)
     """Return the `count` largest values of as many rows as fit in `height` lines."""
     source = window.source
     if dtypes.info(source.dtype).kind in ("text", "complex"):
-        remark = f"(top= needs real numbers, not {text.escaped(source.dtype_name)})"
+        remark = f"(top= needs real numbers, not {text.escape_unprintable(source.dtype_name)})"
         return wrap_fields([[Span(remark, "faint")]], layout.width, indent="  ")
     has_limits = layout.options.sets(layout.config, "slice_limit", "row_limit")
     slices, rows, _ = window.extent
@@ -47,7 +47,7 @@ def draw_top_values(layout: CellLayout, window: Window, count: int, height: int)
             break
         most_rows = max((height - 1) // math.ceil(len(lines) / shown_rows), 1)  # The rows wrap.
     if skipped := slices * rows - shown_rows:
-        lines.append([Span(f"  ({text.counted(skipped, 'more row')})", "faint")])
+        lines.append([Span(f"  ({text.format_count_of(skipped, 'more row')})", "faint")])
     return lines
 
 
@@ -70,9 +70,9 @@ def _draw_rows(layout: CellLayout, rows: Sequence[_RankedRow]) -> list[Line]:
     hanging = " " * min(2 + label_width + len(_GAP), max(layout.width - field_width, 0))
     lines = []
     for row, cells in zip(rows, texts, strict=True):
-        fields = [[Span(text.left_aligned(row.label, label_width), "faint")]]
-        for index, cell, role in zip(row.indices, cells, roles(row.values), strict=True):
-            value = text.right_aligned(cell, value_width)
+        fields = [[Span(text.align_left(row.label, label_width), "faint")]]
+        for index, cell, role in zip(row.indices, cells, find_roles(row.values), strict=True):
+            value = text.align_right(cell, value_width)
             fields.append([Span(f"{index:>{index_width}}: {value}", role)])
         lines += wrap_fields(fields, layout.width, indent="  ", hanging=hanging, gap=_GAP)
     return lines

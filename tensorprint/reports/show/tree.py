@@ -10,7 +10,7 @@ from tensorprint.config import TensorPrintConfig
 from tensorprint.formatting import text
 from tensorprint.formatting.cells import CellFormat
 from tensorprint.formatting.scaled import ScaledFormat
-from tensorprint.formatting.styles import Line, Span, stripped, wrap_fields
+from tensorprint.formatting.styles import Line, Span, strip_line, wrap_fields
 from tensorprint.reports.show import header, patterns, summaries, tensor_table
 from tensorprint.reports.show.options import WIDTH, ShowOptions
 from tensorprint.reports.show.tensor_table import Row, TensorRow, TextRow
@@ -35,9 +35,11 @@ def draw_tree(
         else _inspect_leaf(path, leaf, is_too_large, config, options)
         for path, leaf in tree.leaves.items()
     ]
-    title = stripped([*summaries.format_label(name), Span(text.escaped(tree.type_name))])
+    title = strip_line(
+        [*summaries.format_label(name), Span(text.escape_unprintable(tree.type_name))]
+    )
     title_lines = wrap_fields([title], width) if title else []
-    remarks = [Span(text.escaped(remark), "bad") for remark in tree.remarks]
+    remarks = [Span(text.escape_unprintable(remark), "bad") for remark in tree.remarks]
     if is_too_large:
         remarks.insert(0, summaries.describe_unread(sum(source.nbytes for source in sources)))
     remark_lines = [line for remark in remarks for line in wrap_fields([[remark]], width)]
@@ -78,7 +80,7 @@ def _inspect_leaf(
 def _format_values(source: Source, config: TensorPrintConfig, options: ShowOptions) -> str:
     if source.size == 1:
         return header.format_first_value(source, config).text
-    values = source.read(nditer.whole(source.shape)).reshape(-1)
+    values = source.read(nditer.full_region(source.shape)).reshape(-1)
     is_float = dtypes.info(source.dtype).format is not None
     if is_float and not options.sets(config, "float_format", "float_precision"):
         return " ".join(ScaledFormat.fit(config, values).texts(values))
@@ -101,6 +103,8 @@ def _choose_rows(rows: Sequence[Row], most: int) -> list[Row]:
     chosen: list[Row] = []
     for previous, nth in itertools.pairwise([-1, *kept, len(rows)]):
         if skipped := nth - previous - 1:
-            chosen.append(TextRow(None, f"({text.count(skipped)} more; row_limit=None lists all)"))
+            chosen.append(
+                TextRow(None, f"({text.format_count(skipped)} more; row_limit=None lists all)")
+            )
         chosen += rows[nth : nth + 1]
     return chosen

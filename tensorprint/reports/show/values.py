@@ -96,7 +96,7 @@ def _classify_leaf(leaf: object) -> TensorValue | str:
 
 
 def _describe_error(value: object, error: Exception) -> str:
-    return text.escaped(f"<{type(value).__name__}: {first_line(error)}>")
+    return text.escape_unprintable(f"<{type(value).__name__}: {first_line(error)}>")
 
 
 def _format_repr(value: object) -> str:
@@ -104,6 +104,6 @@ def _format_repr(value: object) -> str:
     limited = reprlib.Repr()
     limited.maxstring = limited.maxother = limited.maxlong = _MAX_REPR_LENGTH
     try:
-        return text.escaped(re.sub(r"\n\s*", " ", limited.repr(value)))
+        return text.escape_unprintable(re.sub(r"\n\s*", " ", limited.repr(value)))
     except Exception:
-        return text.escaped(f"<{type(value).__name__}>")
+        return text.escape_unprintable(f"<{type(value).__name__}>")

@@ -201,7 +201,7 @@ class _ChunkJob:
             self._check_dtypes(arrays)
         partials = []
         for part in nditer.row_major_blocks(arrays[0].shape, map_reduce.TASK_SIZE):
-            blocks = [nditer.part_of(array, part) for array in arrays]
+            blocks = [nditer.view_region(array, part) for array in arrays]
             with np.errstate(all="ignore"):
                 partials.append(self._job(nditer.offset_region(chunk, part), blocks))
         return self._merge(partials)

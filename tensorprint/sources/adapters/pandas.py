@@ -11,7 +11,7 @@ import pandas as pd
 from tensorprint import nditer
 from tensorprint.dtypes import Array, DType
 from tensorprint.nditer import Region
-from tensorprint.sources.base import Source, masked
+from tensorprint.sources.base import Source, apply_mask
 
 
 def adapt(table: Any) -> Source:
@@ -82,4 +82,4 @@ class _TableSource(Source):
                 values[:, number] = column.to_numpy(object if self.dtype.kind == "O" else stored)
         shape = nditer.region_shape(region)
         values = values.reshape(shape)
-        return masked(values, missing.reshape(shape)) if missing.any() else values
+        return apply_mask(values, missing.reshape(shape)) if missing.any() else values

@@ -19,7 +19,7 @@ from tensorprint.errors import NoDataError, TensorPrintError, first_line
 from tensorprint.nditer import Region
 from tensorprint.sources.adapters import torch_memory
 from tensorprint.sources.adapters.torch_memory import plain_torch
-from tensorprint.sources.base import Absent, ArraySource, Device, Source, masked
+from tensorprint.sources.base import Absent, ArraySource, Device, Source, apply_mask
 from tensorprint.sources.views import Masked, Transposed, unpack
 
 # By element size: a type that NumPy and every torch operation accept, to hold another type's bits.
@@ -347,6 +347,6 @@ class _Nested(Source):
                 for wanted, length in zip(region[1:], part.shape, strict=True)
             )
             piece = part.read(clipped)
-            index: Any = (number, *nditer.whole(piece.shape))
+            index: Any = (number, *nditer.full_region(piece.shape))
             values[index], padding[index] = piece, False
-        return masked(values, padding)
+        return apply_mask(values, padding)

@@ -90,14 +90,14 @@ class FileFingerprint:
             if (status.st_size, status.st_mtime_ns, status.st_ino) == self._identity:
                 return io.BufferedReader(io.FileIO(self.path))
         except OSError:
-            with reading(self.path):  # Entered only on an error: this runs for every read.
+            with wrap_read_errors(self.path):  # Entered only on an error: this runs for every read.
                 raise
         change = "become shorter" if status.st_size < self.size else "changed"
         raise BadFileError(f"{self.path} has {change} since it was opened; load it again")
 
 
 @contextmanager
-def reading(label: object, what: str = "read") -> Iterator[None]:
+def wrap_read_errors(label: object, what: str = "read") -> Iterator[None]:
     """Turn any exception raised inside into one of our errors, which names the file `label`."""
     try:
         yield
@@ -113,7 +113,7 @@ def reading(label: object, what: str = "read") -> Iterator[None]:
         ) from error
 
 
-def library(module: str, extra: str, purpose: str) -> Any:
+def import_optional(module: str, extra: str, purpose: str) -> Any:
     """Import an optional library, or raise an error that names the extra to install."""
     try:
         return importlib.import_module(module)
@@ -183,7 +183,7 @@ class Guarded(Source):
     def read(self, region: Region) -> Array:
         if self._fingerprint is not None:
             self._fingerprint.open().close()
-        with reading(self._label):
+        with wrap_read_errors(self._label):
             return self._inner.read(region)
 
 

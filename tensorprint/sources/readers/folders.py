@@ -13,7 +13,7 @@ from tensorprint.errors import BadFileError, NeedsPickleError, TensorPrintError
 from tensorprint.sources import suffixes
 from tensorprint.sources.base import Source
 from tensorprint.sources.readers import formats, shards
-from tensorprint.sources.readers.files import Archive, Contents, Unopened, reading
+from tensorprint.sources.readers.files import Archive, Contents, Unopened, wrap_read_errors
 from tensorprint.sources.readers.opening import RawOptions, apply_options, open_path
 from tensorprint.sources.readers.unread import NOT_TENSORS, is_document, reason_for_file
 
@@ -30,7 +30,7 @@ class _OpenedFile(NamedTuple):
     contents: Contents
 
 
-def contents_of(path: Path, options: RawOptions, *, strict: bool = False) -> Contents:
+def open_file_or_folder(path: Path, options: RawOptions, *, strict: bool = False) -> Contents:
     """Open a file or a folder. See `open_path` for `strict`.
 
     In a folder, a tensor's name is its file's path without the suffix, and then its own name.
@@ -91,7 +91,7 @@ class _FolderWalk:
 
     def open_files(self, folder: Path) -> Iterator[_OpenedFile]:
         """Yield each file or sharded model in `folder` and in its subfolders."""
-        with reading(folder):
+        with wrap_read_errors(folder):
             entries = sorted(folder.iterdir(), key=lambda entry: trees.natural_key(entry.name))
         self._parts |= _find_onnx_data_files(entries)
         # Indices go first, so that their shards are known to be parts before they are reached.
@@ -106,7 +106,7 @@ class _FolderWalk:
                 self.unread[name] = "needs pickle"
             except TensorPrintError as error:
                 if entry.suffix.lower() in _TEXT_SUFFIXES and entry not in indices:
-                    with reading(entry):
+                    with wrap_read_errors(entry):
                         self.unread[name] = reason_for_file(entry, "text that is not one tensor")
                 else:
                     yield _OpenedFile(name.removesuffix(entry.suffix), name, Unopened(error))
@@ -116,7 +116,7 @@ class _FolderWalk:
         if not is_index and (reason := self._why_skipped(entry)):
             self.unread[name] = reason
             return
-        suffix = formats.format_of(entry)
+        suffix = formats.detect_format(entry)
         if suffix is None and entry.is_dir():
             yield from self.open_files(entry)
             return

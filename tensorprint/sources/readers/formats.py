@@ -7,7 +7,7 @@ from typing import IO
 
 from tensorprint.errors import BadFileError
 from tensorprint.sources.readers import zarr
-from tensorprint.sources.readers.files import Contents, check_single_zip, reading
+from tensorprint.sources.readers.files import Contents, check_single_zip, wrap_read_errors
 from tensorprint.sources.suffixes import READERS, STANDARD_INPUT, TEXT
 
 # The formats in which a model may be split over several files.
@@ -26,7 +26,7 @@ _HIGH_BYTES = bytes(range(128, 256))
 _MAX_HIGH_SHARE = 0.2
 
 
-def format_of(path: Path) -> str | None:
+def detect_format(path: Path) -> str | None:
     """Return the usual suffix of a file's format, going by its contents or else by its name."""
     if suffix := detect_by_signature(path):
         return suffix
@@ -38,7 +38,7 @@ def detect_by_signature(path: Path) -> str | None:
     """Return the usual suffix of the format that a file's own signature shows, if any."""
     if str(path) == STANDARD_INPUT:
         return None
-    with reading(path):
+    with wrap_read_errors(path):
         if path.is_dir():
             return ".zarr" if zarr.is_store(path) else None
         size = path.stat().st_size
@@ -81,7 +81,7 @@ def looks_like_text(path: Path) -> bool:
 
 
 def _read_start(path: Path) -> bytes:
-    with reading(path), path.open("rb") as file:
+    with wrap_read_errors(path), path.open("rb") as file:
         return file.read(_SAMPLE_BYTES)
 
 
@@ -114,6 +114,6 @@ def read_as(path: Path, suffix: str) -> Contents:
     """Open a file with the reader of the format `suffix`."""
     module, function = READERS[suffix].split(".")
     reader = getattr(importlib.import_module(f"{__package__}.{module}"), function)
-    with reading(path, f"read as {suffix}"):
+    with wrap_read_errors(path, f"read as {suffix}"):
         contents: Contents = reader(path)
     return contents

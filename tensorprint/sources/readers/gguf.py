@@ -27,7 +27,7 @@ from tensorprint.sources.readers.files import (
     Refused,
     check_shape,
     describe_trailing_bytes,
-    library,
+    import_optional,
 )
 from tensorprint.sources.readers.stored import FileStore, StoredSource, check_fits
 from tensorprint.sources.rounding import Precision, Rounding
@@ -117,7 +117,7 @@ class _HeaderReader:
 
 def read(path: Path) -> Archive:
     """Open the tensors of a GGUF file. Quantised ones are decoded to float32 as they are read."""
-    gguf = library("gguf", "gguf", f"reading {path}")
+    gguf = import_optional("gguf", "gguf", f"reading {path}")
     with path.open("rb") as file:
         header = _HeaderReader(file, path)
         if file.read(4) != MAGIC or header.read_integer("I") not in (2, 3):

@@ -16,8 +16,8 @@ from tensorprint.sources.readers.files import (
     Archive,
     FileFingerprint,
     Refused,
-    library,
-    reading,
+    import_optional,
+    wrap_read_errors,
 )
 from tensorprint.sources.resolve import as_source
 
@@ -26,7 +26,7 @@ _EXTERNAL_DATA = "its data lies outside this file, and is not followed; open the
 
 def read(path: Path) -> Archive:
     """Open each dataset under its path in the file. A link to a dataset is a second name for it."""
-    h5py = library("h5py", "hdf5", f"reading {path}")
+    h5py = import_optional("h5py", "hdf5", f"reading {path}")
     fingerprint = FileFingerprint(path)
     archive = Archive()
     aliases: dict[str, str] = {}  # the name of a link -> the name of its target
@@ -83,7 +83,7 @@ def _open_dataset(fingerprint: FileFingerprint, dataset: Any, label: str) -> Sou
         return source
 
     def fetch(region: Region) -> Array:
-        with reading(label), _open_file(fingerprint) as file:
+        with wrap_read_errors(label), _open_file(fingerprint) as file:
             return as_source(file[name]).read(region)
 
     return SlicedSource(source.shape, source.dtype, fetch, source.chunks)

@@ -20,7 +20,7 @@ from tensorprint.sources.readers.files import (
     Refused,
     check_shape,
     describe_trailing_bytes,
-    reading,
+    wrap_read_errors,
 )
 from tensorprint.sources.readers.stored import (
     FileStore,
@@ -56,7 +56,7 @@ def read(path: Path) -> Contents:
 def open_array(store: Store, size: int, label: object) -> tuple[Source, int]:
     """Open the array at the start of a store of `size` bytes. Also return the bytes that it takes."""
     header, encoding, data_start = _read_header(store, size, label)
-    with reading(label, "read as .npy"):
+    with wrap_read_errors(label, "read as .npy"):
         dtype, lengths, fortran_order = _parse_header(header.decode(encoding))
         shape = check_shape(label, lengths)
         if dtype.subdtype or not isinstance(fortran_order, bool):

@@ -23,7 +23,7 @@ from tensorprint.sources.readers.files import (
     Archive,
     check_single_zip,
     describe_trailing_bytes,
-    reading,
+    wrap_read_errors,
 )
 from tensorprint.sources.readers.stored import FileStore, ReadBytes, Store, check_fits
 from tensorprint.sources.views import Masked, Retyped
@@ -192,7 +192,7 @@ class _Deflated:
 
     def _read(self, offset: int, size: int) -> Array:
         numbers = range(offset // _PAGE, -(-(offset + size) // _PAGE))
-        with self._lock, reading(self._label, "inflated"):
+        with self._lock, wrap_read_errors(self._label, "inflated"):
             pages = [self._get_page(number) for number in numbers]
         return np.frombuffer(b"".join(pages), np.uint8, size, offset % _PAGE)
 

@@ -23,8 +23,8 @@ from tensorprint.sources.readers.files import (
     Refused,
     check_shape,
     find_sibling,
-    library,
-    reading,
+    import_optional,
+    wrap_read_errors,
 )
 from tensorprint.sources.readers.onnx_containers import parse_container
 from tensorprint.sources.readers.stored import (
@@ -39,7 +39,7 @@ from tensorprint.sources.readers.unread import NOT_TENSORS
 
 def read_model(path: Path) -> Archive:
     """Open the initializers and constants of an .onnx file."""
-    onnx = library("onnx", "onnx", f"reading {path}")
+    onnx = import_optional("onnx", "onnx", f"reading {path}")
     model = onnx.load(path, format="protobuf", load_external_data=False)
     if not model.HasField("graph"):
         raise BadFileError(f"{path} is not an ONNX model: it has no graph")
@@ -48,7 +48,7 @@ def read_model(path: Path) -> Archive:
 
 def read_message(path: Path) -> Contents:
     """Open a .pb file, which may hold a model, one tensor or a container of tensors."""
-    onnx = library("onnx", "onnx", f"reading {path}")
+    onnx = import_optional("onnx", "onnx", f"reading {path}")
     with suppress(importlib.import_module("google.protobuf.message").DecodeError):
         model = onnx.load(path, format="protobuf", load_external_data=False)
         if model.HasField("graph") and any(opset.version for opset in model.opset_import):
@@ -61,9 +61,9 @@ def read_message(path: Path) -> Contents:
 
 def external_files(path: Path) -> set[Path]:
     """Return the external data files that a model refers to, whether or not they exist."""
-    onnx = library("onnx", "onnx", f"reading {path}")
+    onnx = import_optional("onnx", "onnx", f"reading {path}")
     files = set()
-    with reading(path, "read as .onnx"):
+    with wrap_read_errors(path, "read as .onnx"):
         model = onnx.load(path, format="protobuf", load_external_data=False)
         for _, tensor in _walk_model(onnx, model):
             is_sparse = isinstance(tensor, onnx.SparseTensorProto)

@@ -11,7 +11,7 @@ from tensorprint.errors import BadFileError, BadValueError
 from tensorprint.sources.base import Absent, Source
 from tensorprint.sources.bits import Bits, PackingError, is_untyped
 from tensorprint.sources.readers import formats, raw, shards
-from tensorprint.sources.readers.files import Archive, Contents, Refused, reading
+from tensorprint.sources.readers.files import Archive, Contents, Refused, wrap_read_errors
 
 # These formats cannot record the types of ml_dtypes.
 _NUMPY_TYPES_ONLY = (".npy", ".npz", ".h5", ".hdf5", ".zarr")
@@ -41,7 +41,7 @@ def open_path(
     file is one of a folder's: no other file is opened, and text takes no options.
     """
     by_signature = formats.detect_by_signature(path)
-    suffix = by_signature or formats.format_of(path)
+    suffix = by_signature or formats.detect_format(path)
     if not by_signature and _is_text(path, suffix, options):
         return _open_text(path, options if whole_model else RawOptions(), strict)
     # An offset steps over any header, so it asks for the raw bytes whatever the format is.
@@ -94,7 +94,7 @@ def _open_raw(path: Path, options: RawOptions, *, has_format: bool) -> Source:
             f"{path} {problem}; for a raw dump, pass --dtype and --shape"
             " (dtype= and shape= in Python)"
         )
-    with reading(path):
+    with wrap_read_errors(path):
         return raw.read(path, options.bits, options.shape, options.strides, options.offset)
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tensorprint.descriptor import Layout, integers
+from tensorprint.descriptor import Layout, to_integers
 from tensorprint.dtypes import DType, info
 from tensorprint.errors import BadFileError, BadValueError
 from tensorprint.sources.base import Source
@@ -20,7 +20,7 @@ def parse_shape(shape: Iterable[int] | int | None) -> list[int]:
     """Return a user's shape as a list. No shape means one axis of unknown length, `[-1]`."""
     if shape is None:
         return [-1]
-    return list(integers("shape", [shape] if isinstance(shape, int) else shape))
+    return list(to_integers("shape", [shape] if isinstance(shape, int) else shape))
 
 
 def read(

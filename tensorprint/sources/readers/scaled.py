@@ -217,4 +217,4 @@ def _dequantize_fp4(packed: Source, scales: Source, *, has_second: bool) -> Sour
     block = STANDARD_BLOCKS.get(scales.dtype_name)
     if block is None or scales.size * block != 2 * packed.size:
         raise BadValueError("the file does not tell what its bytes are")
-    return dequantize_source(packed, scales, Bits.named("float4_e2m1fn_x2"), (block,))
+    return dequantize_source(packed, scales, Bits.parse("float4_e2m1fn_x2"), (block,))

@@ -11,7 +11,12 @@ from typing import Any, NamedTuple
 
 from tensorprint.errors import BadFileError, TensorPrintError
 from tensorprint.sources.readers import formats
-from tensorprint.sources.readers.files import Archive, find_sibling, parse_json_object, reading
+from tensorprint.sources.readers.files import (
+    Archive,
+    find_sibling,
+    parse_json_object,
+    wrap_read_errors,
+)
 from tensorprint.sources.readers.unread import MISSING
 
 _MAX_INDEX = 100_000_000  # bytes
@@ -32,7 +37,7 @@ def is_index(path: Path) -> bool:
     """Return whether a file is an index of shards, such as `model.safetensors.index.json`."""
     if path.suffix != ".json" or "index" not in path.name or not path.is_file():
         return False
-    with reading(path), path.open("rb") as file:
+    with wrap_read_errors(path), path.open("rb") as file:
         return ".index." in path.name or b'"weight_map"' in file.read(_MAX_INDEX)
 
 
@@ -109,7 +114,7 @@ def _model_name(path: Path) -> str:
 
 def _read_weight_map(path: Path) -> dict[str, Any]:
     """Return an index's map from each tensor's name to its shard's file name."""
-    with reading(path, "read as an index of shards"):
+    with wrap_read_errors(path, "read as an index of shards"):
         if path.stat().st_size > _MAX_INDEX:
             raise BadFileError(
                 f"{path} is over {_MAX_INDEX} bytes, too large for an index of shards"
@@ -121,7 +126,7 @@ def _read_weight_map(path: Path) -> dict[str, Any]:
 
 
 def _read_shard(path: Path) -> Archive:
-    suffix = formats.format_of(path)
+    suffix = formats.detect_format(path)
     if suffix not in formats.SHARDED:
         raise BadFileError(
             f"{path} is named as a shard, and is not a safetensors, torch or GGUF file"

@@ -157,12 +157,12 @@ class StoredSource(Source):
         elements = self._store.read_unit // max(self.dtype.itemsize, 1)
         return nditer.block_shape(self.shape, elements, [self.order]) if elements else None
 
-    def unpacked(self, dtype: DType, bits: int) -> StoredSource:
+    def unpack(self, dtype: DType, bits: int) -> StoredSource:
         """Read these bytes, in row-major order, as values of `bits` bits along the last axis."""
         layout = Layout(dtype, (*self.shape[:-1], self.shape[-1] * 8 // bits))
         if self.strides == nditer.row_major_strides(self.shape):
             return StoredSource(self._store, layout, self._offset, bits)
-        row_major = self.read(nditer.whole(self.shape)).tobytes()
+        row_major = self.read(nditer.full_region(self.shape)).tobytes()
         return StoredSource(MemoryStore(row_major), layout, 0, bits)
 
     def read(self, region: Region) -> Array:

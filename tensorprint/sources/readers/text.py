@@ -9,7 +9,7 @@ from pathlib import Path
 from tensorprint.dtypes import DType
 from tensorprint.errors import BadFileError, BadValueError
 from tensorprint.sources.base import ArraySource, Source
-from tensorprint.sources.readers.files import reading
+from tensorprint.sources.readers.files import wrap_read_errors
 from tensorprint.sources.suffixes import STANDARD_INPUT
 from tensorprint.sources.text import parsing, tokens
 
@@ -25,7 +25,7 @@ def read(
     is_piped = str(path) == STANDARD_INPUT
     label = "standard input" if is_piped else path
     try:
-        with reading(label):
+        with wrap_read_errors(label):
             if is_piped:
                 data = sys.stdin.buffer.read(tokens.MAX_CHARACTERS + 1)
                 parsing.check_size(len(data))

@@ -13,7 +13,12 @@ from tensorprint import trees
 from tensorprint.descriptor import Layout
 from tensorprint.errors import BadFileError, BadValueError, NeedsPickleError
 from tensorprint.sources.base import ArraySource, Source
-from tensorprint.sources.readers.files import Archive, Refused, describe_trailing_bytes, library
+from tensorprint.sources.readers.files import (
+    Archive,
+    Refused,
+    describe_trailing_bytes,
+    import_optional,
+)
 from tensorprint.sources.readers.npz import find_data_start
 from tensorprint.sources.readers.pickled import Placeholder, extract_data
 from tensorprint.sources.readers.stored import FileStore, StoredSource
@@ -44,7 +49,7 @@ def _open_leaf(leaf: object, label: str) -> Source:
 
 def _load(path: Path, device: str, *, mapped: bool) -> tuple[dict[str, Any], dict[str, str]]:
     """Load a file, and return its leaves by path, and the reason for each item that is not read."""
-    torch = library("torch", "torch", f"reading {path}")
+    torch = import_optional("torch", "torch", f"reading {path}")
     try:
         with warnings.catch_warnings(), path.open("rb") as file:
             warnings.simplefilter("ignore")

@@ -26,7 +26,7 @@ _MODEL_FILES = re.compile(
 )
 
 
-def obstacles(unread: Mapping[str, str]) -> list[str]:
+def find_blocking_items(unread: Mapping[str, str]) -> list[str]:
     """Return the unread items that prevent a pass: they may hold data, and were not ignored."""
     return [name for name, reason in unread.items() if reason not in (NOT_TENSORS, IGNORED)]
 

@@ -16,7 +16,7 @@ from tensorprint.sources.readers.files import (
     FileFingerprint,
     Guarded,
     Refused,
-    library,
+    import_optional,
 )
 from tensorprint.sources.resolve import as_source
 
@@ -31,7 +31,7 @@ def is_store(path: Path) -> bool:
 
 def read(path: Path) -> Contents:
     """Open a zarr array, or every array in a group by its path."""
-    zarr = library("zarr", "zarr", f"reading {path}")
+    zarr = import_optional("zarr", "zarr", f"reading {path}")
     store_type = zarr.storage.LocalStore if path.is_dir() else zarr.storage.ZipStore
     store = store_type(path.absolute(), read_only=True)
     root = zarr.open(store, mode="r")

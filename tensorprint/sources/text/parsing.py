@@ -75,7 +75,7 @@ def parse_tensor(text: str, dtype: DType | None, *, strict: bool = True) -> Pars
     values = values.reshape(tensor.shape)
     array = np.asarray(values.transpose(axes) if axes else values, order="C").view(PrintedArray)
     has_fractions = dtypes.info(array.dtype).format is not None
-    array.printing = TextOrigin(
+    array.text_origin = TextOrigin(
         dtype is not None, count_digits(tensor.cells) if has_fractions else None
     )
     return Parsed(array, opening is not None)

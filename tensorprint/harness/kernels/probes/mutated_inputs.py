@@ -105,7 +105,7 @@ def _run_reference(output: FailingOutput, changes: Arrays) -> Array | None:
         return None
     if result is None or result.ndim != output.actual.ndim:
         return None
-    cropped = nditer.part_of(result, nditer.whole(output.actual.shape))
+    cropped = nditer.view_region(result, nditer.full_region(output.actual.shape))
     return cropped if cropped.shape == output.actual.shape else None
 
 

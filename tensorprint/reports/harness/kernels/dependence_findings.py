@@ -106,7 +106,7 @@ class WrongDependencies(KernelFinding):
     def describe(self) -> str:
         subject = self.output_name
         if self.index:
-            subject += text.bracketed(self.index)
+            subject += text.format_bracketed(self.index)
         sentences = []
         if self.extra:
             parts = " and ".join(_describe_by_input(self.extra).values())

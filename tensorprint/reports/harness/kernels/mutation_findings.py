@@ -258,7 +258,7 @@ class FittedFactor(Mutation):
         # Three digits of the factor's distance from 1, so that 1.00193 does not read as 1.
         distance_from_one = abs(self.factor - 1) or 1
         digits = 3 + max(int(-math.log10(distance_from_one)), 0)
-        phrase = f"{self.name} times {numbers.significant(self.factor, digits)}"
+        phrase = f"{self.name} times {numbers.format_significant(self.factor, digits)}"
         is_whole_number = float(f"{self.factor:.{digits}g}").is_integer()
         if self.matching_ratio is not None and not is_whole_number:
             phrase += f" (about {self.matching_ratio.describe()})"

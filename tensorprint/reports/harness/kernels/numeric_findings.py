@@ -62,7 +62,7 @@ class LowPrecision(KernelFinding):
     def describe(self) -> str:
         return (
             "the errors are spread as those of rounding are. They are"
-            f" {numbers.significant(self.relative_error, 2)} of the values, as from keeping"
+            f" {numbers.format_significant(self.relative_error, 2)} of the values, as from keeping"
             f" {self.correct_bits} bits where its type has {self.dtype_bits}."
         )
 
@@ -91,8 +91,8 @@ class OtherFormula(KernelFinding):
         error = "relative error" if self.is_relative else "error"
         return (
             f"the {error} is a function of {name}'s value, and the error reaches"
-            f" {numbers.significant(self.largest_error, 2)} near"
-            f" {name} = {numbers.significant(self.at_value, 2)}."
+            f" {numbers.format_significant(self.largest_error, 2)} near"
+            f" {name} = {numbers.format_significant(self.at_value, 2)}."
             f" So it computes another function of {name} than the reference does."
         )
 
@@ -112,8 +112,8 @@ class BiasedErrors(KernelFinding):
 
     def describe(self) -> str:
         return (
-            f"the errors go one way: {text.counted(self.in_direction, 'error')} of"
-            f" {text.count(self.errors)} are {self.direction}."
+            f"the errors go one way: {text.format_count_of(self.in_direction, 'error')} of"
+            f" {text.format_count(self.errors)} are {self.direction}."
         )
 
 
@@ -141,14 +141,16 @@ class PassesNormalized(KernelFinding):
     def describe(self) -> str:
         opening = f"it passes for {self.input_name} with"
         if self.how == "centred":
-            return f"{opening} its mean of {numbers.significant(self.statistic, 3)} taken away."
+            return (
+                f"{opening} its mean of {numbers.format_significant(self.statistic, 3)} taken away."
+            )
         if self.how == "larger":
             return (
-                f"{opening} its values, of about {numbers.significant(self.statistic, 2)}, times"
+                f"{opening} its values, of about {numbers.format_significant(self.statistic, 2)}, times"
                 f" {self.factor:.0f}, where no epsilon or underflow matters."
             )
         sentence = (
-            f"{opening} its values, which reach {numbers.significant(self.statistic, 3)}, divided"
+            f"{opening} its values, which reach {numbers.format_significant(self.statistic, 3)}, divided"
             f" by {self.factor:.0f}."
         )
         if self.had_overflow:
@@ -169,7 +171,7 @@ class TiedElements(NamedTuple):
     equal_values_in: str | None = None  # the input with the equal values; None for a step
 
     def describe(self) -> str:
-        return f"{text.counted(self.elements, 'element')} of {self.output_name}"
+        return f"{text.format_count_of(self.elements, 'element')} of {self.output_name}"
 
 
 @dataclasses.dataclass(frozen=True)

@@ -39,7 +39,7 @@ class Region(NamedTuple):
         sliced = self.name + subscript(entries, len(self.shape))
         if self.elements is None:
             return sliced
-        return f"{text.counted(self.elements, 'element')} of {sliced}"
+        return f"{text.format_count_of(self.elements, 'element')} of {sliced}"
 
 
 def describe_regions(regions: Iterable[Region]) -> str:

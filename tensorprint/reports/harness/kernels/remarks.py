@@ -124,11 +124,11 @@ class NonfiniteReference(Remark):
 
     def describe(self) -> str:
         if self.disagreements:
-            kernel = f"differs from it in {text.count(self.disagreements)} of those"
+            kernel = f"differs from it in {text.format_count(self.disagreements)} of those"
         else:
             kernel = "agrees with it there"
         return (
-            f"The reference is itself not finite in {text.counted(self.elements, 'element')} of"
+            f"The reference is itself not finite in {text.format_count_of(self.elements, 'element')} of"
             f" {self.output_name}, and the kernel {kernel}."
         )
 

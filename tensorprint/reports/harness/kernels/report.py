@@ -7,7 +7,7 @@ import re
 
 from tensorprint.config import TensorPrintConfig
 from tensorprint.formatting import numbers, text
-from tensorprint.formatting.styles import Line, Role, folded, paragraphs
+from tensorprint.formatting.styles import Line, Role, join_paragraphs, wrap_sentence
 from tensorprint.reports.comparison import failure, trees
 from tensorprint.reports.comparison.records import KEYWORDS, Leaf, Tree
 from tensorprint.reports.harness.kernels.run import (
@@ -54,8 +54,10 @@ _VARIANT_NOUNS: dict[Family, str] = {
 def report(run: KernelRun, config: TensorPrintConfig) -> list[Line]:
     """Return the verdict, the findings, the remarks, and then the comparison of a failing output."""
     width = failure.report_width(config)
-    headline = text.escaped(_describe_verdict(run, config))
-    summary = folded(f"{run.verdict.capitalize()}:", headline, width, _VERDICT_ROLES[run.verdict])
+    headline = text.escape_unprintable(_describe_verdict(run, config))
+    summary = wrap_sentence(
+        f"{run.verdict.capitalize()}:", headline, width, _VERDICT_ROLES[run.verdict]
+    )
     summary += _format_findings(run, width)
     notes = [
         _describe_other_outputs(run),
@@ -65,7 +67,7 @@ def report(run: KernelRun, config: TensorPrintConfig) -> list[Line]:
         _describe_untried(run),
     ]
     for note in filter(None, notes):
-        summary += folded("", text.escaped(note), width)
+        summary += wrap_sentence("", text.escape_unprintable(note), width)
     sections = [summary]
     # A write outside a tensor is among the findings, and has nothing more to show.
     for problem in run.problems:
@@ -74,12 +76,12 @@ def report(run: KernelRun, config: TensorPrintConfig) -> list[Line]:
         elif isinstance(problem, ChangedInput):
             sections.append(format_changed_input(problem, config, KEYWORDS))
     if run.failing_outputs and run.leaf is not None:
-        lines_left = _MAX_LINES - len(paragraphs(sections)) - 1
+        lines_left = _MAX_LINES - len(join_paragraphs(sections)) - 1
         without_causes = Leaf(run.leaf.result)  # They are among the findings.
         sections.append(failure.report(without_causes, config, KEYWORDS, lines_left))
     elif run.failing_outputs and run.comparison is not None:
         sections.append(trees.report(run.comparison, config, KEYWORDS))
-    return paragraphs(sections)
+    return join_paragraphs(sections)
 
 
 def _describe_verdict(run: KernelRun, config: TensorPrintConfig) -> str:
@@ -119,13 +121,13 @@ def _describe_failure(run: KernelRun, error_ratio: float, config: TensorPrintCon
     sentence = f"{subject} {_describe_error_ratio(run, error_ratio)} explains"
     sentence += f"{extent or ', by its mean'}."
     if run.verdict == "imprecise":
-        sentence += f" It passes with slack={numbers.rounded_up(error_ratio)}."
+        sentence += f" It passes with slack={numbers.format_rounded_up(error_ratio)}."
     return sentence
 
 
 def _describe_error_ratio(run: KernelRun, error_ratio: float) -> str:
     dtype = run.rounding_dtype or "its type"
-    return f"errs {numbers.significant(error_ratio, 2)} times as much as rounding in {dtype}"
+    return f"errs {numbers.format_significant(error_ratio, 2)} times as much as rounding in {dtype}"
 
 
 def _describe_extent(leaf: Leaf | None, config: TensorPrintConfig) -> str:
@@ -133,10 +135,10 @@ def _describe_extent(leaf: Leaf | None, config: TensorPrintConfig) -> str:
     if leaf is None or not leaf.result.mismatches:
         return ""
     mismatches, size = leaf.result.mismatches, leaf.result.actual.size
-    elements = text.counted(size, "element", config.thousands_sep)
+    elements = text.format_count_of(size, "element", config.thousands_sep)
     if mismatches == size > 1:
         return f", in all {elements}"
-    return f", in {text.count(mismatches, config.thousands_sep)} of {elements}"
+    return f", in {text.format_count(mismatches, config.thousands_sep)} of {elements}"
 
 
 def _format_findings(run: KernelRun, width: int) -> list[Line]:
@@ -147,14 +149,14 @@ def _format_findings(run: KernelRun, width: int) -> list[Line]:
         label = finding.label
         if label is None:
             label, default_label = default_label, "Also"
-        sentence = _keep_subscripts_whole(text.escaped(finding.describe()))
-        lines += folded(f"{label}:", sentence, width, "cause")
+        sentence = _keep_subscripts_whole(text.escape_unprintable(finding.describe()))
+        lines += wrap_sentence(f"{label}:", sentence, width, "cause")
     return lines
 
 
 def _keep_subscripts_whole(sentence: str) -> str:
     """Forbid line breaks between square brackets, so that `a[:, 96:100]` can be pasted."""
-    return re.sub(r"\[[^][]*\]", lambda subscript: text.unbroken(subscript[0]), sentence)
+    return re.sub(r"\[[^][]*\]", lambda subscript: text.protect_spaces(subscript[0]), sentence)
 
 
 def _describe_other_outputs(run: KernelRun) -> str:
@@ -167,9 +169,9 @@ def _describe_other_outputs(run: KernelRun) -> str:
     right = [name for name in run.outputs if name not in run.failing_outputs]
     sentences = []
     if also_wrong:
-        sentences.append(f"Also wrong: {text.listed(also_wrong)}.")
+        sentences.append(f"Also wrong: {text.join_items(also_wrong)}.")
     if right:
-        sentences.append(f"Right: {text.listed(right)}.")
+        sentences.append(f"Right: {text.join_items(right)}.")
     return " ".join(sentences)
 
 
@@ -181,10 +183,10 @@ def _describe_sensitivity(run: KernelRun) -> str:
     if run.sensitivity == 0:
         sentences.append("Any error would have failed.")
     elif run.sensitivity < math.inf:
-        error = numbers.rounded_up(run.sensitivity)
+        error = numbers.format_rounded_up(run.sensitivity)
         sentences.append(f"A relative error of {error} would have failed.")
     if len(run.outputs) > 1:
-        sentences.append(f"Checked: {text.listed(run.outputs)}.")
+        sentences.append(f"Checked: {text.join_items(run.outputs)}.")
     return " ".join(sentences)
 
 
@@ -197,17 +199,26 @@ def _describe_exploration(run: KernelRun) -> str:
     if run.verdict == "correct":
         sentences.append(f"It also passes with {_describe_passed_variants(counts)}.")
     if counts.refused:
-        sentences.append(f"It refused {text.counted(counts.refused, 'variant')} by raising.")
+        sentences.append(
+            f"It refused {text.format_count_of(counts.refused, 'variant')} by raising."
+        )
     if counts.unsound and run.verdict == "correct":
-        sentences.append(f"On {text.counted(counts.unsound, 'variant')} the reference was unsound.")
+        sentences.append(
+            f"On {text.format_count_of(counts.unsound, 'variant')} the reference was unsound."
+        )
     if counts.untried:
-        sentences.append(f"The calls or the time ran out with {text.count(counts.untried)} left.")
+        sentences.append(
+            f"The calls or the time ran out with {text.format_count(counts.untried)} left."
+        )
     return " ".join(sentences)
 
 
 def _describe_passed_variants(counts: ExploreCounts) -> str:
     return _join_with_and(
-        [text.counted(count, _VARIANT_NOUNS[family]) for family, count in counts.passed.items()]
+        [
+            text.format_count_of(count, _VARIANT_NOUNS[family])
+            for family, count in counts.passed.items()
+        ]
     )
 
 
