@@ -58,7 +58,7 @@ class BlockDiff:
             self._subtract_floats(is_complex="complex" in kinds)
 
     def largest_error(self) -> Any:
-        """Return the largest error: an int for integers, and for a float that would overflow."""
+        """Return the largest error. It is an int if both sides are integers, or if no float holds it."""
         if self.is_integer:
             return int(self.error.max())
         if self.overflowed.size and np.isinf(self.error[self.overflowed]).any():
@@ -132,7 +132,8 @@ class BlockDiff:
             expected = _exact_real_part(self.expected[offset], self.e[offset])
             gap = _to_longdouble(math.ceil(abs(actual - expected)))
             self.error[offset] = np.hypot(gap, self.a[offset].imag - self.e[offset].imag)
-            if gap and self.a[offset] == self.e[offset]:  # Keep the two apart.
+            if gap and self.a[offset] == self.e[offset]:
+                # Rounding made unequal values equal, so move one of them by an ulp.
                 rounded = rounded_side[offset].real
                 rounded[offset] = np.nextafter(rounded[offset], 0)
 

@@ -1,4 +1,4 @@
-"""The three operations on whole tensors, wherever those live.
+"""Closeness, comparison and statistics of whole tensors, wherever they are stored.
 
 The work runs on their device if it can, and otherwise as tasks in memory, on threads or on Dask's
 workers. A block that a device cannot decide is fetched and run as a task.
@@ -36,7 +36,7 @@ _FLOAT64_EXPONENT_BITS = 0x7FF << 52
 def proves_close(sources: Sequence[Source], rule: ElementRule) -> bool:
     """Return true only if every pair passes.
 
-    On a device it is also false if only a full comparison can tell, which saves fetching blocks.
+    False means a mismatch or, on a device, that the quick test could not decide.
     """
     task = functools.partial(_task_is_close, sources[0].shape, rule)
     device = devices.device_for(sources)
@@ -126,7 +126,7 @@ def stats(source: Source, sample_size: int = 0) -> PartialStats:
 
 
 def with_accurate_mean(source: Source, result: PartialStats) -> PartialStats:
-    """Return `result`, with its total summed again exactly if the values cancel to its rounding."""
+    """Return `result`, summed again exactly if cancellation has made its total inaccurate."""
     if all(moments.is_accurate for moments in result.sums):
         return result
     device = devices.device_for([source])

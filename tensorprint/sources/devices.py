@@ -1,7 +1,7 @@
 """Reducing tensors on the device that holds them, against the array API standard.
 
 Blocks travel as the integers that hold their bits, since devices have no arithmetic on fp8 and few
-operations on unsigned types. All that a pass needs of them crosses to the host in one copy.
+operations on unsigned types. The results of all blocks are copied to the host together.
 """
 
 from __future__ import annotations

@@ -12,7 +12,10 @@ _MAX_CANDIDATES = 64  # families that are examined for one word, so that the cos
 
 
 class NameIndex:
-    """The names of one checkpoint, indexed by their words. See `NameParts` for "family"."""
+    """The names of one checkpoint, indexed by their words.
+
+    A family is a name without its numbers, such as `layers.*.q_proj`.
+    """
 
     def __init__(self, tensors: Mapping[str, Source]) -> None:
         self._tensors = tensors
@@ -40,9 +43,12 @@ class NameIndex:
     def find_better_fit(self, name: str, name_side: NameIndex, current: str) -> str | None:
         """Return a tensor of this checkpoint whose name fits `name` better than `current` does.
 
-        `name` belongs to the other checkpoint, whose index is `name_side`. A better fit either has
-        all the words that `name` and `current` share and one more of `name`'s, or is `current`
-        without some words that the other checkpoint uses elsewhere, but not in `name`.
+        `name` belongs to the other checkpoint, whose index is `name_side`. There are two ways to
+        fit better:
+
+        - It shares one more word with `name`. For `attn.k`, `attn.k_proj` beats `attn.v_proj`.
+        - It lacks a word of `current` that the other checkpoint uses, but not in `name`. For
+          `attn.q`, `attn.q_proj` beats `attn.q_proj_norm` if the other side has `attn.q_norm` too.
         """
         words = set(parse_name(name).words)
         current_words = self._words_of_family[parse_name(current).family]

@@ -20,19 +20,18 @@ from tensorprint.diagnosis.thresholds import (
 )
 from tensorprint.dtypes import Array
 
-_MIN_TELLING_LIMIT = (
-    100  # The largest values of narrower formats, such as 6, are usual bounds anyway.
-)
+# A dtype is named only if its maximum exceeds this: a clamp at 6 is more likely ReLU6 than fp4.
+_MIN_DTYPE_LIMIT = 100
 _DTYPE_BY_LIMIT = {
     **{
         float_format.largest: name
         for name, float_format in reversed(dtypes.FLOAT_FORMATS.items())
-        if float_format.largest > _MIN_TELLING_LIMIT
+        if float_format.largest > _MIN_DTYPE_LIMIT
     },
     **{2 ** (bits - 1) - 1: f"int{bits}" for bits in (8, 16, 32)},
     **{2**bits - 1: f"uint{bits}" for bits in (8, 16)},
 }
-_MIN_NOISY_VALUES = 8  # Fewer clipped values do not show their level through noise.
+_MIN_NOISY_VALUES = 8  # the fewest clipped values from which a noisy bound can be estimated
 _MAX_NOISE = 0.02  # of the bound: as much as bfloat16 adds after the clamp
 _MAX_SCATTER = 0.1  # The clipped values may scatter over this share of actual's range.
 

@@ -27,7 +27,10 @@ from tensorprint.harness.tensors import are_equal, mask_unequal, to_host
 
 
 def find_written_inputs(under_test: KernelUnderTest) -> tuple[KernelUnderTest, Arrays]:
-    """Run the reference once. Return `under_test` with `written` filled in, and the native outputs."""
+    """Run the reference once, in its own dtypes, to see which inputs it changes.
+
+    Return `under_test` with `written` filled in, and the outputs of that run.
+    """
     copies = memory.GuardedCopies(under_test.tensors).tensors
     arguments = memory.substitute_tensors(under_test.arguments, under_test.tensors, copies)
     versions = {name: _get_version(tensor) for name, tensor in copies.items()}

@@ -27,8 +27,8 @@ from tensorprint.harness.traces.tolerance import KnownNoise
 from tensorprint.harness.traces.trace import Trace
 from tensorprint.reports.harness.trace_records import Inconclusive, TraceRun
 
-# A gradient is computed from the forward pass's activations, so each backward step may add the
-# error that this share of them stay under.
+# Gradients inherit the errors of the forward pass, so each backward step is allowed this quantile
+# of those errors.
 _FORWARD_ERROR_QUANTILE = 0.9
 
 
@@ -67,6 +67,7 @@ def compare_runs(
 
 
 def _judge_forward(matching: Matching) -> TraceRun:
+    """Look for a faulty step. If there is none, check that a wrong output would have failed."""
     run = verdict.summarize_matches(matching)
     if reason := inconclusive.check_recordings(matching):
         return run._replace(inconclusive=reason)

@@ -79,22 +79,25 @@ class Inconclusive(NamedTuple):
     """The reason why two runs get no verdict."""
 
     kind: Literal[
-        "empty",
-        "calls",
-        "inputs",
-        "unpaired",
-        "near tie",
-        "all NaN",
-        "too few",
-        "ends",
-        "insensitive",
-        "random",
+        "empty",  # a run has no tensors
+        "calls",  # the models were called different numbers of times
+        "inputs",  # the models were given different inputs
+        "unpaired",  # no tensor of the port matches one of the reference
+        "near tie",  # the runs diverge at a choice that rounding may have changed
+        "all NaN",  # an output is NaN in both runs
+        "too few",  # too few tensors match to call the port right
+        "ends",  # the recordings stop at different places
+        "insensitive",  # a gross error would have passed for rounding
+        "random",  # a model draws random numbers
     ]
     details: tuple[str | int, ...] = ()  # the names or counts that the report mentions
 
 
 class Experiment(NamedTuple):
-    """What `check_port` ran, and which of its runs found the fault."""
+    """What `check_port` ran, and which of its runs found the fault.
+
+    Widening runs every op in float32. Jittering perturbs a buffer by its rounding error.
+    """
 
     dtype: str  # the narrowest type in which the port computes
     found_by: Literal["widening", "running as it is", "jittering a buffer"] = "widening"
@@ -113,10 +116,11 @@ class TraceRun(NamedTuple):
     culprit: Culprit | None = None
     inconclusive: Inconclusive | None = None
     output_faults: tuple[OutputNote, ...] = ()
-    remarks: tuple[OutputNote, ...] = ()  # on what a pass did not compare
+    remarks: tuple[OutputNote, ...] = ()  # what was left uncompared, although the port agrees
     sensitivity: float | None = None
     nans: int = 0  # elements of the outputs that are NaN in both runs
     is_padded: bool = False  # whether an attention_mask excluded any positions
+    # "cut": a step detaches the gradient. "one side": only one of the runs has gradients.
     gradients: Literal["agree", "wrong", "cut", "one side"] | None = None
     experiment: Experiment | None = None
     leaf: Leaf | None = None  # the elementwise comparison of the culprit's tensor

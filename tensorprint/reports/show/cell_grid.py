@@ -98,6 +98,7 @@ class CellGrid:
         return [line for band in bands for line in self.draw(band)]
 
     def _choose_columns(self, count: int) -> Columns:
+        """Return `count` columns: those around the centre, or else both ends with None between."""
         window = self._window
         if (center := window.center_column) is not None:
             return Shown.around(window.cols.size, count, center - window.cols.head.start).head

@@ -123,7 +123,8 @@ class _UnusedScales:
     def __init__(self, unused: Iterable[str], all_names: Container[str]) -> None:
         self._by_owner: dict[str, list[str]] = defaultdict(list)  # "w" -> ["w.absmax"]
         self._by_module: dict[str, list[str]] = defaultdict(list)  # "fc." -> ["fc.scales"]
-        self._by_remainder: dict[str, str] = {}  # ".w" -> "scales.w", which "codes.w" also gives
+        # Keyed by a name with one part left out, so that "codes.w" finds "scales.w" under ".w".
+        self._by_remainder: dict[str, str] = {}
         for name in sorted(unused):
             for component, remainder in _drop_each_component(name):
                 if component in _SCALE_FOLDERS:
