@@ -10,6 +10,7 @@ from tensorprint.comparison.rules import Bitwise, RelativeL2, Rule, Ulp
 
 
 def _parse_count_or_share(text: str) -> float:
+    """Parse a count such as "3" as an int, and a share such as "0.01" or "1%" as a float."""
     try:
         if text.isdecimal():
             return int(text)

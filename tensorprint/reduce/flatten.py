@@ -19,7 +19,10 @@ _LEAST_TRANSPOSED_LENGTH = 64  # Along a shorter axis, a plain copy is as fast.
 
 
 def flat_arrays(block: Block) -> list[Array]:
-    """Return a block's arrays as contiguous vectors, without masks. A copy is in a scratch buffer."""
+    """Return a block's arrays as contiguous vectors, without masks.
+
+    An array that has to be copied goes into a scratch buffer, which a later call overwrites.
+    """
     vectors = []
     for number, array in enumerate(block.arrays):
         ordered = np.asarray(array).transpose(block.order)

@@ -18,7 +18,9 @@ from tensorprint.nditer import Index, Region, Shape
 from tensorprint.sources.base import Source
 from tensorprint.sources.readers.stored import FileStore, StoredSource
 
-_MAX_REREADS = 2  # A copy costs one read of the source, and about as much again.
+# Making a copy costs about as much as reading the source twice, so it pays only if each chunk would
+# otherwise be decompressed more often than this.
+_MAX_REREADS = 2
 
 
 def crosses_chunks(source: Source, block: Shape) -> bool:

@@ -214,7 +214,10 @@ class _Expanded(_View):
 
 
 class Stretched(_Expanded):
-    """Another source with each element repeated over a block, as a scale covers its block."""
+    """Another source with each element repeated over a block, as by `np.repeat` on every axis.
+
+    For example, it gives each value of a quantised tensor the scale of the block that it is in.
+    """
 
     def _expand(self, region: Region, piece: Array) -> Array:
         for axis, (part, size) in enumerate(zip(region, self._block, strict=True)):
@@ -225,7 +228,10 @@ class Stretched(_Expanded):
 
 
 class Decoded(_Expanded):
-    """A source of bytes, decoded along the last axis: each `stored` bytes give `values` elements."""
+    """A source of bytes, decoded along the last axis.
+
+    `decode` turns each group of `stored` bytes into `values` elements of `dtype`.
+    """
 
     def __init__(
         self,
@@ -280,9 +286,10 @@ def squeeze_source(source: Source) -> Source:
 
 
 def can_broadcast(shape: Shape, target: Shape) -> bool:
-    """Return whether NumPy would broadcast `shape` to `target` without losing all elements.
+    """Return whether NumPy would broadcast `shape` to `target`, with one exception.
 
-    Broadcasting to an empty shape is refused, since a comparison would pass with nothing compared.
+    A tensor that has elements is never broadcast to an empty shape, since a comparison would then
+    pass with nothing compared.
     """
     fits = all(n in (1, wanted) for n, wanted in zip(shape[::-1], target[::-1], strict=False))
     return fits and len(shape) <= len(target) and (0 in shape or 0 not in target)

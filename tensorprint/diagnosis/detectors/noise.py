@@ -16,16 +16,18 @@ from tensorprint.diagnosis.sample import Sample, median, quantile
 from tensorprint.diagnosis.thresholds import LARGE_SAMPLE, MIN_ERRORS_FOR_PATTERN, MIN_MISMATCHES
 from tensorprint.dtypes import Array
 
-# The largest relative error level that a step computed in each format leaves.
+# The error level is the root mean square of the relative errors. This is the highest level that an
+# operation computed in each format leaves.
 _LEVEL_BY_FORMAT = {"float32": 3e-5, "float16": 1.2e-3, "bfloat16": 2e-2}
 _MAX_PEAK = 10  # The largest error may be this many times the highest level that counts as noise,
 _MAX_ERROR = 0.5  # but never more than this share of its value.
 _MISSED_BY_SAMPLE = 4  # A worst error this many times the sample's largest is a separate fault.
-_MIN_DIFFERING = 8  # passing elements with an error, to estimate the noise among them
-_LARGER_ERRORS = 0.9  # the quantile that stands for the larger of those errors
-# The mismatches are the tail of the noise if they are at most this many times those larger errors,
+_MIN_DIFFERING = 8  # Estimating the noise takes this many passing elements with a non-zero error.
+_LARGER_ERRORS = 0.9  # This quantile of their errors is what the mismatches are compared with.
+# The mismatches are the tail of the noise if their median error is at most this many times that
+# quantile.
 _JUST_OVER = 3
-_WELL_OVER = 12  # or this many times if they also have no place.
+_WELL_OVER = 12  # This higher limit applies if no region or period confines the mismatches.
 _LAST_BITS = 4  # Errors of up to this many epsilons are noise even if all other elements are exact.
 _WIDESPREAD = 0.3  # So are larger errors in this share of the elements.
 
@@ -33,7 +35,8 @@ _WIDESPREAD = 0.3  # So are larger errors in this share of the elements.
 def detect(evidence: Evidence, *, beside_bug: bool = False) -> Answer:
     """Return noise as the cause if the errors are small, everywhere, and without a pattern.
 
-    With `beside_bug`, the gross mismatches have been set aside, so the worst element is ignored.
+    `beside_bug` means that the caller has removed the large errors of a separate bug from
+    `evidence`. The tensor's worst element is then ignored, since it belongs to that bug.
     """
     dtype = error_size.coarser_type(evidence)
     if dtype.format is None or any(info.format is None for info in evidence.types):
@@ -81,7 +84,12 @@ def _worst_exceeds(evidence: Evidence, relative_limit: float) -> bool:
 
 
 def _is_everywhere(evidence: Evidence, errors: Array, epsilon: float) -> bool:
-    """Return whether the errors touch the whole tensor, with the mismatches only as their tail."""
+    """Return whether the mismatches look like the largest of errors that the whole tensor has.
+
+    They do if `errors`, their relative errors, are barely above those of the passing elements. If
+    no region or period confines them, it is enough that they are moderately above, or numerous, or
+    only a few epsilons in size.
+    """
     passing = relative_errors(evidence, evidence.passing.thin(2 * LARGE_SAMPLE).finite())
     passing = passing[passing > 0]
     ratio = math.inf

@@ -1,4 +1,4 @@
-"""Detect a side that was read from text with too few digits for the rule."""
+"""Detect that actual or expected was parsed from text with too few digits to meet the tolerance."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from tensorprint.diagnosis.thresholds import MOST
 from tensorprint.dtypes import Array, FloatFormat
 
 _SIDES: tuple[Side, Side] = ("actual", "expected")
-_FLOAT64_SLACK = 2.0**-50  # of a value: a few roundings of the float64 that this module works in
+_FLOAT64_SLACK = 2.0**-50  # This relative error allows for our own few roundings in float64.
 _SECOND_FAULT = 10  # Mismatches of this many units of the last digit have another cause.
 
 
@@ -40,6 +40,7 @@ class _TextPrecision(NamedTuple):
         return real_is_alike & self._rounds_to(precise.imag, printed.imag)
 
     def _rounds_to(self, precise: Array, printed: Array) -> Array:
+        """Return a mask of where `printed` is `precise` rounded to the text's number of digits."""
         unit, sizes = self.last_digit_units(precise), np.abs(printed)
         slack = self.format.spacing(sizes) / 2 + _FLOAT64_SLACK * sizes
         is_near = np.abs(printed - precise) <= unit / 2 + slack
@@ -74,6 +75,7 @@ def detect(evidence: Evidence) -> Answer:
 
 
 def _list_precisions(evidence: Evidence) -> Iterator[_TextPrecision]:
+    """Yield each way that a side parsed from text may have been rounded when it was printed."""
     for side, printing, info in zip(_SIDES, evidence.printings, evidence.types, strict=True):
         if printing and printing.digits and info.format:
             decimals, significant_digits = printing.digits
@@ -84,6 +86,7 @@ def _list_precisions(evidence: Evidence) -> Iterator[_TextPrecision]:
 
 
 def _explains_the_worst(evidence: Evidence, precision: _TextPrecision) -> bool:
+    """Return whether printing explains the worst finite mismatch, which the sample may lack."""
     worst = evidence.result.worst_finite
     if worst is None:
         return True

@@ -1,4 +1,7 @@
-"""The sizes from which a user's function makes the inputs, and the values that each may take."""
+"""The named sizes, such as M and N, from which a user's function builds a kernel's inputs.
+
+The check varies these sizes, and this module says which values it may try.
+"""
 
 from __future__ import annotations
 

@@ -26,7 +26,7 @@ from tensorprint.summary.inspection import Inspection
 
 MIN_HEIGHT = 3  # lines: the column numbers, a row, and a title or a skip mark
 _MIN_CELL_WIDTH = 2  # one character and its separator
-_MAX_ROWS = 8  # of a matrix that does not fit, since more would say no more
+_MAX_ROWS = 8  # A matrix that does not fit whole is cut to at most this many rows.
 _MIN_HEIGHT_FOR_TWO_SLICES = 12  # so that each still shows four rows
 _ROUND_COUNT = 10  # Lines of ten or twenty cells make an index easy to count to.
 _TEXT_MARGIN = 16  # columns that a cell of text leaves for the indent, an index and a skip mark
@@ -74,7 +74,7 @@ class CellLayout(NamedTuple):
         if not self.options.has_window and (focus := self._choose_focus(window)) is not None:
             window = self.open_window(focus)
         has_limits = self.options.sets(self.config, *LIMITS)
-        for budget in range(height, 0, -1):  # The rules between tiles take lines too.
+        for budget in range(height, 0, -1):  # The dividers between tiles take up lines too.
             self._limit_window(window, budget)
             lines = self._draw_window(window)
             if len(lines) <= height or has_limits:
@@ -82,7 +82,7 @@ class CellLayout(NamedTuple):
         return lines[:height]
 
     def list_formats(self, values: Array) -> list[CellFormat | ScaledFormat]:
-        """Return the formats that suit the values: a roomy one, a usual one, and the shortest."""
+        """Return three number formats for the values, from the most decimals to the fewest."""
         config, fill = self.config, self.inspection.fill
         is_float = dtypes.info(values.dtype).format is not None
         if not is_float or self.options.sets(config, "float_format", "float_precision"):
@@ -171,6 +171,7 @@ class CellLayout(NamedTuple):
         window.set_limits(*limits)
 
     def _draw_window(self, window: Window) -> list[Line]:
+        """Draw the window's cells, in the shortest format if only that lets every column fit."""
         values, options = window.read(), self.options
         _, usual, shortest = self.list_formats(values)
         has_titles = self._has_titles(window)
@@ -193,11 +194,12 @@ class CellLayout(NamedTuple):
         return lines
 
     def _has_titles(self, window: Window) -> bool:
-        """Return whether the row and column numbers alone would not tell a cell's index."""
+        """Return whether each 2-D slice needs a title that gives its position in the tensor."""
         is_chosen = window.is_chosen and bool(window.source.shape)
         return is_chosen or window.extent[0] > 1 or window.axes.plane is not None
 
     def _make_writer(self, cell_format: CellFormat | ScaledFormat, values: Array) -> CellWriter:
+        """Return a function that formats cells. If there is a heatmap, `values` set its scale."""
         heatmap = None
         if self.color and self.config.heatmap:
             heatmap = CellFormat(self.config, lambda: [values.reshape(-1)])

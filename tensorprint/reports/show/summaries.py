@@ -25,7 +25,7 @@ def format_number(value: Any, digits: int = 3) -> str:
 
 
 def format_histogram(stats: TensorStats) -> str:
-    """Return the histogram as a row of bars. Only an empty bin is blank, so a lone value shows."""
+    """Return the histogram as a row of bars. Even a bin with one value gets a visible bar."""
     if stats.min == stats.max:
         return ""
     tallest = max(stats.histogram, default=0)
