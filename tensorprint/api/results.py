@@ -325,4 +325,5 @@ class MismatchError(AssertionError):
         self.comparison = comparison
 
     def __reduce__(self) -> tuple[Any, ...]:
+        # By default, unpickling would call `__init__` with the message alone.
         return type(self), (str(self), self.comparison)

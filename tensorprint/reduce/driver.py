@@ -1,7 +1,8 @@
 """Closeness, comparison and statistics of whole tensors, wherever they are stored.
 
-The work runs on their device if it can, and otherwise as tasks in memory, on threads or on Dask's
-workers. A block that a device cannot decide is fetched and run as a task.
+The work runs block by block on the tensors' accelerator if it can, and otherwise as NumPy tasks, on
+threads or on Dask's workers. If the accelerator cannot give a block's result exactly, that block is
+copied to the host and run as a task.
 """
 
 from __future__ import annotations
@@ -70,7 +71,7 @@ def device_to_compare_on(
 def compare_on_device(
     device: Device, sources: Sequence[Source], rule: ElementRule
 ) -> list[tuple[Region, DiffStats | None]]:
-    """Return each block's region and its figures, or None where the host must compare it."""
+    """Return each block's region and its error statistics, or None if the host must compare it."""
 
     def reduction(region: Region, blocks: list[DeviceBlock]) -> list[Any]:
         sides, _ = portable.compare(device.xp, to_operand(blocks[0]), to_operand(blocks[1]), rule)
@@ -95,6 +96,7 @@ def compare_on_device(
 
 
 def to_operand(block: DeviceBlock) -> portable.Operand:
+    """Return a device block in the form that the functions of `portable` take."""
     return portable.Operand(block.as_floats(), block.codes, block.type.format)
 
 
@@ -239,6 +241,7 @@ def _exact_total_on_device(device: Device, source: Source) -> Fraction | None:
         for _ in range(_EXACT_SUM_ROUNDS):
             largest = xp.max(xp.abs(values))[None]
             power_of_two = (largest.view(xp.int64) & _FLOAT64_EXPONENT_BITS).view(xp.float64)
+            # Adding and subtracting a much larger number rounds away the low bits of each value.
             rounder = power_of_two * (8.0 * devices.BLOCK_SIZE)
             leading = (values + rounder) - rounder
             values = values - leading

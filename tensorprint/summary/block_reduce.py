@@ -1,4 +1,8 @@
-"""Small results from a region of a tensor in any array library: one per grid cell, or a bounding box."""
+"""Pooling a region of a tensor onto a coarse grid, and finding the bounding box of a mask.
+
+The grid divides the whole tensor into cells of shape `cell`, so a region may cover a cell only in
+part. `xp` is the array API namespace of the library that holds the values.
+"""
 
 from __future__ import annotations
 
@@ -21,7 +25,7 @@ def count_in_cells(xp: Any, flags: Any, region: Region, cell: Shape) -> Any:
     """Count the true flags of a region in each cell that it touches."""
 
     def add_up(runs: Any, axis: int) -> Any:
-        # Counting is quick only in a narrow type.
+        # Summing is much faster in a narrow integer type, so use one that cannot overflow.
         fits_int16 = runs.dtype == xp.int8 and runs.shape[axis] < 2**15
         return xp.sum(runs, axis=axis, dtype=xp.int16 if fits_int16 else xp.int32)
 

@@ -23,6 +23,7 @@ class NonCompliantFileError(Exception):
 
 
 def open_npy(path: Path) -> StoredSource:
+    """Open a .npy file lazily, without decoding it. Raise `BadFileError` for any other file."""
     if detect_format(path) != ".npy":
         raise BadFileError(f"{path} is not a .npy file; 'tensorprint diff' reads other formats")
     with wrap_read_errors(path, "read as .npy"):
@@ -34,7 +35,10 @@ def open_npy(path: Path) -> StoredSource:
 
 
 def open_result(path: Path, settings: Settings) -> Source:
-    """Open the implementation's values."""
+    """Open the output of the implementation under test, decoded as the test's data type.
+
+    Raise `NonCompliantFileError` if the file's type or shape does not fit the test.
+    """
     data_type, source = settings.data_type, open_npy(path)
     if settings.shape is None and _type_string(source) == _oldest_type_string(settings):
         return squeeze_source(source)
@@ -45,7 +49,7 @@ def open_result(path: Path, settings: Settings) -> Source:
     if settings.numbers.get("unsigned_data"):
         dtype = np.dtype(f"u{dtype.itemsize}")
     decoded: Source = Retyped(source, dtype)
-    if settings.type_name == "MXINT8":
+    if settings.type_name == "MXINT8":  # This is a fixed-point type with 6 fraction bits.
         decoded = Computed(
             lambda codes: np.asarray(codes / np.float32(64)), np.dtype(np.float32), decoded
         )
@@ -63,6 +67,7 @@ def open_reference(path: Path, settings: Settings) -> Source:
 
 
 def _type_string(source: Source) -> str:
+    """Return NumPy's code for the dtype without its byte order, such as "f4"."""
     return source.dtype.str[1:]
 
 

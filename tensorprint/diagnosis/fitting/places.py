@@ -1,4 +1,8 @@
-"""Find the place that the mismatches are confined to, if chance could not have put them there."""
+"""Find the place that the mismatches are confined to, if chance could not have put them there.
+
+A place is a simple set of indices, such as a box, a border, some diagonals or every n-th row. Its
+extent is the share of the tensor that it covers.
+"""
 
 from __future__ import annotations
 
@@ -14,13 +18,17 @@ from tensorprint.diagnosis.sample import quantile, share
 from tensorprint.diagnosis.thresholds import LARGE_SAMPLE, MIN_LOG_ODDS, MIN_MISMATCHES, NEARLY_ALL
 
 _MAX_EXTENT = 0.9  # A larger share of the tensor is not worth calling a place.
-_TIGHTER = 0.7  # A less simple place must have at most this share of the extent of a simpler one.
-# An element under half this quantile of the mismatches' values could not have shown the bug.
+_TIGHTER = 0.7  # A more complex place replaces a simpler one only if it is at most 0.7 as large.
+# A small element may pass although the bug affects it. So passing elements are ignored if their
+# magnitude is under half of this quantile of the mismatches' expected magnitudes.
 _LOW_QUANTILE = 0.1
 
 
 def find_place(evidence: Evidence, max_extent: float = _MAX_EXTENT) -> FittedPlace | None:
-    """Return the tightest place that holds nearly all mismatches and at most `max_extent` of all."""
+    """Return the smallest place that holds nearly all mismatches, or None if there is none.
+
+    The place may cover at most the share `max_extent` of the tensor.
+    """
     if evidence.failing.size < MIN_MISMATCHES:
         return None
     # A place cannot be smaller than the mismatches that it holds.
@@ -30,6 +38,7 @@ def find_place(evidence: Evidence, max_extent: float = _MAX_EXTENT) -> FittedPla
 
 
 def _find_tightest(evidence: Evidence, max_extent: float) -> FittedPlace | None:
+    """Return the smallest candidate that holds nearly all mismatches, and not by chance."""
     failing = evidence.failing.thin(LARGE_SAMPLE)
     passing = evidence.passing.thin(2 * LARGE_SAMPLE)
     sizes = np.abs(failing.expected[np.isfinite(failing.expected)])
@@ -51,6 +60,8 @@ def _find_tightest(evidence: Evidence, max_extent: float) -> FittedPlace | None:
         # The added halves keep a sample with nothing inside from giving infinite odds.
         estimated_inside = spared_count * (spared_inside + 0.5) / (spared.size + 0.5)
         extent = (mismatches + estimated_inside) / (mismatches + spared_count)
+        # By chance, n mismatches all fall inside with probability extent**n. The odds are lowered
+        # by the number of places that could have been fitted instead.
         log_odds = -failing.size * failing_inside * math.log(extent) - place.log_choices
         density = mismatches / (mismatches + spared_count * spared_inside / spared.size)
         is_tight = extent <= min(max_extent, _TIGHTER * best_extent)

@@ -1,4 +1,8 @@
-"""Running the probes on a failure, and ordering their findings by how directly they lead to the bug."""
+"""Running the probes on a failure, and ordering their findings by how directly they show the bug.
+
+A probe is an experiment that tests for one kind of bug, usually by running the kernel or the
+reference again on changed inputs. An error ratio is an error divided by its tolerance.
+"""
 
 from __future__ import annotations
 
@@ -50,6 +54,8 @@ _KINDS_THAT_PROVE_A_BUG = (
 
 
 class Explanation(NamedTuple):
+    """What the probes found out about a failure."""
+
     findings: list[KernelFinding]  # the most direct first
     is_bug: bool  # False if the kernel is only imprecise.
 
@@ -77,7 +83,8 @@ def explain_failure(
     if ties is not None and not ties.is_excused:
         return Explanation([*findings, BreaksTiesDifferently(ties)], True)
 
-    # This probe calls only the reference, and the verdict depends on it, so it always runs.
+    # Test whether one rounding to a narrower dtype explains the errors. This probe calls only the
+    # reference, and the verdict depends on it, so it always runs.
     narrow_step = _run_probe(precision.probe_narrow_step, output)
     if narrow_step is not None:
         findings.append(narrow_step)
@@ -130,7 +137,10 @@ def _run_all_probes(
 def _probe_memory_then_logic(
     output: FailingOutput, comparison: Record, uninitialized: KernelFinding | None
 ) -> _Findings:
-    """Blame the layout or stale memory if possible. Otherwise probe the logic, on contiguous inputs."""
+    """Test whether the inputs' strides, or memory that holds no input, cause the failure.
+
+    If neither does, probe what the kernel computes, using contiguous inputs where possible.
+    """
     stale_memory = (
         uninitialized
         or _run_probe(memory.probe_output_buffers, output)
@@ -165,6 +175,7 @@ def _probe_logic(output: FailingOutput, comparison: Record) -> _Findings:
     if isinstance(ignored, IgnoresParts) and ignored.reproducing_fill is not None:
         return _Findings([ignored], locations)
 
+    # A mutation is a change to the inputs under which the reference gives the kernel's output.
     mutation = _run_probe(mutated_inputs.probe_common_mutations, output)
     if mutation is not None:
         # If the kernel seems to ignore a part of another input, that follows from the mutation.
@@ -215,7 +226,7 @@ def _list_diagnosed_causes(evaluation: Evaluation, comparison: Record) -> list[D
 
 
 def _is_only_a_smaller_failure(finding: KernelFinding) -> bool:
-    """Return whether a finding gives smaller sizes that fail, and no clue to the cause."""
+    """Return whether a finding only names smaller sizes that fail too, with no rule for which."""
     return isinstance(finding, FailsAtSizes) and not finding.conditions
 
 

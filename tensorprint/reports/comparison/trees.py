@@ -1,4 +1,8 @@
-"""The report on two trees: a verdict, a table of the leaves, and the first leaf that differs."""
+"""The report on two trees: a verdict, a table of the leaves, and the first leaf that differs.
+
+A tree is a nested container of tensors, such as a state dict. `words` says how the advice spells
+each option: as a Python keyword or as a command-line flag.
+"""
 
 from __future__ import annotations
 
@@ -115,7 +119,7 @@ def _describe_counts(tree: Tree, separator: str) -> str:
 
 
 def _describe_weak_passes(tree: Tree) -> list[str]:
-    """Return clauses that count the leaves whose pass shows little."""
+    """Return clauses that count the leaves which pass trivially, such as those of all zeros."""
     results = [leaf.result for leaf in tree.leaves.values()]
     fills = Counter(map(verdict.name_common_fill, results))
     clauses = [f"{count} {fill}" for fill, count in fills.items() if fill]
@@ -144,6 +148,7 @@ def _format_rename_advice(tree: Tree, words: Vocabulary, width: int) -> list[Lin
 
 
 def _format_budget_note(tree: Tree, width: int) -> list[Line]:
+    """Return a note if the budget for diagnosis ran out before every leaf was diagnosed."""
     skipped = [path for path, leaf in tree.leaves.items() if leaf.diagnosis is None]
     if not skipped:
         return []
@@ -153,7 +158,11 @@ def _format_budget_note(tree: Tree, width: int) -> list[Line]:
 
 
 def _format_patterns(tree: Tree, width: int) -> list[Line]:
-    """Return the patterns by which leaves were paired by value, and the leaves that break them."""
+    """Return the section on tensors that were paired by their values and not by their names.
+
+    A pattern is a correspondence of names that holds for several layers. The section lists the
+    patterns, and then the tensors that resemble another partner than their pattern predicts.
+    """
     largest = sorted(tree.patterns, key=lambda pattern: -pattern.tensor_count)[:_MAX_ROWS]
     lines = []
     for pattern in tree.patterns:

@@ -1,4 +1,4 @@
-"""The page of a module or of a tree of tensors: a table whose rows open."""
+"""The HTML page of a module or a tree of tensors: a table with an expandable row per tensor."""
 
 from __future__ import annotations
 
@@ -36,6 +36,7 @@ def write_tree_page(
     sources = {
         path: leaf.source for path, leaf in tree.leaves.items() if isinstance(leaf, TensorValue)
     }
+    # A cost of 1 is the most that is read unless the user asks for more.
     skips_lazy = not read_all and sum(map(reading_cost, sources.values())) > 1
     sizes = {path: source.size for path, source in sources.items()}
     picture_bytes = share_picture_bytes(sizes, MAX_TREE_PAGE_BYTES)
@@ -107,7 +108,10 @@ def _list_notes(inspection: Inspection, config: TensorPrintConfig) -> list[str]:
 
 
 def _write_details(inspection: Inspection, config: TensorPrintConfig, picture_bytes: int) -> str:
-    """Return a tensor's heading, with its picture if it has room for one, and else its numbers."""
+    """Return the HTML of an expanded row: a heading, then a picture if `picture_bytes` allows.
+
+    The values are written out too if the tensor is small or has no picture.
+    """
     source = inspection.source
     config = drop_unfit_axis_options(config, source.shape, source.dims)
     axes = Axes.of(source.shape, config, source.dims)

@@ -26,7 +26,7 @@ from tensorprint.sources.readers.files import FileFingerprint
 
 ReadBytes: TypeAlias = Callable[[int, int], Array]  # (offset, size) -> uint8
 _SEEK_COST = 8192  # bytes that can be read in the time of one more system call
-_PREFETCH_SIZE = 2**20  # bytes; a read this large is taken for part of a scan of the whole tensor
+_PREFETCH_SIZE = 2**20  # bytes; after a read this large, we assume that the next bytes are wanted
 _MAX_SPAN = 2**22  # the most bytes that are read at once in order to use only some of them
 
 
@@ -109,7 +109,7 @@ def contiguous_layout(dtype: DType | str, shape: Shape, *, column_major: bool = 
 
 
 def stored_size(layout: Layout, packed_bits: int | None = None) -> int:
-    """Return the number of bytes that a layout takes, if packed then at `packed_bits` per element."""
+    """Return the size of a layout in bytes. `packed_bits` is the width of a packed element."""
     return layout.nbytes if packed_bits is None else -(-layout.space * packed_bits // 8)
 
 
@@ -126,8 +126,8 @@ class StoredSource(Source):
     """A tensor that lies in a store from the byte `offset` on, with the given layout.
 
     With `packed_bits`, each element takes that many bits, and bytes are filled from the lowest bit.
-    In the private methods, `first` is the slot of a region's first element, and `steps` are the
-    region's strides. Both count elements.
+    A slot is a position in the store, counted in elements from `offset`. In the private methods,
+    `first` is the slot of a region's first element, and `steps` are its strides in elements.
     """
 
     thread_safe = is_lazy = True

@@ -60,7 +60,10 @@ def probe_output_buffers(output: FailingOutput) -> UsesOldBufferContents | None:
 
 
 def probe_written_elements(output: FailingOutput) -> WritesOtherElements | None:
-    """Report if the kernel's only error is which elements of an argument it updates."""
+    """Report if an in-place kernel updates the wrong elements, and is otherwise right.
+
+    Each wrong element must be one that only the kernel changed, or only the reference.
+    """
     before = output.under_test.arrays.get(output.name)
     if before is None or before.shape != output.actual.shape:
         return None
@@ -97,7 +100,11 @@ def probe_guard_bands(output: FailingOutput) -> ReadsOutOfBounds | None:
 
 
 def _run_with_buffer_filled(output: FailingOutput, name: str, fill: int) -> Array:
-    """Return the kernel's output when the buffer `name` holds `fill` in place of its poison."""
+    """Return the kernel's output when the output buffer `name` starts with the value `fill`.
+
+    Only the poisoned elements are filled. Those are the ones that the reference overwrites without
+    reading, and that the check normally sets to a value such as NaN.
+    """
     buffer = output.under_test.arrays[name]
     is_poisoned = output.under_test.poisoned[name]
     return output.rerun_kernel({name: np.where(is_poisoned, np.array(fill, buffer.dtype), buffer)})
