@@ -93,7 +93,8 @@ class LoadedTensor(SourceWrapper):
         if copy is False:
             raise BadValueError("a tensor in a file has to be copied to become an array")
         values = self._source.read(nditer.full_region(self.shape))
-        # Only an array that was just read from a plain file is ours to hand out.
+        # A read from a plain file gives a fresh array. Other sources may return their own memory,
+        # so that is copied.
         return np.array(values, dtype, copy=None if self._source.portable else True)
 
     def __repr__(self) -> str:
@@ -110,7 +111,8 @@ def _parse_integers(name: str, given: tuple[Any, ...]) -> tuple[int, ...]:
 class LoadedArchive(Mapping[str, LoadedTensor]):
     """The tensors of a file or folder, as a read-only mapping from their names."""
 
-    _members: dict[str, Source] = {}  # noqa: RUF012 - `trees` looks for this on the class.
+    # `tensorprint.trees` checks whether the class has this attribute, and then reads it directly.
+    _members: dict[str, Source] = {}  # noqa: RUF012
 
     def __init__(self, path: Path, members: dict[str, Source]) -> None:
         self._path, self._members = path, members

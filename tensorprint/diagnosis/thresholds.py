@@ -7,9 +7,10 @@ NEARLY_ALL = 0.95
 MOST = 0.7
 # A pattern counts only if the odds against chance producing it are e^9, about 8000 to 1.
 MIN_LOG_ODDS = 9.0
-# A sample cannot show that a chance is smaller than this.
+# The probability of a coincidence is taken to be at least this, since a small sample cannot show
+# that it is lower.
 MIN_CHANCE = 0.02
-# Any two mismatches can be fitted by something.
+# A pattern needs at least this many mismatches, since some pattern fits any two.
 MIN_MISMATCHES = 3
 # Fewer errors than this show no pattern, whatever made them.
 MIN_ERRORS_FOR_PATTERN = 16

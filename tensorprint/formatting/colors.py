@@ -14,9 +14,10 @@ Color: TypeAlias = Sequence[int]  # red, green and blue
 ZERO, NEGATIVE, POSITIVE = (244, 244, 240), (33, 92, 176), (204, 92, 8)
 NAN, POSITIVE_INF, NEGATIVE_INF = (224, 38, 154), (19, 156, 70), (0, 190, 200)
 BELOW_SCALE, ABOVE_SCALE = (44, 40, 84), (84, 28, 0)
-# The least strength of a colour, so that no value but zero looks like zero.
+# A colour's strength runs from 0, which is ZERO, to 1, which is NEGATIVE or POSITIVE. A non-zero
+# value gets at least this strength, so that it does not look like zero.
 _FAINTEST = 0.08
-# A scale starts at zero if its values come within this share of their size of it.
+# A scale starts at zero if its smallest magnitude is at most this share of its largest.
 _NEAR_ZERO = 0.1
 
 

@@ -16,6 +16,8 @@ from tensorprint.reports.harness.kernels.remarks import Remark
 
 
 class Caveat(NamedTuple):
+    """A remark for the report on a weakness of the reference."""
+
     remark: Remark
     prevents_verdict: bool = False  # True if the verdict must be "undecided".
 
@@ -24,7 +26,7 @@ def find_caveats(evaluation: Evaluation) -> Iterator[Caveat]:
     """Yield everything that the report should say about the reference, besides the verdict."""
     no_float64 = evaluation.baseline.no_float64
     if no_float64 is not None:
-        # Without a wide run, a difference in values may be the reference's own error.
+        # Without a float64 run, a difference in values may be the reference's own rounding error.
         values_differ = evaluation.shapes_match and bool(evaluation.failing_outputs)
         yield Caveat(no_float64, prevents_verdict=values_differ)
     for name in evaluation.expected:
@@ -39,7 +41,10 @@ def find_caveats(evaluation: Evaluation) -> Iterator[Caveat]:
 
 
 def _find_output_caveats(evaluation: Evaluation, name: str) -> Iterator[Caveat]:
-    """Yield the caveats about one output. They can make a pass undecided, but never a failure."""
+    """Yield the caveats about one output. They can make a pass undecided, but a failure stands.
+
+    `native` is the reference's result in the inputs' own dtypes, and `wide` its result in float64.
+    """
     actual, native = evaluation.actual[name], evaluation.baseline.native[name]
     passes = not evaluation.failing_outputs
     if actual.dtype != native.dtype and native.dtype != np.float64:
@@ -50,7 +55,7 @@ def _find_output_caveats(evaluation: Evaluation, name: str) -> Iterator[Caveat]:
     if ties is not None and ties.is_excused:
         yield Caveat(remarks.ExcusedTies(ties))
 
-    if name not in evaluation.noise:
+    if name not in evaluation.noise:  # This output is compared exactly.
         return
     if evaluation.noise[name].is_dtype_dependent:
         matches_only_wide = name in evaluation.matching_only_wide

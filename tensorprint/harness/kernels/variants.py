@@ -1,4 +1,7 @@
-"""The other sizes, layouts and values on which `explore` tries a kernel."""
+"""The other sizes, layouts and values on which `explore` tries a kernel that has passed.
+
+An upstream input is the gradient that is fed into a backward pass, torch's `grad_outputs`.
+"""
 
 from __future__ import annotations
 
@@ -37,7 +40,7 @@ class Variant(NamedTuple):
     sizes: Sizes
     trigger: Trigger | None = None  # what the report says if it fails; None for the given inputs
     apply: Callable[[KernelUnderTest], KernelUnderTest] = lambda under_test: under_test
-    changes_upstream: bool = False  # True if reproducing it takes its upstream gradient.
+    changes_upstream: bool = False  # True if it changes the layout or values of an upstream input.
 
     @property
     def pattern(self) -> ValuePattern | None:
@@ -64,7 +67,7 @@ def generate_size_variants(under_test: KernelUnderTest, choices: SizeChoices) ->
 
     free = {name: size for name, size in choices.given.items() if name not in choices.listed}
     if len(free) > 1:
-        # Each size grows by another odd number.
+        # The first size grows by 1, the second by 3, and so on.
         yield make_variant({name: free[name] + 2 * count + 1 for count, name in enumerate(free)})
         yield make_variant({name: 2 * size for name, size in free.items()})
 
@@ -104,7 +107,7 @@ def generate_value_variants(baseline: Baseline, sizes: Sizes) -> Iterator[Varian
             if pattern is not None:
                 yield make_variant((name,), pattern)
 
-    # The difference of two inputs cancels only if both have the large mean, or if they are equal.
+    # Catastrophic cancellation between two inputs needs both to have a large mean, or to be equal.
     activations = tuple(name for name in patterns if ValuePattern.LARGE_MEAN in patterns[name])
     if len(activations) > 1:
         yield make_variant(activations, ValuePattern.LARGE_MEAN)

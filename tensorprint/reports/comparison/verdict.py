@@ -15,7 +15,7 @@ from tensorprint.sources.views import can_broadcast
 _MAX_UNREAD_REASONS = 5
 _MAX_UNREAD_NAMES = 5  # for each reason
 _MAX_NAME_WIDTH = 48
-_PERCENT_FROM = 100  # elements; of fewer, the two counts say it as well
+_PERCENT_FROM = 100  # A tensor with fewer elements gets a count of mismatches but no percentage.
 
 
 def format_verdict(
@@ -77,7 +77,11 @@ def name_common_fill(result: TensorResult) -> str:
 
 
 def describe_unread_with_advice(unread: Mapping[str, str], words: Vocabulary) -> list[str]:
-    """Return clauses on what was not compared, and how to accept that if it may hold data."""
+    """Return clauses on the items of a file that were not compared.
+
+    `unread` maps each item's name to the reason. If an item may hold data, a further clause names
+    the option that ignores it.
+    """
     clauses = unread_clauses(unread)
     if names := find_blocking_items(unread):
         option = words.ignore.format(text.escape_unprintable(repr(names[0])))
@@ -109,7 +113,7 @@ def unread_clauses(unread: Mapping[str, str], label: str = "not compared") -> li
 
 
 def _describe_pass(result: TensorResult, separator: str) -> str:
-    """Say that no element differs, and why that shows little if it does."""
+    """Say that no element differs, with a warning if the pass is trivial, as for all zeros."""
     size = result.actual.size
     if not size:
         return "both are empty"

@@ -1,4 +1,4 @@
-"""The page of a comparison: its report, and the maps of each pair of tensors that differs."""
+"""The HTML page of a comparison: its report, and heatmaps of each pair of tensors that differs."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ _COLUMNS = (
 
 
 def write_comparison_page(record: Record, config: TensorPrintConfig, words: Vocabulary) -> str:
-    """Return the HTML of two tensors or of two trees, with its advice in the given words."""
+    """Return the HTML report on two tensors or two trees. `words` spells the options it advises."""
     if isinstance(record, Leaf):
         return write_report_page(failure.report(record, config, words), record, config)
     overview = html.write_lines(trees.overview(record, config, words), wrap=True)
@@ -105,6 +105,7 @@ def _make_error_cell(error: float | None) -> Cell:
 
 
 def _describe_types(result: TensorResult) -> str:
+    """Return "float32[2, 3]", or "float16[2, 3], not float32[2, 3]" if the two sides differ."""
     sides = (result.actual, result.expected)
     descriptions = [f"{side.dtype}{text.format_bracketed(side.shape)}" for side in sides]
     return ", not ".join(dict.fromkeys(descriptions))
@@ -113,6 +114,7 @@ def _describe_types(result: TensorResult) -> str:
 def _write_details(
     leaf: Leaf, config: TensorPrintConfig, words: Vocabulary, picture_bytes: int
 ) -> str:
+    """Return the HTML of an expanded row: a report, and heatmaps unless `picture_bytes` is 0."""
     own_config = drop_unfit_axis_options(config, leaf.result.actual.shape, leaf.result.dims)
     report = html.write_lines(failure.report(leaf, own_config, words))
     if not picture_bytes:

@@ -65,8 +65,9 @@ class _DaskSource(Source):
         return checked
 
     def rename_keys(self) -> None:
-        """Give this array's tasks new keys, for good: a cluster may cache results under the old
-        ones.
+        """Give this array's tasks new keys.
+
+        The change is permanent, because a cluster may have cached results under the old keys.
         """
         self._declared = _with_new_keys(self._declared)
         self._array = self._with_shape_check()
@@ -132,7 +133,10 @@ def _chunk_regions(chunks: Sequence[Sequence[int]]) -> list[Region]:
 
 
 def _separate_clashing_keys(sources: Sequence[_DaskSource]) -> None:
-    """Rename the tasks of arrays that share keys, which one graph would merge into one array."""
+    """Give the arrays new task keys if two of them use one key for different tasks.
+
+    Dask would otherwise take those tasks to be the same, and compare an array with itself.
+    """
     if any(_keys_clash(a._declared, b._declared) for a, b in itertools.combinations(sources, 2)):
         for source in sources:
             source.rename_keys()

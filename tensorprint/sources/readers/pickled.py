@@ -34,10 +34,11 @@ class Placeholder:
 def extract_data(
     placeholder: Placeholder, name: str, visited: set[int]
 ) -> tuple[dict[str, Any], bool]:
-    """Return the tensors and lists of numbers inside a pickled object, by paths that start `name`.
+    """Return the tensors and lists of numbers in a pickled object, keyed by paths under `name`.
 
-    Also return whether all the rest of it is plain settings, and so cannot hide data. `visited` has
-    the ids of the objects seen so far, since objects may refer to each other.
+    The second result is False if data may have been missed, because the object also holds raw bytes
+    or a NumPy array that could not be rebuilt. `visited` has the ids of the objects seen so far,
+    since objects may refer to each other.
     """
     class_name = type(placeholder).__name__
     if class_name.startswith("numpy.") and (array := _rebuild_array(placeholder)) is not None:
