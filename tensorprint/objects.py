@@ -8,7 +8,7 @@ import sys
 import types
 from typing import Any
 
-# The attributes of torch.nn.Module whose items read as attributes.
+# A torch.nn.Module keeps its contents in these dicts, and exposes their items as its attributes.
 _MODULE_PARTS = ("_parameters", "_buffers", "_modules")
 
 

@@ -11,9 +11,8 @@ from tensorprint.comparison.options import TensorPair
 from tensorprint.dtypes import Array
 from tensorprint.sources import map_reduce
 
-_BATCH_SIZE = (
-    2**14
-)  # The caller formats a batch at once, and text takes far more memory than values.
+# The caller formats a batch at once, and text takes far more memory than values.
+_BATCH_SIZE = 2**14
 
 
 def iterate_mismatches(tensor_pair: TensorPair, limit: int | None) -> Iterator[tuple[Array, Array]]:

@@ -24,8 +24,9 @@ _MAX_ALIGNED_DECIMALS = 9  # With more, significant digits are shorter.
 _ALIGNED_RANGE = (0.01, 1e6)  # of the largest magnitude; outside it, fixed decimals read badly
 _C_DECIMALS = 6  # of C's %f
 _MAX_C_DECIMALS = 20  # A value that needs more is written with an exponent.
-_CONTEXT, _EXCERPT = 10, 30  # characters: before the first that differs, and in all
-_FLOAT_GAP = 1e-9  # float64 measures a relative gap above this well enough to check its text
+# An excerpt of a long string starts 10 characters before the first difference, and is 30 long.
+_CONTEXT, _EXCERPT = 10, 30
+_FLOAT_GAP = 1e-9  # A smaller relative difference is checked with `decimal`, and not in float64.
 _EXACT = decimal.Context(prec=400, traps=[decimal.InvalidOperation])  # longer than any text of ours
 
 
@@ -44,14 +45,17 @@ class PairFormat:
         self._pairs: list[Values] = list(zip(*items, strict=True))
 
     def format_significant(self) -> list[Texts]:
-        """Return texts in significant digits, with more for only the pairs that need them."""
+        """Return each pair in significant digits, adding digits for a pair that needs them."""
         digits = self._config.float_precision + 1
         return self._format_in_chosen_style() or self._format_until_clear(
             self._pairs, numbers.format_significant, digits, _misstates_gap
         )
 
     def format_aligned(self) -> list[Texts]:
-        """Return texts with one number of decimals, so that the points line up, where few suffice."""
+        """Return all values with the same number of decimals, so that their points line up.
+
+        If that would take too many decimals, fall back on `format_significant`.
+        """
         magnitudes = [
             abs(value)
             for pair in self._pairs
@@ -160,7 +164,7 @@ class PairFormat:
 def add_differing_bits(
     texts: list[Texts], actual: Array, expected: Array, is_mismatch: Iterable[bool]
 ) -> list[Texts]:
-    """Add the bits to each mismatch that reads the same although they differ, as NaNs can."""
+    """Append the bit patterns to each mismatch whose two texts are equal, as two NaNs' can be."""
     if dtypes.info(actual.dtype).format is None or dtypes.info(expected.dtype).format is None:
         return texts
     shown = list(texts)
@@ -178,6 +182,7 @@ def _bool_to_int(value: Any) -> Any:
 
 
 def _write_as_c(value: Any, decimals: int) -> str:
+    """Write a value as %f does. Past `_MAX_C_DECIMALS`, start again in scientific notation."""
     if decimals <= _MAX_C_DECIMALS:
         return numbers.format_fixed(value, decimals)
     return numbers.format_scientific(value, decimals - _MAX_C_DECIMALS - 1)

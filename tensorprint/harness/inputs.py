@@ -18,12 +18,13 @@ from tensorprint.sources.resolve import is_tensor
 # Floats are small, so that a deep model with these as its weights does not overflow.
 _FLOAT_LOW, _FLOAT_HIGH = -0.1, 0.2
 _MAX_INTEGER = 8
-# A format with fewer values than this in the float range draws from the wider range below.
+# If a format has fewer values than this from _FLOAT_LOW to _FLOAT_HIGH, its values are drawn from
+# the wider range of magnitudes on the next line.
 _MIN_DISTINCT_VALUES = 8
 _COARSE_MIN_MAGNITUDE, _COARSE_MAX_MAGNITUDE = 2**-4, 2
 _MAX_ELEMENTS = 2**31
 _CHUNK_SIZE = 2**18  # Values are drawn in float64, so this bounds the temporary memory.
-_ELEMENTS_PER_SPECIAL = 8
+_ELEMENTS_PER_SPECIAL = 8  # With `specials`, one element in this many is a special value.
 
 
 def fake_inputs(specs: Specs, seed: int = 0, specials: bool = False) -> dict[str, Array]:

@@ -15,7 +15,7 @@ _MAX_OVERLAP_STEPS: Any = 1000
 
 
 def share_memory(first: Source, second: Source) -> bool:
-    """Return whether some element of one tensor is known to lie in the same memory as one of the other."""
+    """Return whether two tensors overlap in memory. If that cannot be found out, return False."""
     if first.device != second.device:
         return False
     first_addresses, second_addresses = _as_addresses(first), _as_addresses(second)
@@ -28,9 +28,9 @@ def share_memory(first: Source, second: Source) -> bool:
 
 
 def _as_addresses(source: Source) -> Array | None:
-    """Return an array with the tensor's addresses, if those are known.
+    """Return a NumPy array that points at the tensor's memory, or None if its address is unknown.
 
-    Its values must never be read, since the addresses may be a device's.
+    Its values must never be read, since the memory may be on a device.
     """
     if isinstance(source, ArraySource):
         return source.array

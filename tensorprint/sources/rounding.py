@@ -25,16 +25,18 @@ class Precision(NamedTuple):
     """The error that a quantised format causes when its scales are chosen well."""
 
     block: Shape  # the shape of the block that one scale covers
+    # The bound is the larger of the two errors that `of_range` and `of_value` give.
     of_range: float  # the error, as a share of the block's largest magnitude
-    of_value: float = 0  # the error as a share of the element's magnitude; the larger one counts
+    of_value: float = 0  # the error, as a share of the element's own magnitude
     least: float = 0  # an absolute error that the rounding of the scale itself adds
 
 
 class Rounding(Source):
-    """A source whose values are the quantisation error that a tensor's own scales would explain.
+    """A source that holds, for each element of a quantised tensor, a bound on its rounding error.
 
-    The scales are under test too, and a huge one would explain any error. So a comparison uses
-    `cap_for`, which caps the bound by what the original values need.
+    `claimed` is the bound that follows from the tensor's own scales. Those scales may be wrong too,
+    and a huge one would excuse any error. So a comparison uses `cap_for`, which limits the bound to
+    the error that well-chosen scales would give.
     """
 
     def __init__(self, claimed: Source, precision: Precision) -> None:

@@ -16,7 +16,11 @@ _Self = TypeVar("_Self", bound="TensorStats")
 
 @dataclasses.dataclass(frozen=True)
 class TensorStats:
-    """`min`, `max`, `mean` and `std` are over the finite values, and None if there are none."""
+    """The type and statistics of a tensor.
+
+    `min`, `max`, `mean` and `std` are over the finite values, and None if there are none. `zeros`,
+    `nans`, `infs` and `masked` are counts of elements.
+    """
 
     shape: Shape
     dtype: str

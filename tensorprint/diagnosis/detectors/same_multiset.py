@@ -27,9 +27,11 @@ _MAX_SORTED_TO_REFUTE = 2**14  # Sorting more is not worth its time if it can fi
 # Two samples of one distribution also sort to nearly the same values. The sorted sides must be this
 # many times nearer to each other than two halves of expected are.
 _NEARER_THAN_CHANCE = 5
-_MIN_ERROR_SHARE = 1 / 8  # of the values' spread: smaller errors could be noise, which sorts away
-_MIN_VALUES_FOR_ESTIMATE = 32  # to estimate that chance and that spread from
-_NEARLY_EXACT = 1e-3  # of the errors: with fewer values, the sorted sides must be this near
+# The errors must exceed this share of the values' spread. Smaller ones could be noise, which
+# sorting reduces too.
+_MIN_ERROR_SHARE = 1 / 8
+_MIN_VALUES_FOR_ESTIMATE = 32  # The two tests above need at least this many values.
+_NEARLY_EXACT = 1e-3  # With fewer values, sorting must shrink the errors to this share of them.
 _SAMPLED_BLOCKS = 4
 _HASH_MULTIPLIER = 0x9E3779B97F4A7C15 - 2**64  # odd, and with no pattern in its bits
 
@@ -64,7 +66,10 @@ def detect(evidence: Evidence) -> Answer:
 
 
 def _try_to_refute(evidence: Evidence) -> Answer:
-    """Answer for sides whose figures differ by some percent, which a loose rule may still allow."""
+    """Try to rule out a reordering, for sides whose extremes, norms or sums differ noticeably.
+
+    That difference alone does not rule it out, since a loose tolerance may allow it.
+    """
     if evidence.size <= _MAX_SORTED_TO_REFUTE:
         return refuted_if(_sort_and_compare(evidence, nditer.full_region(evidence.shape)) is False)
     sides = evidence.result.actual, evidence.result.expected
@@ -75,7 +80,10 @@ def _try_to_refute(evidence: Evidence) -> Answer:
 
 
 def _failing_values_are_kept(evidence: Evidence) -> bool:
-    """Return whether sorting the mismatches alone removes most of their error, as far as is known."""
+    """Return whether sorting only the mismatches removes most of their error.
+
+    If just a sample of the mismatches is known, this cannot be tested, and the result is True.
+    """
     if not evidence.has_every_mismatch:
         return True
     failing = evidence.failing.finite()
@@ -126,7 +134,7 @@ def _hash_and_compare(evidence: Evidence) -> bool:
 
 
 def _hash_blocks(xp: Any, region: Region, blocks: Sequence[Any]) -> list[Any]:
-    """Return the sum of each block's scrambled bits. Reordering keeps it, and any other change not."""
+    """Return a hash of each block's values that does not depend on their order."""
     sums = []
     for block in blocks:
         if xp.isdtype(block.dtype, "real floating"):
@@ -152,13 +160,17 @@ def _is_beyond_chance(evidence: Evidence) -> bool:
         return True
     _, sampled_counts = np.unique(evidence.failing.actual, return_counts=True)
     counts = sampled_counts * evidence.mismatch_count / evidence.failing.size
-    # Two Poisson counts with mean n are equal once in sqrt(4 pi n). The last count is not free.
+    # Two Poisson counts with mean n are equal with probability 1 / sqrt(4 pi n). One count is left
+    # out, since it follows from the others and the total.
     log_odds = np.log(4 * np.pi * counts[1:]).sum() / 2
     return bool(log_odds + evidence.log_odds_of_matches(counts.size) >= MIN_LOG_ODDS)
 
 
 def _find_smallest_block(evidence: Evidence) -> Shape:
-    """Return the smallest block that no value leaves, narrowing one axis at a time."""
+    """Return the smallest tile shape such that values only move within their own tile.
+
+    The search narrows one axis at a time.
+    """
     block = evidence.shape
     with contextlib.suppress(OverBudgetError):  # A larger block is still true.
         for axis in evidence.long_axes:

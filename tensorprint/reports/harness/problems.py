@@ -51,7 +51,7 @@ class ChangedInput(NamedTuple):
 
 
 class WroteOutside(NamedTuple):
-    """The function wrote outside the elements of an input. `harness.memory` has the fields' meaning."""
+    """The function wrote outside an input's elements. `memory.StrayWrite` explains the fields."""
 
     side: str
     name: str
@@ -94,6 +94,7 @@ Problem: TypeAlias = (
 
 
 def format_problem(problem: Problem, config: TensorPrintConfig, words: Vocabulary) -> list[Line]:
+    """Return the part of a report that describes one problem."""
     match problem:
         case Raised():
             return format_exception(problem, config)

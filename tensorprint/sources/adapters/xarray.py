@@ -21,6 +21,7 @@ def adapt(array: Any) -> Source:
 
 
 def _adapt_values(variable: Any) -> Source:
+    """Return a source for a Variable's values. One that is still on disk is read by slices."""
     if variable.chunks is not None or variable._in_memory:
         return as_source(variable.data)
     preferred = variable.encoding.get("preferred_chunks", {})
