@@ -1,4 +1,4 @@
-"""Display options, and the ambient ones that apply when a call names none."""
+"""Print options, and the defaults that apply when a call passes none."""
 
 from __future__ import annotations
 
@@ -136,7 +136,10 @@ _scoped: ContextVar[TensorPrintConfig | None] = ContextVar("tensorprint_options"
 
 
 def resolve(config: TensorPrintConfig | None, options: Mapping[str, Any]) -> TensorPrintConfig:
-    """Return the options of one call: `config` or the ambient options, overridden by `options`."""
+    """Return the print options of one call: `config`, overridden by the keywords in `options`.
+
+    With no `config`, start from the enclosing `print_options` block, or else the process's default.
+    """
     if config is None:
         config = _scoped.get() or _process_default
     elif not isinstance(config, TensorPrintConfig):

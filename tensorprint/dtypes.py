@@ -17,7 +17,7 @@ Kind: TypeAlias = Literal["bool", "int", "float", "complex", "text"]
 
 
 class FloatFormat(NamedTuple):
-    """A binary floating-point format. Its spacing follows from these fields."""
+    """A binary floating-point format: its precision, its range and its special values."""
 
     short_name: str
     bits: int
@@ -25,7 +25,8 @@ class FloatFormat(NamedTuple):
     min_exponent: int  # the exponent of the smallest normal value
     largest: float
     has_infinity: bool = True
-    nan_codes: Literal["none", "one", "signed"] = "signed"  # "signed": both signs have NaNs
+    # Which bit patterns mean NaN: none, exactly one, or some of either sign.
+    nan_codes: Literal["none", "one", "signed"] = "signed"
     signed: bool = True
 
     @property
@@ -86,7 +87,8 @@ _NAMES_BY_SHORT_NAME = {
     "BOOL": "bool",
 }
 _SHORT_NAMES = {name: short for short, name in _NAMES_BY_SHORT_NAME.items()}
-# In "i4" NumPy counts bytes, while in "I8" kernel writers count bits. Both use "i8", so it is refused.
+# NumPy's "i4" counts bytes, while a kernel writer's "I8" counts bits. "i8" could mean either, so it
+# is refused.
 _NUMPY_SPELLINGS = ("i1", "i2", "i4", "u1", "u2", "u4")
 _AMBIGUOUS_SPELLINGS = {"i8": "int", "u8": "uint"}
 _ALIASES = _NAMES_BY_SHORT_NAME | {"F16": "float16", "F32": "float32", "F64": "float64"}
@@ -199,9 +201,11 @@ def codes(values: Array) -> Array:
 
 
 def widen(values: Array, buffer: str | None = None) -> Array:
-    """Convert native-order `values` exactly to `info(dtype).wide`, copying only narrow types.
+    """Convert `values` exactly to a standard NumPy dtype, such as bfloat16 to float32.
 
-    If `buffer` is given, the copy is made in the scratch buffer of that name.
+    That dtype is `info(dtype).wide`. Values that already have it are not copied. They must be in
+    native byte order. If `buffer` is given, converted floats go into the reusable `scratch` buffer
+    of that name, and are valid only until it is used again.
     """
     type_info = info(values.dtype)
     if values.dtype == type_info.wide:
@@ -236,7 +240,7 @@ def to_float64(values: Array) -> Array:
 
 @cache
 def code_values(dtype: DType) -> Array:
-    """Return the float32 value of every code of an 8- or 16-bit float. A look-up beats a cast."""
+    """Return a look-up table of the float32 value of each bit pattern of an 8- or 16-bit float."""
     every_code = np.arange(256**dtype.itemsize, dtype=f"u{dtype.itemsize}")
     with np.errstate(invalid="ignore"):
         return every_code.view(dtype).astype(np.float32)
@@ -244,7 +248,7 @@ def code_values(dtype: DType) -> Array:
 
 @cache
 def _code_pair_values(dtype: DType) -> Array:
-    """Return the two float32 values of every pair of 8-bit codes, packed in a uint64."""
+    """Return a table of the two float32 values of each pair of 8-bit floats, as one uint64."""
     return code_values(dtype)[np.arange(2**16, dtype=np.uint16).view(np.uint8)].view(np.uint64)
 
 

@@ -29,9 +29,7 @@ class Shown(NamedTuple):
 
     @classmethod
     def edges(cls, length: int, limit: int | None) -> Shown:
-        """Show the first `(limit + 1) // 2` and the last `limit // 2` positions, or all if they
-        fit.
-        """
+        """Show all positions if they fit in `limit`, and else half of `limit` from each end."""
         if limit is None or length <= limit:
             return cls(range(length))
         return cls(range((limit + 1) // 2), range(length - limit // 2, length), length - limit)
@@ -168,8 +166,8 @@ def block_shape(
     """Choose a shape for blocks of about `limit` elements that are cheap to read.
 
     `orders` has the `memory_order` of each tensor that will be read. If they disagree, the fastest
-    axis of each grows in turn, which gives tiles. A block is a whole number of `unit`s (storage
-    chunks), even if one unit is over the limit.
+    axis of each grows in turn, which gives tiles. `unit` is the shape of a storage chunk. A block
+    holds a whole number of chunks, even if one chunk is over the limit.
     """
     block = [
         min(step, length) for step, length in zip(unit or [1] * len(shape), shape, strict=True)

@@ -14,13 +14,15 @@ _LEAST_KEPT_BYTES = 2**15  # The allocator recycles smaller buffers by itself.
 
 
 class _Scratch(threading.local):
+    """One thread's reusable buffers, by name. Call the instance `scratch` to get one."""
+
     def __init__(self) -> None:
         self._buffers: dict[str, np.ndarray[Any, Any]] = {}
 
     def __call__(
         self, name: str | None, size: int, dtype: np.typing.DTypeLike
     ) -> np.ndarray[Any, np.dtype[Any]]:
-        """Return an uninitialised vector. With no name it is a fresh one, which may be kept."""
+        """Return an uninitialised 1-D array in the buffer `name`, or a new one for None."""
         needed = size * np.dtype(dtype).itemsize
         if name is None or needed < _LEAST_KEPT_BYTES:
             return np.empty(size, dtype)

@@ -23,7 +23,7 @@ _SCALARS = (bool, int, float, complex, np.generic)
 
 
 class Walk:
-    """The limits of one walk over a tree: its depth, and how often shared branches repeat."""
+    """Guards one walk over a tree against too great a depth and too many repeats of a branch."""
 
     def __init__(self) -> None:
         self._entered: dict[int, object] = {}
@@ -51,7 +51,10 @@ def is_literal(value: object) -> bool:
 
 
 def check_nested_size(value: object) -> None:
-    """Raise if nested lists have more items than memory holds, as they can if they share lists."""
+    """Raise if nested lists would expand to more items than memory can hold.
+
+    A few small lists can do that, if each holds the next one many times.
+    """
     size = 1
     for _ in range(_MAX_DEPTH):
         if not isinstance(value, list | tuple) or not value:
@@ -125,7 +128,8 @@ def attached_tensors(container: Any, is_tensor: IsTensor) -> dict[str, Any]:
 def holds_tensor(root: object, is_tensor: IsTensor, owner: object = None) -> bool:
     """Return whether a tensor can be reached from `root` through items and attributes.
 
-    If `owner` can be reached too, `root` is not a part of that owner, and the answer is False.
+    `owner` is the object that has `root` as an attribute. If `root` leads back to it, `root` is a
+    back-reference, such as a parent, and the answer is False.
     """
     pending, visited, has_tensor = [root], {id(root)}, False
     for node in pending:
@@ -168,6 +172,7 @@ class _LeafCollector:
         self._limits = Walk()
 
     def visit(self, node: object, keys: Keys, in_object: bool) -> None:
+        """Collect the leaves under `node`. Inside a plain object, only tensors count."""
         branches = children(node, self._is_tensor)
         if branches is None and self._objects:
             branches = children(node, self._is_tensor, objects=True)

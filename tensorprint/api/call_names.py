@@ -36,7 +36,7 @@ def find_argument_names(function: object, values: Sequence[object]) -> list[str 
 
 @contextmanager
 def _borrow_locals(frame: FrameType) -> Iterator[Mapping[str, Any]]:
-    """Give a frame's variables, and leave no copy of them behind.
+    """Yield a frame's local variables, and afterwards clear the copy that reading them made.
 
     Before Python 3.13, reading `f_locals` stores a snapshot in the frame. It would keep every local
     tensor alive until the function returns, even one that the function deletes.
@@ -73,6 +73,10 @@ def _read_call_source(frame: FrameType, function: object) -> tuple[str | None, .
 
 @functools.lru_cache(256)
 def _extract_arguments(call: ast.Call, source: str) -> tuple[str | None, ...] | None:
+    """Return the source of each positional argument, with None for a literal.
+
+    Return None for a call with `*args`, whose expressions do not line up with its values.
+    """
     if any(isinstance(argument, ast.Starred) for argument in call.args):
         return None
 

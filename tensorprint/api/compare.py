@@ -40,9 +40,10 @@ def compare(
 ) -> Comparison:
     """Compare two tensors or trees by a rule, by rtol and atol, or by the dtype's defaults.
 
-    `outliers` is the count, or share below 1, of finite mismatches that may pass. With
-    `broadcast`, expected is broadcast to actual's shape. With `pair_by="value"`, leaves whose
-    names do not match are paired by their values. `ignore` leaves out the names that fit these globs.
+    A tree is a nest of dicts, lists or other containers, and its leaves are tensors. `outliers` is
+    how many finite mismatches to allow: a count, or a fraction if it is below 1. With `broadcast`,
+    `expected` is broadcast to the shape of `actual`. With `pair_by="value"`, leaves whose names do
+    not match are paired by their values. Leaves whose names match a glob in `ignore` are left out.
 
     >>> result = compare(np.uint8([2, 7]), np.uint8([250, 7]))
     >>> result.ok, result.mismatches, result.max_abs_error
@@ -193,6 +194,7 @@ def mismatch_rows(tensor_pair: TensorPair, limit: int | None) -> Iterator[str]:
 
 
 def raise_unless_ok(comparison: Comparison, msg: Message, config: TensorPrintConfig) -> None:
+    """Raise `MismatchError` if the comparison failed. `msg` is as for `assert_close`."""
     __tracebackhide__ = True
     if not comparison.ok:
         report = comparison.format(config)

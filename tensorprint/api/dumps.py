@@ -20,7 +20,10 @@ from tensorprint.sources.resolve import as_leaf_source
 
 
 def write_dump(path: Path, tensors: Mapping[str, object], fields: Mapping[str, Any]) -> None:
-    """Write the tensors, with `fields` in the manifest. One with several names is stored once."""
+    """Write the tensors to `path`, and add `fields` to the JSON manifest.
+
+    A tensor that appears under several names is stored once.
+    """
     with write_atomically(path) as file, zipfile.ZipFile(file, "w") as archive:
         saved: dict[int, dict[str, Any]] = {}
         for name, leaf in tensors.items():

@@ -89,6 +89,7 @@ def _write_parts(
     write_text: Callable[[str], None],
     operands: Sequence[Sequence[Any]],
 ) -> None:
+    """Format the arguments whose values JAX has now computed, and write the text of them all."""
     # The arrays go to NumPy first, since calling back into JAX from a callback can deadlock.
     texts = [
         part if isinstance(part, str) else format_argument(part.fill(list(map(np.asarray, arrays))))

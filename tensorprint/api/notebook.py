@@ -109,7 +109,7 @@ def _make_mime_bundle(tensor: object) -> dict[str, str]:
 
 
 def _fit_config(config: TensorPrintConfig, value: object) -> TensorPrintConfig:
-    """Return the options without any names of axes, or plane, that do not fit this value."""
+    """Return `config` without a `dims` or `plane` option that does not fit this value's shape."""
     content = classify(value)
     if not isinstance(content, TensorValue):
         return config
@@ -134,5 +134,6 @@ def _is_scalar_or_records(source: Source) -> bool:
 
 
 def _write_text(named: NamedValue, config: TensorPrintConfig, options: ShowOptions) -> list[Line]:
+    """Return the lines that `show` would print for one value, as the plain-text fallback."""
     config = dataclasses.replace(config, line_width=config.line_width or WIDTH)
     return draw_arguments([named], config, options, color=False)

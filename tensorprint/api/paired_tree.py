@@ -1,4 +1,4 @@
-"""From two tensors or trees to the record of their comparison: the path that every caller shares."""
+"""Comparing two tensors or trees: pair their leaves, measure each pair, and diagnose failures."""
 
 from __future__ import annotations
 
@@ -30,14 +30,17 @@ _OUTSTANDING_ERROR_RATIO = 4
 
 
 class PairedTree(NamedTuple):
-    """The pairs of leaves, each with its bound rule. Two tensors are one leaf, whose path is None."""
+    """The leaves of two trees in pairs, each with the tolerance rule that will judge it.
+
+    Two single tensors make one pair, whose path is None.
+    """
 
     tensor_pairs: dict[str | None, TensorPair]
     only_in_actual: tuple[str, ...] = ()
     only_in_expected: tuple[str, ...] = ()
-    unread: Mapping[str, str] = {}
-    patterns: tuple[Pattern, ...] = ()
-    misplaced: Mapping[str, str] = {}
+    unread: Mapping[str, str] = {}  # the other contents of the files: name -> why it was not read
+    patterns: tuple[Pattern, ...] = ()  # how the names correspond, for leaves paired by value
+    misplaced: Mapping[str, str] = {}  # leaves that break their pattern -> whose values they have
 
     @classmethod
     def of(
@@ -48,7 +51,7 @@ class PairedTree(NamedTuple):
 
     @classmethod
     def of_paired(cls, match: TreeMatch, options: CompareOptions) -> PairedTree:
-        """Bind the rule to leaves that are paired already."""
+        """Build from leaves that are already paired, and choose the tolerance rule of each pair."""
         tensor_pairs = {
             path: pair_tensors(*sides, options, path) for path, sides in match.leaves.items()
         }
@@ -75,7 +78,7 @@ class PairedTree(NamedTuple):
         return cls(tensor_pairs, *only_in, match.unread, patterns, misplaced)
 
     def proves_close(self) -> bool:
-        """Return true only if everything passes with no mismatch. Otherwise `examine` must decide."""
+        """Run a quick check. True means that nothing differs; after False, call `examine`."""
         if self.only_in_actual or self.only_in_expected or find_blocking_items(self.unread):
             return False
         verdicts = map(proves_close, self.tensor_pairs.values())
@@ -85,7 +88,10 @@ class PairedTree(NamedTuple):
     def examine(
         self, *, diagnose: bool, diagnose_all: bool = False, pictures: PictureMode = "auto"
     ) -> Record:
-        """Compare every leaf in full. `diagnose_all` lifts the tree's budget for diagnosis."""
+        """Compare every pair in full, and with `diagnose` look for the causes of each failure.
+
+        In a tree with many failures, only some are diagnosed, unless `diagnose_all` is set.
+        """
         record = self._examine_leaves(diagnose, diagnose_all)
         return add_pictures(record, self.tensor_pairs, pictures if diagnose else "never")
 
@@ -115,7 +121,11 @@ class PairedTree(NamedTuple):
 
 
 class _DiagnosisBudget:
-    """Limits the time that one tree's diagnoses take. Half is kept for the worst leaves."""
+    """Limits the time that is spent on diagnosing the failing leaves of one tree.
+
+    The first half goes to leaves in their order. The second half goes only to leaves whose error is
+    several times the smallest error among those first ones.
+    """
 
     def __init__(self) -> None:
         self._remaining = _DIAGNOSIS_BUDGET

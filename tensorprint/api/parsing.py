@@ -15,8 +15,8 @@ from tensorprint.sources.text import parsing
 def parse(text: str | bytes, *, dtype: object = None) -> Array:
     """Read the one tensor in a text: a printed array, an MLIR or XLA literal, or rows of numbers.
 
-    Its dtype is the one that the text names, or `dtype`. With neither, it is the widest of its
-    kind, and comparisons go by its values alone.
+    Its dtype is the one that the text names, or `dtype`. With neither, a wide type such as float64
+    or int64 is used, and comparisons with the result do not check the dtype.
 
     >>> parse("tensor([[1.5000, -inf]], device='cuda:0', dtype=torch.float16)")
     array([[ 1.5, -inf]], dtype=float16)

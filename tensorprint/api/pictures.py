@@ -1,4 +1,7 @@
-"""Adding pictures to the record of a comparison. They take a pass of their own over the tensors."""
+"""Adding pictures to a comparison's result. A picture is the data for the HTML page's heatmaps.
+
+Gathering it takes an extra pass over the tensors.
+"""
 
 from __future__ import annotations
 
@@ -24,9 +27,9 @@ from tensorprint.summary.fit_picture import MAX_PICTURE_BYTES, can_draw, choose_
 # "auto" draws in a notebook, and elsewhere only as far as that is quick.
 PictureMode: TypeAlias = Literal["auto", "always", "never"]
 
-# The elements that one comparison draws when nobody may ever look: about a tenth of a second.
+# Outside a notebook, "auto" draws at most this many elements in all: about a tenth of a second.
 _MAX_UNASKED_SIZE = 2**22
-# A pass is worth drawing only if that costs next to nothing.
+# Two tensors that agree get a picture only up to this size, where it costs next to nothing.
 _MAX_PASSING_SIZE = 2**16
 # A sparse pair of more elements was compared by its entries, and is too large to read densely.
 _MAX_SPARSE_SIZE = 2**24
@@ -36,11 +39,11 @@ _RULE_BLOCK_SIZE = 2**16  # The rule may work in several float64 buffers of this
 def add_pictures(
     record: Record, tensor_pairs: Mapping[str | None, TensorPair], mode: PictureMode
 ) -> Record:
-    """Return the record with a picture on each leaf that differs, all within the size of one page.
+    """Return the record with a picture on each leaf that differs, within a page's size limit.
 
-    Tensors that would have to leave their device get none, and lazy ones that would have to be
-    computed again get one only in the mode "always". The page of a leaf without a picture
-    draws the comparison's own counts of mismatches.
+    A large tensor on a GPU gets none, since it would have to be copied to the host. A lazy tensor
+    that would have to be computed again gets one only in the mode "always". For a leaf without a
+    picture, the page draws the counts of mismatches that the comparison already has.
     """
     if mode == "never":
         return record
@@ -77,6 +80,7 @@ def _can_draw_pair(tensor_pair: TensorPair, mode: PictureMode) -> bool:
 
 
 def _can_read_again(source: Source, mode: PictureMode) -> bool:
+    """Return whether reading the tensor a second time is cheap enough for this mode."""
     if source.on_device() is not None:
         return source.nbytes <= devices.LEAST_BYTES
     if source.size > _MAX_SPARSE_SIZE and source.entries() is not None:
@@ -98,7 +102,10 @@ def _add_picture(leaf: Leaf, tensor_pair: TensorPair, max_bytes: int) -> Leaf:
 
 @dataclasses.dataclass(frozen=True)
 class _MismatchFinder:
-    """Applies the comparison's own rule to the part of a region that lies in the mismatches' box."""
+    """Returns the mask of the mismatches in a region, or None if the region cannot have any.
+
+    `box` holds the lowest and highest index of all mismatches. Only the elements in it are tested.
+    """
 
     comparator: Comparator
     box: tuple[Index, Index] | None

@@ -109,7 +109,10 @@ def format_for(
     config: TensorPrintConfig,
     options: ShowOptions,
 ) -> str:
-    """Return the text of `show` in the width and colour that suit `file`, or a string if None."""
+    """Return the text of `show`, in the width and colour that suit `file`.
+
+    `file` is None when the text is to be returned to the user as a string.
+    """
     if config.line_width is None:
         is_terminal = file is not None and hasattr(file, "isatty") and file.isatty()
         width = shutil.get_terminal_size().columns if is_terminal else WIDTH
@@ -157,7 +160,7 @@ def _show_when_computed(
     config: TensorPrintConfig,
     options: ShowOptions,
 ) -> None:
-    """Stage a callback that prints arguments which JAX is tracing."""
+    """Have JAX print traced arguments later, each time that it computes their values."""
     from tensorprint.api import jax_tracing
 
     is_alone = len(arguments) == 1

@@ -95,6 +95,7 @@ def _summarize_safely(source: Source) -> Summary | Absent:
 
 
 def _summary_lines(name: str | None, tree: object, config: TensorPrintConfig) -> list[Line]:
+    """Return one line of statistics for a tensor, or a table with a row per leaf for a tree."""
     if trees.children(tree, is_tensor, objects=True) is None:
         return [summary_line(name, _summarize_safely(as_source(tree)), config)]
     leaves = trees.leaves(tree, is_tensor, objects=True, struct_fields=True)

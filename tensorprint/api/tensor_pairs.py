@@ -16,7 +16,11 @@ from tensorprint.sources.views import Computed
 def pair_tensors(
     actual: object, expected: object, options: CompareOptions, path: str | None = None
 ) -> TensorPair:
-    """Bind the rule to two tensors. Text with no dtype gets the tolerance of the other side's."""
+    """Return two tensors as a pair, with the tolerance rule that will judge them.
+
+    If one was parsed from text that names no dtype, the dtypes are not checked, and the default
+    tolerance is that of the other tensor's dtype.
+    """
     if not (_is_untyped(actual) or _is_untyped(expected)):
         return prepare(actual, expected, options, path)
     typed = [

@@ -1,4 +1,4 @@
-"""`tensorprint diff`."""
+"""`tensorprint diff`: compare the tensors in two files or folders."""
 
 from __future__ import annotations
 
@@ -156,7 +156,7 @@ def _compare_traces(
     compare_options: CompareOptions,
     config: TensorPrintConfig,
 ) -> int:
-    """Do `run`'s work for --trace."""
+    """Compare two recorded runs step by step, for --trace. Write the report; return the status."""
     from tensorprint.harness.traces.compare import compare_traces
     from tensorprint.reports.harness import traces
 

@@ -210,7 +210,7 @@ def find_dtype(c_type: Any) -> str | None:
 
 
 def list_type_names(c_type: Any) -> list[str]:
-    """Return a type's names through its typedefs, innermost first, since that one is the truth."""
+    """Return a type's names through its typedefs, starting with the underlying type's."""
     inner = list_type_names(c_type.target()) if c_type.code == gdb.TYPE_CODE_TYPEDEF else []
     return [*inner, (c_type.name or "").replace("(anonymous namespace)::", "")]
 
@@ -290,7 +290,7 @@ def choose_dtypes(operands: list[Buffer | File], flags: list[str]) -> list[str]:
         and operand.element_type.strip_typedefs().code == gdb.TYPE_CODE_FLT
         for operand in operands
     ]
-    # If one side holds floats and the other bare bits, --dtype is meant for the bits.
+    # If only one buffer has a C float type, --dtype applies to the other, such as a uint16_t one.
     if given == [common, common] and not all(is_float):
         given = [None if has_own_type else common for has_own_type in is_float]
     for nth, operand in enumerate(operands):

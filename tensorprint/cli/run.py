@@ -1,4 +1,4 @@
-"""`tensorprint run`."""
+"""`tensorprint run`: run a model on a backend and on a reference, and compare the outputs."""
 
 from __future__ import annotations
 
