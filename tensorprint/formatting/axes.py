@@ -13,7 +13,7 @@ from tensorprint.nditer import Shape
 
 
 class Axes(NamedTuple):
-    """A tensor's shape, the names of its axes, and the plane that tables and pictures show."""
+    """A tensor's shape, the names of its axes, and which two are shown as rows and columns."""
 
     shape: Shape
     names: tuple[str | None, ...]
@@ -48,7 +48,10 @@ class Axes(NamedTuple):
         return tuple(axis for axis in range(len(self.shape)) if axis not in self.drawn)
 
     def skip_unit_axes(self) -> Axes:
-        """Return these axes with the last two that are longer than 1 as the plane, if none is set."""
+        """Return a copy whose rows and columns are the last two axes that are longer than 1.
+
+        A `plane` that is already set is kept.
+        """
         if self.plane is not None or len(self.shape) < 2:
             return self
         *_, rows, columns = sorted(range(len(self.shape)), key=lambda axis: self.shape[axis] > 1)
@@ -69,7 +72,10 @@ class Axes(NamedTuple):
         raise BadIndexError(text.escape_unprintable(message))
 
     def to_positional(self, index: Any, option: str, default: object) -> Any:
-        """Turn an index by axis, such as {"head": 3}, into a tuple. Return any other unchanged."""
+        """Turn an index by axis, such as {"head": 3}, into a tuple. Return any other unchanged.
+
+        Axes that it leaves out get `default`. `option` names the argument in an error message.
+        """
         if not isinstance(index, Mapping):
             return index
         entries = {self.find_axis(axis, option): entry for axis, entry in index.items()}

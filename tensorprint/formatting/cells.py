@@ -27,9 +27,10 @@ _FLOAT_WRITERS: dict[str, Callable[[Any, Any], str]] = {
 
 
 class CellFormat:
-    """Formats 1-D runs of values as the print options ask, and knows the widest cell's `width`.
+    """One number format for all the cells of a table, with the `width` of the widest cell.
 
-    `shown` yields all the values that will be shown. It may be called twice.
+    `shown` is a function that yields all the values to be shown, as 1-D arrays. It may be called
+    twice.
     """
 
     def __init__(self, config: TensorPrintConfig, shown: Callable[[], Iterable[Array]]) -> None:
@@ -221,7 +222,7 @@ def style_cells(texts: list[str], values: Array, heatmap: CellFormat | None) -> 
 
 
 class _Extremes(NamedTuple):
-    """A few of a run's values, which include the largest and the one with the widest text."""
+    """A few of an array's values, which include the largest and the one with the widest text."""
 
     values: Array
     has_masked: bool

@@ -1,4 +1,4 @@
-"""The text of a descriptor."""
+"""The text that `print_descriptor` writes: a tensor's dtype, lengths and strides."""
 
 from __future__ import annotations
 

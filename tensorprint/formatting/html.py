@@ -50,7 +50,10 @@ def write_document(title: str, body: str) -> str:
 
 
 def write_explorer(data: Mapping[str, Any]) -> str:
-    """Return the element in which the script draws `data`. With scripts off it stays empty."""
+    """Return the element in which the page's script draws `data` as an interactive heatmap.
+
+    With scripts off it stays empty.
+    """
     attributes = {
         "class": "tp-view",
         "data-lm-suppress-shortcuts": "true",  # JupyterLab then leaves our keys alone.
@@ -95,6 +98,7 @@ def write_table(table: Table) -> str:
 
 
 def _write_row(line: Line) -> str:
+    """Return a line of a table as a `<tr>`, or as a `<caption>` if it is a slice's title."""
     if line[0].role == "title":
         return write_text("caption", line[0].text)
     cells = []
@@ -109,6 +113,7 @@ def _write_row(line: Line) -> str:
 
 
 def _write_cell(span: Span, follows_rule: bool) -> str:
+    """Return a `<th>` for a label, or a `<td>`. `follows_rule` marks the first cell of a tile."""
     is_label = span.role == "faint" or span.text.isspace()
     classes = []
     if not is_label and span.role != "plain":

@@ -37,7 +37,10 @@ def format_automatic(value: Any, precision: int) -> str:
 
 
 def format_shortest(value: Any, fmt: FloatFormat) -> str:
-    """Return the fewest digits that read back as `value` in its format, but all integer digits."""
+    """Return the fewest digits that read back as `value` in the format `fmt`.
+
+    A whole number below 1e16 is written in full.
+    """
     magnitude = abs(value)
     if magnitude < 1e16 and magnitude == int(magnitude):
         return format_fixed(value, 0)

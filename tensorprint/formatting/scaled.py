@@ -1,4 +1,4 @@
-"""The number format of `show`: at least three significant digits at the values' own scale."""
+"""The number format of `show`, which gives a typical value at least three significant digits."""
 
 from __future__ import annotations
 
@@ -14,12 +14,14 @@ from tensorprint.formatting import numbers
 from tensorprint.formatting.cells import MASKED, format_nonfinite, join_complex
 from tensorprint.sources.base import split_mask
 
-FILL = "fill"  # stands for a mask's fill value, where its digits would crowd out other columns
+# Printed in place of the large negative number of an additive mask, such as -1e9, where its digits
+# would crowd out other columns.
+FILL = "fill"
 _MIN_DIGITS = 3
 _MAX_DECIMALS = 5  # With more, 1.23e-04 is no longer than 0.000123, and easier to read.
 _SPARE_DIGITS = 3  # A value far above the scale keeps at most this many digits beyond the usual.
 _SCIENTIFIC_FROM_EXPONENT = 6
-_FEW_VALUES = 12  # So few are read one by one, so the smallest sets the scale and not the median.
+_FEW_VALUES = 12  # Up to this many values, the smallest sets the decimals; with more, the median.
 
 
 class ScaledFormat(NamedTuple):
@@ -90,6 +92,7 @@ class ScaledFormat(NamedTuple):
         return texts
 
     def _write(self, value: Any) -> str:
+        """Return one finite value in fixed notation, or in scientific if it is huge or tiny."""
         if not value:
             return numbers.format_fixed(value, 0)
         if value <= self.fill_floor:

@@ -90,7 +90,11 @@ def to_text(lines: Iterable[Line], color: bool) -> str:
 
 
 def wrap_sentence(label: str, sentence: str, width: int, role: Role = "plain") -> list[Line]:
-    """Wrap a sentence after a styled label. A FIRM_SPACE breaks only in a run too long for a line."""
+    """Return a label in the style `role`, then a sentence, wrapped to `width`.
+
+    Words that are joined by FIRM_SPACE, the no-break space, are parted only if they are too long
+    for one line.
+    """
     lines = [label]
     for word in sentence.split(" "):
         parts = [word]
@@ -130,7 +134,7 @@ def wrap_fields(
 
 
 def _split_words(line: Line, width: int) -> list[Line]:
-    """Split a line at its spaces. A word that is longer than `width` is shortened, unless a number."""
+    """Split a line at its spaces. Shorten each word that is over `width`, unless it is a number."""
     words: list[Line] = [[]]
     for span in line:
         for nth, piece in enumerate(span.text.split(" ")):

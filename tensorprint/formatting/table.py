@@ -1,4 +1,4 @@
-"""The table that `print_tensor` writes. Its text is public, and all its cells have one width."""
+"""The table that `print_tensor` writes. Its cells all have one width. Users rely on its text."""
 
 from __future__ import annotations
 
@@ -60,20 +60,21 @@ class Table:
             self.remark = _describe_absence(mark_unreadable(source, error))
 
     def row_starts_tile(self, nth: int) -> bool:
-        """Return whether a horizontal rule goes above the nth shown row."""
+        """Return whether a line goes above the nth shown row, to mark the edge of a `tile`."""
         window, tile = self.window, self.config.tile
         if not tile or nth in (0, len(window.rows.head)):
             return False
         return window.row_index(nth) // tile[0] != window.row_index(nth - 1) // tile[0]
 
     def column_starts_tile(self, nth: int) -> bool:
-        """Return whether a vertical rule goes before the nth shown column."""
+        """Return whether a bar goes before the nth shown column, to mark the edge of a `tile`."""
         window, tile = self.window, self.config.tile
         if not tile or nth in (0, len(window.cols.head)):
             return False
         return window.col_index(nth) // tile[1] != window.col_index(nth - 1) // tile[1]
 
     def _fit_to_line_width(self) -> None:
+        """Measure the cells, and drop columns until a row fits in `config.line_width`."""
         limit, window = self.config.line_width, self.window
         if limit is None:
             self._measure_cells()
@@ -258,7 +259,7 @@ class _BodyWriter:
         return ["".join([*row[:gap], mark, *row[gap:]]) for row in _split(fields, len(cols))]
 
     def _find_column_gap(self, cols: range) -> int:
-        """Return how many of `cols` come before the skip mark, or 0 if it is not among them."""
+        """Return how many of `cols` precede the "..." of skipped columns; 0 if it is elsewhere."""
         shown = self._window.cols
         gap = len(shown.head) - cols.start
         return gap if shown.skipped and 0 < gap <= len(cols) else 0
@@ -279,6 +280,7 @@ class _BodyWriter:
         yield from fields[2 * start :]
 
     def _write_rule_line(self) -> Iterator[Span]:
+        """Yield the line of dashes that goes between two rows of tiles."""
         cols = range(self._window.cols.size)
         dashes = ""
         for span in self._insert_marks(self._ruling.labels([""] * len(cols)), cols, "+"):
@@ -307,6 +309,7 @@ class _BodyWriter:
         yield from self._label_cache[filler]
 
     def _format_labels(self, filler: str | None, cols: range) -> list[Span]:
+        """Return `filler` for each of `cols`, or their column numbers if it is None."""
         labels = map(self._window.col_index, cols) if filler is None else [filler] * len(cols)
         spans = self._insert_marks(
             self._ruling.labels(labels), cols, " " if filler is None else "|"

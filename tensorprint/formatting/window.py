@@ -75,6 +75,9 @@ class Window:
 
     `at` selects a part of the tensor by basic indexing, and `around` the slice that holds one
     element. The limits of `config` then decide which `slices`, `rows` and `cols` of it are shown.
+
+    With `own_names`, printed indices use the tensor's own names for its axes. With
+    `skip_unit_axes`, axes of length 1 are passed over when the rows and columns are chosen.
     """
 
     def __init__(
@@ -104,7 +107,8 @@ class Window:
             drawn = axes.skip_unit_axes().drawn if skip_unit_axes else axes.drawn
             at = tuple(slice(None) if axis in drawn else n for axis, n in enumerate(self._center))
 
-        # A "place" is a position in this list, which has at least two kept axes.
+        # A "place" is a position in `_selections`. It can differ from the tensor's axis number,
+        # since np.newaxis adds entries, and so does padding a scalar or a vector to a matrix.
         self._selections = select_axes(shape, ... if at is None else at)
         self.rank = sum(selection.is_kept for selection in self._selections)
         self._selections[:0] = [_NEW_AXIS] * max(2 - self.rank, 0)
@@ -208,7 +212,7 @@ class Window:
             yield block, self.read()[block] if is_cached else self._read_block(block)
 
     def _choose_plane(self, kept: list[int], skip_unit_axes: bool) -> tuple[int, int]:
-        """Return the places of the rows and of the columns."""
+        """Return the positions in `_selections` of the row axis and of the column axis."""
         if self.axes.plane is not None:
             rows, columns = (self._source_places[axis] for axis in self.axes.plane)
             if rows not in kept or columns not in kept:
@@ -221,11 +225,13 @@ class Window:
         return kept[-2], kept[-1]
 
     def _source_length(self, place: int) -> int:
+        """Return the tensor's length along the axis of `_selections[place]`; 1 for a new axis."""
         if place not in self._source_places:
             return 1
         return self.source.shape[self._source_places.index(place)]
 
     def _find_center(self, place: int) -> int | None:
+        """Return the index that `around` gave for the axis of `_selections[place]`, if any."""
         if self._center is None or place not in self._source_places:
             return None
         return self._center[self._source_places.index(place)]

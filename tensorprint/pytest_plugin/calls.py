@@ -12,6 +12,7 @@ import traceback
 from types import FrameType, ModuleType, TracebackType
 from typing import Any, Literal, NamedTuple
 
+# When the function that failed broadcasts its arguments. "scalars": only if one of them is 0-D.
 Broadcasts = Literal["never", "scalars", "always"]
 
 
@@ -20,7 +21,7 @@ class FailedCall(NamedTuple):
 
     actual: Any
     expected: Any
-    keywords: dict[str, Any]  # with which `compare` judges them in the same way
+    keywords: dict[str, Any]  # the arguments that make `compare` judge them in the same way
     broadcasts: Broadcasts = "never"
     has_report: bool = False  # True for tensorprint's own assertions
 

@@ -27,7 +27,11 @@ _DEFAULT_KEYWORDS: dict[str, Any] = {"rule": None, "rtol": None, "atol": None, "
 def explain(
     call: FailedCall, test_id: str, dump_folder: Path | None, print_options: Mapping[str, Any]
 ) -> str:
-    """Return the report, unless the failure has one, and where both sides were saved, if asked."""
+    """Return the text to add to a failed test's output, or "" if there is nothing to add.
+
+    It has the comparison's report, unless the assertion already gave one. With `dump_folder`, both
+    sides are saved there, and the text says where.
+    """
     sides, paragraphs = (call.actual, call.expected), []
     if not call.has_report:
         if not all(map(_is_safe_to_read, sides)):
