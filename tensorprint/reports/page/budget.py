@@ -9,7 +9,7 @@ from tensorprint.summary.fit_picture import MAX_PICTURE_BYTES
 
 MAX_COMPARISON_PAGE_BYTES = 10_000_000
 MAX_TREE_PAGE_BYTES = 5_000_000  # Smaller, since a notebook saves one for each `show(model)`.
-# As base64 this share grows to a half, which leaves the other half for the rows and the reports.
+# The pictures' share of a page. Base64 grows it to a half; the rest is for the rows and reports.
 _PICTURE_SHARE = 3 / 8
 # With less, a map has too few blocks to show where anything is.
 _MIN_PICTURE_BYTES = 3_000
@@ -17,7 +17,7 @@ _MAX_ELEMENT_BYTES = 17  # Two float64 values and their flags.
 
 
 def share_among_failures(tree: Tree) -> dict[str, int]:
-    """Return the bytes that the maps of each leaf whose values differ may take."""
+    """Return, by path, the bytes that the picture of each failing leaf may take."""
     sizes = {
         path: leaf.result.size for path, leaf in tree.leaves.items() if not leaf.result.values_pass
     }

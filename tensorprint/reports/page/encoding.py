@@ -12,7 +12,7 @@ from tensorprint.dtypes import Array
 
 
 def encode_side(values: Array, mask: Array | None) -> dict[str, Any]:
-    """Return the flat values of one tensor, with its mask if it has one."""
+    """Return the JSON data of one tensor's flat values, with its mask if it has one."""
     info = dtypes.info(values.dtype)
     side: dict[str, Any] = {}
     if info.format is not None and info.format.bits > 64:

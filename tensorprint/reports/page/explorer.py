@@ -1,4 +1,4 @@
-"""The data from which the page's script draws one tensor, or the two sides of a comparison.
+"""The data for the explorer: the page's interactive heatmap of a tensor or of a comparison.
 
 `formatting/assets/data.js` lists its fields.
 """
@@ -65,9 +65,10 @@ def draw_tensor(
 
 
 def draw_comparison(leaf: Leaf, config: TensorPrintConfig, max_bytes: int) -> str:
-    """Return the explorer of a pair: both sides and their mismatches, or else the mismatches alone.
+    """Return the HTML of the explorer for two compared tensors, or "" if none can be drawn.
 
-    `max_bytes` limits the latter. A leaf's picture was fitted to it when it was made.
+    If the leaf has a picture, it shows both tensors and their mismatches. Otherwise it shows only
+    the counts of mismatches, in at most `max_bytes`.
     """
     result, picture = leaf.result, leaf.picture
     shape = result.actual.shape
@@ -90,6 +91,7 @@ def draw_comparison(leaf: Leaf, config: TensorPrintConfig, max_bytes: int) -> st
 def _draw_mismatch_counts(
     result: TensorResult, axes: Axes, start: Index, config: TensorPrintConfig, max_bytes: int
 ) -> str:
+    """Return an explorer that shows only the number of mismatches in each block."""
     if result.grid is None or result.counts is None:
         return ""
     grid, counts = result.grid, result.counts
@@ -112,6 +114,7 @@ def _draw_mismatch_counts(
 def _describe_layout(
     axes: Axes, block: Shape, plane: Sequence[int], start: Index, config: TensorPrintConfig
 ) -> dict[str, Any]:
+    """Return the explorer's fields on the axes, the block size and the index that it opens at."""
     return {
         "shape": axes.shape,
         "names": [text.escape_unprintable(name) if name else None for name in axes.names],
@@ -123,6 +126,7 @@ def _describe_layout(
 
 
 def _encode_picture(picture: Picture) -> dict[str, Any]:
+    """Return the explorer's fields for a picture's values, colour scale and mismatches."""
     elements = picture.elements
     data: dict[str, Any] = {
         "sides": list(map(encode_side, elements.values, elements.masks)),

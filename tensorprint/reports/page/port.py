@@ -1,4 +1,8 @@
-"""The page of a port: its report, and an SVG plot of the relative error at each step."""
+"""The HTML page that compares a ported model with its reference, step by step.
+
+It has the report, and an SVG plot of the relative error at each step. The "culprit" is the step at
+which the port goes wrong.
+"""
 
 from __future__ import annotations
 
@@ -43,7 +47,10 @@ class _LogAxis(NamedTuple):
 
 
 def write_port_page(run: TraceRun, config: TensorPrintConfig, words: Vocabulary) -> str:
-    """Return the HTML of a port's result, with the maps of the culprit's first wrong tensor."""
+    """Return the HTML of the report, with heatmaps of the first wrong tensor of the culprit.
+
+    `words` says whether advice names options as Python keywords or as command-line flags.
+    """
     plot = _plot_errors(run.pairs, run.culprit)
     return write_report_page(traces.report(run, config, words), run.leaf, config, plot)
 
@@ -72,6 +79,7 @@ def _plot_errors(steps: Sequence[Pairing], culprit: Culprit | None) -> str:
 
 
 def _draw_grid(axis: _LogAxis, errors: Sequence[float]) -> list[str]:
+    """Return the plot's horizontal grid lines and their labels, as SVG elements."""
     stride = math.ceil((axis.high - axis.low + 1) / _MAX_GRID_LINES)
     labels = {f"1e{power}": 10.0**power for power in range(axis.high, axis.low - 1, -stride)}
     if 0 in errors:

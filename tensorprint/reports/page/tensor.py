@@ -56,7 +56,7 @@ def write_tensor_page(
 def write_picture(
     inspection: Inspection, axes: Axes, config: TensorPrintConfig, max_bytes: int
 ) -> str:
-    """Return a tensor's explorer, if the tensor has been read and is worth a picture."""
+    """Return the HTML of a tensor's heatmap, or "" if it was not read or is a few integers."""
     source, stats = inspection.source, inspection.stats
     if stats is None or _is_few_integers(source):
         return ""
@@ -105,7 +105,7 @@ def limit_table(source: Source, config: TensorPrintConfig) -> TensorPrintConfig:
 
 
 def _is_few_integers(source: Source) -> bool:
-    """Return whether a tensor is like a few token ids, whose sizes a picture need not compare."""
+    """Return whether a tensor looks like a few token ids, of which a heatmap would say nothing."""
     if dtypes.info(source.dtype).kind != "int" or not is_small(source):
         return False
     sides = [source.shape[axis] for axis in choose_plane(source.shape)]

@@ -29,11 +29,12 @@ class Cell(NamedTuple):
 
 
 class Row(NamedTuple):
+    """One tensor's row: its name, its other cells, and the details that a click on it opens."""
+
     name: str
     cells: Sequence[Cell]
-    is_flagged: bool = (
-        False  # These are the last to be left out, and the table can show them alone.
-    )
+    # Flagged rows are the last to be left out, and the reader can hide all the others.
+    is_flagged: bool = False
     write_details: Callable[[], str] | None = None  # returns the HTML that the row opens to
     starts_open: bool = False
 
@@ -130,6 +131,7 @@ def _write_cell(cell: Cell, column: Column) -> str:
 
 
 def _write_omissions(unlisted: int, unopened: int, max_page_bytes: int) -> str:
+    """Return a note on how many rows, and how many rows' details, did not fit in the page."""
     omissions = []
     if unlisted:
         omissions.append(f"the rows of {text.format_count_of(unlisted, 'tensor')}")

@@ -14,7 +14,7 @@ from tensorprint.formatting.window import Window
 from tensorprint.nditer import Shown
 
 CellWriter: TypeAlias = Callable[[Array], list[Span]]  # gives a span for each value of a 1-D array
-# The columns to draw, as positions among those of the window. None stands for the skip mark.
+# The columns to draw, as positions among those of the window. None stands for the skip mark, "...".
 Columns: TypeAlias = Sequence[int | None]
 _BLOCK_GAP = 2  # spaces between slices that stand side by side, before their own indent
 
@@ -72,7 +72,7 @@ class CellGrid:
         return lines
 
     def draw_side_by_side(self, width: int) -> list[Line]:
-        """Return whole slices in as many columns of slices as fit in `width`."""
+        """Return all the slices in full, with as many next to each other as fit in `width`."""
         columns, count = self.all_columns, self._window.slices.size
         titles = (line_width(self._draw_title(nth, columns)) for nth in range(count))
         block_width = max(self.measure(columns), *titles) + _BLOCK_GAP
@@ -138,6 +138,7 @@ class CellGrid:
         return [Span(f"  {self._window.format_slice_index(nth, part)}", "faint")]
 
     def _draw_slice(self, nth: int, columns: Columns, with_numbers: bool) -> list[Line]:
+        """Return the lines of the nth shown slice. `with_numbers` adds the column numbers."""
         window, config = self._window, self._config
         widths = [self._measure_column(column) for column in columns]
         tile_starts = self._find_tile_starts(columns)
@@ -175,6 +176,7 @@ class CellGrid:
         return lines
 
     def _starts_tile(self, row: int) -> bool:
+        """Return whether a line goes above this shown row, to mark the edge of a `tile`."""
         window, tile = self._window, self._config.tile
         if tile is None or row in (0, len(window.rows.head)):
             return False

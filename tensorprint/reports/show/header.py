@@ -124,6 +124,8 @@ def _is_uniform(stats: TensorStats) -> bool:
 
 
 def _list_statistics(stats: TensorStats, with_histogram: bool, config: TensorPrintConfig) -> Fields:
+    """Return the fields of the line of statistics: range, mean, std, histogram and counts."""
+
     def describe_count(kind: str, count: int, with_share: bool) -> Span:
         share = f" ({text.format_percent(count, stats.size)})" if with_share else ""
         return Span(f"{kind} {text.format_count(count, config.thousands_sep)}{share}")

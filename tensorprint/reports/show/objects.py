@@ -60,6 +60,7 @@ def draw_arguments(
 
 
 def _collect_by_name(arguments: Sequence[NamedValue]) -> dict[str, object]:
+    """Return the arguments as one dict, by name or else by position, to be shown as a table."""
     tree: dict[str, object] = {}
     for nth, (name, value) in enumerate(arguments):
         tree[trees.unused_path((name or nth,), tree)] = value

@@ -35,7 +35,10 @@ _SIDE_NAMES = {
 def describe_faults(
     inspection: Inspection, axes: Axes, config: TensorPrintConfig
 ) -> Iterator[list[Line]]:
-    """Yield the clauses of one line for each of NaN, inf, -inf and a mask's fill that is present."""
+    """Yield a line, as its clauses, on the count and place of each kind of special value.
+
+    The kinds are NaN, inf, -inf, and the large negative fill value of an additive mask.
+    """
     nonfinite, fill = inspection.nonfinite, inspection.fill
     kinds = [
         ("nan", nonfinite.nan, False),
@@ -57,7 +60,7 @@ def describe_faults(
 
 
 def name_fill(fill: MaskFill) -> str:
-    """Return a mask's fill value as its author would have written it."""
+    """Return an additive mask's fill value as code would spell it, such as "finfo.min"."""
     if fill.is_dtype_min:
         return "finfo.min"
     if fill.is_exact:
@@ -120,7 +123,10 @@ def _describe_place(box: BoundingBox, axes: Axes) -> str:
 
 
 def _spans_diagonal(box: BoundingBox, axes: Axes) -> bool:
-    """Return whether a box is as large as a triangle's, so that its corners would say nothing."""
+    """Return whether a box covers the whole tensor, but for at most one row and one column.
+
+    The box around a triangle does, so printing its range would tell the reader nothing.
+    """
     lengths = zip(box.low, box.high, axes.shape, strict=True)
     missing = [length - (high - low + 1) for low, high, length in lengths]
     return not any(missing[:-2]) and max(missing[-2:]) <= 1
@@ -143,7 +149,10 @@ def _name_indices(axes: Axes, axis: int, indices: Sequence[str], is_plural: bool
 def _describe_zeros(
     nonzero: BoundingBox, axes: Axes, is_bool: bool, config: TensorPrintConfig
 ) -> list[str]:
-    """Return the notes that follow from where the nonzero values lie."""
+    """Return notes such as "lower triangular" or "trailing zeros in rows 6:8".
+
+    `nonzero` is the bounding box of the nonzero values.
+    """
     sides, notes = nonzero.sides, []
     is_sparse = nonzero.total <= _MAX_SPARSE_SHARE * math.prod(axes.shape)
     is_chance = is_sparse and nonzero.total < axes.shape[-1] // 2  # A few values fit any triangle.

@@ -17,7 +17,7 @@ from tensorprint.summary.color_scale import ColorScale
 from tensorprint.summary.downsample import compute_block_means, downsample, to_real_float64
 from tensorprint.summary.extremes import find_blocks
 
-_MAX_SPELLED_MASK = 16  # So few elements read better as words.
+_MAX_SPELLED_MASK = 16  # A mask with no more elements is printed as True and False.
 _INDENT = "  "
 _SLICE_GAP = "   "
 _MASK_SYMBOLS = {"#": "True", ".": "False", "+": "half or more", ":": "some"}
@@ -90,7 +90,10 @@ def draw_heatmap(source: Source, axes: Axes, through: Index, height: int, width:
 def draw_image(
     source: Source, axes: Axes, channel: int, levels: tuple[float, float], height: int, width: int
 ) -> list[Line]:
-    """Draw the first image of a tensor whose colours lie along the axis `channel`."""
+    """Draw the first image of a tensor whose colours lie along the axis `channel`.
+
+    `levels` are the values that are drawn as black and as white.
+    """
     rows, columns = (axes.shape[axis] for axis in axes.drawn)
     step = max(-(-rows // (2 * (height - 1))), -(-columns // (width - len(_INDENT))))
     index = {axis: 0 for axis in axes.outer if axis != channel}
@@ -181,7 +184,10 @@ def _format_ends(ends: Array) -> list[str]:
 
 
 def _write_legend(keys: list[tuple[colors.Color, str]], values: Array, remarks: list[str]) -> Line:
-    """Return a line with these keys, those of the NaNs and infinities in `values`, and remarks."""
+    """Return a legend: a swatch for each (colour, label) in `keys`, and then the remarks.
+
+    Any NaN or infinity in `values` gets a swatch too.
+    """
     nonfinite_keys = [
         (color, label) for label, color, flags in colors.find_nonfinite(values) if flags.any()
     ]

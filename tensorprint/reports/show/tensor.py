@@ -95,7 +95,7 @@ def _draw_body(layout: CellLayout, axes: Axes, height: int) -> list[Line]:
 def _draw_image(
     layout: CellLayout, window: Window, axes: Axes, image: ImageLayout, height: int
 ) -> list[Line]:
-    """Return a colour image, and below it the cells around its first fault if it has one."""
+    """Return a colour image, and below it the cells around any NaN, inf or outlier."""
     source, has_fault = layout.inspection.source, layout.inspection.focus is not None
     picture_height = height - _WINDOW_HEIGHT if has_fault else height
     picture = pictures.draw_image(
@@ -106,7 +106,7 @@ def _draw_image(
 
 
 def _is_additive_mask(inspection: Inspection) -> bool:
-    """Return whether a tensor holds only zeros and a mask's fill or -inf, and is cheap to draw."""
+    """Return whether a tensor holds only 0 and -inf or a fill like -1e9, and is cheap to draw."""
     source, stats = inspection.source, inspection.unmasked_stats
     has_mask = inspection.fill is not None or inspection.nonfinite.is_mask
     if stats is None or not has_mask or inspection.has_fault:

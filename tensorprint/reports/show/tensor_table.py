@@ -57,10 +57,12 @@ Row: TypeAlias = TensorRow | TextRow
 def format_table(
     rows: Sequence[Row], config: TensorPrintConfig, *, sizes: bool = False, strict: bool = False
 ) -> tuple[list[Line], list[str]]:
-    """Return the table's lines, and any column that all rows share and that was left out for room.
+    """Return the table's lines, and the value of each dropped column that all rows share.
 
-    The least useful columns go first. With `strict`, names are shortened and notes are wrapped, so
-    that no line is too long. Otherwise names stay whole, since the user may have to copy them.
+    Such a value is a dtype or a device, which the totals then mention. To fit the line width, the
+    least useful columns are dropped first. With `strict`, names are shortened and notes are
+    wrapped, so that no line is too long. Otherwise names stay whole, since the user may have to
+    copy them.
     """
     table = _Table(rows, config, sizes)
     if (width := config.line_width) is None:
@@ -163,6 +165,7 @@ class _Table:
         return lines if width is None else self._fit_lines(lines, width)
 
     def _fit_lines(self, lines: list[Line], width: int) -> list[Line]:
+        """Clip each line to `width`, and move a note that does not fit to the lines below."""
         fitted = []
         for line, note in zip(lines, [Span(""), *self._notes], strict=True):
             if note.text and line_width(line) > width:
@@ -211,6 +214,7 @@ class _Table:
         return cells
 
     def _format_note(self, row: Row) -> Span:
+        """Return the text after a row's columns: why it has no values, or its mask, NaN or inf."""
         if isinstance(row, TextRow):
             return Span("")
         if isinstance(row.source, Absent):

@@ -52,6 +52,7 @@ def draw_top_values(layout: CellLayout, window: Window, count: int, height: int)
 
 
 def _rank_rows(window: Window, count: int) -> list[_RankedRow]:
+    """Return the `count` largest values of each shown row, with their column indices."""
     ranked = []
     for nth_slice, nth_row in itertools.product(*map(range, window.shape[:2])):
         index = window.locate_row(nth_slice, nth_row)

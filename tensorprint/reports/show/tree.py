@@ -1,4 +1,7 @@
-"""A tree of tensors on one screen: a table of as many leaves as fit, with the first faulty one."""
+"""A tree of tensors on one screen: a table of as many leaves as fit.
+
+The first leaf that holds a fault (a NaN, or an inf that is not part of a mask) is always listed.
+"""
 
 from __future__ import annotations
 
@@ -61,6 +64,7 @@ def draw_tree(
 def _inspect_leaf(
     path: str, leaf: TensorValue, skip_lazy: bool, config: TensorPrintConfig, options: ShowOptions
 ) -> TensorRow:
+    """Return a tensor's row of the table. With `skip_lazy`, a lazy tensor is not read."""
     inspection = Inspection(leaf.source)
     if not (skip_lazy and leaf.source.is_lazy):
         inspection = inspect_tensor(leaf.source, depth="masks")
@@ -88,7 +92,10 @@ def _format_values(source: Source, config: TensorPrintConfig, options: ShowOptio
 
 
 def _choose_rows(rows: Sequence[Row], most: int) -> list[Row]:
-    """Return the first rows, the last, and those around the first fault, with a remark in each gap."""
+    """Return about `most` rows: the first, the last, and those around the first NaN or inf.
+
+    A remark in each gap says how many were left out.
+    """
     if len(rows) <= most:
         return list(rows)
     faults = (nth for nth, row in enumerate(rows) if isinstance(row, TensorRow) and row.has_fault)
