@@ -8,7 +8,7 @@ import numpy as np
 
 from tensorprint.dtypes import Array
 
-# Values past a gap of this many times the range of all others would leave those one flat colour.
+# Values this many times as large as all others may go off the scale, or the rest would look alike.
 # Scores that are masked with -1e4, -1e9 or finfo.min are the usual case.
 _OFF_SCALE_GAP = 100
 # What stays on the scale must be more than the odd tiny value. A mask for padding can hide nearly
@@ -19,7 +19,10 @@ _MAX_FILL_RATIO = 2.5  # Where two masks were added, some of the fill is twice t
 
 
 class ColorScale(NamedTuple):
-    """All its fields are finite. Values outside `low` to `high` get a colour of their own."""
+    """The range `low` to `high` that the colours span, and the values' own `min` and `max`.
+
+    All fields are finite. Values outside `low` to `high` get a colour of their own.
+    """
 
     low: float
     high: float

@@ -23,16 +23,17 @@ from tensorprint.summary.picture import Elements
 # Gives the mismatch mask of a region from its arrays, or None if it is known to have no mismatch.
 FindMismatches = Callable[[Region, Sequence[Array]], "Array | None"]
 
-# Slices are merged only once the maps have an eighth as many blocks a side as there are slices.
+# Blocks grow along the drawn axes first, until another axis has this many times as many blocks.
 _PLANE_WEIGHT = 8
 # Regions that cut through blocks each give candidates. Past this many, a merge thins them out.
 _MAX_CANDIDATES = 2**18
 
 
 def choose_block(shape: Shape, max_blocks: int, plane: Sequence[int], least: Shape) -> Shape:
-    """Return the smallest multiple of the block `least` that divides a shape into `max_blocks` or fewer.
+    """Return a block shape that divides `shape` into at most `max_blocks` blocks.
 
-    Its sides grow by powers of two, so that blocks line up with the tiles of a kernel.
+    It starts at `least` and doubles one side at a time, so that blocks line up with the tiles of a
+    kernel. `plane` holds the axes that are drawn.
     """
     weights = [_PLANE_WEIGHT if axis in plane else 1 for axis in range(len(shape))]
     block = list(least)
@@ -48,9 +49,11 @@ def downsample(
     find_mismatches: FindMismatches | None = None,
     keep_all_up_to: int = 0,
 ) -> Elements:
-    """Return the elements that stand for each block, by the rule in `extremes`, in row-major order.
+    """Return a few elements of each block, such as its minimum and maximum, in row-major order.
 
-    `sources` is one tensor; or, with `find_mismatches`, two and any operands of their rule.
+    The module `extremes` says which. `sources` is one tensor. With `find_mismatches`, it is the two
+    compared tensors, and then any others that their tolerance rule reads. A kind of special value,
+    such as NaN, that has at most `keep_all_up_to` elements is kept in full.
     """
     source = sources[0]
     job = _DownsampleJob(source.shape, block, find_mismatches, keep_all_up_to)
@@ -93,7 +96,11 @@ def compute_block_means(source: Source, block: Shape) -> Array:
 
 @dataclasses.dataclass(frozen=True)
 class _DownsampleJob:
-    """The work on one region of a pass. Its result is a list of candidates for the picture."""
+    """Picks the candidates for a picture from one region of the tensor, and merges such results.
+
+    A block that spans several regions gets candidates from each. `thin_out` then chooses among
+    them.
+    """
 
     shape: Shape
     block: Shape
@@ -197,6 +204,7 @@ _PartialSums = dict[tuple[tuple[int, int], ...], "Array"]
 
 
 def _sum_blocks(block: Shape, xp: Any, region: Region, arrays: Sequence[Any]) -> list[Any]:
+    """Return the sum of the values that this region has in each block that it touches."""
     values = arrays[0]
     if not xp.isdtype(values.dtype, "real floating"):
         values = xp.astype(values, xp.float32)
@@ -204,6 +212,7 @@ def _sum_blocks(block: Shape, xp: Any, region: Region, arrays: Sequence[Any]) ->
 
 
 def _place_sums(block: Shape, region: Region, sums: Sequence[Array]) -> _PartialSums:
+    """Return one region's sums, keyed by the range of blocks that the region touches."""
     ranges = tuple((part.start, part.stop) for part in find_cells_under(region, block))
     return {ranges: sums[0].astype(np.float64)}
 

@@ -1,7 +1,8 @@
-"""The one rule by which a picture chooses the elements that stand for each block of a tensor.
+"""Choosing the few elements that represent each block of a tensor in a picture.
 
-A block keeps its minimum, its maximum, its largest mismatch, and one example each of NaN, inf,
--inf and masked elements. The rule is applied to a dense region, and again to what several regions gave.
+A block keeps its minimum, its maximum, its largest mismatch, and one example each of NaN, inf, -inf
+and masked elements. They are chosen within each region that is read, and then again among the
+choices of all the regions.
 """
 
 from __future__ import annotations
@@ -34,7 +35,11 @@ class Groups(Protocol):
 def choose_from_side(
     xp: Any, groups: Groups, values: Any, mask: Any
 ) -> tuple[list[Any], list[Any]]:
-    """Return the offsets that stand for one tensor's real values, and the flags of its special ones."""
+    """Return the offsets of the elements that each block of one tensor keeps.
+
+    Also return a boolean array for each kind of special value: NaN, inf, -inf and masked. That list
+    may be empty if there are none. `xp` is the array API namespace of `values`.
+    """
     is_float = xp.isdtype(values.dtype, "real floating")
     if mask is None and xp is np:
         extremes = [groups.argmin(values), groups.argmax(values)]
@@ -99,7 +104,10 @@ def find_blocks(positions: Array, shape: Shape, block: Shape) -> Array:
 
 
 class Tiling(NamedTuple):
-    """A part of a region that is covered by pieces of one shape, each of which lies in one block."""
+    """A part of a region that divides evenly into pieces of the shape `piece`.
+
+    Each piece is a whole block, or what the region holds of a block that its edge cuts through.
+    """
 
     part: Region  # within the region
     origin: Sequence[int]  # the index, in the tensor, of the part's first element
@@ -123,9 +131,8 @@ class Tiling(NamedTuple):
         lengths, grid_axes, piece_axes = list[int](), list[int](), list[int]()
         for count, step in zip(self.grid, self.piece, strict=True):
             for length, axes in ((count, grid_axes), (step, piece_axes)):
-                if (
-                    length > 1
-                ):  # Leaving out the others keeps the rank within every library's limit.
+                # Leaving out axes of length 1 keeps the rank within every library's limit.
+                if length > 1:
                     axes.append(len(lengths))
                     lengths.append(length)
         split = xp.reshape(array[self.part], tuple(lengths))
@@ -185,6 +192,7 @@ class _LabelledGroups:
         return first[first < flags.size]
 
     def _find_best(self, better: np.ufunc, keys: Array) -> Array:
+        """Return the offset of each block's best key. `better` is np.minimum or np.maximum."""
         best = np.empty(self._block_count, keys.dtype)
         best[self._labels] = keys
         better.at(best, self._labels, keys)

@@ -18,8 +18,8 @@ from tensorprint.summary.picture import Elements, Picture
 # As base64, beside the script and a table, this many bytes make a page of under 2 MB.
 MAX_PICTURE_BYTES = 1_200_000
 _MAX_SIZE = 2**53  # The page's script holds positions as float64.
-_WINDOW_SIDE = 7  # That of the table which the page shows around an element.
-_MIN_ELEMENTS = 64  # Room for all that one block may keep, of two sides.
+_WINDOW_SIDE = 7  # The rows and columns of the table that the page shows around an element.
+_MIN_ELEMENTS = 64  # Enough for all the elements that one block of a comparison may keep.
 # NaNs, infinities and mismatches are kept one by one while a kind takes at most this share.
 _RARE_SHARE = 1 / 16
 _LONGDOUBLE_BYTES = 48  # The page is given its digits as text.

@@ -73,7 +73,7 @@ class Grid(NamedTuple):
         return np.arange(0, self.columns, self.cell_columns)
 
     def add(self, counts: Array, region: Region, region_counts: Array, shape: Shape) -> None:
-        """Add to `counts` the result of `count_in_cells` for one region of a tensor of `shape`."""
+        """Add one region's counts per cell to `counts`, those of the whole tensor of `shape`."""
         cells = counts.reshape(nditer.grid_shape(shape, self.cell))
         nditer.view_region(cells, find_cells_under(region, self.cell))[...] += region_counts
 

@@ -22,7 +22,7 @@ _MAX_STORED, _MAX_COMPUTED = 2**24, 2**22
 
 
 class Inspection(NamedTuple):
-    """A tensor with its statistics and patterns. It refers to the tensor, so it is not for keeping."""
+    """A tensor with its statistics and patterns. Keeping this keeps the tensor in memory."""
 
     source: Source
     stats: TensorStats | None = None  # None if the values were not read
@@ -35,7 +35,10 @@ class Inspection(NamedTuple):
 
     @property
     def focus(self) -> Index | None:
-        """The element to open a window on: the first NaN or stray inf, or the farthest outlier."""
+        """The index to centre the shown cells on: the first NaN or inf, or the farthest outlier.
+
+        A -inf that is part of a mask does not count.
+        """
         fault = self.nonfinite.first_fault
         if fault is None and self.outliers is not None:
             return self.outliers.farthest_index
@@ -50,12 +53,15 @@ class Inspection(NamedTuple):
 
     @property
     def unmasked_stats(self) -> TensorStats | None:
-        """The statistics without a mask's fill."""
+        """The statistics without the fill value of an additive mask, such as -1e9."""
         return self.stats if self.fill is None else self.fill.rest
 
 
 def reading_cost(source: Source) -> float:
-    """Return the cost of reading a tensor, as a share of what is read without being asked."""
+    """Return a lazy tensor's size as a fraction of the most that `show` reads by default.
+
+    Over 1 means too large. A tensor that is not lazy costs 0.
+    """
     if not source.is_lazy:
         return 0
     return source.size / (_MAX_STORED if source.portable else _MAX_COMPUTED)
@@ -69,8 +75,9 @@ def inspect_tensor(
 ) -> Inspection:
     """Compute a tensor's statistics and find its patterns.
 
-    With `depth="masks"`, look only for what tells a mask from a fault. This never raises: a tensor
-    that cannot be read comes back as an `Absent`.
+    A large lazy tensor is read only with `read_all`. With `depth="masks"`, only NaN, inf and
+    additive masks are located. This never raises: if the tensor cannot be read, the result's
+    `source` is an `Absent`, which holds the reason.
     """
     if isinstance(source, Absent):
         return Inspection(source)
@@ -91,6 +98,7 @@ def inspect_tensor(
 
 
 def _add_patterns(inspection: Inspection, values: Source, stats: TensorStats) -> Inspection:
+    """Return `inspection` with the outliers, the box of the nonzeros, and the constant axes."""
     is_uniform = stats.min == stats.max and not (stats.nans or stats.infs)
     if stats.masked or is_uniform:
         return inspection

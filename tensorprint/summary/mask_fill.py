@@ -1,4 +1,4 @@
-"""Finding the large negative number that an additive mask uses in place of -inf."""
+"""Finding the "fill": the large negative number that an additive mask uses in place of -inf."""
 
 from __future__ import annotations
 

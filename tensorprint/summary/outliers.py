@@ -21,7 +21,8 @@ from tensorprint.summary.structure import BoundingBox, locate
 from tensorprint.summary.tensor_stats import TensorStats
 from tensorprint.summary.trimmed import Trim, can_trim, compute_trimmed_stats, read_sample
 
-# Distances are from the median. The farthest of a billion normal values is 9 median distances out.
+# An outlier is at least this many times as far from the median as a typical value is. For the
+# farthest of a billion normal values, that ratio is 9.
 _MIN_DISTANCE = 10
 _MIN_GAP = 4  # The nearest outlier is this many times as far out as the farthest other value.
 _MIN_INTEGER_GAP = 200  # Token ids and counts are often far apart, and nothing is wrong.
@@ -78,7 +79,11 @@ def find_outliers(source: Source, stats: TensorStats, floor: float = -math.inf) 
 
 
 def _find_gap(distances: Array, gap: float) -> tuple[float, float] | None:
-    """Return the distances below and above the innermost gap that sets a few of them apart."""
+    """Return the two distances on either side of a jump that sets the largest few apart.
+
+    A jump is a ratio of at least `gap` between neighbours in sorted order. Of several, the one at
+    the smallest distance is chosen. Return None if there is none.
+    """
     descending = np.sort(distances[distances > 0])[::-1]
     if descending.size < _MIN_COUNT:
         return None
@@ -90,7 +95,11 @@ def _find_gap(distances: Array, gap: float) -> tuple[float, float] | None:
 
 
 def _choose_radius_from_peaks(peaks: Mapping[int, Array], gap: float) -> float | None:
-    """Return the distance that parts the outlying slices of any axis from the other slices."""
+    """Return the distance from the median beyond which values are outliers, or None.
+
+    `peaks` holds, for each axis, the largest distance in each slice along it. This finds outliers
+    that lie in a few rows or channels.
+    """
     gaps = [_find_gap(along, gap) for along in peaks.values()]
     radii = [ends[0] for ends in gaps if ends is not None]
     if not radii:
@@ -101,7 +110,10 @@ def _choose_radius_from_peaks(peaks: Mapping[int, Array], gap: float) -> float |
 
 
 def _choose_radius_from_sample(distances: Array, gap: float) -> float | None:
-    """Return the middle of a gap in the sample. It finds outliers that are in every slice."""
+    """Return a distance in the middle of a jump in the sampled distances, or None.
+
+    This finds outliers that occur in every row and column, which the peaks cannot.
+    """
     ends = _find_gap(distances, gap)
     if ends is None or ends[1] == math.inf:
         return None
@@ -126,6 +138,7 @@ def _compute_peaks(source: Source, trim: Trim) -> dict[int, Array]:
 def _measure_block(
     trim: Trim, axes: Sequence[int], xp: Any, region: Region, arrays: Sequence[Any]
 ) -> list[Any]:
+    """Return one block's largest distance from the center at each index of each of `axes`."""
     distances = trim.distances(xp, arrays[0])
     if distances.ndim == 1:
         return [distances]
@@ -136,6 +149,7 @@ def _measure_block(
 def _place_peaks(
     shape: Shape, axes: Sequence[int], region: Region, results: Sequence[Array]
 ) -> list[Array]:
+    """Return one region's peaks in arrays as long as the tensor's axes, with zeros elsewhere."""
     peaks = [np.zeros(shape[axis]) for axis in axes]
     for along, axis, result in zip(peaks, axes, results, strict=True):
         along[region[axis]] = result

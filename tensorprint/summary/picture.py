@@ -64,9 +64,9 @@ class Elements(NamedTuple):
 
 
 class Picture(NamedTuple):
-    """Real elements of a tensor, with no reference to it.
+    """The elements from which a tensor's heatmap is drawn. It does not keep the tensor alive.
 
-    For each block, they include the minimum and the maximum of each side, and an example of any
+    For each block, they include the minimum and the maximum of each tensor, and an example of any
     NaN, inf, -inf, masked element or mismatch. So nothing is averaged away, and nothing is made up.
     """
 

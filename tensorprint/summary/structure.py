@@ -26,7 +26,7 @@ from tensorprint.summary.tensor_stats import TensorStats
 Predicate: TypeAlias = Callable[[Any, Any], Any]
 _MIN_TRIANGLE_ROWS = 3  # Half of all smaller matrices with a zero would pass for triangular.
 _MIN_MASK_SHARE = 1 / 64  # Less -inf than this, in no pattern, is more likely a log of zero.
-_MAX_PROBED_AXES = 8  # The probe for constant axes reads 2 to this power of elements.
+_MAX_PROBED_AXES = 8  # The first test for constant axes reads at most 2**8 elements.
 
 
 class DiagonalSides(NamedTuple):

@@ -32,7 +32,7 @@ class Trim(NamedTuple):
     radius: float = math.inf
 
     def distances(self, xp: Any, values: Any) -> Any:
-        """Return each value's distance from `center`; 0 for NaN, inf and values at the floor."""
+        """Return each value's distance from `center`; 0 for NaN, inf and values up to `floor`."""
         real = as_real(xp, values)
         is_counted = xp.isfinite(real) & (real > self.floor)
         return xp.where(is_counted, xp.abs(real - self.center), xp.zeros_like(real))
@@ -59,14 +59,14 @@ def can_trim(source: Source, stats: TensorStats) -> bool:
 
 
 def as_real(xp: Any, values: Any) -> Any:
-    """Return widened values as floats. Not every device has float64."""
+    """Return integers as floats: float64 in NumPy, else float32, as a device may lack float64."""
     if xp.isdtype(values.dtype, "real floating"):
         return values
     return xp.astype(values, xp.float64 if xp is np else xp.float32)
 
 
 def read_sample(source: Source, count: int) -> Array:
-    """Return up to `count` widened values, spread evenly over the tensor."""
+    """Return up to `count` values from all over the tensor, in a standard NumPy dtype."""
     return dtypes.widen(source.take(_sample_positions(source.size, count)))
 
 
@@ -101,6 +101,12 @@ def compute_trimmed_stats(source: Source, stats: TensorStats, trim: Trim) -> Tri
 def _measure_block(
     trim: Trim, pivot: float, unit: float, xp: Any, region: Region, arrays: Sequence[Any]
 ) -> list[Any]:
+    """Return seven numbers on one block, from which `compute_trimmed_stats` builds its result.
+
+    For the kept values: their count, the sum and the sum of squares of `(value - pivot) / unit`,
+    their minimum and their maximum. Then the highest value at or below the floor, and the least
+    distance beyond the radius.
+    """
     values = as_real(xp, arrays[0])
     is_kept, distances = trim.keeps(xp, values), trim.distances(xp, values)
     inf = xp.full_like(values, math.inf)
