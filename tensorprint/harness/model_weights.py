@@ -77,10 +77,11 @@ def compute_checksums(module: Any) -> list[int]:
 
 
 def compute_marks(module: Any) -> dict[str, list[int]]:
-    """Return, for each of a module's own parameters, hashes of short runs of its values.
+    """Return, for each of a module's own parameters, its marks: hashes of a few short slices.
 
     A copy of a parameter shares marks with it even if it is transposed, split, fused or rounded.
-    Each run is hashed in both 16-bit dtypes. A mark of 0 means nothing.
+    Each slice is hashed in both 16-bit dtypes. A mark of 0 is a placeholder for a slice that cannot
+    identify the parameter.
     """
     marks: dict[str, list[int]] = {}
     for name, tensor in module.named_parameters(recurse=False):

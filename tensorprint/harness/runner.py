@@ -53,7 +53,11 @@ class Side(NamedTuple):
     def call(
         self, inputs: Inputs, placements: Placements | None = None
     ) -> tuple[Any, list[Problem]]:
-        """Call the function on guarded copies of `inputs`; return its result and what went wrong."""
+        """Call the function on copies of `inputs`; return its result and what went wrong.
+
+        The copies lie in buffers whose margins reveal out-of-bounds writes. `placements` gives some
+        of them another memory layout.
+        """
         originals = memory.collect_tensors(inputs)
         copies = memory.GuardedCopies(originals, placements=placements, fill="nan")
         arguments = memory.substitute_tensors(inputs, originals, copies.tensors)

@@ -1,4 +1,8 @@
-"""`check_result`: from paths and flags to one of the checker's statuses."""
+"""`check_result`, which checks a TOSA test's result file as Arm's result checker does.
+
+`ref` is the reference's result, `imp` that of the implementation under test, and `bnd` the file of
+per-element bounds that some modes need. An `ofm` (output feature map) is an output of the test.
+"""
 
 from __future__ import annotations
 
@@ -107,7 +111,10 @@ def check_result(
 
 
 class _Test:
-    """A test's desc.json, and the output of it that is being checked."""
+    """A test's desc.json, and the one of its outputs that is being checked.
+
+    `entries` holds the compliance settings by output name, or None if the test has none.
+    """
 
     def __init__(self, folder: Path, ofm_name: str | None) -> None:
         self._path = folder / "desc.json"
@@ -161,6 +168,11 @@ class _Test:
     def _check_block_scaled(
         self, output: Settings, scale_name: str, rule: Compliance, ref: list[Path], imp: list[Path]
     ) -> Comparison:
+        """Compare an output whose blocks of elements each share a scale, and compare the scales.
+
+        `ref` and `imp` each hold the path of the data and then that of the scales. The reference's
+        data is first converted to the scales that the implementation chose.
+        """
         scale = self._parse_settings(scale_name)
         assert output.shape is not None and output.block_size is not None
         if scale.shape != (*output.shape[:-1], output.shape[-1] // output.block_size):

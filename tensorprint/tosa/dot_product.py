@@ -1,4 +1,9 @@
-"""Mode DOT_PRODUCT: a limit on each element's scaled error, and two on the errors together."""
+"""TOSA's mode DOT_PRODUCT, which limits each element's error and the errors' bias and variance.
+
+The settings keep TOSA's names: `s` is the number of the test data set, and `ks` is the length of
+the dot product. `ksb` is that length adjusted for a bias term. An element's bound is its dot
+product computed on absolute values.
+"""
 
 from __future__ import annotations
 
@@ -27,6 +32,7 @@ class DotProduct(NamedTuple):
 
     @classmethod
     def of(cls, settings: Settings) -> DotProduct:
+        """Return the limits that an output's settings give, with defaults derived from `ksb`."""
         fmt, numbers = settings.data_type.format, settings.numbers
         assert fmt is not None
         checks_bias = numbers["s"] in (3, 4, 5)

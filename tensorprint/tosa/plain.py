@@ -45,6 +45,7 @@ class _CheckerTolerance(Tolerance):
 
 
 def _test_swapped(rule: ElementRule, pair: BlockDiff) -> BlockVerdict:
+    """Apply `rule` with the sides exchanged, so that `rtol` multiplies the result's magnitude."""
     return apply_rule(rule, BlockDiff(pair.expected, pair.actual))
 
 

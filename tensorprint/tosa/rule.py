@@ -65,6 +65,7 @@ class Compliance(Rule):
         )
 
     def _operands(self, actual: Source, expected: Source) -> Sequence[Source]:
+        """Check both dtypes, and return the bounds as an extra input if the mode needs them."""
         kinds = ("int", "bool") if self._settings.data_type.format is None else ("float",)
         for side in (actual, expected):
             if dtypes.info(side.dtype).kind not in kinds:
@@ -87,6 +88,8 @@ def _name(settings: Settings) -> str:
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class _ComplianceComparator(Comparator):
+    """A comparator that adds DOT_PRODUCT's limits on all errors, and describes TOSA's bounds."""
+
     settings: Settings
 
     def global_failures(self, rule_sums: Sequence[float], size: int) -> list[str]:
@@ -130,6 +133,11 @@ def _describe_range(settings: Settings, reference: Array, bounds: Any) -> str:
 
 
 def _test_compliance(settings: Settings, pair: BlockDiff) -> BlockVerdict:
+    """Judge one block of elements by the output's mode.
+
+    The verdict holds a mask of the failures and a measure of each element's error. For DOT_PRODUCT
+    it also holds the sums of the scaled errors and of their squares.
+    """
     if settings.data_type.format is None:
         result, reference, *highest = _as_integers(settings, pair)
         fails = (result < reference) | (result > highest[0]) if highest else result != reference

@@ -65,10 +65,10 @@ class Settings(NamedTuple):
 
     mode: str
     type_name: str
-    numbers: dict[str, Any]
+    numbers: dict[str, Any]  # the mode's parameters, such as "ulp", with defaults filled in
     shape: tuple[int, ...] | None  # None in the oldest tests
     block_size: int | None
-    scale_name: str | None
+    scale_name: str | None  # the output that holds a scale for each `block_size` elements
 
     @property
     def data_type(self) -> DataType:

@@ -58,6 +58,12 @@ def _ulp_sizes(fmt: FloatFormat, reference: Array) -> Array:
 def _abs_error_tolerance(
     fmt: FloatFormat, numbers: dict[str, Any], reference: Array, bounds: Array
 ) -> Array:
+    """Return each element's allowed absolute error in mode ABS_ERROR.
+
+    It is a magnitude, times `2 ** (-mantissa_bits / normal_divisor)`, times a factor. The magnitude
+    is the reference's and the factor is `bounds + base_bound`. With `bound_as_magnitude`, they are
+    `bounds` and `base_bound`.
+    """
     base = np.float64(numbers["base_bound"])
     factor: Any
     if numbers["bound_as_magnitude"]:

@@ -1,4 +1,8 @@
-"""The reference's results in its own dtypes and in float64, and whether they can be relied on."""
+"""The reference's results in its own dtypes and in float64, and whether they can be relied on.
+
+The run in the inputs' own dtypes is called the native run. The run in the widest type that the
+reference supports, usually float64, is called the wide run.
+"""
 
 from __future__ import annotations
 
@@ -44,7 +48,8 @@ def run_baseline(under_test: KernelUnderTest) -> Baseline:
     under_test, native = writes.find_written_inputs(under_test)
     under_test = writes.poison_output_buffers(under_test, native)
     under_test, wide, no_float64 = _run_in_widest_type(under_test, native)
-    # A buffer is poisoned only if a second run gave the same outputs, which rules out randomness.
+    # An output buffer is pre-filled with NaN ("poisoned") only if a second run gave the same
+    # outputs, which rules out randomness.
     is_random = not under_test.poisoned and _is_random(under_test, wide)
     with_wide_sums = _run_with_wide_sums(under_test, native)
     return Baseline(under_test, native, wide, no_float64, is_random, with_wide_sums)
@@ -57,7 +62,11 @@ def get_shapes(outputs: Arrays) -> dict[str, tuple[int, ...]]:
 def _run_in_widest_type(
     under_test: KernelUnderTest, native: Arrays
 ) -> tuple[KernelUnderTest, Arrays, NoFloat64Reference | None]:
-    """Try each way of widening the reference, best first, and keep the first that works."""
+    """Run the reference in float64, or else in float32, or else fall back on `native`.
+
+    Return `under_test` set to the way that worked, the outputs, and the reason why they are not
+    fully float64 (None if they are).
+    """
     widenings = [Widening(FLOAT64), Widening(np.dtype(np.float32))]
     if under_test.uses_torch:
         widenings.insert(0, SHADOWED_FLOAT64)

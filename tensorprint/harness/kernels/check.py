@@ -38,7 +38,8 @@ _MAX_FINDINGS = 4
 # calls, a check stays within the 200 calls and two minutes that the manual promises.
 _MAX_KERNEL_CALLS, _MAX_SECONDS = 197, 110
 _FRACTION_KEPT_FOR_PROBES = 0.3  # Exploring leaves this much to explain what it finds.
-# On a variant of these families, a finding of this kind would only repeat the trigger.
+# When `explore` causes a failure by changing the layouts or the values (the key), the report says
+# so first. A finding of this kind (the value) would only repeat that.
 _KIND_THAT_REPEATS_TRIGGER = {"layouts": "layout", "values": "values"}
 
 
@@ -197,6 +198,7 @@ class _Checker:
             self._update(verdict="undecided")
 
     def _explore(self, passed: Evaluation, families: Sequence[Family]) -> None:
+        """Try other sizes, layouts or values, and judge the first inputs that fail."""
         with self._budget.reserve(_FRACTION_KEPT_FOR_PROBES):
             counts, failure = explore_variants(passed, self._build, self._choices, families)
         self._update(explored=counts)
@@ -223,6 +225,9 @@ def _name_rounding_dtype(evaluation: Evaluation) -> str | None:
 
 
 def _lead_with_trigger(trigger: Trigger, findings: list[KernelFinding]) -> list[KernelFinding]:
-    """Return the findings on a variant, led by what sets that variant apart from the given inputs."""
+    """Put `trigger` first, and drop the findings that only repeat it.
+
+    The trigger is the change to the user's inputs with which `explore` made the kernel fail.
+    """
     repeating_kind = _KIND_THAT_REPEATS_TRIGGER.get(trigger.family)
     return [trigger, *(finding for finding in findings if finding.kind != repeating_kind)]

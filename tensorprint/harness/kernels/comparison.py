@@ -1,6 +1,7 @@
-"""Turning an evaluation into an ordinary comparison, whose tolerance comes from the noise.
+"""Turning the judgement of a kernel's call into an ordinary comparison of tensors.
 
-That comparison gives the report its table and its map, and runs the diagnosis of two tensors.
+Each element's tolerance comes from its estimated rounding error, the noise. The comparison gives
+the report its table and its map of wrong elements, and looks for causes as `compare` does.
 """
 
 from __future__ import annotations

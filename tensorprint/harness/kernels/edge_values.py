@@ -98,6 +98,7 @@ def _get_lowest(values: Array) -> float:
 
 
 def _find_mask_fill(values: Array) -> float:
+    """Return the value with which an additive mask hides scores: its minimum, or at most 0."""
     return float(np.nanmin(to_float64(values), initial=0))
 
 

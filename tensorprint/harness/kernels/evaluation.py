@@ -1,4 +1,9 @@
-"""Judging one call of a kernel against the reference's results and their noise."""
+"""Judging one call of a kernel against the reference's results and their rounding error.
+
+The reference's native run is in the inputs' own dtypes, and its wide run is usually in float64. The
+noise is the estimated standard deviation of each element's rounding error. An error ratio is an
+error divided by its tolerance, and an output fails if its ratio is above `slack`.
+"""
 
 from __future__ import annotations
 
@@ -52,7 +57,8 @@ class Evaluation:
         self.noise: dict[str, Noise] = {}  # An output that has none is compared exactly.
         self.scores: dict[str, Scores] = {}
         self.ties: dict[str, TiedElements] = {}  # for the outputs that differ only at ties
-        # The outputs that match the wide run, although that is another formula than the native run.
+        # The outputs that match the wide run, although it differs from the native run by more
+        # than rounding.
         self.matching_only_wide: list[str] = []
         if self.shapes_match:
             self._score_values(samples)
@@ -98,6 +104,7 @@ class Evaluation:
             self.scores[name] = Scores() if is_alike else Scores(element=math.inf)
 
     def _score_values(self, samples: SampleCounts) -> None:
+        """Estimate each float output's noise, then score every output, allowing for ties."""
         formats = {}
         for name in self.expected:
             fmt = _choose_output_format(
@@ -156,7 +163,11 @@ class Evaluation:
             self.expected[name] = actual
 
     def _excuse_jumps(self, name: str, tie_finder: TieFinder, dtype_gap: float) -> None:
-        """Accept elements that lie on the other side of a jump which rounding could cross."""
+        """Accept errors where the reference is discontinuous, as `round` and `>` are.
+
+        An element is excused if rounding could move it to the other side of the discontinuity.
+        `dtype_gap` is the largest difference between the reference's native and wide runs.
+        """
         actual, expected, noise = self.actual[name], self.expected[name], self.noise.get(name)
         tolerance = 0 if noise is None else compute_element_tolerance(noise)
         distance = compute_distance(actual, expected)

@@ -1,4 +1,8 @@
-"""Looking for inputs on which a kernel fails, once it has passed on the given ones."""
+"""Looking for inputs on which a kernel fails, once it has passed on the given ones.
+
+A variant is a copy of the inputs with one change. Its family says what was changed: "sizes",
+"layouts" or "values". An error ratio is an error divided by its tolerance.
+"""
 
 from __future__ import annotations
 
@@ -114,6 +118,7 @@ def _fails_clearly(evaluation: Evaluation, variant: Variant) -> bool:
 
 
 def _output_fails_clearly(evaluation: Evaluation, name: str, variant: Variant) -> bool:
+    """Return whether an output is far over its tolerance, and the edge values do not excuse it."""
     if evaluation.scores[name].ratio <= _MIN_FAILING_RATIO * evaluation.slack:
         return False
     if variant.pattern in _PATTERNS_WITH_TIES and name in evaluation.under_test.gradient_outputs:

@@ -60,7 +60,10 @@ def plan_gradients(under_test: KernelUnderTest, grad: bool | None) -> GradientPl
 
 
 def add_gradients(under_test: KernelUnderTest, plan: GradientPlan) -> KernelUnderTest:
-    """Return a pair that takes upstream gradients as further inputs, and also returns gradients."""
+    """Return `under_test` with a backward pass added to the kernel and to the reference.
+
+    Both then take the upstream gradients as further inputs, and also return the inputs' gradients.
+    """
     if not plan.outputs:
         return under_test
     if plan.is_forced:

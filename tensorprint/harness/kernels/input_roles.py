@@ -105,7 +105,11 @@ def _get_first_output_name(baseline: Baseline) -> str:
 
 
 def _run_first_output(baseline: Baseline, changes: Arrays) -> Array | None:
-    """Return that output of the wide run on changed inputs, or None if it is not comparable."""
+    """Run the reference in float64 on changed inputs, and return its first float output.
+
+    Without a float output, the first of all is taken. Return None if the reference raises, or if
+    that output is missing, empty or of another shape than before.
+    """
     name = _get_first_output_name(baseline)
     try:
         result = baseline.under_test.run_wide(changes).get(name)

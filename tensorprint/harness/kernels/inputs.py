@@ -22,9 +22,9 @@ def is_input_function(inputs: object) -> bool:
 
 
 class InputFactory:
-    """Builds the kernel under test from the user's `inputs`, at the given sizes or at others.
+    """Builds a `KernelUnderTest` from the user's `inputs`, at the given sizes or at others.
 
-    The attribute `forward_only` is the pair at the given sizes, without gradients.
+    The attribute `forward_only` is the one at the given sizes, without gradients.
     """
 
     def __init__(
@@ -54,7 +54,7 @@ class InputFactory:
         self._validate_scratch(scratch)
 
     def build(self, sizes: Sizes, gradients: GradientPlan) -> KernelUnderTest:
-        """Return the pair at `sizes`, or raise CannotRunError if the user's code refuses them."""
+        """Return both functions with inputs of `sizes`. Raise CannotRunError if those fail."""
         under_test = self.forward_only
         if self._input_function is not None and sizes != self._given_sizes:
             try:
@@ -65,7 +65,7 @@ class InputFactory:
         return add_gradients(under_test, gradients)
 
     def export_inputs(self, under_test: KernelUnderTest, *, with_upstream: bool = False) -> Any:
-        """Return a copy of a pair's inputs, as a list or a mapping that `check_kernel` accepts."""
+        """Return a copy of the inputs, as a list or a mapping that `check_kernel` accepts."""
         arguments = under_test.with_changes().arguments
         if with_upstream:
             return arguments  # Only a mapping can carry an upstream gradient.

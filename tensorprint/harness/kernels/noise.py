@@ -8,6 +8,10 @@ The reference is run several times to sample three sources of error:
 
 An element's noise is the largest of these and of a floor, which is the rounding of the element itself
 and of a serial sum that leads to it.
+
+The native run is in the inputs' own dtypes, and the wide run is usually in float64. Pooling raises
+the noise of an output's small elements to the usual level of that output, because an element may be
+small only through the cancellation of large terms.
 """
 
 from __future__ import annotations
@@ -341,7 +345,7 @@ class _NoiseEstimator:
         return float(max(small, min(large, small * _MAX_LARGE_TO_SMALL) / self._sum_growth))
 
     def _pool(self, std: Array) -> float:
-        """Return the usual noise of this output, which is the least that a cancelled element gets."""
+        """Return a typical value of `std`, as a lower limit for elements whose terms cancelled."""
         stds = self._sample_computed(std)
         if stds.size < _MIN_POOL_SIZE:
             return 0
@@ -360,7 +364,7 @@ class _NoiseEstimator:
         return max(usual, float(min(large_std, compute_ulps(large_value, self._format) * max_ulps)))
 
     def _sample_computed(self, values: Array) -> Array:
-        """Return `values` at a fixed sample of the computed elements."""
+        """Return a fixed sample of `values`, where the output is finite, nonzero and written."""
         computed = np.asarray(values)[self._is_computed]
         return np.asarray(computed[nditer.sample_positions(computed.size, _SAMPLE_SIZE)])
 

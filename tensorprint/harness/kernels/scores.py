@@ -1,4 +1,8 @@
-"""Scoring an output's errors against its noise, with four statistical tests."""
+"""Scoring an output's errors against its noise, with four statistical tests.
+
+The noise is the estimated standard deviation of each element's rounding error. An error ratio is an
+error divided by its tolerance.
+"""
 
 from __future__ import annotations
 
@@ -76,7 +80,8 @@ def compute_scores(actual: Array, expected: Array, noise: Noise) -> Scores:
     count = int(np.count_nonzero(is_counted))
     squares = np.minimum(np.abs(error / noise.std), _MAX_SCALED_ERROR) ** 2
     mean_square = squares.sum() / count
-    # Pooling can hide the errors of small elements, so they are also measured by their own noise.
+    # `noise.std` is raised for small elements, which can hide their errors. So the errors are also
+    # measured against `unpooled_std`, which is not raised.
     # Clipping keeps a few cancelled elements from deciding that mean.
     clipped_squares = np.minimum(np.abs(error) / noise.unpooled_std, _ELEMENT_LIMIT) ** 2
     unpooled_mean_square = clipped_squares.sum() / count

@@ -2,6 +2,9 @@
 
 `round(x / scale)` has ties that rounding can break, since the quotient is rounded. `x > 1` and
 `round(32 * x)` have none: the inputs are exact, and so is all that is computed before the jump.
+
+To jitter the inputs is to move each value by a small random amount. The reference's native run is
+in the inputs' own dtypes, and its wide run is usually in float64.
 """
 
 from __future__ import annotations

@@ -40,10 +40,11 @@ class CannotRunError(Exception):
 
 
 class Widening(NamedTuple):
-    """How the reference's wide run is made."""
+    """How the reference is made to compute in a wider type than its inputs have."""
 
     dtype: DType | None  # None if the reference runs only in its inputs' own dtypes
-    # If True, torch inputs keep their dtypes and get shadows, as `harness.widening` describes.
+    # If True, torch inputs keep their dtypes, but ops compute from float64 copies of them, which
+    # `harness.widening` calls shadows.
     # All other float inputs are cast to `dtype`.
     shadows_torch_inputs: bool = False
 
@@ -78,11 +79,11 @@ class KernelUnderTest:
     gradient_outputs: tuple[str, ...] = ()
     # `baseline.py` learns the rest from the reference's first calls.
     written: tuple[str, ...] = ()  # the input tensors that the reference writes to
-    # For each written tensor, a mask of the elements that hold poison; see `writes.py`.
+    # For each written tensor, a mask of the elements that were pre-filled with NaN or another
+    # wrong value, so that a kernel that skips them fails.
     poisoned: Mapping[str, Array] = dataclasses.field(default_factory=dict)
-    returns_nothing: bool = (
-        False  # True if the reference returns at most the tensors that it wrote.
-    )
+    # True if the reference returns at most the tensors that it wrote.
+    returns_nothing: bool = False
     widening: Widening = SHADOWED_FLOAT64
 
     @functools.cached_property
@@ -140,7 +141,7 @@ class KernelUnderTest:
     def with_changes(
         self, changes: Arrays | None = None, placements: Placements | None = None
     ) -> KernelUnderTest:
-        """Return the same pair with copies of the inputs, some with other values or layouts."""
+        """Return a copy with its own copies of the inputs, some with other values or layouts."""
         copies = self._copy_inputs(changes or {}, placements)
         return self.with_arguments(self._build_arguments(copies.tensors, {}))
 
@@ -248,7 +249,10 @@ class KernelUnderTest:
         placements: Placements | None = None,
         fill: memory.BandFill | Mapping[str, memory.BandFill] = "numbers",
     ) -> memory.GuardedCopies:
-        """Return guarded copies. A changed tensor keeps its layout if that can hold the new values."""
+        """Return copies of the inputs, in buffers whose margins reveal out-of-bounds writes.
+
+        A changed tensor keeps its layout if that can hold the new values.
+        """
         placements = placements or {}
         originals = dict(self.tensors)
         new_values = {}
@@ -293,7 +297,10 @@ class KernelUnderTest:
     def _make_widening_mode(
         self, tensors: Mapping[str, Any], changes: Arrays, rounding_seed: int | None
     ) -> Any:
-        """Return a `Widened` mode in which the shadows of changed inputs hold the unrounded changes."""
+        """Return a torch dispatch mode under which every op computes in float64.
+
+        Ops see a changed float input with its exact new values, not rounded to the input's dtype.
+        """
         from tensorprint.harness.widening import Widened  # This imports torch.
 
         mode = Widened(rounding_seed=rounding_seed)

@@ -22,8 +22,8 @@ _MIN_DISTINCT_VALUES = 4
 class Activation:
     """A tensor that may appear under several names, as steps pass it on.
 
-    The tokens that `padding` marks read as 0. Steps are given by their indices, and `Graph`
-    fills them in.
+    A step is one call of a module, or one value that was recorded by hand. Steps are given by their
+    indices, which `Graph` fills in. The tokens that `padding` marks read as 0.
     """
 
     def __init__(self, name: str, source: Source, padding: Array | None, index: int = 0) -> None:
@@ -57,7 +57,10 @@ class Activation:
         return np.where(self.padding, np.zeros((), values.dtype), values)
 
     def sample(self, view: View) -> Array:
-        """Return a fixed sample of `view`. Views of equal size sample corresponding elements."""
+        """Return the signed square roots of a fixed sample of `view`, a slice or transpose.
+
+        Views of equal size sample corresponding elements.
+        """
         if view not in self._samples:
             self._samples[view] = _compress(self._read_sample(view))
         return self._samples[view]

@@ -19,7 +19,7 @@ _Requirements = dict[Activation, list[Activation]]
 
 
 def find_wrong_gradients(forward: Matching, backward: Matching) -> dict[Activation, list[Pair]]:
-    """Return the wrong ones among the final gradients, each with its likeliest counterpart.
+    """Return the port's wrong final gradients, each paired with the reference's nearest one.
 
     The final gradients are those of the weights and of the first activation.
     """
@@ -64,7 +64,10 @@ def _get_gradients(backward: Graph, activations: list[Activation]) -> list[Activ
 
 
 def _require_first_activation(forward: Matching, backward: Matching) -> _Requirements:
-    """Return the requirement on the first matched activation that has a gradient in both runs."""
+    """Map the port's gradient of one activation to the reference's gradients that it may match.
+
+    That activation is the first that matched going forward and has a gradient in both runs.
+    """
     for activation in forward.matches:
         actual = _get_gradients(backward.actual, [activation])
         expected = _get_gradients(backward.expected, forward.get_partners(activation))
@@ -76,9 +79,10 @@ def _require_first_activation(forward: Matching, backward: Matching) -> _Require
 def _require_weights(
     forward: Matching, backward: Matching, step: int, output: Activation
 ) -> _Requirements:
-    """Return the requirements on the weight gradients of `step`, whose `output` matched.
+    """Map each weight gradient of `step` to the reference's gradients that it may match.
 
-    If the reference's steps compute that output with as many weights, those are the same weights.
+    `output` is the step's output, which matched going forward. If the reference's steps compute it
+    with as many weights, those are taken to be the same weights. Otherwise the result is empty.
     """
     partners = forward.get_partners(output)
     actual = backward.actual.look_up(backward.actual.steps[step].weight_grads)

@@ -92,6 +92,7 @@ def _judge_forward(matching: Matching) -> TraceRun:
 
 
 def _judge_backward(forward_run: TraceRun, forward: Matching, noise: KnownNoise) -> TraceRun:
+    """Compare the gradients of two runs whose forward passes agree, and return the verdict."""
     errors = [pair.difference.rel_l2 for pairs in forward.matches.values() for pair in pairs]
     forward_error = float(np.quantile(errors, _FORWARD_ERROR_QUANTILE))
     matching = Matching(

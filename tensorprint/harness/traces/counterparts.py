@@ -1,6 +1,10 @@
 """Guessing which tensor of the reference an unmatched activation should have been.
 
 That tensor is its counterpart. A counterpart helps to locate a bug, and never excuses one.
+
+The port is the model under test. A step is a call of a module, or a tap: a single value that was
+recorded by hand. A near miss is a tensor of the reference that resembles an activation, but does
+not match it within the tolerance.
 """
 
 from __future__ import annotations
@@ -73,7 +77,7 @@ class Counterparts:
         return _pair_with_first(activation, self._expected.look_up(activation.names))
 
     def _find_by_weights(self, activation: Activation) -> list[Pair]:
-        """Return the output of the twin of the step that produced `activation`."""
+        """Return the output of the reference's step with the same weights as the producing step."""
         twin = self._weights.find_twin(activation.first_step) if activation.is_output else None
         if twin is None:
             return []
@@ -169,7 +173,10 @@ class Counterparts:
         return [align_axes(fused, part, View(last_axis, run)) for part, run in parts]
 
     def _find_by_consumer(self, activation: Activation) -> list[Pair]:
-        """Return the input of the twin of a step that takes `activation` as its first input."""
+        """Return the input of the reference's step with the same weights as a consuming step.
+
+        Only the steps that take `activation` as their first input count.
+        """
         candidates = []
         for consumer in activation.consumers:
             twin = self._weights.find_twin(consumer)

@@ -29,6 +29,8 @@ _SCREEN_STRIDE = 7  # Every seventh column is enough to see that a tensor has no
 
 
 class Difference(NamedTuple):
+    """Several measures of the relative error between two tensors."""
+
     errors: Array  # indexed by the constants above
     rel_l2: float  # the relative L2 error of the whole tensor
 

@@ -18,7 +18,7 @@ _MIN_ROWS = 6  # A gain and an offset fit fewer rows than this by chance.
 def is_equivalent_form(matching: Matching, pair: Pair) -> bool:
     """Return whether `pair` is close up to a reordering or a scaling that a later step can undo.
 
-    Dumps and taps get no such excuse.
+    This applies only to the tensors of modules, not to those from a file or from `tap`.
     """
     if not matching.actual.steps[pair.actual.first_step].is_module:
         return False

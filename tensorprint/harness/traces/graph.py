@@ -19,6 +19,9 @@ class Graph:
     """The activations of a trace's forward or backward pass, in the order in which they arose.
 
     Steps are given by their indices in `steps`.
+
+    A step is a call of a module, a value passed to `tap`, or a tensor from a file (a dump). A root
+    is a call of a whole model.
     """
 
     def __init__(self, trace: Trace, padding: Array | None, *, backward: bool = False) -> None:

@@ -73,7 +73,10 @@ def _before_forward(
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
 ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
-    """Start a step and store its inputs. Return new arguments if any were replaced by views."""
+    """Start a step and store its inputs. Return new arguments if any were replaced by views.
+
+    Each input that will get a gradient is replaced by a view of itself.
+    """
     if is_in_backward_pass():
         return None
     if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():

@@ -20,7 +20,8 @@ from tensorprint.reports.harness.trace_records import Inconclusive
 GROSS_ERROR = 0.25  # A comparison that would pass an error this large has shown nothing.
 # Without whole models, this share of the shorter run's tensors has to match.
 _MIN_MATCHED_SHARE = 0.25
-# Taps may stop this many tensors early (a norm, a head and a softmax), or this share of the run.
+# A run recorded with `tap` may stop this many tensors early (a norm, a head and a softmax), or by
+# this share of the run.
 _MAX_UNTAPPED = 3
 _MAX_UNTAPPED_SHARE = 0.25
 _MAX_REROUTED_SHARE = 0.34  # Near ties can send at most this share of tokens to other experts.
@@ -127,7 +128,7 @@ def _has_too_few_matches(matching: Matching) -> bool:
 
 
 def _is_cut_short(matching: Matching) -> bool:
-    """Return whether the port's dumps or taps end well before the reference's run does."""
+    """Return whether the port has no module calls, and ends well before the reference does."""
     expected = matching.expected.activations
     last_matched = max((activation.index for activation in matching.matched_parts), default=0)
     remaining = _count_nontrivial(expected[last_matched + 1 :])

@@ -1,4 +1,9 @@
-"""Finding the step to blame for the first wrong activation."""
+"""Finding the step to blame for the first wrong activation.
+
+A step is one call of a module. Its own code is what its `forward` does between the calls of its
+children. A suspect is an activation of the port that is not known to be harmless, and its partners
+are the reference's activations that it matches.
+"""
 
 from __future__ import annotations
 
@@ -45,6 +50,8 @@ def find_fault(matching: Matching, failed: Mapping[Activation, list[Pair]]) -> F
 
 
 class _Localizer:
+    """Goes from the first wrong activation to the step that caused its error."""
+
     def __init__(self, matching: Matching, failed: Mapping[Activation, list[Pair]]) -> None:
         self._matching = matching
         self._failed = failed
@@ -152,7 +159,11 @@ class _Localizer:
         )
 
     def _has_suspect_input(self, step: int) -> bool:
-        """Return whether the parent's code computed the step's input, and nothing vouches for it."""
+        """Return whether the step's first input may be wrong through its parent's own code.
+
+        It is cleared if an input of the step is known to be harmless, or if it only holds right
+        values in another form or order.
+        """
         inputs, parent = self._graph.get_inputs(step), self._steps[step].parent
         if parent is None or not inputs or inputs[0].is_output:
             return False
@@ -299,9 +310,10 @@ class _Localizer:
         return None
 
     def _has_odd_layout(self, activation: Activation) -> bool:
-        """Return whether a projection matches in another layout than it does in earlier layers.
+        """Return whether an activation has the right values in an unexpected layout.
 
-        Otherwise, return whether its fused parts are in another order than the reference's.
+        A projection's output is compared with the same output in earlier layers, if there are any.
+        Otherwise the test is whether its fused parts are in another order than the reference's.
         """
         step = self._steps[activation.first_step]
         order = [partner.index for partner in self._matching.get_partners(activation)]

@@ -33,8 +33,9 @@ class Matching:
         # These five are keyed by the port's activations. A fused one has a pair for each part.
         self.matches: dict[Activation, list[Pair]] = {}
         self.near_misses: dict[Activation, list[Pair]] = {}  # of each unmatched one, nearest first
-        self.progress: dict[Activation, int] = {}  # the reference's last matched index by then
-        self.input_errors: dict[Activation, Array] = {}  # what its producer was given
+        # The index of the furthest activation of the reference that was matched before this one.
+        self.progress: dict[Activation, int] = {}
+        self.input_errors: dict[Activation, Array] = {}  # the error in its producer's inputs
         self.misses_before: dict[Activation, int] = {}  # unmatched ones in a row, right before it
         # For each activation of the reference, the parts of it that have been matched.
         self.matched_parts: dict[Activation, list[View]] = defaultdict(list)
@@ -71,6 +72,7 @@ class Matching:
         return float(self._tolerances[activation][MEDIAN_ROW])
 
     def has_coarse_tolerance(self, activation: Activation) -> bool:
+        """Return whether its tolerance is loose, as it is with 16-bit or quantised arithmetic."""
         return self.get_row_tolerance(activation) > _COARSE_TOLERANCE
 
     def _match(self, activation: Activation) -> None:

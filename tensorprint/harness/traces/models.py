@@ -91,7 +91,7 @@ class TorchSide:
         return [name for name, _ in self._module.named_buffers()]
 
     def run_first(self) -> Trace:
-        """Run widened. If the model rejects its float inputs, cast them to its weights' dtype."""
+        """Run with every op in float32. If that fails, retry with inputs in the weights' dtype."""
         try:
             return self.run_widened({})
         except RuntimeError:

@@ -1,6 +1,7 @@
 """Comparing the two models' outputs strictly: by key or position, and in the layout they have.
 
-A match by value never excuses an output. It only helps to say what is wrong with one.
+An output fails even if its values are found elsewhere in the reference's run, or in another layout.
+Such a match only helps to say what is wrong with it.
 """
 
 from __future__ import annotations
@@ -26,6 +27,8 @@ _SENSITIVITY_STEP = 1.1  # the ratio between one error that is tried and the nex
 
 
 class PassedOutput(NamedTuple):
+    """An output of the port that agrees with the reference's."""
+
     pair: Pair  # in the shapes in which the models return it
     activation: Activation  # the same values in the port's graph, which have the tolerance
 
@@ -75,6 +78,7 @@ class OutputCheck:
                     self.faults.append(OutputNote("shape", actual_name, expected_name, shapes))
 
     def _compare_output(self, actual_name: str, expected_name: str) -> None:
+        """Compare one output of each model, and add it to `passed` or to `failed`."""
         activation = self._actual.by_name[actual_name]
         actual = _load_in_own_shape(self._actual, actual_name)
         expected = _load_in_own_shape(self._expected, expected_name)

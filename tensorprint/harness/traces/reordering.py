@@ -27,7 +27,7 @@ _MAX_ERROR_LEFT = 0.5
 def recover_order(graph: Graph, pair: Pair) -> Pair:
     """Return `pair` with its rows or columns reordered, if that explains most of its error.
 
-    `graph` is the port's. Dumps and taps are never reordered.
+    `graph` is the port's. Only the tensors of modules are reordered, not those from files or `tap`.
     """
     best = pair
     for lines in list_movable_lines(graph, pair):
@@ -40,7 +40,7 @@ def recover_order(graph: Graph, pair: Pair) -> Pair:
 
 
 def list_movable_lines(graph: Graph, pair: Pair) -> list[Literal["rows", "columns"]]:
-    """Return the kinds of line that a correct port may have in another order in this pair."""
+    """Return which of "rows" and "columns" a correct port may have in another order here."""
     step = graph.steps[pair.actual.first_step]
     holds_tokens = min(len(pair.actual.shape), len(pair.expected.shape)) <= _MAX_TOKEN_RANK
     if not step.is_module or step.is_root or not holds_tokens or pair.is_integer:

@@ -39,14 +39,17 @@ class Reordering(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Pair:
-    """An activation of each run. A view selects a part of an activation, and orders its axes."""
+    """An activation of the port (`actual`) and one of the reference (`expected`), to compare.
+
+    Each side has a view, which selects a part of the activation and orders its axes.
+    """
 
     actual: Activation
     expected: Activation
     actual_view: View = WHOLE
     expected_view: View = WHOLE
     distance: float = math.inf  # between the samples of the two views
-    reordering: Reordering | None = None  # A match never has one; a counterpart may.
+    reordering: Reordering | None = None  # set only on a guessed pair, never on a match
 
     @property
     def size(self) -> int:

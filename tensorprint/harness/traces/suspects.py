@@ -1,4 +1,9 @@
-"""Sorting the port's activations into those that are wrong, harmless, or merely suspect."""
+"""Sorting the port's activations into those that are wrong, harmless, or merely suspect.
+
+A step is a call of a module, or a tap: a single value that was recorded by hand. An activation
+matches if the reference has the same values, within the tolerance. Otherwise its counterpart is the
+tensor of the reference that it probably should have equalled.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +22,8 @@ from tensorprint.harness.traces.weights import WeightEvidence
 
 # If the run goes on matching, an activation is wrong only at this many times its tolerance.
 _MARGIN = 2
-# A tolerance that jitter measured is more exact: correct steps use about a third of it.
+# A tolerance that was measured by perturbing the weights is more exact, so its margin is smaller.
+# Correct steps use about a third of such a tolerance.
 _JITTER_MARGIN = 1.5
 RECOVERY_LENGTH = 3  # After this many matching taps in a row, the earlier ones did no harm.
 GROSS_ERROR = 0.2  # No residual dilutes a relative error this large until it looks like rounding.
@@ -74,7 +80,11 @@ class Suspects:
         return next(x for x in self.in_order if x in self.wrong or not x.is_trivial)
 
     def comes_from_odd_weights(self, activation: Activation) -> bool:
-        """Return whether its producer's weights are unlike the other layers', and nothing clears it."""
+        """Return whether it is the output of a layer whose weights seem to be ported wrongly.
+
+        Either the reference has the weights of every such layer but this one, or this layer alone
+        arranges them differently and its output is no harmless variation of the reference's.
+        """
         if not activation.is_output or self._graph.children.get(activation.first_step):
             return False
         step = activation.first_step
@@ -176,7 +186,7 @@ class Suspects:
         return None if block is None else next(iter(self._graph.get_outputs(block)), None)
 
     def _spoils_its_block(self, activation: Activation) -> bool:
-        """Return whether it is slightly off, and its block returns that error, diluted."""
+        """Return whether it is slightly off, and the enclosing module's output is off by less."""
         output = self._get_block_output(activation)
         return (
             output is not None

@@ -37,7 +37,8 @@ class KnownNoise(NamedTuple):
     per_step: float = 0  # the relative error that any step may add
     # Whether float32 values that fit a 16-bit dtype exactly are taken to have been rounded to it.
     infers_dtypes: bool = True
-    # For each tensor by name: the errors from jittering the weights that the other run lacks.
+    # For each tensor by name: how far it moves when the weights that the other model lacks are
+    # jittered, that is, moved at random within their rounding error.
     actual_jitter: Mapping[str, Array] = {}
     expected_jitter: Mapping[str, Array] = {}
     jitter_covers_quantisation: bool = False
@@ -62,7 +63,7 @@ class ToleranceModel:
         self._shared_quantisation &= {step.weight_noise for step in expected.steps}
 
     def estimate_input_error(self, activation: Activation) -> Array:
-        """Return the error that the producer of `activation` was given."""
+        """Estimate the error in the inputs of the step that produced `activation`."""
         if not self._history:
             return np.zeros(ERROR_COUNT)
         errors = [np.median(self._history[-_RECENT_MATCHES:], axis=0), self._history[-1]]
@@ -126,7 +127,7 @@ class ToleranceModel:
         return max([self._noise.per_step, *(errors - self._shared_quantisation)])
 
     def get_jitter_allowance(self, pair: Pair) -> Array:
-        """Return the errors that the rounding of weights with no twin explains in `pair`."""
+        """Return the extra tolerance for the rounding of weights that only one model has."""
         no_effect = np.zeros(ERROR_COUNT)
         actual = self._noise.actual_jitter.get(pair.actual.name, no_effect)
         expected = self._noise.expected_jitter.get(pair.expected.name, no_effect)

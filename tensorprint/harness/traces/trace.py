@@ -37,9 +37,10 @@ MAX_BYTES_IN_MEMORY = 2**30  # Past this, a trace keeps its tensors in temporary
 
 @dataclasses.dataclass
 class Step:
-    """One call of a module, or one tap. It refers to tensors by their names in the trace.
+    """One call of a module or of `tap`, or one tensor from a plain file or collection (a dump).
 
-    The field names are part of the format of a saved trace.
+    It refers to tensors by their names in the trace. The field names are part of the format of a
+    saved trace.
     """
 
     path: str

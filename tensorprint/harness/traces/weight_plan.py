@@ -148,7 +148,10 @@ def _find_shared(first: Tensors, second: Tensors, dtype: Any) -> tuple[set[str],
 
 
 def _is_mostly_known(lines: _LineSums, known: _LineSums, max_missing: float) -> bool:
-    """Return whether the share of `lines` that are not in `known` is at most `max_missing`."""
+    """Return whether the share of `lines` that are not in `known` is at most `max_missing`.
+
+    Each item identifies a row or a column of a weight by its length and the sum of its bits.
+    """
     is_vector = min(lines)[0] == 0
     if is_vector:
         max_missing = max(max_missing, _MAX_SEAMS)

@@ -1,4 +1,9 @@
-"""What the two runs' weights say about a step of the port, going by checksums and marks."""
+"""What the two runs' weights say about a step of the port.
+
+A checksum identifies a weight whatever the order of its elements. A mark is a hash of a short slice
+of a weight, so marks show its layout. Steps have the same role if they are at the same place in
+different layers.
+"""
 
 from __future__ import annotations
 
@@ -52,7 +57,7 @@ class WeightEvidence:
         return is_missing and bool(others) and all(map(self.are_copied, others))
 
     def break_pattern(self, step: int) -> bool:
-        """Return whether all other layers take their weights from the reference in one other way.
+        """Return whether all other layers map the reference's weights alike, but this one does not.
 
         The odd layer may transpose, scale or swap parts where the others do not, or lack a bias.
         """

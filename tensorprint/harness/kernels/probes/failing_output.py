@@ -1,4 +1,8 @@
-"""The one failing output that the probes investigate."""
+"""The one failing output that the probes investigate.
+
+A probe is an experiment that calls the kernel or the reference again to find the cause of a
+failure.
+"""
 
 from __future__ import annotations
 
@@ -35,7 +39,7 @@ class FailingOutput:
         return self.select_from(self.under_test.run_kernel(changes).outputs)
 
     def rerun_reference(self, changes: Arrays) -> Array:
-        """Return the reference's wide value of this output when some inputs are changed."""
+        """Return the reference's value of this output, usually in float64, on changed inputs."""
         return self.select_from(self.under_test.run_wide(changes))
 
     def select_from(self, outputs: Arrays) -> Array:

@@ -14,7 +14,10 @@ from tensorprint.reports.harness.kernels.memory_findings import (
 
 
 class LayoutProbeResult(NamedTuple):
-    """At most one field is set. Neither is if all inputs already have the default layout."""
+    """Either a finding that blames the layout, or the failure that remains on contiguous copies.
+
+    Neither field is set if all inputs already have the default layout.
+    """
 
     finding: FailsOnLayout | FailsOnAliasing | None = None
     failure_on_contiguous_inputs: Evaluation | None = None

@@ -23,13 +23,11 @@ from tensorprint.reports.harness.kernels.numeric_findings import (
     TruncatesOutput,
 )
 
-NEAR_MISS_RATIO = (
-    2  # A correct kernel that rounds more often than the model assumes stays below this.
-)
+# A correct kernel that rounds more often than expected errs by less than this many tolerances.
+NEAR_MISS_RATIO = 2
 _MAX_16_BIT_RATIO = 20  # Even a 16-bit sum of ten thousand terms stays below this error ratio.
-_MAX_PEAK_TO_RMS = (
-    12  # The largest rounding error is at most this many times their root mean square.
-)
+# The largest rounding error is at most this many times the root mean square of all of them.
+_MAX_PEAK_TO_RMS = 12
 # Rounding is widespread: at least this fraction of the elements err by more than half their noise.
 _MIN_AFFECTED_FRACTION = 0.25
 _MIN_ELEMENTS = 16  # Fewer errors say nothing about how they were rounded.

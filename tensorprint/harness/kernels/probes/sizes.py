@@ -82,6 +82,7 @@ class SizeSweep:
         )
 
     def _find_condition(self, name: str) -> _Confirmed | None:
+        """Return the first condition on the size `name` that predicts the failures, or None."""
         for suggest in (self._suggest_tiles, self._suggest_threshold):
             for hypothesis in suggest(name):
                 confirmed = self._test_hypothesis(hypothesis)
@@ -218,6 +219,7 @@ class SizeSweep:
         return self._results[key]
 
     def _evaluate(self, sizes: Sizes) -> bool | None:
+        """Return whether the kernel fails at `sizes`, or None if it cannot run or barely fails."""
         slack = self._failure.slack
         try:
             evaluation = evaluate_cheaply(self._build(sizes), slack)

@@ -16,7 +16,7 @@ _PASSES_WITH_ZEROS = "With zeros there, it passes."
 
 @dataclasses.dataclass(frozen=True)
 class WritesOutOfBounds(KernelFinding):
-    """The kernel wrote into the guard band around an input, or between its elements."""
+    """The kernel wrote to the memory just before or after an input, or between its elements."""
 
     kind = "writes"
     write: WroteOutside
@@ -138,7 +138,7 @@ class UsesOldBufferContents(KernelFinding):
 
 @dataclasses.dataclass(frozen=True)
 class ReadsOutOfBounds(KernelFinding):
-    """The output changes with the contents of the guard bands of some inputs."""
+    """The output changes with the memory around or between the elements of some inputs."""
 
     kind = "outside"
     output: Output

@@ -91,6 +91,8 @@ class Dropped(Mutation):
 
 @dataclasses.dataclass(frozen=True)
 class OffByOne(Mutation):
+    """Every element of an input is 1 higher, or 1 lower."""
+
     how = "offset"
     name: str
     step: int  # 1 or -1

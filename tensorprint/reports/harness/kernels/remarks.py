@@ -11,6 +11,8 @@ from tensorprint.reports.harness.kernels.numeric_findings import TiedElements
 
 
 class Remark(abc.ABC):
+    """A fact that qualifies the verdict on a kernel, and is printed after the findings."""
+
     @abc.abstractmethod
     def describe(self) -> str:
         """Return the remark as whole sentences."""
@@ -27,6 +29,8 @@ class RandomReference(Remark):
 
 @dataclasses.dataclass(frozen=True)
 class RaisedInBackward(Remark):
+    """Both forward passes ran, so the exception came from computing the gradients."""
+
     def describe(self) -> str:
         return "The forward pass alone ran. grad=False checks only that."
 
