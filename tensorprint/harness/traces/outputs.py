@@ -1,6 +1,6 @@
 """Comparing the two models' outputs strictly: by key or position, and in the layout they have.
 
-An output fails even if its values are found elsewhere in the reference's run, or in another layout.
+A wrong output fails even if its values occur elsewhere in the reference's run or in another layout.
 Such a match only helps to say what is wrong with it.
 """
 

@@ -1,4 +1,4 @@
-"""The probes that look for a change to the inputs under which the reference gives the kernel's output.
+"""The probes that seek a change to the inputs that makes the reference give the kernel's output.
 
 Such a change is called a mutation. The noise is the estimated standard deviation of each element's
 rounding error.
