@@ -22,7 +22,10 @@ from tensorprint.sources.views import Computed
 
 @dataclasses.dataclass(frozen=True)
 class PerElementTolerance(Rule):
-    """Each element may be off by its value in `bounds`. A `global_failure` fails the whole tensor."""
+    """A rule under which each element may be off by its value in `bounds`.
+
+    A non-empty `global_failure` is a message that fails the tensor, whatever its elements are.
+    """
 
     name: str
     bounds: Source
@@ -54,6 +57,7 @@ class _BoundsComparator(Comparator):
 
 
 def _test_bounds(equal_nan: bool, pair: BlockDiff) -> BlockVerdict:
+    """Fail each element whose error exceeds its bound. The bounds are in `pair.operands[0]`."""
     # A bound that is NaN or infinite allows nothing.
     excess = pair.error if pair.is_text else pair.error - np.nan_to_num(pair.operands[0], posinf=0)
     return verdict_from_excess(pair, excess, ElementRule(nan_equals=nan_policy(equal_nan)))

@@ -1,4 +1,4 @@
-"""A rule once it is bound to two tensors. Nothing else asks what kind of rule it has."""
+"""A rule as it applies to two given tensors. Other code need not know the kind of rule."""
 
 from __future__ import annotations
 
@@ -44,17 +44,21 @@ class Comparator:
         return host.find_mismatches(arrays, self.rule)
 
     def global_failures(self, rule_sums: Sequence[float], size: int) -> list[str]:
-        """Describe each test of the whole tensor that failed, given the sums of a custom rule."""
+        """Return a message for each failed test of the tensor as a whole.
+
+        `rule_sums` are the totals that a custom rule gathered over all `size` elements.
+        """
         return []
 
     def describe_bound(self, pair: BlockDiff) -> str | None:
-        """Describe what one pair was allowed, if the rule's name does not tell."""
+        """Describe the error that one pair may have; None if the rule's name says it."""
         return None
 
     def for_predictions(self) -> Comparator:
         """Return a comparator for testing actual against values that a diagnosis predicts.
 
-        A predicted NaN matches a NaN. A prediction is computed in float64, so its bits mean nothing.
+        A predicted NaN matches a NaN. Predictions are computed in float64, so a bitwise rule
+        becomes a test for equal values.
         """
         if not isinstance(self.rule, ElementRule) or self.rule.nan_equals == "anything":
             return self

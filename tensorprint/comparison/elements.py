@@ -32,7 +32,7 @@ class ShownElements(NamedTuple):
 
 
 def read_elements(tensor_pair: TensorPair, stats: Measurement) -> ShownElements:
-    """Read the elements of a pair that has mismatches, in one trip to each source."""
+    """Read the elements that the report of a failure shows, with one read of each tensor."""
     assert stats.locations is not None
     shape, sources = tensor_pair.actual.shape, tensor_pair.sources
     worst_finite = None if stats.worst_finite is None else -stats.worst_finite.negated_position

@@ -27,7 +27,10 @@ _GRID_CELLS = 128  # along each side of the grid that counts mismatches
 
 
 def examine(tensor_pair: TensorPair) -> tuple[TensorResult, Measurement]:
-    """Compare two tensors. Also return the raw figures, whose samples diagnosis starts from."""
+    """Compare every element of two tensors, and return the result for the report.
+
+    Also return the raw measurement, which holds the sampled elements that diagnosis starts from.
+    """
     if tensor_pair.shapes_differ:
         return _examine_different_shapes(tensor_pair), Measurement()
     actual, expected, comparator = tensor_pair.actual, tensor_pair.expected, tensor_pair.comparator
@@ -78,7 +81,7 @@ def examine(tensor_pair: TensorPair) -> tuple[TensorResult, Measurement]:
 
 
 def sample_positions(size: int) -> Array:
-    """Return a fair sample of row-major positions, whose values the measuring pass brings back."""
+    """Return evenly spread row-major positions, at which `measure` keeps the values."""
     return nditer.sample_positions(size, _SAMPLE_SIZE)
 
 

@@ -71,7 +71,7 @@ class Points(NamedTuple):
 
 
 class Locations(NamedTuple):
-    """Where the mismatches of some regions are. Everything but the sample is exact."""
+    """Where the mismatches lie in a part of a tensor. Only `sample` may leave some out."""
 
     counts: Array  # for each cell of the grid
     nonfinite_counts: Array
@@ -115,7 +115,11 @@ def locate(
     grid: Grid,
     arrays: Sequence[Array],
 ) -> Locations:
-    """Locate the mismatches of one region, which has at least one, from its marks."""
+    """Locate the mismatches of one region, which has at least one.
+
+    `marks` has the region's shape, and holds 0 for an element that passes, 1 for a finite mismatch
+    and `NONFINITE_MISMATCH` for any other. `arrays` are the region's values in each tensor.
+    """
     counts, nonfinite_counts = np.zeros((2, *grid.shape), np.int64)
     if stats.nonfinite_mismatches:
         is_mismatch = np.asarray(marks != 0)
@@ -161,7 +165,7 @@ def locate_on_device(
 ) -> Locations:
     """Locate the mismatches of the `failing` blocks, in a second pass on their device.
 
-    The first pass has count_in_cells them, so each block sends only its share of the sample.
+    The first pass has counted them, so each block sends back only its share of the sample.
     """
     xp, shape = device.xp, sources[0].shape
     rate = min(1.0, SAMPLE_SIZE / all_mismatches)
@@ -220,7 +224,7 @@ def _corner(region: Region) -> tuple[int, ...]:
 
 
 def _box_in_tensor(ends: Array, region: Region) -> Array:
-    """Turn the first and last index of each axis in a region into rows of [first, last]."""
+    """Convert each axis's first and last index in a region to a row of the tensor's indices."""
     return np.asarray(ends.reshape(-1, 2) + np.array(_corner(region))[:, None], np.int64)
 
 

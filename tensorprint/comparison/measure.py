@@ -1,4 +1,4 @@
-"""The two passes of a comparison: a quick one that proves a pass, and one that finds every figure."""
+"""The two passes of a comparison: a quick check that all is close, and a full measurement."""
 
 from __future__ import annotations
 
@@ -29,14 +29,14 @@ _SMALL_ARRAY = 2**16
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Measurement(DiffStats):
-    """The figures of a difference, with the elements that reports and diagnosis start from."""
+    """The statistics of a difference, and the elements that reports and diagnosis start from."""
 
     locations: Locations | None = None  # None if there is no mismatch
     sample: Points | None = None  # the values at the positions that were asked for
 
 
 def proves_close(tensor_pair: TensorPair) -> bool:
-    """Return true only if the pair passes with no mismatch. Otherwise `measure` must decide."""
+    """Return True only if the tensors surely pass. False means that `measure` must decide."""
     comparator = tensor_pair.comparator
     if tensor_pair.shapes_differ or tensor_pair.dtypes_differ or tensor_pair.label_faults:
         return False
@@ -87,6 +87,7 @@ def _measure_task(
     region: Region,
     arrays: Sequence[Array],
 ) -> Measurement:
+    """Compare one region in host memory, locate its mismatches, and keep its sampled values."""
     stats, marks = host.compare(Block.of(shape, region, arrays), rule)
     unmasked = [np.asarray(array) for array in arrays]
     located = sample = None
@@ -116,6 +117,7 @@ def _measure_on_device(
     grid: Grid,
     sample_positions: Array,
 ) -> Measurement:
+    """Compare on a device. Blocks that it cannot compare exactly are fetched to the host."""
     blocks = driver.compare_on_device(device, sources, rule)
     parts = [Measurement(**vars(stats)) for _, stats in blocks if stats is not None]
     if undecided := [region for region, stats in blocks if stats is None]:

@@ -82,7 +82,10 @@ def select_tensors(
 def _mentions_file(
     archives: Sequence[Archive], renames: Sequence[str], globs: Sequence[str]
 ) -> bool:
-    """Return whether a rule or glob uses the file name that prefixes a folder's only model."""
+    """Return whether a rename or a glob names the file of a folder that holds only one model.
+
+    In a folder, each tensor's name starts with its file's name and a slash.
+    """
     prefixes = {name.partition("/")[0] for side in archives if side.sole_model for name in side}
     if any(f"{prefix}/" in argument for prefix in prefixes for argument in (*renames, *globs)):
         return True
@@ -127,7 +130,7 @@ def _rename(archive: Archive, rule: str) -> Archive:
 
 
 def _select(archive: Archive, globs: Sequence[str]) -> Archive:
-    """Keep the tensors that match any of the globs, and the unread items that may hide a match."""
+    """Keep the tensors that match any glob, and the unread items that may hold such a tensor."""
     if not globs:
         return archive.in_order()
     literal_starts = [re.split(r"[*?[]", glob)[0] for glob in globs]

@@ -1,4 +1,4 @@
-"""From a caller's arguments to a `TensorPair`: two sources, and a rule that is bound to them."""
+"""Turning a caller's arguments into a `TensorPair`: two tensors and the rule that tests them."""
 
 from __future__ import annotations
 
@@ -60,7 +60,7 @@ class CompareOptions(NamedTuple):
 
 
 class TensorPair(NamedTuple):
-    """Two tensors and their bound rule: all that one comparison needs."""
+    """Two tensors and the rule that tests them: all that one comparison needs."""
 
     actual: Source
     expected: Source
@@ -68,7 +68,7 @@ class TensorPair(NamedTuple):
     comparator: Comparator
     dtypes_differ: bool  # False if the dtypes are not to be checked
     allowed_outliers: int
-    label_faults: tuple[str, ...] = ()
+    label_faults: tuple[str, ...] = ()  # messages on axis names or coordinates that differ
 
     @property
     def sources(self) -> list[Source]:
@@ -82,7 +82,7 @@ class TensorPair(NamedTuple):
 def prepare(
     actual: object, expected: object, options: CompareOptions, path: str | None = None
 ) -> TensorPair:
-    """Wrap two tensors as sources, and bind the rule. `path` names them, if they are in trees."""
+    """Wrap two tensors as sources, and choose their rule. `path` is their name within trees."""
     convert, where = (as_source, "") if path is None else (as_leaf_source, f" at {path}")
     labelled = convert(actual), convert(expected)
     left = labelled[0].with_values(f"actual{where}")
@@ -136,6 +136,7 @@ def _check_outliers(outliers: Any) -> float:
 
 
 def _count_outliers(outliers: float, source: Source) -> int:
+    """Return how many mismatches are allowed, given as a count or as a share of the elements."""
     if isinstance(outliers, int):
         return outliers
     return int(Fraction(repr(outliers)) * source.size)  # By its digits, so 0.29 of 100 is 29.

@@ -57,9 +57,8 @@ class _PairingWalk:
     def visit(self, left: Any, right: Any, keys: trees.Keys) -> None:
         """Pair the node `left` of actual with the node `right` of expected, both at `keys`."""
         if keys and _is_plain_source(left) and _is_plain_source(right):
-            self._add_leaves(
-                left, right, keys
-            )  # This is every tensor of a file, so it comes first.
+            # Every tensor of a file takes this branch, so it is tested first, for speed.
+            self._add_leaves(left, right, keys)
             return
         if is_tensor(left) != is_tensor(right):  # A list of rows may face a whole tensor.
             left, right = stack_nested(left) or left, stack_nested(right) or right
@@ -116,7 +115,7 @@ class _PairingWalk:
             if self._skip_if_ignored((*keys, name)):
                 continue
             path = trees.path((*keys, name))
-            # A harmless reason on one side must not hide a grave one on the other.
+            # "Not tensors" is harmless, and must not hide a failure to read on the other side.
             if self.result.unread.get(path) in (None, NOT_TENSORS):
                 self.result.unread[path] = reason
 
@@ -137,10 +136,10 @@ def _is_plain_source(node: object) -> bool:
 def _key_sequences(
     left: Any, right: Any, lefts: Children, rights: Children
 ) -> tuple[Children, Children]:
-    """Return the children of two lists or tuples: by position, unless both name their fields.
+    """Return the children of two lists or tuples: by position, unless both are named tuples.
 
-    In this way a list of scalars, which is otherwise one tensor, can face a branch, as in
-    `(1.0, 2)` against `(tensor, 2)`.
+    A list of scalars otherwise counts as one tensor. Splitting it lets `(1.0, 2)` be compared with
+    `(tensor, 2)` item by item.
     """
     if not (hasattr(left, "_fields") and hasattr(right, "_fields")):
         lefts, rights = dict(enumerate(left)), dict(enumerate(right))

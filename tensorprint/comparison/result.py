@@ -133,7 +133,7 @@ class TensorResult:
     max_ulp_error: int | None = None
     typical_magnitude: float = 0.0  # of expected's values; measured only if floats differ
 
-    # What makes a pass worth less
+    # Reasons why a pass may prove little
     accepts_nans: bool = False  # some NaN passed, which a plain tolerance would fail
     atol_exceeds_values: bool = False  # atol is larger than most of expected's non-zero values
     shares_memory: bool = False

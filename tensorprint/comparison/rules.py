@@ -35,10 +35,11 @@ class Rule:
     """The base class of the rules. A rule is bound once to each pair of tensors that it judges."""
 
     def _bind(self, actual: Source, expected: Source, equal_nan: bool) -> Comparator:
+        """Return the comparator that applies this rule to these two tensors."""
         raise NotImplementedError
 
     def _flags(self) -> list[str] | None:
-        """Return the same rule as flags of the command, or None if there are none for it."""
+        """Return the command-line flags that ask for this rule, or None if there are none."""
         return None
 
 

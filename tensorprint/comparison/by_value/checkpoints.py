@@ -22,7 +22,8 @@ class ByValue(NamedTuple):
     """The result of pairing two trees by name and then by value."""
 
     paired: TreeMatch
-    # The leaves whose dtypes need not agree. A quantised one has its format's rule as a default.
+    # The keys are the leaves whose dtypes need not agree. A quantised leaf has a default rule that
+    # allows for its format's rounding, and any other has None.
     rules: dict[str, Rule | None]
     patterns: tuple[Pattern, ...] = ()
     # For each tensor of actual that breaks its pattern: the tensor of expected that it resembles.

@@ -91,7 +91,7 @@ class CorrectedMatches:
         return actual_key, expected_key
 
     def _pair_by_common_suffix(self) -> None:
-        """If the names of the two sides differ only by a prefix, pair them by the rest."""
+        """If the names of the two sides differ only by a prefix, pair those with equal endings."""
         actual_names = _strip_common_prefix(self._actual)
         expected_names = _strip_common_prefix(self._expected)
         if actual_names.keys() != expected_names.keys():
@@ -114,10 +114,11 @@ class CorrectedMatches:
                 self.assign(match.actual, expected_parts[other], match.transform)
 
     def _complete_families(self) -> None:
-        """Where half of a family is matched to another family of equal size, pair all of the two.
+        """Pair two families of equal size in full, if at least half their members are matched.
 
-        A name's last number may stand for a role, as in `mlp.0` and `mlp.2`. So this is also tried
-        with families in which that number is fixed, on either side or on both.
+        A name's last number may tell what the tensor does and not where it is, as in `mlp.0` and
+        `mlp.2`. So this is also tried with families whose members share that number, on either side
+        or on both.
         """
         for fixed in ((0, 0), (1, 0), (0, 1), (1, 1)):
             actual_families = _find_families(self._actual, fixed[0])

@@ -29,7 +29,7 @@ _MAX_SCANNED = 1024  # More samples than this are hashed by the positions of the
 _KEY_SIZE = 3
 _STORED_AMONG = 4
 _SOUGHT_AMONG = 6
-NAME_LEVELS = 8  # the number of levels of likeness in `Lookalikes._name_key`
+NAME_LEVELS = 8  # how many ever looser tests of two names `Lookalikes._name_key` offers
 
 
 def read_sample(source: Source) -> Array:
@@ -194,4 +194,5 @@ def _has_numbers(source: Source) -> bool:
 
 
 def _shape_key(shape: Shape, axis: int | None) -> Hashable:
+    """Return a key that is equal for shapes of one size, or that differ only along `axis`."""
     return math.prod(shape) if axis is None else (len(shape), shape[:axis], shape[axis + 1 :])

@@ -84,7 +84,9 @@ class NameIndex:
     def _find_member(self, family: str, rank: tuple[int, int], current: str) -> str | None:
         """Return the member of `family` that could take the place of `current`.
 
-        It has the same size, and either the given rank or else the same numbers as `current`.
+        It has as many elements as `current`. `rank` is (position, count) of the other checkpoint's
+        name within its own family. If `family` has that many members, the one at that position is
+        chosen, and otherwise the one whose name has the same numbers as `current`.
         """
         size = self._tensors[current].size
         position, count = rank

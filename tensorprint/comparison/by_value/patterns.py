@@ -1,4 +1,7 @@
-"""Generalising matches to patterns over layers, and holding every layer to its pattern."""
+"""Generalising matches to patterns over layers, and making every layer follow its pattern.
+
+A "role" is a tensor's name with a star in place of its layer's number, as in `layers.*.q_proj`.
+"""
 
 from __future__ import annotations
 
@@ -89,7 +92,7 @@ def _drop_rival_claims(matches: Sequence[Match]) -> list[Match]:
 
 
 def _summarize(matches: Iterable[Match]) -> list[Pattern]:
-    """Return the patterns of the matches with their counts. A pattern of one keeps its real names."""
+    """Return the patterns with their counts of matches. A lone match keeps its real names."""
     by_pattern = defaultdict(list)
     for match in matches:
         by_pattern[_pattern_of(match)].append(match)
@@ -118,7 +121,10 @@ def _predict_all_layers(matches: Iterable[Match], actual_names: Iterable[str]) -
 
 
 def _elect_pattern(group: list[Match]) -> Pattern | None:
-    """Return the pattern that one role's matches follow in most layers. A tie goes to no shift."""
+    """Return the pattern that most of one role's matches follow, or None if there is none.
+
+    In a tie, the pattern that keeps the layer numbers wins.
+    """
     votes = Counter(map(_pattern_of, group))
     pattern = max(votes, key=lambda candidate: (votes[candidate], candidate.shift == 0))
     if (shift := _find_common_shift(group)) is not None:

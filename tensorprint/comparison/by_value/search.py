@@ -1,4 +1,8 @@
-"""Suggesting a match for each tensor of a checkpoint in another, from its first few values."""
+"""Suggesting a match for each tensor of a checkpoint in another, from its first few values.
+
+A tensor's "sample" is those first values, and "lookalikes" are tensors with the same shape and
+sample. A "fused" tensor holds several others side by side, as `qkv` holds q, k and v.
+"""
 
 from __future__ import annotations
 
