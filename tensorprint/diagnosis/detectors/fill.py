@@ -23,15 +23,16 @@ from tensorprint.diagnosis.thresholds import (
 )
 from tensorprint.dtypes import Array
 
-# A fill must explain this share of the mismatches, or else fill this share of a place.
+# The one value (the "fill") must explain this share of the mismatches, or else cover this share of
+# a "place": a simple set of indices, such as a box or a border.
 SOLID = 0.9
 _MIN_SHARE = 0.2  # of the mismatches: beside a second bug, a fill may be the lesser one
-_LOG_VALUE_CHOICES = 4  # The value was picked from many, so the odds must be this much longer.
-_ALL_BUT_ONE_TILE = 0.995  # This much of the tensor is still a place, if only one tile was written.
+_LOG_VALUE_CHOICES = 4  # is added to the log odds needed, since the value was picked from many
+_ALL_BUT_ONE_TILE = 0.995  # A place may cover this share of the tensor: all but one tile.
 
 
 def detect(evidence: Evidence) -> Answer:
-    """Test whether the most common mismatching value is too common for chance, and find its place."""
+    """Test whether one value of actual fills too many mismatches for chance, and find where."""
     failing = evidence.failing
     value, count = most_common(failing.thin(4 * SMALL_SAMPLE).actual)
     if count == 1 and failing.size > 1:

@@ -1,4 +1,4 @@
-"""Detect where the mismatches lie. A place is no cause, so this guesses at none."""
+"""Detect where the mismatches lie, such as in a box or in every n-th row, but not why."""
 
 from __future__ import annotations
 

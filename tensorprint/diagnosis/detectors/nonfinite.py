@@ -88,7 +88,11 @@ def _classify(evidence: Evidence, actual: Array, expected: Array) -> NonFiniteLa
 
 
 def _name_values(values: Array, own: TensorStats, other: TensorStats) -> tuple[str, ...]:
-    """Return which of NaN and inf one side has. The counts reveal any that `values` missed."""
+    """Return which of "NaN", "inf" and "-inf" one side has at its mismatches.
+
+    `values` may be only a sample, so the counts of that side, `own`, and of the `other` are used
+    too.
+    """
     names = []
     if np.isnan(values).any() or own.nans > other.nans + other.infs:
         names.append("NaN")
@@ -101,7 +105,7 @@ def _name_values(values: Array, own: TensorStats, other: TensorStats) -> tuple[s
 
 
 def _find_overflowed_format(evidence: Evidence, actual: Array, expected: Array) -> str | None:
-    """Return a format whose range expected leaves exactly where actual is not finite."""
+    """Return a float format that expected would overflow exactly where actual is not finite."""
     overview = evidence.overview
     sizes_where_finite = np.abs(overview.expected[np.isfinite(overview.actual)])
     for name in _OVERFLOWING_FORMATS:

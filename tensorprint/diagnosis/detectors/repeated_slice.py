@@ -39,9 +39,10 @@ def detect(evidence: Evidence) -> Answer:
 
 
 def refute_any_copy(evidence: Evidence) -> NoHypothesis:
-    """Refute copies of a slice to only some other slices. This never finds a cause.
+    """Try to rule out that a slice was copied to only some others. This never finds a cause.
 
-    A copied element has an equal one on one of the lines of actual that run through it.
+    A copied element equals another element of actual whose index differs on just one axis. So
+    copies are ruled out if, on every axis, most of the mismatches tried have no such twin.
     """
     trial = evidence.trial
     if max(evidence.shape) > _MAX_LINE_LENGTH:
@@ -75,6 +76,7 @@ def _equals_first_slice(evidence: Evidence, axis: int, sample: Sample) -> Array:
 
 
 def _verify_axis(evidence: Evidence, axis: int) -> Answer:
+    """Return a hypothesis if actual's slices along `axis` equal the first and expected's do not."""
     holds = functools.partial(_equals_first_slice, evidence, axis)
     explained = holds(evidence.failing)
     copies = explained[evidence.failing.coordinates[axis] > 0]

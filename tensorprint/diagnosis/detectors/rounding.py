@@ -40,7 +40,7 @@ _TO_INTEGERS: dict[RoundingMode, Callable[[Array], Array]] = {
     "up": np.ceil,
 }
 _FLUSHED_FORMATS = ("float64", "float32", "float16")
-_MIN_MISMATCHES = 4  # Fewer could all land on one grid by chance.
+_MIN_MISMATCHES = 4  # Fewer could all be representable in a narrower format by chance.
 # Noise before the rounding tips some values over to the neighbour, and those are the likeliest to
 # fail. So only this share of the mismatches, and this share of all elements, must be exact.
 _MIN_EXACT_OF_FAILING = 0.6
@@ -82,6 +82,7 @@ def _is_flushed(smallest_normal: float, sample: Sample) -> Array:
 
 
 def _detect_flush(evidence: Evidence) -> Hypothesis | None:
+    """Test whether actual is 0 where expected is subnormal in some float format."""
     if share(evidence.failing.actual == 0) < NEARLY_ALL:
         return None
     for name in _FLUSHED_FORMATS:

@@ -12,7 +12,7 @@ from tensorprint.diagnosis.fitting.factor_origins import list_known_factors
 from tensorprint.diagnosis.sample import median
 
 _MIN_UNCERTAINTY = 1e-6  # A factor that was applied in float32 is known no better than this.
-_NEARER = 8  # A known number must be this many times nearer to the fitted factor than 1 is.
+_NEARER = 8  # A familiar number, such as sqrt(2), must be this much nearer to the factor than 1.
 
 
 def detect(evidence: Evidence) -> Answer:

@@ -1,4 +1,9 @@
-"""Detect a shift along one axis, several axes, or in row-major order, with or without wraparound."""
+"""Detect a shift along one axis, several axes, or in row-major order, with or without wraparound.
+
+A "line" is the elements along one axis, or the whole tensor flattened. A value's "origin" is where
+expected has it. The "trial" is a dozen mismatches, and each of them "votes" for the step counts
+that would give it its value.
+"""
 
 from __future__ import annotations
 
@@ -25,7 +30,7 @@ from tensorprint.nditer import Shape
 _NEAR_REACH = 4096  # In a large tensor, `detect` looks for shifts of up to this many steps.
 _MAX_VOTED_STEPS = 1024  # The whole trial votes on at most this many candidate step counts,
 _MAX_VOTED_AFTER_SCAN = 8192  # or on this many after a scan of a whole line.
-# The rule is slow, so of many values it is asked only about the nearest one in this many.
+# The comparison's rule is slow, so it tests only the nearest candidates: about one in this many.
 _PRESELECTION = 16
 _FINALISTS = 3
 # This share of the trial must vote for a step count. A shift by half or on two axes loses many.
@@ -90,7 +95,7 @@ def _list_lines(evidence: Evidence) -> list[_Line]:
 
 
 def _read_origins(evidence: Evidence, line: _Line, sample: Sample, steps: Array) -> Array:
-    """Return expected's values behind each element on its line, with a row for each step count."""
+    """Return the value that each element would hold after a shift, one row per step count."""
     positions = sample.positions[:, None]  # NumPy is quicker if the long axis of steps is last.
     index = positions // line.stride % line.length
     origin = index - steps
@@ -100,7 +105,7 @@ def _read_origins(evidence: Evidence, line: _Line, sample: Sample, steps: Array)
 
 
 def _find_near_steps(evidence: Evidence, line: _Line) -> list[int]:
-    """Look for two mismatching values on their own lines of expected, and vote on the distances."""
+    """Return likely step counts, from where expected's lines hold two of actual's wrong values."""
     reach = line.length // 2 if evidence.is_exhaustive else min(line.length // 2, _NEAR_REACH)
     steps = np.arange(-min(reach, (line.length - 1) // 2), reach + 1)
     steps[steps == 0] = line.length // 2  # Swapped halves are tried however long the line is.
@@ -119,7 +124,7 @@ def _find_near_steps(evidence: Evidence, line: _Line) -> list[int]:
 
 
 def _scan_for_steps(evidence: Evidence, line: _Line) -> list[int]:
-    """Look for one mismatching value on its whole line of expected, and vote on the distances."""
+    """Return likely step counts, from a scan of a whole line of expected for one wrong value."""
     seeker, second = evidence.trial.select(slice(1)), evidence.trial.select(slice(-1, None))
     position, value = int(seeker.positions[0]), seeker.actual[0].item()
     index = position // line.stride % line.length
@@ -158,6 +163,7 @@ def _vote_on_steps(evidence: Evidence, line: _Line, steps: Array, limit: int) ->
 
 
 def _guess_on_line(evidence: Evidence, line: _Line, step_counts: list[int]) -> Iterator[Guess]:
+    """Yield guesses for each step count. A flat shift is also tried as a shift of several axes."""
     for steps in step_counts:
         yield from _guess_shift(evidence, None if line.axis is None else (line.axis,), (steps,))
     if line.axis is None:
@@ -198,7 +204,10 @@ def _guess_shift(
 
 
 def _list_wrapped_positions(evidence: Evidence, view: Shape, steps: Mapping[int, int]) -> Array:
-    """Return some positions in the strip that a roll wraps round. Only they tell it from a shift."""
+    """Return some positions in the strip that a roll wraps round.
+
+    Only there does a roll differ from a shift that does not wrap.
+    """
     positions = evidence.failing.thin(SMALL_SAMPLE // 4).positions
     strides = nditer.row_major_strides(view)
     strips = []

@@ -43,7 +43,7 @@ _MAX_RECORDED = 256  # The explanation keeps this many of the moved slices.
 
 
 def detect_named(evidence: Evidence) -> Answer:
-    """Test the orders of an axis that have a name: reversed groups, and interleaved parts."""
+    """Test two common reorderings of each axis: reversed groups, and interleaved parts."""
     guesses: list[Guess] = []
     for axis in _list_axes(evidence):
         guesses += _guess_group_reversals(evidence.shape, axis)
@@ -119,7 +119,7 @@ def _match_slices(evidence: Evidence, axis: int) -> Guess | None:
     matched = failing_slices[: _MAX_DISTANCES // length]
     origins = np.arange(length)
     if not evidence.has_every_mismatch and length > SMALL_SAMPLE:
-        # A slice that the sample missed may have moved too, unless a passing element vouches for it.
+        # A slice that the sample missed may have moved too, unless an element of it passes.
         origins[~np.isin(origins, evidence.passing.coordinates[axis])] = NO_ORIGIN
     origins[failing_slices] = NO_ORIGIN
     origins[matched] = find_nearest(matched)

@@ -59,7 +59,10 @@ def _count_moved_axes(order: tuple[int, ...]) -> int:
 
 
 def _list_arrangements(axes: list[int]) -> Iterator[list[int]]:
-    """Yield every order of a few axes. Of many axes, yield the reversal, the swaps and the moves."""
+    """Yield every order of a few axes.
+
+    For many axes, yield only the reversal, the swaps of two axes, and the moves of one.
+    """
     if len(axes) <= _MAX_AXES_FOR_EVERY_ORDER:
         yield from map(list, itertools.permutations(axes))
         return
@@ -84,6 +87,7 @@ def _list_axis_permutations(shape: Shape) -> Iterator[AxisPermutation]:
 
 
 def _list_tilings(batch: int, rows: int, columns: int) -> Iterator[Regrouping]:
+    """Yield four ways to mix up the square tiles of a matrix, for each tile size that fits."""
     for side in _TILE_SIDES:
         if rows % side or columns % side or side * side >= rows * columns:
             continue

@@ -1,9 +1,12 @@
 """Recover an unknown permutation one digit of the position at a time.
 
-If the origins of actual's first `span` elements are known, then those of the next `span` differ from
-them by one constant: an added stride for a transpose, or an XORed mask for a swizzle. Trying every
-such constant at least doubles the known span. With few distinct values a wrong constant can fit
-too, so the search backtracks.
+A row-major position is read as a mixed-radix number, whose digits are the indices in some reshape
+of the tensor. An element's "origin" is the position at which expected has its value.
+
+If the origins of actual's first `span` elements are known, then those of the next `span` differ
+from them by one constant: an added stride for a transpose, or an XORed mask for a swizzle. Trying
+every such constant at least doubles the known span. With few distinct values a wrong constant can
+fit too, so the search backtracks.
 """
 
 from __future__ import annotations
@@ -35,6 +38,7 @@ class _Digit(NamedTuple):
 
     @property
     def reach(self) -> int:
+        """The step that the next higher digit has if the two form one contiguous axis."""
         return self.radix * self.step
 
 
@@ -125,7 +129,11 @@ def _search_digits(
     def extend(
         span: int, positions: Array, origins: Array, digits: list[_Digit]
     ) -> list[_Digit] | None:
-        """Complete `digits`, which map the positions below `span`, such as these, to `origins`."""
+        """Add digits until all `size` positions are mapped, or return None if none fit.
+
+        `digits` map the positions below `span`. `positions` are a few of those, and `origins` are
+        where they map to.
+        """
         nonlocal steps_left
         if span == size:
             return digits

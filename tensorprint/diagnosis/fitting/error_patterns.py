@@ -28,19 +28,17 @@ _MIN_BAND_VARIANCE = 0.2  # By chance, the bands explain under 1/16 of the error
 
 # The error as a function of the position:
 _LAGS = (1, 2, 3)  # No wave is uncorrelated at all three.
-_MIN_CORRELATION = (
-    0.5  # This is high, since errors from shared, rounded operands correlate a little.
-)
+# This is high, since errors from shared, rounded operands correlate a little.
+_MIN_CORRELATION = 0.5
 _SIGMAS = 4  # A correlation must exceed what chance gives by this many standard deviations.
 
 # The errors as a matrix:
 _MIN_MATRIX_SIDE = 24  # A smaller matrix does not show a rank.
 _MAX_MATRIX_SIDE = 64  # A larger one is slow to decompose.
 _MAX_RANK = 8
-_RANK_ENERGY = (
-    0.85  # This share of the squared errors lies within their rank; the rest is rounding.
-)
-_SIGN_ENERGY = 0.2  # The errors' signs must have this much more in that rank than chance gives.
+# The rank is the number of singular values that hold this share of the sum of squared errors.
+_RANK_ENERGY = 0.85
+_SIGN_ENERGY = 0.2  # For the errors' signs, that share must exceed what chance gives by this much.
 
 
 def describe_errors(evidence: Evidence) -> Remark | None:
@@ -70,7 +68,10 @@ def has_pattern(evidence: Evidence) -> bool:
 
 
 def _sort_by_expected(evidence: Evidence) -> tuple[Sample, Array]:
-    """Return the finite overview by ascending expected value, and a mask of each value's first."""
+    """Return a sample of the finite elements, sorted by expected value.
+
+    Also return a mask of the first element with each distinct value.
+    """
     finite = evidence.overview.finite()
     ordered = finite.select(np.argsort(finite.expected))
     is_first = np.ones(ordered.size, bool)
@@ -107,9 +108,9 @@ def _depends_on_value(evidence: Evidence) -> bool:
 
 
 def _measure_band_variance(ascending_values: Array, errors: Array) -> float:
-    """Return the share of the errors' variance that the band of the value explains.
+    """Return the share of the errors' variance that lies between bands of similar values.
 
-    A straight line is taken out first, because truncation gives noise a slope.
+    A straight line is subtracted first, because truncation gives noise a slope.
     """
     count = errors.size - errors.size % _BANDS
     x = ascending_values[:count] / np.abs(ascending_values).max()
@@ -157,7 +158,7 @@ def _find_correlated_axis(evidence: Evidence) -> int | None:
 
 
 def _find_low_rank(evidence: Evidence) -> int | None:
-    """Return the rank of the errors in a sample of rows and columns, if only theirs is low."""
+    """Return the rank of a sampled matrix of the errors, if it is low and expected's is not."""
     row_length = evidence.shape[evidence.long_axes[-1]] if evidence.long_axes else 1
     side = min(evidence.size // row_length, row_length, _MAX_MATRIX_SIDE)
     if side < _MIN_MATRIX_SIDE:

@@ -22,7 +22,7 @@ _NARROW_EPSILONS = 1.25
 _NOISE_QUANTILE = 0.7
 _NOISE_TAIL = 20  # Noise is heavy-tailed, but stays within this many times that quantile.
 _GROSS_ERROR = 0.1  # An error of this share of the values' size is never noise.
-_FEW_SLIGHT = 0.1  # Under this share of slight errors are only the low end of the gross ones.
+_FEW_SLIGHT = 0.1  # If under this share of the errors are small, they are the large ones' tail.
 
 
 def relative_errors(evidence: Evidence, sample: Sample) -> Array:
@@ -64,9 +64,9 @@ def rounding_level(evidence: Evidence) -> float:
 
 
 def split_off_noise(evidence: Evidence) -> tuple[Evidence, Evidence] | None:
-    """Split the mismatches into gross ones and those no larger than the errors everywhere else.
+    """Split the mismatches into those with large errors and those within the background noise.
 
-    Return None unless they fall into two clearly separate groups.
+    Return the evidence of each in that order, or None if the two are not clearly separate.
     """
     background = quantile(relative_errors(evidence, evidence.overview.finite()), _NOISE_QUANTILE)
     if not background > 0:

@@ -22,15 +22,17 @@ _CONSTANTS = (
 
 
 class KnownFactor(NamedTuple):
+    """A familiar number and the formula that gives it. -1, 1j and -1j have no formula."""
+
     value: complex
     origin: FactorOrigin | None
 
 
 def list_known_factors(factor: complex, tolerance: float, shape: Shape) -> list[KnownFactor]:
-    """Return the known numbers within `tolerance` of a factor, the most telling first.
+    """Return the familiar numbers within `tolerance` of a factor, the most informative first.
 
-    The shape is given as the origin only if that is no coincidence. The number must not be a
-    commonplace one, and no other formula of the shape may give it too.
+    A number is traced to the shape only if that is no coincidence: the length must not be a small
+    one, and only one formula of the shape may fit.
     """
     from_shape = _find_near(factor, tolerance, _derive_from_shape(shape))
     if len(from_shape) > 1:

@@ -139,7 +139,7 @@ def map_bit_xor(formula: BitXor) -> IndexMap:
 
 
 def split_axis(shape: Shape, axis: int, outer: int) -> tuple[int, int, int, int]:
-    """Return a view of four axes: those before `axis`, its `outer` parts, a part, and those after."""
+    """Return a 4-D shape that splits `axis` into `outer` parts and merges the axes on each side."""
     return math.prod(shape[:axis]), outer, shape[axis] // outer, math.prod(shape[axis + 1 :])
 
 

@@ -1,4 +1,8 @@
-"""Fit `actual = factor * expected + offset`, once for the tensor or for each index of some axes."""
+"""Fit `actual = factor * expected + offset`, once for the tensor or for each index of some axes.
+
+A "group" is the elements that share an index on those axes, such as one row. Each group has its own
+factor and offset. The "model" says which of the two are fitted.
+"""
 
 from __future__ import annotations
 
@@ -32,9 +36,9 @@ _MISMATCHES_PER_CONSTANT = 4
 _MISMATCHES_PER_INDEXED_PARAMETER = 3
 _SPARE_MISMATCHES = 4  # A per-index fit needs this many more in all.
 _MIN_GROUP_SIZE = 4
-_EXACT_FIT = 1e-4  # of the error: two spare elements that fit so well are no chance either
-_TIGHTER = 4  # A fit must leave errors this many times smaller than each of its rivals does.
-_INLIERS = 0.9  # The rest may be outliers, which would pull a least-squares fit off.
+_EXACT_FIT = 1e-4  # With very few mismatches, each residual must be under this share of its error.
+_TIGHTER = 4  # A fit must be this many times nearer to actual than expected and actual's mean are.
+_INLIERS = 0.9  # the share of elements that is fitted, since outliers would skew least squares
 _TRIMMING_ROUNDS = 3
 _RESOLUTION = 1e-13  # of the values' size: below this, float64's own rounding decides
 _ROUGH_SAMPLE = 64  # mismatches, whose medians are enough to dismiss a model
@@ -266,7 +270,7 @@ def _list_promising_models(evidence: Evidence, trial: Sample, group_count: int) 
 def _fit_groups(
     evidence: Evidence, sample: Sample, axes: tuple[int, ...], model: Model, needed: float
 ) -> Fit | NoHypothesis:
-    """Fit the groups in a sample, and require the fit to explain a share of its mismatches."""
+    """Fit each group in a sample. The fit must explain the share `needed` of its mismatches."""
     lengths = tuple(evidence.shape[axis] for axis in axes)
     is_whole = sample is evidence.known and evidence.is_exhaustive
     groups = nditer.ravel_all([sample.coordinates[axis] for axis in axes], lengths)

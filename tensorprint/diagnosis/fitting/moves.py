@@ -1,4 +1,8 @@
-"""Verify guesses of the form "actual holds expected's values, taken from other positions"."""
+"""Verify guesses of the form "actual holds expected's values, taken from other positions".
+
+An element's "origin" is the position in expected that its value came from. An "index map" is a
+function from positions to their origins.
+"""
 
 from __future__ import annotations
 
@@ -24,7 +28,7 @@ from tensorprint.diagnosis.thresholds import (
 from tensorprint.dtypes import Array
 
 _MAX_VERIFIED = 6  # Each guess that is verified costs a look at every mismatch.
-_MIN_SHARE_OF_SAMPLE = 0.85  # A move that explains nearly all mismatches explains this of a sample.
+_MIN_SHARE_OF_SAMPLE = 0.85  # A guess that explains less of a small sample is dropped early.
 _MIN_WITH_ORIGIN = 0.3  # of the mismatches: a shift by half an axis leaves half without an origin
 _MIN_WITH_KNOWN_ORIGIN = 0.02  # the same, for a guess whose origins were too costly to find in full
 
@@ -36,7 +40,7 @@ class Guess(NamedTuple):
     explanation: Move
     index_map: IndexMap
     log_choices: float = 0  # the log of the number of maps that this one was fitted from
-    # This lists positions that tell the map from a look-alike, and that a sample would miss.
+    # This lists positions where the map differs from a similar one, which a sample could miss.
     list_telltales: Callable[[], Array] | None = None
     is_incomplete: bool = False  # True if `NO_ORIGIN` means "not looked for" and not "none"
 
@@ -70,7 +74,11 @@ def choose_move(evidence: Evidence, guesses: Iterable[Guess]) -> Answer:
 
 
 def _is_clearly_better(hypothesis: Hypothesis, other: Hypothesis) -> bool:
-    """Return whether a hypothesis is the less local, or leaves under half as many mismatches."""
+    """Return whether `hypothesis` beats `other`.
+
+    One that is true of the passing elements too beats one that is not. Otherwise it must leave
+    under half as many mismatches unexplained.
+    """
     if hypothesis.is_local != other.is_local:
         return other.is_local
     unexplained = np.count_nonzero(~hypothesis.explained)

@@ -55,7 +55,10 @@ def _list_periods(indices: Array) -> list[int]:
 
 
 def _choose_period(indices: Array, length: int) -> tuple[int, Array] | None:
-    """Return the period that describes some indices most briefly, and their remainders by it."""
+    """Return the period whose pattern in `indices` is least likely to be chance, or None.
+
+    Also return the remainders that the indices leave when divided by it.
+    """
     best: tuple[int, Array] | None = None
     best_log_odds = 0.0
     for period in _list_periods(indices):
@@ -81,6 +84,7 @@ def _choose_period(indices: Array, length: int) -> tuple[int, Array] | None:
 def _make_place(
     evidence: Evidence, axis: int | None, period: int, remainders: Array
 ) -> FittedPlace:
+    """Return a period as a place, limited to the box that holds the mismatches on other axes."""
     box = None if axis is None else regions.find_box(evidence, ignored_axis=axis)
 
     def contains(sample: Sample) -> Array:

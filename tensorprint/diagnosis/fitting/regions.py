@@ -42,7 +42,7 @@ _MIN_BLOCK_DENSITY = 0.3  # This share of a row or tile must fail for it to coun
 
 
 class FittedPlace(NamedTuple):
-    """A place, with what is needed to judge whether it holds the mismatches by chance."""
+    """A set of indices around the mismatches, and what is needed to judge if that is chance."""
 
     place: Place
     contains: ElementTest
@@ -110,7 +110,7 @@ def box_contains(box: Box, sample: Sample) -> Array:
 
 
 def count_log_boxes(box: Box, shape: Shape) -> float:
-    """Return the log of the number of boxes that have as many free edges as this one."""
+    """Return the log of the number of ways to choose the ends of this box's ranges."""
     return sum(
         min(len(part), 2) * math.log(shape[axis])
         for axis, ranges in box.ranges.items()
@@ -175,6 +175,7 @@ def _split_at_gaps(evidence: Evidence, axis: int, used: Array, density: float) -
 
 
 def _fit_flat_range(evidence: Evidence) -> FittedPlace:
+    """Return the run of row-major positions from the first mismatch to the last."""
     positions = evidence.failing.positions
     start, stop = int(positions.min()), int(positions.max()) + 1
     if evidence.bounds is not None and not evidence.is_exhaustive:
@@ -226,6 +227,8 @@ def _border_contains(border: Border, shape: Shape, sample: Sample) -> Array:
 
 
 def _fit_diagonals(evidence: Evidence, row_axis: int, column_axis: int) -> FittedPlace:
+    """Return the band of diagonals, or the triangle, that holds the mismatches."""
+
     def find_diagonals(sample: Sample) -> Array:
         diagonals: Array = sample.coordinates[column_axis] - sample.coordinates[row_axis]
         return diagonals
