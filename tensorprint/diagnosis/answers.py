@@ -1,4 +1,8 @@
-"""The three answers that a detector can give. Only a refuted cause is reported as ruled out."""
+"""The answers that a detector can give: a cause holds, is refuted, or is left untested.
+
+A detector is a function that tests the mismatches for one cause, such as a transpose. Only a
+refuted cause is reported as ruled out.
+"""
 
 from __future__ import annotations
 
@@ -19,11 +23,11 @@ class Hypothesis(NamedTuple):
 
     kind: Kind
     explanation: Explanation
-    holds: ElementTest
+    holds: ElementTest  # tells for which elements of a sample the explanation is true
     explained: Array  # the result of `holds` for `Evidence.failing`
     is_local: bool = False  # True if it is false for the elements that pass
-    is_universal: bool = False  # True for a rule that every element could have broken
-    exact_count: int | None = None  # of the mismatches that it explains, if the pass counted them
+    is_universal: bool = False  # True if it is claimed for all elements, passing ones included
+    exact_count: int | None = None  # of the mismatches that it explains, if known for the tensor
     is_fully_checked: bool = True  # False if part of `Evidence.failing` was taken on trust
     can_test_any_element: bool = True  # False if `holds` is valid only for `Evidence.failing`
 
@@ -40,7 +44,7 @@ class Untested(enum.Enum):
     TOO_FEW = enum.auto()  # There are too few elements to tell.
     TOO_COSTLY = enum.auto()
     INCONCLUSIVE = enum.auto()  # Chance or heavy noise could look the same.
-    SKIPPED = enum.auto()  # The figures make the cause unlikely, but do not refute it.
+    SKIPPED = enum.auto()  # The statistics make the cause unlikely, but do not refute it.
     NOT_APPLICABLE = enum.auto()  # The dtypes cannot have this cause.
 
 

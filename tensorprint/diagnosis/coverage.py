@@ -3,6 +3,9 @@
 Detectors see only a sample of a large tensor's mismatches, and a sample misses a rare second fault.
 So the parts of the tensor that have mismatches are read again if that is cheap, or if some mismatch
 is known to be left over.
+
+`everything` is the evidence of all the mismatches, before any was explained. A "cell" is one box of
+the coarse grid in which the comparison counted the mismatches.
 """
 
 from __future__ import annotations
@@ -86,12 +89,16 @@ def _find_explained(everything: Evidence, hypothesis: Hypothesis, evidence: Evid
 
 
 def _indices_of_explanations(hypotheses: Sequence[Hypothesis]) -> list[int]:
-    """Return the hypotheses that a leftover is counted against. Places count if nothing else does."""
+    """Return the indices of the hypotheses that say why elements differ, and not only where.
+
+    If all of them say only where, return every index.
+    """
     indices = [n for n, hypothesis in enumerate(hypotheses) if hypothesis.kind not in PLACE_KINDS]
     return indices or list(range(len(hypotheses)))
 
 
 def _count(hypotheses: Sequence[Hypothesis], failing: Sample, masks: Sequence[Array]) -> _Counts:
+    """Count the mismatches in `failing` that each hypothesis's mask covers, and the rest."""
     is_left = np.ones(failing.size, bool)
     for index in _indices_of_explanations(hypotheses):
         is_left &= ~masks[index]
@@ -109,7 +116,8 @@ def _recount(
 ) -> tuple[_Counts, _Counts | None]:
     """Return exact counts if they are worth their cost, and otherwise the sample's.
 
-    The second result is that of a spot check, if it found a leftover that could not be counted.
+    The second result is the counts of a spot check of a few cells. It is None unless that check
+    found unexplained mismatches and the full count then failed.
     """
     regions = _regions_with_mismatches(everything)
     size = sum(math.prod(nditer.region_shape(region)) for region in regions)
@@ -222,6 +230,7 @@ def _region_of_cells(everything: Evidence, cells: Region) -> Region:
 def _make_cause(
     everything: Evidence, hypothesis: Hypothesis, explained: int, counts: _Counts
 ) -> Cause:
+    """Return a hypothesis as a cause, with its count scaled from the tested mismatches to all."""
     total = everything.result.mismatches
     is_exact = counts.tested == total and hypothesis.is_fully_checked
     holds_for = None
@@ -245,6 +254,7 @@ def _make_leftover(
     counts: _Counts,
     spot_check: _Counts | None,
 ) -> Leftover | None:
+    """Return how many mismatches no cause explains, and the worst of them; None if none is seen."""
     total = everything.result.mismatches
     worst = (spot_check or counts).worst_leftover
     if worst is None:

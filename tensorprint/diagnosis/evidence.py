@@ -1,4 +1,8 @@
-"""What detectors work from: the failing and passing elements, and ways to test a prediction."""
+"""What detectors work from: the failing and passing elements, and ways to test a prediction.
+
+A prediction is the value that actual would hold at an element if some guessed cause were true.
+There are three tests of it. From the strictest, they are `passes`, `agrees` and `resembles`.
+"""
 
 from __future__ import annotations
 
@@ -29,10 +33,9 @@ from tensorprint.diagnosis.thresholds import (
 from tensorprint.dtypes import Array
 
 _TRIAL_SIZE = 12  # Few enough to try thousands of guesses on, and too many to fit one by chance.
-_AGREES_RATIO = (
-    50  # An element this many times nearer to a prediction than to expected bears it out.
-)
-RESEMBLES_RATIO = 4  # An element this many times nearer does at least not contradict it.
+# An element agrees with a prediction if it is this many times nearer to it than to expected.
+_AGREES_RATIO = 50
+RESEMBLES_RATIO = 4  # If it is only this many times nearer, it resembles the prediction.
 _MAX_TELLING_CHANCE = 0.75  # In nearly constant data, no number of matches shows anything.
 _RANDOM_PARTNERS = 8  # for each mismatch, to estimate the chance that two unrelated elements match
 
@@ -58,6 +61,7 @@ class Evidence:
         self.long_axes = [axis for axis, length in enumerate(self.shape) if length > 1]
         self.types = (dtypes.info(actual.dtype), dtypes.info(expected.dtype))
         self.is_complex = any(info.kind == "complex" for info in self.types)
+        # How each side was printed, if it was parsed from text; otherwise None.
         self.printings = (actual.text_origin, expected.text_origin)
         self.reader = Reader(tensor_pair)
         self.is_exhaustive = self.size <= EXHAUSTIVE_SIZE
@@ -93,9 +97,9 @@ class Evidence:
         return self.failing.size >= round(self.mismatch_count)
 
     def without(self, explained: Array, *, as_passing: bool = False) -> Evidence:
-        """Return the evidence that is left when a mask of `failing` is explained.
+        """Return a copy without the mismatches that `explained`, a mask over `failing`, selects.
 
-        With `as_passing`, the explained elements join those that pass.
+        With `as_passing`, those mismatches join the elements that pass.
         """
         passing = self.passing.join(self.failing.select(explained)) if as_passing else self.passing
         count = self.mismatch_count * share(~explained)
@@ -158,7 +162,7 @@ class Evidence:
 
     @cached_property
     def is_small_and_distinct(self) -> bool:
-        """Whether expected has a few values that all differ, so that a few matches are no chance."""
+        """Whether expected is small and has no repeated value, so that matches are no accident."""
         return self.size <= SMALL_SAMPLE and most_common(self.known.expected)[1] == 1
 
     def expected_at(self, positions: Array) -> Array:
@@ -184,11 +188,12 @@ class Evidence:
         return ~self.comparator.mismatches([actual, predicted, *operands])
 
     def agrees(self, sample: Sample, predicted: Array, *, is_computed: bool = False) -> Array:
-        """Return a mask of the elements that bear a prediction out.
+        """Return a mask of the elements that confirm a prediction.
 
         An element does so if it `passes`, or if it is far nearer to the prediction than to
-        expected: the noise on top of a bug may fail the rule by itself. `is_computed` allows for
-        the rounding of a value that the bug computed rather than copied.
+        expected. The second test is needed because noise on top of a bug may itself exceed the
+        tolerance. `is_computed` allows for the rounding of a value that the bug computed rather
+        than copied.
         """
         passes = self.passes(sample, predicted)
         is_integer = self.types[0].format is None
@@ -218,7 +223,10 @@ class Evidence:
         return resembles
 
     def is_local(self, holds_for_passing: Array) -> bool:
-        """Return whether a hypothesis is false for too many passing elements to hold throughout."""
+        """Return whether a hypothesis is false for too many passing elements to hold everywhere.
+
+        `holds_for_passing` is a mask of the passing elements for which it is true.
+        """
         # The count is weighed against the mismatches, since in sparse data most passing elements
         # fit any hypothesis.
         exceptions = (1 - share(holds_for_passing)) * (self.size - self.mismatch_count)
@@ -232,6 +240,7 @@ class Evidence:
         return -count * math.log(max(chance, MIN_CHANCE))
 
     def _chance_of_match(self, side: int) -> float:
+        """Estimate the probability that a mismatch agrees with a random element of one side."""
         failing, pool = self.failing.thin(SMALL_SAMPLE), self.overview.stored[side]
         # Positions that are spread over a far larger range have remainders that are as if random.
         partners = spread_indices(pool.size * 2**20, _RANDOM_PARTNERS * failing.size) % pool.size
@@ -239,7 +248,7 @@ class Evidence:
 
 
 def _spread_sample(measurement: Measurement, shape: nditer.Shape) -> Sample:
-    """Return the fair sample among the elements that the measuring pass brought back."""
+    """Return the evenly spread elements that the comparison kept, in row-major order."""
     assert measurement.sample is not None
     positions, stored = measurement.sample.flat, measurement.sample.values
     order = np.argsort(positions, kind="stable")  # This sort is quick on a few ascending runs.

@@ -65,7 +65,7 @@ class Cause(NamedTuple):
     is_sampled: bool  # True if `explained` is an estimate
     is_local: bool = False  # True if the explanation is false for the elements that pass
     holds_for: int | None = None  # the number of all elements that obey it, if they were counted
-    leftover: Leftover | None = None  # given on the last cause that was counted against it
+    leftover: Leftover | None = None  # what all the causes leave; only one of them carries it
 
 
 class Remark(NamedTuple):
@@ -97,7 +97,7 @@ class Diagnosis(NamedTuple):
 
     @property
     def is_rounding(self) -> bool:
-        """Whether the causes are all noise, a rounding or a text's few digits, and leave nothing."""
+        """Whether noise, rounding or the few digits of printed text explain every mismatch."""
         return bool(self.causes) and all(
             cause.kind in ("noise", "rounded") and cause.leftover is None for cause in self.causes
         )

@@ -37,15 +37,16 @@ class Detector(NamedTuple):
     """A detector function, and when the search runs it."""
 
     detect: Callable[[Evidence], Answer]
-    # A suspect is ruled out only if every detector that lists it refutes it. A detector lists none
-    # if it only gives a name to a special case of what another one tests.
+    # The families of causes that it tests. One is ruled out only if every detector that lists it
+    # refutes it. A detector lists none if it tests only a special case of what another one does.
     suspects: tuple[Suspect, ...] = ()
     precondition: Callable[[Evidence], NoHypothesis | None] | None = None
     uses_stored_values: bool = False  # It sees differences that float64 would round away.
     finds_slight_errors: bool = False  # Its cause may leave most elements within the tolerance.
     needs_few_mismatches: bool = False  # It can run on fewer than `MIN_MISMATCHES`.
     is_vague: bool = False  # Any other hypothesis that holds says more.
-    redundant_after: Kind | None = None  # It is not run once a local hypothesis of this kind holds.
+    # It is not run once a hypothesis of this kind holds for a part of the tensor.
+    redundant_after: Kind | None = None
     yields_to: Detector | None = None  # That one wins if it alone explains every mismatch.
 
 

@@ -2,6 +2,8 @@
 
 A precondition returns None to let the detector run, or else the answer to record in its place.
 That answer is `REFUTED` only if the figures contradict the cause, and `SKIPPED` otherwise.
+
+The "figures" are the statistics of each whole tensor: its extremes, its norm and its mean.
 """
 
 from __future__ import annotations
@@ -125,7 +127,10 @@ def _errors_cancel(evidence: Evidence) -> bool:
 
 
 def _check_values_occur(evidence: Evidence, needed: float) -> NoHypothesis | None:
-    """Skip a detector unless a share of the trial's values occur anywhere in a small expected."""
+    """Skip a detector unless the share `needed` of a dozen wrong values occur in expected.
+
+    Only a small tensor is tested.
+    """
     if evidence.size > SMALL_SAMPLE:
         return None  # Among many values, some value is near to any other.
     agrees, resembles = evidence.cached(_find_trial_in_expected)
@@ -136,7 +141,7 @@ def _check_values_occur(evidence: Evidence, needed: float) -> NoHypothesis | Non
 
 
 def _find_trial_in_expected(evidence: Evidence) -> tuple[Array, Array]:
-    """Return masks of the trial's elements that agree with, and that resemble, any of expected."""
+    """Return masks of the `trial` mismatches whose value expected has: closely, and roughly."""
     trial = evidence.trial
     every_value = evidence.known.stored[1][:, None].repeat(trial.size, 1)
     agrees = evidence.agrees(trial, every_value).any(axis=0)

@@ -89,7 +89,7 @@ class Sample:
 
 @functools.lru_cache(maxsize=64)
 def spread_indices(size: int, count: int) -> Array:
-    """Return `nditer.sample_positions(size, count)`, read-only. Detectors ask for the same few again."""
+    """Return up to `count` evenly spread indices below `size`, as a cached, read-only array."""
     indices = nditer.sample_positions(size, count)
     indices.flags.writeable = False
     return indices

@@ -1,4 +1,8 @@
-"""Run the detectors, and choose the hypotheses that are worth reporting."""
+"""Run the detectors, and choose the hypotheses that are worth reporting.
+
+A "place" is a simple set of indices that holds the mismatches, such as a box. A "fill" is one value
+in many wrong elements. A hypothesis is "local" if it is false for the elements that pass.
+"""
 
 from __future__ import annotations
 
@@ -37,9 +41,9 @@ _MAX_CAUSES = 3
 _MAX_HIDDEN_BY_FLOAT64 = 0.1
 # The passing elements add evidence only if this many times as many elements differ as fail.
 _MIN_DIFFERING_RATIO = 2
-_MAIN_CAUSE = (
-    0.3  # Beside a move that explains this share of the mismatches, the rest are its edge.
-)
+# If the cause of the NaN and inf explains over this share of the mismatches, no other is sought.
+# The rest are taken to be its side effect, such as the edge that a shift leaves.
+_MAIN_CAUSE = 0.3
 _MIN_REPORTED_NOISE = 0.05  # Noise beside a bug is mentioned if it makes this share of mismatches.
 
 
@@ -67,7 +71,7 @@ def report_failed_search(error: Exception) -> Diagnosis:
 
 
 class _Search:
-    """One search for causes. It peels explained mismatches off until the rest have no cause."""
+    """One search for causes. It sets explained mismatches aside, and searches the rest again."""
 
     def __init__(self, evidence: Evidence) -> None:
         self._everything = evidence
@@ -144,6 +148,7 @@ class _Search:
         return answer if share(answer.explained[is_nonfinite]) > fill.SOLID else None
 
     def _explain_finite(self, evidence: Evidence) -> None:
+        """Accept causes for the finite mismatches. Rounding in printed text is tested first."""
         if isinstance(digits := printed_digits.detect(evidence), Hypothesis):
             # What a text's few digits do not explain is more telling, so it is reported first.
             rest = evidence.without(digits.explained, as_passing=True)
@@ -200,7 +205,7 @@ class _Search:
         return True
 
     def _find_slight_cause(self, evidence: Evidence) -> Hypothesis | None:
-        """Return a cause that the passing elements show too, and that only just fails the rule."""
+        """Return a cause that changes the passing elements too, though within the tolerance."""
         needed = _MIN_DIFFERING_RATIO * evidence.mismatch_count
         if evidence.count_differing() < needed:
             return None
@@ -219,7 +224,9 @@ class _Search:
     ) -> Hypothesis | None:
         """Return the first hypothesis that holds throughout the tensor.
 
-        Failing that, return a fill of some mismatches, a local hypothesis, or a vague one.
+        Failing that, return a fill of some mismatches, a local hypothesis, or one from a detector
+        that `is_vague`. With `keep_answers`, each answer is recorded for the list of what was ruled
+        out.
         """
         partial_fill = local = vague = None
         for detector in detectors:

@@ -72,9 +72,10 @@ class Fill(NamedTuple):
 
     value: complex
     is_bool: bool
+    # How much of actual holds the value. "whole_place" means nearly every element of `place`.
     extent: Literal["whole_place", "everywhere", "nearly_everywhere", "scattered"]
     place: Place | None
-    is_tile_tail: bool
+    is_tile_tail: bool  # True if `place` runs from the edge of a tile to the end of an axis
 
 
 class FactorOrigin(NamedTuple):
@@ -117,12 +118,12 @@ class PerIndexLinear(NamedTuple):
 
 
 class NonFinite(NamedTuple):
-    """NaN or inf make the mismatches."""
+    """The mismatches involve NaN or inf."""
 
     layout: NonFiniteLayout
     first: Index
     place: Place | None
-    all_in_place: bool
+    all_in_place: bool  # False if a few of the NaN or inf lie outside `place`
     is_sampled: bool  # True if the place was found on a sample of the non-finite mismatches
     values: tuple[str, ...] = ()  # "NaN", "inf" or "-inf", if only one side has them
     overflowed_format: str | None = None
@@ -136,7 +137,7 @@ class Noise(NamedTuple):
     level: float  # the root mean square of the errors, relative to the values
     dtype: str
     is_within_dtype: bool  # whether rounding in `dtype` explains that level
-    likely_format: str | None  # the format that errs by that much; None for one of 8 bits
+    likely_format: str | None  # the format that errs by that much; None if only 8-bit ones do
 
 
 ValueChange: TypeAlias = (
