@@ -76,7 +76,10 @@ class BlockDiff:
         return math.nextafter(largest, math.inf) if float(largest) < largest else float(largest)
 
     def quarters_of_overflowed(self) -> tuple[Array, Array]:
-        """Return a quarter of the error and of the magnitude of the `overflowed` pairs."""
+        """Return a quarter of the error and of the magnitude of the `overflowed` pairs.
+
+        The full values are beyond the range of the float type, but a quarter of each fits.
+        """
         a, e = self.a[self.overflowed] / 4, self.e[self.overflowed] / 4
         return np.abs(a - e), np.abs(e)
 

@@ -14,7 +14,7 @@ from tensorprint.nditer import Region, Shape
 
 
 class Block(NamedTuple):
-    """An *offset* is an element's index in the block once that is flattened."""
+    """One region of some tensors. An *offset* is an element's index in the flattened region."""
 
     tensor_shape: Shape
     region: Region
@@ -23,7 +23,7 @@ class Block(NamedTuple):
 
     @classmethod
     def of(cls, tensor_shape: Shape, region: Region, arrays: Sequence[Array] = ()) -> Block:
-        """Make a block that is flattened as its first array lies, unless one is row-major."""
+        """Make a block, flattened row-major if any array is, or else in the first one's order."""
         row_major = tuple(range(len(tensor_shape)))
         if not arrays or any(array.flags.c_contiguous for array in arrays):
             return cls(tensor_shape, region, arrays, row_major)

@@ -39,6 +39,7 @@ CustomRule = Callable[[BlockDiff], BlockVerdict]
 
 
 def apply_rule(rule: ElementRule | CustomRule, pair: BlockDiff) -> BlockVerdict:
+    """Test each pair of elements by a built-in or a custom rule."""
     if not isinstance(rule, ElementRule):
         return rule(pair)
     if rule.kind == "bits":
@@ -56,7 +57,10 @@ def apply_rule(rule: ElementRule | CustomRule, pair: BlockDiff) -> BlockVerdict:
 
 
 def verdict_from_excess(pair: BlockDiff, excess: Array, nan_rule: ElementRule) -> BlockVerdict:
-    """Fail the finite pairs with a positive excess. Others must be equal, or pass as NaNs."""
+    """Fail each finite pair whose `excess`, its error minus what is allowed, is positive.
+
+    A pair with a NaN or an inf passes only if it is equal, or if `nan_rule` accepts its NaN.
+    """
     is_mismatch = excess > 0
     if pair.nonfinite.size:
         a, e = pair.a[pair.nonfinite], pair.e[pair.nonfinite]
@@ -65,9 +69,11 @@ def verdict_from_excess(pair: BlockDiff, excess: Array, nan_rule: ElementRule) -
 
 
 def compare(block: Block, rule: ElementRule | CustomRule, marks: Array) -> DiffStats:
-    """Return the figures of the pairs, but not those of each side, and write the flat `marks`.
+    """Return the statistics of the difference, leaving out those of each side alone.
 
-    A pair with one masked element is a mismatch, and one with two is not.
+    For each element, the vector `marks` is set to 0 if it passes, 1 for a finite mismatch, and
+    `NONFINITE_MISMATCH` for any other. A pair with one masked element is a mismatch, and one with
+    two is not.
     """
     arrays, masks = flat_arrays(block), flat_masks(block)
     tested = None  # the offsets of the pairs that have no mask, unless that is all of them
@@ -99,6 +105,7 @@ def compare(block: Block, rule: ElementRule | CustomRule, marks: Array) -> DiffS
 
 
 def norms(pair: BlockDiff) -> Norms:
+    """Return the sums of squares and the inner product over the finite pairs."""
     if pair.is_text:
         return Norms()
     a, e, error = pair.a, pair.e, pair.error
@@ -174,7 +181,7 @@ def _range_of(values: Array) -> tuple[Any, Any]:
 
 
 def _excess_over_tolerance(rule: ElementRule, pair: BlockDiff) -> Array:
-    """Return the excess, which has the right sign even where floats overflow or round."""
+    """Return each error minus its tolerance. The sign is right despite overflow or rounding."""
     float_rule = rule.with_float_tolerances()
     error = as_floats(pair.error)
     # With no rtol, an infinite magnitude must not give a NaN.

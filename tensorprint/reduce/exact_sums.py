@@ -22,9 +22,9 @@ _LEAST_SAFE_SUM, _MOST_SAFE_SUM = 1e-280, 1e300
 
 
 def sum_moments(values: Array, low: Any, high: Any, *, exact_total: bool = False) -> Moments:
-    """Return the sums of finite real values that range from `low` to `high`.
+    """Return the sum and the sum of squares of finite real values from `low` to `high`.
 
-    The total has no rounding error for integers, if the values cancel, or with `exact_total`.
+    The sum has no rounding error for integers, if the values cancel, or with `exact_total`.
     """
     if low == high:
         return Moments.of_constant(low, values.size)

@@ -1,6 +1,8 @@
-"""The raw numbers that the native and the portable path give for a block, and their conversion.
+"""The raw counts, extremes and sums ("figures") of a block, and their conversion to results.
 
-A conversion returns None if the float sums cannot be trusted. The block then takes the exact path.
+They come from the compiled core (`native`) or from array API code (`portable`). A conversion
+returns None if the float sums cannot be trusted, and `exact` then computes the block again. An
+"offset" is an index into the flattened block.
 """
 
 from __future__ import annotations
@@ -61,7 +63,10 @@ class ComparisonFigures(NamedTuple):
     pair: PairFigures
 
     def depend_on_order(self, size: int) -> bool:
-        """Return whether an offset was chosen for coming first, among the block's `size` pairs."""
+        """Return whether the figures depend on the order in which the `size` pairs were flattened.
+
+        They do if several pairs tie for the worst, or if the first NaN or inf had to be found.
+        """
         return bool(self.pair.worst_is_tied or self.pair.finite < size)
 
 
@@ -135,7 +140,7 @@ def _may_have_underflowed(figures: ComparisonFigures, actual: DType, expected: D
     pair = figures.pair
     if 0 < pair.max_abs_error < _LEAST_SAFE_FLOAT64:
         return True
-    # A side's larger values may all face a NaN, and leave only tiny ones to be summed.
+    # A side's larger values may all be paired with a NaN, which leaves only tiny ones to be summed.
     for dtype, side, squares in (
         (actual, figures.actual, pair.actual_squares),
         (expected, figures.expected, pair.expected_squares),

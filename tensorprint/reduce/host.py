@@ -1,7 +1,8 @@
-"""The three operations on a block in the host's memory. This is where the path is chosen.
+"""`all_close`, `compare` and `stats` for a block in host memory, by the quickest correct path.
 
-A block takes the compiled core if there is one, and otherwise the portable path with NumPy. What
-those cannot decide takes the exact path. Use these under `np.errstate(all="ignore")`.
+A block goes to the compiled core (`native`) if there is one, and otherwise to NumPy code
+(`portable`). Whatever those cannot decide in float64 goes to the slow `exact` path. Use these under
+`np.errstate(all="ignore")`.
 """
 
 from __future__ import annotations
@@ -72,7 +73,11 @@ def vectors_all_close(actual: Array, expected: Array, rule: ElementRule) -> bool
 
 
 def compare(block: Block, rule: ElementRule | CustomRule) -> tuple[DiffStats, Array]:
-    """Return the figures of a block's difference, and its marks, which are in a scratch buffer."""
+    """Return the statistics of a block's difference, and a mark for each element.
+
+    A mark is 0 for a pass, 1 for a finite mismatch, and `NONFINITE_MISMATCH` for any other. The
+    marks lie in a buffer that this thread's next call overwrites.
+    """
     marks = scratch("marks", block.size, np.uint8).reshape(block.arrays[0].shape)
     element_rule = _rule_for_float64(rule, block.arrays)
     if element_rule is None:
@@ -115,6 +120,7 @@ def stats(block: Block, *, exact_total: bool = False) -> PartialStats:
 
 
 def _is_plain(array: Array) -> bool:
+    """Return whether an array is in native byte order and is no subclass, such as a masked one."""
     return type(array) is np.ndarray and array.dtype.isnative
 
 
@@ -129,7 +135,10 @@ def _rule_for_float64(
 
 
 def _split(block: Block) -> Iterable[Block]:
-    """Split a block so that its copies or temporaries stay in the cache. The core makes none."""
+    """Split a block so that its copies or temporaries stay in the cache.
+
+    The compiled core makes none for a contiguous block, so it takes that whole.
+    """
     if not native.instruction_set:
         return _split_for_numpy(block)
     if block.size <= map_reduce.BLOCK_SIZE or block.is_contiguous:
@@ -171,6 +180,7 @@ def _to_numbers(figures: Iterable[Any]) -> list[Any]:
 
 
 def _compare_in_float64(block: Block, rule: ElementRule, marks: Array) -> DiffStats | None:
+    """Compare a block and write its `marks`. Return None if only the exact path can do it."""
     actual, expected = flat_arrays(block)
     writes_in_place = block.is_row_major and marks.flags.c_contiguous
     flat_marks = marks.reshape(-1) if writes_in_place else scratch("flags", block.size, np.uint8)

@@ -45,7 +45,7 @@ class Moments(NamedTuple):
 
     @property
     def is_accurate(self) -> bool:
-        """Whether `total` is clear of its rounding error. It is not if the values cancel."""
+        """Whether `total` is far larger than its rounding error. It is not if the values cancel."""
         return self._total_exceeds_error(_ACCURATE_RATIO)
 
     def add_pivot(self, pivot: Any, count: int) -> Moments:
@@ -84,9 +84,9 @@ def estimate_sum_error(total: float, count: int, largest: float, epsilon: float)
 
 
 def needs_pivot(low: Any, high: Any) -> Any:
-    """Return whether values lie so far from zero that their squares would drown their spread.
+    """Return whether values lie so far from zero that a variance from their squares is inexact.
 
-    The sums of such values, as 1e9 + {0, 1}, are taken after subtracting `low`.
+    Such values, as 1e9 and 1e9 + 1, are summed after subtracting a "pivot", which is `low`.
     """
     return ((low > 0) & (high / 2 < low)) | ((high < 0) & (low / 2 > high))
 

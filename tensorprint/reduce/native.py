@@ -1,4 +1,4 @@
-"""The three operations in the compiled core, on contiguous vectors.
+"""`all_close`, `compare` and `stats` in the compiled C extension, on contiguous vectors.
 
 Each of the three returns None if float64 cannot hold a value or a difference.
 """
@@ -40,8 +40,8 @@ class Format(NamedTuple):
     encoding: int
     mantissa_bits: int  # -1 for an integer type
     min_exponent: int
-    has_sign_bit: bool  # whether a code is a sign in its top bit, and a magnitude below that
-    table: bytes  # for a type of one byte: the value of each code, as float64
+    has_sign_bit: bool  # whether the top bit is the sign, and the other bits the magnitude
+    table: bytes  # for a type of one byte: the value of each bit pattern, as float64
 
 
 def all_close(actual: Array, expected: Array, rule: ElementRule) -> bool | None:
@@ -59,7 +59,10 @@ def all_close(actual: Array, expected: Array, rule: ElementRule) -> bool | None:
 def compare(
     actual: Array, expected: Array, rule: ElementRule, marks: Array
 ) -> ComparisonFigures | None:
-    """Return the figures of the difference, and write each element's mark to `marks`."""
+    """Return the counts, extremes and sums of the difference.
+
+    Each element of `marks` is set to 0 for a pass, 1 for a finite mismatch, and 2 for any other.
+    """
     assert instruction_set is not None
     figures = _core.compare(
         instruction_set,
@@ -80,6 +83,7 @@ def compare(
 
 
 def stats(values: Array, pivot: float = 0.0) -> ValueFigures | None:
+    """Return the counts, extremes and sums of a vector. `pivot` is subtracted before summing."""
     assert instruction_set is not None
     fields = _core.stats(instruction_set, values, _format_of(values.dtype), pivot)
     if fields is None:

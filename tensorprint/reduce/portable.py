@@ -1,4 +1,4 @@
-"""The three operations against the array API, for devices and for an install with no compiler.
+"""`all_close`, `compare` and `stats` in the array API, for devices and installs with no compiler.
 
 `xp` is the array namespace. Nothing here reads a value back from a device, so a whole pass can be
 launched before the first wait. core/loops.h does the same operations in the same precision.
@@ -27,7 +27,7 @@ _SCREEN_LEAST, _SCREEN_MOST = 1e-30, 1e38
 
 
 class Operand(NamedTuple):
-    """One side of a block."""
+    """The values of actual or of expected in one block."""
 
     values: Any  # exact, in float32 or float64
     codes: Any  # the stored bits, as integers
@@ -62,7 +62,7 @@ class Difference:
 
     @functools.cached_property
     def ulps(self) -> Any:
-        """For a float type, the distances modulo 2**64."""
+        """For a float type, how many representable values apart each pair is, modulo 2**64."""
         assert self._format is not None
         return ulp.float64_distances(self._xp, self.actual, self.expected, self._format)
 
@@ -98,7 +98,7 @@ def passes_float32_screen(xp: Any, actual: Operand, expected: Operand, rule: Ele
 def compare(
     xp: Any, actual: Operand, expected: Operand, rule: ElementRule
 ) -> tuple[ComparisonFigures, Difference]:
-    """Return the figures of the difference, and the difference, which has the mismatches' masks."""
+    """Return the counts, extremes and sums, and the `Difference` that masks the mismatches."""
     sides = [
         stats(xp, xp.astype(side.values, xp.float64, copy=False)) for side in (actual, expected)
     ]

@@ -102,7 +102,10 @@ class Norms(NamedTuple):
 
 
 class Worst(NamedTuple):
-    """A finite mismatch. The fields are ordered so that `max` picks the worst, and then the first."""
+    """A finite mismatch. The fields are ordered so that `max` picks the worst, then the first.
+
+    `excess` is how far its error lies beyond what the rule allows.
+    """
 
     excess: Any
     error: Any

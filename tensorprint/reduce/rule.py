@@ -1,4 +1,4 @@
-"""The test for one pair of elements, as plain data that every path can apply."""
+"""The test for one pair of elements, as plain data that C, NumPy or a device can apply."""
 
 from __future__ import annotations
 
@@ -57,7 +57,7 @@ class ElementRule(NamedTuple):
         return self._replace(rtol=as_float(self.rtol), atol=as_float(self.atol))
 
     def runs_in_float64(self, actual: DType, expected: DType) -> bool:
-        """Return whether float64 arithmetic gives the exact path's verdict for these dtypes."""
+        """Return whether float64 arithmetic is enough to apply this rule to these dtypes."""
         if not fits_float64(actual) or self.max_ulps >= EXACT_INTEGER_LIMIT:
             return False
         if actual == expected:

@@ -1,6 +1,6 @@
 """The distance between floats, counted in representable values. The two zeros count as one.
 
-A value's *rank* is how many values of a format lie from zero to the nearest one, with its sign.
+A value's *rank* is its signed number of steps from zero, once it is rounded to a given format.
 """
 
 from __future__ import annotations
@@ -40,7 +40,11 @@ def distances(left: Array, right: Array, fmt: FloatFormat) -> Array:
 
 
 def _float64_ranks(xp: Any, values: Any, fmt: FloatFormat) -> Any:
-    """The bits of a float64 are its rank already, but for the extra digits and the exponent's bias."""
+    """Return the ranks in `fmt` of float64 values.
+
+    The bits of a float64 already count steps from zero. It remains to correct the exponent's bias,
+    and to round off the mantissa bits that `fmt` lacks.
+    """
     sizes = xp.abs(values)
     ranks = sizes.view(xp.int64)
     if dropped := _MANTISSA_BITS - fmt.mantissa_bits:

@@ -81,7 +81,7 @@ def _describe_shift(shift: Shift, axes: Axes) -> Description:
     details = {"axes": shift.axes, "shifts": shift.steps, "wraps": shift.wraps}
 
     def format_overlap(sign: int) -> str:
-        """Return the subscript of actual's part that has an origin, or with -1, of those origins."""
+        """Return the subscript of the shared part: in actual for 1, and in expected for -1."""
         entries = {
             axis: f"{sign * steps}:" if sign * steps > 0 else f":{sign * steps}"
             for axis, steps in steps_by_axis.items()

@@ -12,7 +12,7 @@ _EXACT_IN_FLOAT64 = 2**53  # float64 holds every integer up to here.
 
 
 class Description(NamedTuple):
-    """The parts of what a report says about one cause. None of them ends in a full stop but `advice`."""
+    """The parts of what a report says about one cause. Only `advice` ends in a full stop."""
 
     statement: str
     details: Mapping[str, Any]  # for `Finding.details`

@@ -41,6 +41,7 @@ def describe_place(place: Place, axes: Axes) -> Description:
 
 
 def _with_code(phrase: str, code: str, details: dict[str, Any]) -> Description:
+    """Describe a place by `phrase`. The long form adds the NumPy `code`, if there is any."""
     statement = f"{phrase} ({text.protect_spaces(code)})" if code else phrase
     return Description(statement, details, summary=phrase)
 

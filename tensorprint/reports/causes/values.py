@@ -58,7 +58,10 @@ _TIE_WORDS = {
 
 
 def describe_value_change(change: ValueChange, axes: Axes, equal_nan: str) -> Description:
-    """Return the words and the details of a change. `equal_nan` is how the reader asks for that."""
+    """Return the words and the details of a change.
+
+    `equal_nan` is that option as the user would type it, such as "--equal-nan".
+    """
     match change:
         case Rounding():
             return _describe_rounding(change)

@@ -19,7 +19,7 @@ _MIN_ROUNDING_SHARE, _MAX_ROUNDING_SHARE = 1e-3, 0.25
 _DIAGNOSED_ROUNDING_SHARE = 0.05
 # The largest errors are those of the largest values, which lie a few times above the typical one.
 _PEAK_OVER_TYPICAL = 2
-# Beside zeros there is no scale to go by. This is what a few float32 operations near 1 leave over.
+# If expected is all zeros, it gives no scale. This is the error of a few float32 operations near 1.
 _ROUNDING_BESIDE_ZEROS = 1e-6
 _NORM_MARGIN = 1 + 1e-5  # The reported norms may have been summed in float32.
 _QUOTIENT_MARGIN = 1 + 2.0**-48  # a few float64 roundings

@@ -23,9 +23,10 @@ _MAX_LENGTH = 350  # characters, so that three causes leave room for the rest of
 
 
 class Wording:
-    """Words the causes of one pair of tensors for one reader.
+    """Turns the causes found in one pair of tensors into sentences.
 
-    The sentences have firm spaces where a line must not be folded, as inside an expression.
+    `vocabulary` spells the options, `separator` groups thousands, and `names` name the axes. The
+    sentences have no-break spaces where a line must not be wrapped, as inside an expression.
     """
 
     def __init__(

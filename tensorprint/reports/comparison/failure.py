@@ -35,6 +35,8 @@ _LISTING, _STATISTICS, _MAP, _TABLES, _DETAIL, _WORST, _ALWAYS = range(7)
 
 
 class _Part(NamedTuple):
+    """Some lines of a report. If it is too long, the parts of lowest `priority` are left out."""
+
     lines: Sequence[Line]
     priority: int = _ALWAYS
     starts_paragraph: bool = False
@@ -181,7 +183,7 @@ class _ReportWriter:
         return [_Part(lines), _Part(self._fold(types, indent=True), _STATISTICS)]
 
     def _write_other_mismatches(self, shown: values.ShownValues) -> list[_Part]:
-        """Return what locates the mismatches that neither the cause nor the tables do."""
+        """Return a sentence or a map for the mismatches that neither cause nor tables locate."""
         result = self.result
         located = shown.mismatches | {
             element.index for element in (result.worst, result.worst_finite) if element is not None
@@ -197,6 +199,7 @@ class _ReportWriter:
         return [_Part(lines, _MAP, starts_paragraph=len(lines) > 1)]
 
     def _write_corners(self, max_rows: int) -> list[_Part]:
+        """Return a table of the first rows and columns of each tensor, for shapes that differ."""
         assert self.result.corners is not None
         lines = []
         for title, corner in zip(("actual", "expected"), self.result.corners, strict=True):
@@ -213,6 +216,7 @@ class _ReportWriter:
         return format_verdict(self.leaf, self.config, self.words, self.width)
 
     def _format_neighbours(self, max_rows: int) -> values.ShownValues:
+        """Return both sides' values around the worst element, as two rows or two tables."""
         result, nothing = self.result, values.ShownValues([], set())
         long_axes = sum(length > 1 for length in result.actual.shape)
         if long_axes == 0:

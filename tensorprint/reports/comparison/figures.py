@@ -25,7 +25,11 @@ _LABEL_WIDTH = len("  expected  ")
 
 
 def describe_types(result: TensorResult, axes: Axes) -> str:
-    """Return the dtype, shape and device, as in "float32[3]", without what the verdict has said."""
+    """Return the dtype, shape and device, as in "float32[3]".
+
+    Shapes or checked dtypes that differ are not contrasted, since the report's first line does
+    that.
+    """
     actual, expected = _name_dtypes(result)
     shape = "" if result.shapes_differ else _format_shape(axes)
     described = format_type(actual, shape, result.actual.device)
@@ -180,7 +184,7 @@ def _describe_ulps(ulps: int, result: TensorResult, config: TensorPrintConfig) -
     number_format = result.formats[0]
     if number_format is None or not ulps:
         return ""
-    # A whole binade of steps is a factor of two, which is no rounding.
+    # 2**mantissa_bits steps make a factor of two, which is too much to be rounding.
     limit = min(_MAX_ULPS, 2**number_format.mantissa_bits // 2)
     if ulps > limit and not result.rule_counts_ulps:
         return ""

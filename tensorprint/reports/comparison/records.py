@@ -1,4 +1,4 @@
-"""A comparison as the reports take it, and the words in which its reader gives options."""
+"""The records that reports are written from, and the spellings of the options that they suggest."""
 
 from __future__ import annotations
 
@@ -18,9 +18,9 @@ class Leaf(NamedTuple):
     """The comparison of two tensors."""
 
     result: TensorResult
-    diagnosis: Diagnosis | None = None  # None where a tree's budget for it had run out
+    diagnosis: Diagnosis | None = None  # None if the tree's budget for diagnosis had run out
     unread: Mapping[str, str] = {}  # what the files hold besides, and why it was not compared
-    picture: Picture | None = None  # the elements that its page draws
+    picture: Picture | None = None  # the elements that the HTML report draws
 
     @property
     def ok(self) -> bool:
@@ -59,7 +59,7 @@ Record: TypeAlias = Leaf | Tree
 
 
 class Vocabulary(NamedTuple):
-    """How the reader asks for each option. An empty string means that there is no way."""
+    """How the user types each option, in Python or on the command line. "" if there is no way."""
 
     ignore_dtype: str = "check_dtype=False"
     equal_nan: str = "equal_nan=True"

@@ -76,9 +76,9 @@ def format_elements(
 def format_rows(result: TensorResult, config: TensorPrintConfig, width: int) -> ShownValues | None:
     """Return a row of values for each side, with a star on each mismatch.
 
-    The tensors must have been kept whole, or have one long axis. A long row is cut around the
-    worst element, under a row of indices. Rows of a matrix are joined by bars. Return None if
-    nothing fits, or if the matrix is too large to be cut.
+    `result.neighbourhood` must cover the whole tensor, unless only one axis is longer than 1. A
+    long row is cut around the worst element, under a row of indices. Rows of a matrix are joined by
+    bars. Return None if nothing fits, or if the matrix is too large to be cut.
     """
     assert result.neighbourhood is not None and result.worst is not None
     region, actual, expected, is_mismatch = result.neighbourhood
