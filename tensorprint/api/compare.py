@@ -89,7 +89,8 @@ def assert_close(
     config = resolve(config, {})
     if proves_arrays_close(actual, expected, options):
         return
-    paired = PairedTree.of(actual, expected, options, _check_globs(ignore))
+    globs = _check_globs(ignore)  # The pytest plugin reads this variable from the frame.
+    paired = PairedTree.of(actual, expected, options, globs)
     if not paired.proves_close():
         record = paired.examine(diagnose=diagnose, pictures="never")
         raise_unless_ok(Comparison._of(record), msg, config)

@@ -9,6 +9,7 @@ import ast
 import linecache
 import sys
 import traceback
+from collections.abc import Sequence
 from types import FrameType, ModuleType, TracebackType
 from typing import Any, Literal, NamedTuple
 
@@ -24,6 +25,7 @@ class FailedCall(NamedTuple):
     keywords: dict[str, Any]  # the arguments that make `compare` judge them in the same way
     broadcasts: Broadcasts = "never"
     has_report: bool = False  # True for tensorprint's own assertions
+    ignore: Sequence[str] = ()  # the globs of the leaves that the assertion left out
 
 
 class _Predicate(NamedTuple):
@@ -81,7 +83,8 @@ def _read_assertion_frame(frame: FrameType) -> FailedCall | None:
         variables = frame.f_locals
         keywords = {name: variables[name] for name in _ASSERT_CLOSE_KEYWORDS if name in variables}
         is_ours = module.startswith("tensorprint.")
-        return FailedCall(variables["actual"], variables["expected"], keywords, has_report=is_ours)
+        sides, globs = (variables["actual"], variables["expected"]), variables.get("globs", ())
+        return FailedCall(*sides, keywords, has_report=is_ours, ignore=globs)
     return None
 
 

@@ -43,18 +43,16 @@ def explain(
         paragraphs.append(comparison.format(color=False, **print_options))
     if dump_folder is not None:
         try:
-            paragraphs.append(_save_and_describe(dump_folder, test_id, sides, call.keywords))
+            paragraphs.append(_save_and_describe(dump_folder, test_id, sides, call))
         except Exception as error:  # The report is worth having all the same.
             paragraphs.append(f"Not saved: {error}")
     return "\n\n".join(paragraphs)
 
 
-def _save_and_describe(
-    folder: Path, test_id: str, sides: tuple[Any, Any], keywords: dict[str, Any]
-) -> str:
+def _save_and_describe(folder: Path, test_id: str, sides: tuple[Any, Any], call: FailedCall) -> str:
     """Save both sides, and return a note with the command that judges them as the test did."""
-    options = CompareOptions.from_arguments(**(_DEFAULT_KEYWORDS | keywords))
-    tensor_pair = PairedTree.of(*sides, options).tensor_pairs.get(None)
+    options = CompareOptions.from_arguments(**(_DEFAULT_KEYWORDS | call.keywords))
+    tensor_pair = PairedTree.of(*sides, options, call.ignore).tensor_pairs.get(None)
     if tensor_pair is not None:
         # A Python list has no dtype, but its dump will. So fix the rule that was chosen for it,
         # and check the dtypes only if the test did.
@@ -62,7 +60,7 @@ def _save_and_describe(
         check_dtype = tensor_pair.dtypes_differ or sides[0].dtype == sides[1].dtype
         options = options._replace(rule=tensor_pair.rule, check_dtype=check_dtype)
     paths = save_failure(folder, test_id, *sides)
-    if _dumps_pass(paths, options):
+    if _dumps_pass(paths, options, call.ignore):
         folder = paths[0].parent
         return f"Both sides are saved in {folder}, but what differs is not in their tensors."
 
@@ -71,13 +69,14 @@ def _save_and_describe(
     if rule_flags is None:
         rule_flags, caveat = [], f", by the default rule ({options.rule!r} has no flags)"
     command = ["tensorprint", "diff", *map(str, paths), *rule_flags, *_list_other_flags(options)]
+    command += [f"--ignore={glob}" for glob in call.ignore]
     return f"Both sides are saved. To look again{caveat}:\n  {shlex.join(command)}"
 
 
-def _dumps_pass(paths: Sequence[Path], options: CompareOptions) -> bool:
+def _dumps_pass(paths: Sequence[Path], options: CompareOptions, ignore: Sequence[str]) -> bool:
     """Return whether `tensorprint diff` would find no difference between the two dumps."""
     contents = [open_path(path, RawOptions()) for path in paths]
-    paired = PairedTree.of_paired(pair_files(contents, paths, (), ()), options)
+    paired = PairedTree.of_paired(pair_files(contents, paths, (), (), ignore), options)
     return paired.examine(diagnose=False).ok
 
 

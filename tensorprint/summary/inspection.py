@@ -99,7 +99,8 @@ def inspect_tensor(
 
 def _add_patterns(inspection: Inspection, values: Source, stats: TensorStats) -> Inspection:
     """Return `inspection` with the outliers, the box of the nonzeros, and the constant axes."""
-    is_uniform = stats.min == stats.max and not (stats.nans or stats.infs)
+    # A complex min and max are magnitudes, which different values may share.
+    is_uniform = stats.min == stats.max and not (stats.std or stats.nans or stats.infs)
     if stats.masked or is_uniform:
         return inspection
     fill = inspection.fill

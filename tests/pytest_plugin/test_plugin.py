@@ -1,4 +1,5 @@
 import contextlib
+import json
 import os
 import pty
 import re
@@ -166,6 +167,18 @@ def test_numpy(): np.testing.assert_allclose(a.astype("f4"), b, atol=4)
         assert status == 1
         assert (verdict in result.stdout.str()) == ("test_spec" not in command)
         assert ("bfloat16[40]" in out) == ("narrow" in command)
+
+
+def test_the_command_ignores_what_the_assertion_ignored(cli, run):
+    body = """
+import tensorprint as tp
+def test_a(): tp.assert_close({"x": a, "cache": a}, {"x": b, "cache": b}, ignore="cache")
+"""
+    output = run(body, "--tensorprint-dump=dumps").stdout.str()
+    command = re.search(r"^  tensorprint (diff .*)", output, re.M)[1]
+    cli("--version")  # To drop the output of the run.
+    _, out, _ = cli(*shlex.split(command), "--json")
+    assert list(json.loads(out)["leaves"]) == ["x"]
 
 
 def test_a_dump_that_cannot_be_written_still_gives_the_report(run, pytester):

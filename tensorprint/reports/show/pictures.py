@@ -28,7 +28,9 @@ def is_mask(source: Source) -> bool:
     return source.dtype == np.bool_ and source.size > _MAX_SPELLED_MASK
 
 
-def draw_mask(source: Source, axes: Axes, height: int, width: int) -> list[Line]:
+def draw_mask(
+    source: Source, axes: Axes, height: int, width: int, thousands_sep: str
+) -> list[Line]:
     """Draw as many slices of a boolean tensor as fit side by side."""
     margin = len(str(axes.shape[axes.drawn[0]])) + 2 if len(axes.drawn) > 1 else 0
     outer_shape = tuple(axes.shape[axis] for axis in axes.outer)
@@ -61,7 +63,7 @@ def draw_mask(source: Source, axes: Axes, height: int, width: int) -> list[Line]
     if (row_step, column_step) != (1, 1):
         legend.append(f"a character is {row_step} x {column_step}")
     if len(panels) < slice_count:
-        legend.append(f"{len(panels)} of {text.format_count(slice_count)} slices")
+        legend.append(f"{len(panels)} of {text.format_count(slice_count, thousands_sep)} slices")
     return [*picture, [Span(_INDENT + "; ".join(legend), "faint")]]
 
 

@@ -73,15 +73,17 @@ def _draw_body(layout: CellLayout, axes: Axes, height: int) -> list[Line]:
     wants_cells = options.has_window or options.sets(layout.config, *LIMITS)
     if wants_cells or stats is None or stats.masked:
         return layout.draw_whole(window, height) or layout.draw_part(window, height)
+    separator = layout.config.thousands_sep
     if pictures.is_mask(source):
-        return _clip(pictures.draw_mask(source, axes, height, layout.width), layout.width)
+        picture = pictures.draw_mask(source, axes, height, layout.width, separator)
+        return _clip(picture, layout.width)
     can_paint = layout.color and height >= _MIN_PICTURE_HEIGHT + _WINDOW_HEIGHT
     if can_paint and image is not None:
         return _draw_image(layout, window, axes, image, height)
     if whole := layout.draw_whole(window, height):
         return whole
     if _is_additive_mask(inspection):
-        picture = pictures.draw_mask(IsZero(source), axes, height - 1, layout.width)
+        picture = pictures.draw_mask(IsZero(source), axes, height - 1, layout.width, separator)
         return [[Span("  where it is 0:", "faint")], *_clip(picture, layout.width)]
     picture = []
     if can_paint and stats.min is not None and min(window.extent[1:]) >= _MIN_HEATMAP_SIDE:

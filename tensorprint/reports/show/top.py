@@ -47,7 +47,8 @@ def draw_top_values(layout: CellLayout, window: Window, count: int, height: int)
             break
         most_rows = max((height - 1) // math.ceil(len(lines) / shown_rows), 1)  # The rows wrap.
     if skipped := slices * rows - shown_rows:
-        lines.append([Span(f"  ({text.format_count_of(skipped, 'more row')})", "faint")])
+        more = text.format_count_of(skipped, "more row", layout.config.thousands_sep)
+        lines.append([Span(f"  ({more})", "faint")])
     return lines
 
 

@@ -51,7 +51,7 @@ def draw_tree(
     most_rows = (config.row_limit or len(rows)) if has_limit else height - 2
     while True:
         table, shared = tensor_table.format_table(
-            _choose_rows(rows, most_rows), config, strict=True
+            _choose_rows(rows, most_rows, config.thousands_sep), config, strict=True
         )
         totals = tensor_table.format_totals(rows, config, shared) if sources else []
         lines = [*title_lines, *table, *wrap_fields(totals, width, gap=" "), *remark_lines]
@@ -91,7 +91,7 @@ def _format_values(source: Source, config: TensorPrintConfig, options: ShowOptio
     return " ".join(CellFormat(config, lambda: [values]).texts(values))
 
 
-def _choose_rows(rows: Sequence[Row], most: int) -> list[Row]:
+def _choose_rows(rows: Sequence[Row], most: int, thousands_sep: str) -> list[Row]:
     """Return about `most` rows: the first, the last, and those around the first NaN or inf.
 
     A remark in each gap says how many were left out.
@@ -110,8 +110,7 @@ def _choose_rows(rows: Sequence[Row], most: int) -> list[Row]:
     chosen: list[Row] = []
     for previous, nth in itertools.pairwise([-1, *kept, len(rows)]):
         if skipped := nth - previous - 1:
-            chosen.append(
-                TextRow(None, f"({text.format_count(skipped)} more; row_limit=None lists all)")
-            )
+            count = text.format_count(skipped, thousands_sep)
+            chosen.append(TextRow(None, f"({count} more; row_limit=None lists all)"))
         chosen += rows[nth : nth + 1]
     return chosen

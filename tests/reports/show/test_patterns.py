@@ -131,3 +131,18 @@ def test_values_never_stand_under_min_and_max():
     titles, ids, loss = tp.render("batch", tree).splitlines()[1:4]
     assert ids.index("2023 101 102") == loss.index("2.5") == titles.index("values")
     assert len(ids) < titles.index("min")
+
+
+def test_complex_values_of_one_magnitude_are_not_taken_for_one_value():
+    rows = np.tile(np.array([1, 1j, -1, -1j] * 10), (40, 1))
+    assert "constant along" in tp.render(rows)
+
+
+def test_every_count_uses_the_thousands_separator():
+    values = np.random.default_rng(0).normal(size=(2000, 9, 9))
+    texts = (
+        tp.render(values > 0, thousands_sep=","),
+        tp.render(values, top=2, thousands_sep=","),
+        tp.render(dict(enumerate(values[:1100, 0, 0])), thousands_sep=","),
+    )
+    assert [("'" in text, ",0" in text or ",9" in text) for text in texts] == [(False, True)] * 3
