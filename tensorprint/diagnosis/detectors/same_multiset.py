@@ -94,6 +94,8 @@ def _failing_values_are_kept(evidence: Evidence) -> bool:
 def _sort_and_compare(evidence: Evidence, region: Region) -> bool | None:
     """Return whether a region has the same values on both sides; None if chance could explain it."""
     stored = [evidence.reader.read(side, [region]) for side in range(len(evidence.reader.sources))]
+    if _extremes_differ(evidence, stored):
+        return False
     differs = stored[0] != stored[1]
     actual, expected = (dtypes.widen(values[differs]) for values in stored[:2])
     sorted_actual, sorted_expected = np.sort(actual), np.sort(expected)
@@ -116,6 +118,15 @@ def _sort_and_compare(evidence: Evidence, region: Region) -> bool | None:
     spread = median(np.abs(values - values.mean()))
     is_convincing = residual * _NEARER_THAN_CHANCE < by_chance and error > _MIN_ERROR_SHARE * spread
     return True if is_convincing else None
+
+
+def _extremes_differ(evidence: Evidence, stored: Sequence[Array]) -> bool:
+    """Return whether the two sides' minima or maxima fail the rule, which is quicker than a sort."""
+    if evidence.comparator.operands or evidence.is_complex or not stored[0].size:
+        return False
+    extremes = [np.array([values.min(), values.max()]) for values in map(dtypes.widen, stored)]
+    has_nan = any((pair != pair).any() for pair in extremes)
+    return not has_nan and bool(evidence.comparator.mismatches(extremes).any())
 
 
 def _hash_and_compare(evidence: Evidence) -> bool:

@@ -86,11 +86,11 @@ def find_bit_xor(evidence: Evidence) -> BitXor | None:
     if not bits:
         return None
     steps = [*bits, *map(sum, itertools.combinations(bits, 2))]
+    all_digits = [_Digit(2, step) for step in steps]
 
     def list_candidates(bit: int, digits: list[_Digit]) -> list[_Digit]:
         # Most bits stay as they are, and most of the others flip one more bit.
-        likeliest_first = sorted(steps, key=lambda step: (step != bit, not step & bit))
-        return [_Digit(2, step) for step in likeliest_first]
+        return sorted(all_digits, key=lambda digit: (digit.step != bit, not digit.step & bit))
 
     for constant in _list_origins_of_first(evidence, span):
         digits = _search_digits(evidence, span, constant, list_candidates, np.bitwise_xor)
