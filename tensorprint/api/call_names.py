@@ -104,7 +104,9 @@ def _look_up(frame: FrameType, node: ast.expr) -> object:
 def _find_variable(value: object, scopes: Sequence[Mapping[str, Any]]) -> str | None:
     """Return the name of a variable that holds `value`, from the first scope that has one."""
     for scope in scopes:
-        names = [name for name, held in list(scope.items()) if held is value and name[:1] != "_"]
+        holders = [name for name, held in list(scope.items()) if held is value]
+        # pytest keeps the parts of an assert statement under names such as "@py_assert3".
+        names = [name for name in holders if name.isidentifier() and not name.startswith("_")]
         # Many variables hold the same None or 0, and any of them may be meant.
         if len(names) == 1 or (names and not isinstance(value, int | str | None)):
             return names[0]

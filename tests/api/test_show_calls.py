@@ -15,7 +15,9 @@ def test_render_returns_the_text_of_show(capsys, monkeypatch):
     tp.show(scores, "state", state, row_limit=4)
     monkeypatch.setenv("FORCE_COLOR", "1")
     assert tp.render(scores, "state", state, row_limit=4) + "\n" == capsys.readouterr().out
-    assert tp.render(scores[0]).startswith("scores[0]: float64[30]")
+    row = tp.render(scores[0])
+    assert row.startswith("scores[0]: float64[30]")
+    assert "@py" not in tp.render(scores[0])
     assert "\x1b[" in tp.render(scores, color=True)
 
 
