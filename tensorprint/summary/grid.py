@@ -49,11 +49,6 @@ class Grid(NamedTuple):
         """The number of cells down and across."""
         return self.row_starts.size, -(-self.columns // self.cell_columns)
 
-    @property
-    def cell_rows(self) -> int:
-        """The height of a cell that the end of its slice does not cut short."""
-        return int(self.row_starts[1]) if self.row_starts.size > 1 else self.rows
-
     def find_cells(self, positions: Array) -> tuple[Array, Array]:
         """Return the row and the column of the cell that holds each row-major position."""
         row, column = np.divmod(positions, self.columns)

@@ -14,7 +14,7 @@ from tensorprint.summary.mask_fill import MaskFill, find_mask_fill
 from tensorprint.summary.outliers import Outliers, find_outliers
 from tensorprint.summary.statistics import statistics
 from tensorprint.summary.structure import BoundingBox, NonFinite
-from tensorprint.summary.tensor_stats import TensorStats
+from tensorprint.summary.tensor_stats import TensorStats, is_uniform
 
 # A lazy tensor with more elements is not read unless the user asks. Each limit is about a tenth
 # of a second of reading a plain file, or of computing.
@@ -99,9 +99,7 @@ def inspect_tensor(
 
 def _add_patterns(inspection: Inspection, values: Source, stats: TensorStats) -> Inspection:
     """Return `inspection` with the outliers, the box of the nonzeros, and the constant axes."""
-    # A complex min and max are magnitudes, which different values may share.
-    is_uniform = stats.min == stats.max and not (stats.std or stats.nans or stats.infs)
-    if stats.masked or is_uniform:
+    if stats.masked or is_uniform(stats):
         return inspection
     fill = inspection.fill
     is_mask = fill is not None or inspection.nonfinite.is_mask

@@ -57,3 +57,10 @@ class TensorStats:
             first_nonfinite=None if first is None else nditer.unravel(first, source.shape),
             histogram=() if rough else histogram(stats),
         )
+
+
+def is_uniform(stats: TensorStats) -> bool:
+    """Return whether every element holds the same finite number."""
+    # A complex min and max are magnitudes, which different values may share.
+    varies = stats.min != stats.max or stats.std
+    return not (varies or stats.nans or stats.infs or stats.masked)

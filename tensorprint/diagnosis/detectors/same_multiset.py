@@ -73,7 +73,7 @@ def _try_to_refute(evidence: Evidence) -> Answer:
     if evidence.size <= _MAX_SORTED_TO_REFUTE:
         return refuted_if(_sort_and_compare(evidence, nditer.full_region(evidence.shape)) is False)
     sides = evidence.result.actual, evidence.result.expected
-    if evidence.comparator.operands or evidence.is_complex or None in (sides[0].min, sides[1].min):
+    if not _can_compare_extremes(evidence) or None in (sides[0].min, sides[1].min):
         return Untested.SKIPPED
     extremes = [np.array([side.min, side.max]) for side in sides]
     return REFUTED if evidence.comparator.mismatches(extremes).any() else Untested.SKIPPED
@@ -120,9 +120,14 @@ def _sort_and_compare(evidence: Evidence, region: Region) -> bool | None:
     return True if is_convincing else None
 
 
+def _can_compare_extremes(evidence: Evidence) -> bool:
+    """Return whether the values have an order, and the rule judges them wherever they lie."""
+    return not (evidence.comparator.operands or evidence.is_complex)
+
+
 def _extremes_differ(evidence: Evidence, stored: Sequence[Array]) -> bool:
     """Return whether the two sides' minima or maxima fail the rule, which is quicker than a sort."""
-    if evidence.comparator.operands or evidence.is_complex or not stored[0].size:
+    if not _can_compare_extremes(evidence) or not stored[0].size:
         return False
     extremes = [np.array([values.min(), values.max()]) for values in map(dtypes.widen, stored)]
     has_nan = any((pair != pair).any() for pair in extremes)

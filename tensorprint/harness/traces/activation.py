@@ -69,13 +69,15 @@ class Activation:
         """Return a matrix that has the sample of each of `views` as a row."""
         if views not in self._sample_matrices:
             indices = np.array([sample_indices(self.shape, view, SAMPLE_SIZE) for view in views])
-            self._sample_matrices[views] = _compress(to_float64(self.array.reshape(-1)[indices]))
+            self._sample_matrices[views] = _compress(
+                to_real_float64(self.array.reshape(-1)[indices])
+            )
         return self._sample_matrices[views]
 
     @functools.cached_property
     def line_sums(self) -> dict[str, Array]:
         """The sums over all "rows" and over all "columns", which reordering those lines preserves."""
-        matrix = to_float64(self.array).reshape(-1, self.shape[-1])
+        matrix = to_real_float64(self.array).reshape(-1, self.shape[-1])
         return {"rows": matrix.sum(0), "columns": matrix.sum(1)}
 
     @functools.cached_property
@@ -94,7 +96,9 @@ class Activation:
         return 0
 
     def _read_sample(self, view: View) -> Array:
-        return to_float64(self.array.reshape(-1)[sample_indices(self.shape, view, SAMPLE_SIZE)])
+        return to_real_float64(
+            self.array.reshape(-1)[sample_indices(self.shape, view, SAMPLE_SIZE)]
+        )
 
 
 def _compress(values: Array) -> Array:
@@ -111,7 +115,7 @@ def _read(source: Source) -> Array:
 read_cached = functools.lru_cache(32)(_read)
 
 
-def to_float64(values: Array) -> Array:
+def to_real_float64(values: Array) -> Array:
     """Convert to float64. A complex value becomes a sum in which its two parts are unlikely to cancel."""
     wide = dtypes.widen(values)
     if wide.dtype.kind == "c":

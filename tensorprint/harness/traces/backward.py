@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from tensorprint.harness.traces.activation import SAMPLE_SIZE, Activation, to_float64
+from tensorprint.harness.traces.activation import SAMPLE_SIZE, Activation, to_real_float64
 from tensorprint.harness.traces.graph import Graph
 from tensorprint.harness.traces.matching import Matching
 from tensorprint.harness.traces.search import Pair, align_axes, sort_by_distance
@@ -112,4 +112,4 @@ def _total_size(activations: list[Activation]) -> int:
 
 def _compute_norm(activation: Activation) -> float:
     """Return the L2 norm, or inf if it is NaN."""
-    return float(np.nan_to_num(np.linalg.norm(to_float64(activation.array)), nan=np.inf))
+    return float(np.nan_to_num(np.linalg.norm(to_real_float64(activation.array)), nan=np.inf))

@@ -14,7 +14,7 @@ import numpy as np
 
 from tensorprint import dtypes
 from tensorprint.dtypes import Array
-from tensorprint.harness.traces.activation import Activation, read_cached, to_float64
+from tensorprint.harness.traces.activation import Activation, read_cached, to_real_float64
 from tensorprint.harness.traces.compare import compare_runs
 from tensorprint.harness.traces.difference import SCALE, Difference, measure_difference
 from tensorprint.harness.traces.models import Edits, OnnxSide, TorchSide, open_side
@@ -147,7 +147,9 @@ def _measure_changes(changed: Trace, baseline: Trace) -> dict[str, Difference]:
 
     @functools.cache
     def measure(*sources: Source) -> Difference:
-        after, before = (to_float64(Activation("", source, padding).array) for source in sources)
+        after, before = (
+            to_real_float64(Activation("", source, padding).array) for source in sources
+        )
         return measure_difference(after, before)
 
     differences = {}

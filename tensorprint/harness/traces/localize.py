@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensorprint.harness.traces.activation import Activation, to_float64
+from tensorprint.harness.traces.activation import Activation, to_real_float64
 from tensorprint.harness.traces.counterparts import Counterparts
 from tensorprint.harness.traces.forms import is_off_by_channel
 from tensorprint.harness.traces.matching import Matching
@@ -201,8 +201,8 @@ class _Localizer:
                     originals += [
                         x for x in graph.get_outputs(sibling) if x.index < activation.index
                     ]
-        values = to_float64(activation.array)
-        return any(np.isin(values, to_float64(original.array)).all() for original in originals)
+        values = to_real_float64(activation.array)
+        return any(np.isin(values, to_real_float64(original.array)).all() for original in originals)
 
     def _find_omitted_step(self, step: int, wrong: Activation, pairs: list[Pair]) -> Fault | None:
         """Return a fault before `step`, if the reference does that step's job on another input."""

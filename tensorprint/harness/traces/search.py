@@ -13,7 +13,7 @@ import numpy as np
 
 from tensorprint.comparison.by_value.views import WHOLE, View, axis_permutations, fused_slices
 from tensorprint.dtypes import Array
-from tensorprint.harness.traces.activation import MIN_TELLING_SIZE, Activation, to_float64
+from tensorprint.harness.traces.activation import MIN_TELLING_SIZE, Activation, to_real_float64
 from tensorprint.harness.traces.difference import ERROR_COUNT, Difference, measure_difference
 from tensorprint.harness.traces.graph import Graph
 
@@ -82,7 +82,7 @@ class Pair:
 
     def read_float64(self) -> tuple[Array, Array]:
         actual, expected = self.read_arrays()
-        return to_float64(actual), to_float64(expected)
+        return to_real_float64(actual), to_real_float64(expected)
 
     @property
     def is_integer(self) -> bool:
@@ -94,7 +94,7 @@ class Pair:
         actual, expected = self.read_arrays()
         if self.is_integer and not np.array_equal(actual, expected):
             return Difference(np.ones(ERROR_COUNT), float(np.mean(actual != expected)))
-        return measure_difference(to_float64(actual), to_float64(expected))
+        return measure_difference(to_real_float64(actual), to_real_float64(expected))
 
 
 def sort_by_distance(pairs: Iterable[Pair]) -> list[Pair]:

@@ -14,7 +14,7 @@ from tensorprint.api.paired_tree import PairedTree
 from tensorprint.comparison.options import CompareOptions
 from tensorprint.comparison.rules import Tolerance
 from tensorprint.formatting.numbers import format_rounded_up
-from tensorprint.harness.traces.activation import Activation, to_float64
+from tensorprint.harness.traces.activation import Activation, to_real_float64
 from tensorprint.harness.traces.difference import MEDIAN_ROW
 from tensorprint.harness.traces.graph import Graph
 from tensorprint.harness.traces.localize import Fault
@@ -186,7 +186,7 @@ def _compare_elements(matching: Matching, wrong: Activation, pairs: Sequence[Pai
     expected = np.concatenate(expected_parts, pairs[0].actual_view.axis)
     error = max(pair.difference.rel_l2 for pair in pairs)
     rtol = min(matching.get_row_tolerance(wrong), error / 2) if wrong.format else 0
-    magnitudes = np.abs(to_float64(expected))
+    magnitudes = np.abs(to_real_float64(expected))
     magnitudes = magnitudes[np.isfinite(magnitudes)]
     atol = rtol * float(np.median(magnitudes)) if magnitudes.size else 0
     rule = Tolerance(*(float(format_rounded_up(bound)) if bound else 0 for bound in (rtol, atol)))

@@ -16,7 +16,7 @@ from tensorprint.reports.show.options import WIDTH
 from tensorprint.sources.base import Absent, Source
 from tensorprint.summary.autograd import AutogradState
 from tensorprint.summary.inspection import Inspection
-from tensorprint.summary.tensor_stats import TensorStats
+from tensorprint.summary.tensor_stats import TensorStats, is_uniform
 
 Fields: TypeAlias = list[Line]  # the parts of one line, between which it may wrap
 _NO_AUTOGRAD = AutogradState()
@@ -98,8 +98,9 @@ def _list_remarks(
     if stats is None or axes is None or not source.size:
         return
     axes = axes.skip_unit_axes()
-    is_uniform = _is_uniform(stats) and inspection.fill is None
-    if not is_uniform:
+    has_numbers = stats.dtype != "bool" and stats.min is not None
+    is_one_number = has_numbers and is_uniform(stats) and inspection.fill is None
+    if not is_one_number:
         yield _list_statistics(stats, inspection.outliers is None, config), "  "
     for fields in patterns.describe_faults(inspection, axes, config):
         yield fields, " "
@@ -108,19 +109,11 @@ def _list_remarks(
         first, *others = summaries.distribution_fields(outliers.rest, config)
         yield [[Span("rest: "), first], *([field] for field in others)], "  "
     notes = patterns.describe_structure(inspection, axes, config)
-    if is_uniform:
+    if is_one_number:
         notes.insert(
             0, f"all {'zeros' if stats.zeros else format_first_value(source, config).text}"
         )
     yield [[Span(f"{note};")] for note in notes[:-1]] + [[Span(note)] for note in notes[-1:]], " "
-
-
-def _is_uniform(stats: TensorStats) -> bool:
-    """Return whether every element holds the same number."""
-    has_special_values = stats.nans or stats.infs or stats.masked
-    if stats.dtype == "bool" or stats.min is None or has_special_values:
-        return False
-    return stats.min == stats.max and not stats.std  # A complex min and max are magnitudes.
 
 
 def _list_statistics(stats: TensorStats, with_histogram: bool, config: TensorPrintConfig) -> Fields:
