@@ -27,15 +27,16 @@ sanitize: programs .venv/dev.stamp
 		-n auto --maxprocesses 4 tests/reduce -k 'not portable and not exact'
 
 # The browser tests need Chromium, and those of torch.compile and gdb a C++ compiler. Lint needs npm.
-PACKAGES := chromium fonts-dejavu-core g++ gdb npm python3-venv python3-dev
+# Only what is missing is installed: Debian's npm conflicts with a Node.js from another source.
+PROGRAMS := chromium g++ gdb npm
 AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo)
 programs:
-	@for program in chromium g++ gdb npm; do command -v $$program >/dev/null || missing=yes; done; \
-	$(PYTHON) -c 'import ensurepip' 2>/dev/null || missing=yes; \
+	@for program in $(PROGRAMS); do command -v $$program >/dev/null || missing="$$missing $$program"; done; \
+	$(PYTHON) -c 'import ensurepip' 2>/dev/null || missing="$$missing python3-venv"; \
 	if [ -z "$$missing" ]; then exit 0; fi; \
-	command -v apt-get >/dev/null || { echo 'Install Chromium, g++, gdb and npm, then run this again.'; exit 1; }; \
+	command -v apt-get >/dev/null || { echo "Install$$missing, then run this again."; exit 1; }; \
 	$(AS_ROOT) apt-get update -qq && \
-	$(AS_ROOT) env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq $(PACKAGES)
+	$(AS_ROOT) env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq $$missing fonts-dejavu-core python3-dev
 
 lint: .venv/dev.stamp .venv/typescript.stamp
 	$(BIN)/ruff check .
