@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -81,6 +81,8 @@ class WidenedModel(Widened):
         super().__init__(torch.float32)
         self._state = state
         self.narrow_dtypes: set[Any] = set()  # the 16-bit dtypes that ops have returned
+        # It is called with the name of each op that computes floats, and with its first result.
+        self.on_result: Callable[[str, Any], None] = lambda op, result: None
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         for tensor in list_written_tensors(op, args, kwargs or {}):
@@ -90,6 +92,9 @@ class WidenedModel(Widened):
         result = super().__torch_dispatch__(op, types, args, kwargs)
         if isinstance(result, torch.Tensor) and self._is_narrow(result.dtype):
             self.narrow_dtypes.add(result.dtype)
+        first = result[0] if isinstance(result, tuple) else result
+        if _is_dense_tensor(first) and first.is_floating_point() and not op.is_view:
+            self.on_result(op.overloadpacket.__name__, first)
         return result
 
 

@@ -130,9 +130,10 @@ def estimate_quantisation_error(tensor: Any) -> float:
     weight = as_source(tensor)
     if isinstance(weight, Absent) or len(weight.shape) < 2 or min(weight.shape[:2]) < 2:
         return 0
-    if weight.size < _BLOCK_SIZE * _BLOCKS_TRIED:
-        return 0
     dtype = dtypes.info(weight.dtype)
+    # A small matrix of a wider type may be a table of indices, or lie on a grid by chance.
+    if weight.size < _BLOCK_SIZE * _BLOCKS_TRIED and dtype.bits > 8:
+        return 0
     if dtype.format is None:
         return _INT8_ERROR if dtype.kind == "int" and dtype.bits <= 32 else 0
     if dtype.bits <= 8:

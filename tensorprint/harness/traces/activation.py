@@ -75,12 +75,6 @@ class Activation:
         return self._sample_matrices[views]
 
     @functools.cached_property
-    def line_sums(self) -> dict[str, Array]:
-        """The sums over all "rows" and over all "columns", which reordering those lines preserves."""
-        matrix = to_real_float64(self.array).reshape(-1, self.shape[-1])
-        return {"rows": matrix.sum(0), "columns": matrix.sum(1)}
-
-    @functools.cached_property
     def inferred_epsilon(self) -> float:
         """The epsilon of a 16-bit format that holds all the sampled values exactly, or else 0.
 

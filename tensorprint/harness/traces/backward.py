@@ -7,7 +7,7 @@ import numpy as np
 from tensorprint.harness.traces.activation import SAMPLE_SIZE, Activation, to_real_float64
 from tensorprint.harness.traces.graph import Graph
 from tensorprint.harness.traces.matching import Matching
-from tensorprint.harness.traces.search import Pair, align_axes, sort_by_distance
+from tensorprint.harness.traces.search import Pair, align_axes
 
 # A bias before a softmax or a norm has a true gradient of 0, so its computed one is pure rounding.
 # It is skipped if its norm is below this many epsilons of the gradient that its step receives.
@@ -18,7 +18,7 @@ _MIN_EPSILON = 1e-5  # Long float32 sums err by more than one float32 epsilon.
 _Requirements = dict[Activation, list[Activation]]
 
 
-def find_wrong_gradients(forward: Matching, backward: Matching) -> dict[Activation, list[Pair]]:
+def find_wrong_gradients(forward: Matching, backward: Matching) -> dict[Activation, Pair | None]:
     """Return the port's wrong final gradients, each paired with the reference's nearest one.
 
     The final gradients are those of the weights and of the first activation.
@@ -26,7 +26,11 @@ def find_wrong_gradients(forward: Matching, backward: Matching) -> dict[Activati
     requirements = _require_first_activation(forward, backward)
     for index, step in enumerate(forward.actual.steps):
         inputs, outputs = forward.actual.get_inputs(index), forward.actual.get_outputs(index)
-        is_matched = all(x in forward.matches for x in (*inputs[:1], *outputs[:1]))
+        # A layer whose input is only an intermediate of the reference has something folded in.
+        is_matched = all(
+            any(partner.consumers or partner.returned_by for partner in forward.get_partners(x))
+            for x in (*inputs[:1], *outputs[:1])
+        )
         if step.weight_grads and outputs and is_matched:
             requirements |= _require_weights(forward, backward, index, outputs[0])
     wrong = {}
@@ -35,7 +39,7 @@ def find_wrong_gradients(forward: Matching, backward: Matching) -> dict[Activati
             continue
         pairs = [align_axes(gradient, x) for x in candidates if x.size == gradient.size]
         if not any(map(backward.is_close, pairs)):
-            wrong[gradient] = sort_by_distance(pairs)[:1]
+            wrong[gradient] = min(pairs, key=lambda pair: pair.distance, default=None)
     return wrong
 
 

@@ -36,7 +36,7 @@ if TYPE_CHECKING:
     from tensorprint.harness.traces.weight_plan import WeightPlan
 
 _ROLES = ("port", "reference")
-_PORT = 0
+_PORT, _REFERENCE = 0, 1
 _JITTER_DRAWS = 3
 # A buffer is to blame if its rounding moves a tensor this many times as far as all other rounding.
 _MAX_BUFFER_EFFECT = 3
@@ -74,35 +74,53 @@ def _run_experiments(sides: Sequence[TorchSide | OnnxSide]) -> TraceRun:
     """Compare the two models in float32. If they agree, compare the port with its float32 run."""
     port = sides[_PORT]
     traces = [side.run_first() for side in sides]
-    jitter_effects: list[dict[str, Array]] = [{}, {}]
     plan = _make_weight_plan(sides)
-    for index, side in enumerate(sides):
-        if plan is None or not isinstance(side, TorchSide):
-            continue
-        if side.why_unwidened:
-            traces[index] = side.run_unchanged()
-            continue
-        if plan.rounding[index]:
-            traces[index] = side.run_widened(plan.rounding[index])
-        draws = [plan.make_jitter(index, seed) for seed in range(_JITTER_DRAWS)]
-        jitter_effects[index] = _measure_jitter(side, traces[index], draws)
-
+    # The results of single ops cost time and memory. They help to locate a bug, and to see a
+    # slight one where jitter loosens the tolerance.
+    is_jittered = plan is not None and bool(plan.make_jitter(_PORT, 0))
+    run = _compare_widened(sides, traces, plan, with_intermediates=is_jittered)
+    if run.culprit and not is_jittered and not sides[_REFERENCE].why_unwidened:
+        run = _compare_widened(sides, traces, plan, with_intermediates=True)
     unwidened = tuple(
         (role, side.why_unwidened)
         for role, side in zip(_ROLES, sides, strict=True)
         if side.why_unwidened
     )
     experiment = Experiment(port.dtype, unwidened=unwidened)
-    noise = KnownNoise(
-        actual_jitter=jitter_effects[0],
-        expected_jitter=jitter_effects[1],
-        jitter_covers_quantisation=not unwidened,
-    )
-    run = compare_runs(traces[0], traces[1], noise)._replace(experiment=experiment)
+    run = run._replace(experiment=experiment)
     if not run.ok or plan is None or not isinstance(port, TorchSide) or port.why_unwidened:
         return run
     widened = port.run_widened({}) if plan.rounding[_PORT] else traces[_PORT]
     return _check_in_own_dtype(port, plan, widened, run, experiment)
+
+
+def _compare_widened(
+    sides: Sequence[TorchSide | OnnxSide],
+    traces: list[Trace],
+    plan: WeightPlan | None,
+    *,
+    with_intermediates: bool,
+) -> TraceRun:
+    """Compare the models with their weights rounded alike. New runs replace those in `traces`."""
+    jitter_effects: list[dict[str, Array]] = [{}, {}]
+    for index, side in enumerate(sides):
+        if plan is None or not isinstance(side, TorchSide):
+            continue
+        if side.why_unwidened:
+            traces[index] = side.run_unchanged()
+            continue
+        if index == _REFERENCE and with_intermediates:
+            side.intermediate_sizes = {x.size for x in traces[_PORT]._members.values()}
+        if plan.rounding[index] or side.intermediate_sizes:
+            traces[index] = side.run_widened(plan.rounding[index])
+        draws = [plan.make_jitter(index, seed) for seed in range(_JITTER_DRAWS)]
+        jitter_effects[index] = _measure_jitter(side, traces[index], draws)
+    noise = KnownNoise(
+        actual_jitter=jitter_effects[_PORT],
+        expected_jitter=jitter_effects[_REFERENCE],
+        jitter_covers_quantisation=not any(side.why_unwidened for side in sides),
+    )
+    return compare_runs(traces[_PORT], traces[_REFERENCE], noise)
 
 
 def _make_weight_plan(sides: Sequence[TorchSide | OnnxSide]) -> WeightPlan | None:

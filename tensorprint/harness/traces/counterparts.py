@@ -1,294 +1,229 @@
-"""Guessing which tensor of the reference an unmatched activation should have been.
+"""Finding the tensor of the reference that an unmatched activation should have been.
 
 That tensor is its counterpart. A counterpart helps to locate a bug, and never excuses one.
-
-The port is the model under test. A step is a call of a module, or a tap: a single value that was
-recorded by hand. A near miss is a tensor of the reference that resembles an activation, but does
-not match it within the tolerance.
 """
 
 from __future__ import annotations
 
-import dataclasses
-import itertools
+import functools
 from collections.abc import Mapping
+from typing import Literal
 
 import numpy as np
 
-from tensorprint.comparison.by_value.views import WHOLE, View, fused_slices
+from tensorprint.dtypes import Array
 from tensorprint.harness.traces.activation import Activation
+from tensorprint.harness.traces.difference import measure_difference
+from tensorprint.harness.traces.gains import MAX_SLIGHT_GAIN
+from tensorprint.harness.traces.lines import LineSearch, fit_lines
 from tensorprint.harness.traces.matching import Matching
-from tensorprint.harness.traces.reordering import list_movable_lines, recover_order
-from tensorprint.harness.traces.search import UNRELATED_DISTANCE, Pair, align_axes
+from tensorprint.harness.traces.search import Pair, align_axes
 from tensorprint.harness.traces.weights import WeightEvidence
 
 # A counterpart is looked for among this many activations after and before the last match.
-_LOOK_AHEAD = 48
-_LOOK_BEHIND = 12
-_MAX_NEAR_MISS = 0.03  # No two different stages of a model have a relative error this small.
+_LOOK_AHEAD = 32
+_LOOK_BEHIND = 8
+_MAX_SPLIT = 8  # A layer with this many times fewer weights is a norm, which may be folded away.
 _MAX_SKIPPED_TAPS = 3  # A tap is paired by its size alone only with one of the next few tensors.
-# A reordered tensor is a counterpart if its line sums, and then its values, are at least this near.
-_MAX_REORDERED_ERROR = 0.3
+_MAX_MISSES_IN_A_FORM = 16  # A port leaves the reference's form for less than one block.
+_CLEARLY_NEARER = 0.5  # One pair replaces another only if its error is below this share.
+_MIN_SCALED_SHARE = 0.125  # A factor on fewer lines than this is no fold, as of attention's scale.
 
 
 class Counterparts:
-    """Finds the counterparts of the port's activations. Each method returns [] if it finds none.
+    """Finds the counterparts of the port's activations.
 
-    `known` holds the counterparts that need no guess: those of outputs and of final gradients.
+    `known` holds the counterparts that need no search: those of outputs and of final gradients.
     """
 
     def __init__(
-        self, matching: Matching, weights: WeightEvidence, known: Mapping[Activation, list[Pair]]
+        self, matching: Matching, weights: WeightEvidence, known: Mapping[Activation, Pair | None]
     ) -> None:
         self._weights = weights
         self._matching = matching
         self._actual = matching.actual
         self._expected = matching.expected
-        self._counterparts = {activation: pairs for activation, pairs in known.items() if pairs}
-        near_misses = itertools.chain(*matching.near_misses.values())
-        farthest_first = sorted(near_misses, key=lambda pair: -pair.distance)
-        self._nearest_miss_of = {pair.expected: pair for pair in farthest_first}
+        self._known = known
+        self._line_search = LineSearch()
+        # For each tensor of the reference, the index of the first activation that matches all of it.
+        self._matched_at = {
+            pair.expected: activation.index
+            for activation, pairs in reversed(matching.matches.items())
+            for pair in pairs
+            if pair.expected_view.run is None
+        }
+        self.find = functools.cache(self._find)
+        self.find_lines = functools.cache(self._find_lines)
+        self._find_form = functools.cache(self._find_uncached_form)
 
-    def find(self, activation: Activation) -> list[Pair]:
-        """Return the counterpart by the surest method that finds one: a pair for each fused part."""
-        if activation not in self._counterparts:
-            methods = (
-                self.find_by_name,
-                self._find_by_weights,
-                self._find_by_near_miss,
-                self._find_reordered,
-                self._find_by_input,
-                self._find_by_consumer,
-                self._find_by_previous_layer,
-                self._find_by_correlation,
-                self._find_by_position,
-            )
-            results = (method(activation) for method in methods)
-            pairs = next(filter(None, results), [])
-            if len(pairs) == 1 and pairs[0].reordering is None:
-                pairs = [recover_order(self._actual, pairs[0])]
-            self._counterparts[activation] = pairs
-        return self._counterparts[activation]
+    def _find(self, activation: Activation) -> Pair | None:
+        """Return the nearest of the pairs that names, weights and values suggest, or None."""
+        if certain := self._known.get(activation) or self.find_by_name(activation):
+            return certain
+        pairs = [self.find_by_layer(activation), self._find_near_miss(activation)]
+        best = min(filter(None, pairs), key=lambda pair: pair.difference.rel_l2, default=None)
+        if not self._actual.steps[activation.first_step].is_module:
+            return best or self._find_next_tap(activation)
+        # What a module's own code computes may resemble anything, such as its unpadded self.
+        lines = self.find_lines(activation) if activation.is_output or best else None
+        if lines and best and lines.difference.rel_l2 >= _CLEARLY_NEARER * best.difference.rel_l2:
+            return best
+        return lines or best
 
-    def find_by_name(self, activation: Activation) -> list[Pair]:
+    def find_by_name(self, activation: Activation) -> Pair | None:
         """Return the tensor of the same name and size, if the two runs use the same names."""
         if not self._matching.shares_names:
-            return []
+            return None
         return _pair_with_first(activation, self._expected.look_up(activation.names))
 
-    def _find_by_weights(self, activation: Activation) -> list[Pair]:
-        """Return the output of the reference's step with the same weights as the producing step."""
-        twin = self._weights.find_twin(activation.first_step) if activation.is_output else None
-        if twin is None:
-            return []
-        outputs = self._expected.get_outputs(twin)
-        unmatched = [x for x in outputs if self._get_unmatched_parts(x, activation.size)]
-        return _pair_with_first(activation, unmatched)
+    def find_same_layer(self, step: int) -> int | None:
+        """Return the reference's step that does the job of `step`, a layer with weights."""
+        actual, expected = self._actual, self._expected
+        outputs, weights = actual.get_outputs(step), actual.steps[step].weights
+        if not actual.is_layer(step) or not outputs:
+            return None
 
-    def _find_by_near_miss(self, activation: Activation) -> list[Pair]:
-        """Return an unmatched tensor of the reference that is only slightly different."""
-        for pair in self._matching.near_misses.get(activation, ()):
-            is_whole = pair.size == activation.size == pair.expected.size
-            if not is_whole or self._is_matched(pair.expected) or self._has_nearer_rival(pair):
-                continue
-            if pair.difference.rel_l2 < _MAX_NEAR_MISS:
-                return [pair]
-        return []
+        def is_alike(other: int) -> bool:
+            # Fusing or splitting layers keeps the number of weights for each element of the output.
+            return any(
+                expected.steps[other].weights * outputs[0].size == weights * output.size
+                for output in expected.get_outputs(other)[:1]
+                if output.first_step >= other and not self._is_matched(output)
+            )
 
-    def _find_reordered(self, activation: Activation) -> list[Pair]:
-        """Return the unmatched tensor nearby that is closest once its rows or columns are reordered."""
-        pairs = []
-        for candidate in self._list_nearby(activation):
-            if (candidate.size, candidate.shape[-1]) != (activation.size, activation.shape[-1]):
-                continue
-            pair = Pair(activation, candidate, distance=0)
-            movable = [] if self._is_matched(candidate) else list_movable_lines(self._actual, pair)
-            if any(_have_similar_sums(pair, lines) for lines in movable):
-                pair = recover_order(self._actual, pair)
-                if pair.reordering and pair.difference.rel_l2 < _MAX_REORDERED_ERROR:
-                    pairs.append(pair)
-        return sorted(pairs, key=lambda pair: pair.difference.rel_l2)[:1]
-
-    def _find_by_input(self, activation: Activation) -> list[Pair]:
-        """Return the output of a reference step that has the same input and as many weights."""
-        if not activation.is_output:
-            return []
-        for step in activation.returned_by:
-            has_weights = bool(self._actual.steps[step].weights)
-            candidates = self._find_outputs_of_similar_steps(step, activation)
-            pairs = [
-                align_axes(activation, candidate, WHOLE, part)
-                for candidate in candidates
-                for part in self._get_unmatched_parts(candidate, activation.size)
-            ]
-            if not has_weights:  # Nothing but the values then shows that it does the same job.
-                pairs = [pair for pair in pairs if pair.distance < UNRELATED_DISTANCE]
-            if pairs:
-                return [min(pairs, key=_rank_candidate)]
-            if has_weights and (parts := self._pair_as_concatenation(activation, candidates)):
-                return parts
-        return []
-
-    def _find_outputs_of_similar_steps(self, step: int, output: Activation) -> list[Activation]:
-        """Return the outputs of the reference's steps that could do the job of `step`."""
-        actual_step = self._actual.steps[step]
-        inputs = self._actual.get_inputs(step) or self._actual.look_up(actual_step.inputs)
-        if not inputs:
-            return []
-        partners = self._matching.get_partners(inputs[0]) or [
-            pair.expected
-            for pair in self._find_reordered(inputs[0])
-            if self._matching.is_close(pair)
+        given = [y for x in actual.get_inputs(step)[:1] for y in self.list_stand_ins(x)]
+        fed_alike = [other for x in given for other in x.consumers if is_alike(other)]
+        twin = self._weights.find_twin(step)
+        # The twin is further on if the port skips some layers. If it has them, it has mixed them up.
+        if twin is not None:
+            between = range(fed_alike[0], twin) if fed_alike else ()
+            if twin in fed_alike or not any(map(self._weights.are_used, between)):
+                return twin
+        start = self._matching.progress[outputs[0]] + 1
+        upcoming = [
+            output.first_step
+            for output in expected.activations[start : start + _LOOK_AHEAD]
+            if output.is_output and expected.is_layer(output.first_step)
+            if _MAX_SPLIT * expected.steps[output.first_step].weights >= weights
         ]
+        return next(iter(fed_alike), None) or next(filter(is_alike, upcoming[:1]), None)
+
+    def list_stand_ins(self, activation: Activation) -> list[Activation]:
+        """Return the reference's tensors whose values it holds, or will once a norm's gain is applied."""
+        partners = self._matching.get_partners(activation)
+        norms = [x.first_step for x in partners if self._expected.is_layer(x.first_step)]
+        return partners + [x for norm in norms for x in self._expected.get_outputs(norm)[:1]]
+
+    def find_by_layer(self, activation: Activation) -> Pair | None:
+        """Return what the same layer of the reference gives or takes, as the port's does this."""
         candidates = []
-        for consumer in sorted({index for partner in partners for index in partner.consumers}):
-            weights = self._expected.steps[consumer].weights
-            for candidate in self._expected.get_outputs(consumer):
-                is_new = candidate.first_step >= consumer
-                is_same_kind = (candidate.format is None) == (output.format is None)
-                # Fusing projections keeps the number of weights for each element of the output.
-                has_same_weights = weights * output.size == actual_step.weights * candidate.size
-                if is_new and is_same_kind and has_same_weights:
-                    candidates.append(candidate)
-        return list(dict.fromkeys(candidates))
-
-    def _pair_as_concatenation(self, fused: Activation, candidates: list[Activation]) -> list[Pair]:
-        """Pair consecutive column ranges of `fused` with the first unmatched candidates, in order."""
-        columns = fused.shape[-1]
-        parts: list[tuple[Activation, range]] = []
-        start = 0
-        for candidate in candidates:
-            if start == columns:
-                break
-            if candidate.size >= fused.size or self._is_matched(candidate):
-                continue
-            width, remainder = divmod(candidate.size * columns, fused.size)
-            if remainder or start + width > columns:
-                return []
-            parts.append((candidate, range(start, start + width)))
-            start += width
-        if start != columns:
-            return []
-        last_axis = len(fused.shape) - 1
-        return [align_axes(fused, part, View(last_axis, run)) for part, run in parts]
-
-    def _find_by_consumer(self, activation: Activation) -> list[Pair]:
-        """Return the input of the reference's step with the same weights as a consuming step.
-
-        Only the steps that take `activation` as their first input count.
-        """
-        candidates = []
+        if activation.is_output and (layer := self.find_same_layer(activation.first_step)):
+            candidates += self._expected.get_outputs(layer)
         for consumer in activation.consumers:
-            twin = self._weights.find_twin(consumer)
-            if twin is not None and self._actual.get_inputs(consumer)[:1] == [activation]:
-                candidates += self._expected.get_inputs(twin)[:1]
+            is_main_input = self._actual.get_inputs(consumer)[:1] == [activation]
+            if is_main_input and (layer := self.find_same_layer(consumer)):
+                candidates += self._expected.get_inputs(layer)[:1]
         return _pair_with_first(activation, [x for x in candidates if not self._is_matched(x)])
 
-    def _find_by_previous_layer(self, activation: Activation) -> list[Pair]:
-        """Take the previous layer's match, and advance it by one layer."""
-        earlier = self._actual.get_earlier_with_same_role(activation)
-        if not earlier or earlier[-1].shape != activation.shape:
-            return []
-        pairs = []
-        for match in self._matching.matches.get(earlier[-1], ()):
-            later = [
-                candidate
-                for candidate in self._expected.same_role[match.expected]
-                if candidate.index > match.expected.index
-                and candidate.shape == match.expected.shape
-            ]
-            if not later or later[0].index >= self._matching.progress[activation] + _LOOK_AHEAD:
-                continue
-            if match.expected_view.run or not self._is_matched(later[0]):
-                pairs.append(
-                    dataclasses.replace(
-                        match, actual=activation, expected=later[0], distance=UNRELATED_DISTANCE
-                    )
-                )
-        return pairs
+    def _find_near_miss(self, activation: Activation) -> Pair | None:
+        """Return the nearest unmatched tensor of the reference that has the same size."""
+        for pair in self._matching.near_misses.get(activation, ()):
+            is_whole = pair.size == activation.size
+            if is_whole and not self._is_matched(pair.expected):
+                return pair
+        return None
 
-    def _find_by_correlation(self, activation: Activation) -> list[Pair]:
-        """Return the unmatched tensor or part, near the last match, whose values correlate best."""
-        pairs = [
-            align_axes(activation, candidate, WHOLE, part)
-            for candidate in self._list_nearby(activation)
-            for part in self._get_unmatched_parts(candidate, activation.size)
+    def _find_lines(self, activation: Activation) -> Pair | None:
+        """Return `activation` as rebuilt from the lines of unmatched tensors near the last match."""
+        if activation.is_trivial:
+            return None
+        last, step = self._matching.progress[activation], activation.first_step
+        inputs = self._actual.get_inputs(step) if activation.is_output else []
+        has_plain_input = any(x in self._matching.matches for x in inputs[:1])
+        if has_plain_input and self._weights.are_laid_out_alike(step):
+            return None  # With the reference's own input and weights, it has no other form.
+        # What the step was given is not what it should return.
+        given = [self.find_lines(x) for x in inputs if self._get_earlier_form(x, activation)]
+        taken = {source for pair in given if pair for source in pair.sources}
+        nearby = [
+            candidate
+            for candidate in (*self._expected.activations, *self._expected.intermediates)
+            if -_LOOK_BEHIND < candidate.index - last < _LOOK_AHEAD
+            if not candidate.is_trivial and candidate not in taken
+            # A later activation may match because it is a part of this one.
+            if not self._is_matched(candidate)
+            or (candidate.size < activation.size and self._matched_at[candidate] > activation.index)
         ]
-        near_misses = self._matching.near_misses.get(activation, ())
-        pairs += [pair for pair in near_misses if pair.actual_view.run]
-        best = min(pairs, key=lambda pair: pair.distance, default=None)
-        if best is None or best.distance >= UNRELATED_DISTANCE or self._has_nearer_rival(best):
-            return []
-        return [best]
+        return self._line_search.find(activation, nearby)
 
-    def _find_by_position(self, activation: Activation) -> list[Pair]:
-        """Return the next unmatched tensor of the same size, from a step with as many weights."""
+    def _find_next_tap(self, activation: Activation) -> Pair | None:
+        """Return one of the next tensors that has the same size, since a tap has no weights."""
         start = self._matching.progress[activation] + 1
         ahead = self._expected.activations[start : start + _LOOK_AHEAD]
-        if self._actual.steps[activation.first_step].is_module:
-            counts = {self._actual.steps[step].weights for step in activation.returned_by} - {0}
-            candidates = [
-                candidate
-                for candidate in ahead
-                if any(self._expected.steps[x].weights in counts for x in candidate.returned_by)
-            ]
-        elif activation.format:  # A tap has no weights to go by.
-            candidates = [x for x in ahead if 2 * x.size >= activation.size][:_MAX_SKIPPED_TAPS]
-        else:
-            return []
-        for candidate in candidates:
-            if candidate.size == activation.size and not self._is_matched(candidate):
-                pair = align_axes(activation, candidate)
-                if not self._has_nearer_rival(pair):
-                    return [pair]
-        return []
+        candidates = [x for x in ahead if 2 * x.size >= activation.size][:_MAX_SKIPPED_TAPS]
+        pair = _pair_with_first(activation, [x for x in candidates if not self._is_matched(x)])
+        return pair if pair and activation.format else None
 
-    def _list_nearby(self, activation: Activation) -> list[Activation]:
-        """Return the reference's tensors around the last match, if values can tell them apart."""
-        if activation.is_trivial:
-            return []
-        last = self._matching.progress[activation]
-        nearby = self._expected.activations[max(last - _LOOK_BEHIND, 0) : last + _LOOK_AHEAD]
-        return [candidate for candidate in nearby if not candidate.is_trivial]
+    def is_equivalent(self, activation: Activation) -> bool:
+        """Return whether it holds the reference's values in a form that a later step can undo."""
+        return self._find_form(activation) is not None
+
+    def _find_uncached_form(self, activation: Activation) -> Literal["reordered", "scaled"] | None:
+        """Return how an unmatched activation differs from the reference's, if only in form."""
+        step = activation.first_step
+        is_settled = activation in self._known or activation in self._matching.matches
+        if is_settled or not self._actual.steps[step].is_module:
+            return None
+        is_layer = activation.is_output and self._actual.is_layer(step)
+        given = self._actual.get_inputs(step)[:1] if activation.is_output else []
+
+        def is_close(actual: Array, expected: Array) -> bool:
+            difference = measure_difference(actual, expected)
+            return self._matching.is_within_tolerance(difference, activation)
+
+        pair = self.find_lines(activation)
+        if pair is None:
+            # With too few tokens to tell the channels apart, compare each token's sorted values.
+            is_relaid = is_layer and not self._weights.are_laid_out_alike(step)
+            pair = self.find(activation) if is_relaid else None
+            return "reordered" if pair and is_close(*map(np.sort, pair.read_float64())) else None
+        actual, expected = pair.read_float64()
+        if is_close(actual, expected):
+            return "reordered"
+        gains, offsets = fit_lines(actual, expected, pair.line_axes)
+        # A factor is folded into weights, or applied by a block's own code. Other steps pass it on.
+        may_be_scaled = (
+            not activation.is_output
+            or (is_layer and self._weights.find_twin(step) is None)
+            or any(self._get_earlier_form(x, activation) == "scaled" for x in given)
+        )
+        if may_be_scaled and is_close(actual * _find_folded_factor(gains), expected):
+            return "scaled"
+        # A norm may leave its gain and bias to the next layer.
+        norm_weights = self._expected.steps[pair.expected.first_step].weights
+        is_bare_norm = not is_layer and norm_weights in (gains.size, 2 * gains.size)
+        return "scaled" if is_bare_norm and is_close(actual * gains + offsets, expected) else None
+
+    def _get_earlier_form(self, given: Activation, result: Activation) -> str | None:
+        """Return the form of a step's unmatched input, unless the run has long gone wrong."""
+        is_recent = self._matching.misses_before[given] < _MAX_MISSES_IN_A_FORM
+        is_computed = given.producer is not None and given.index < result.index
+        return self._find_form(given) if is_recent and is_computed else None
 
     def _is_matched(self, expected: Activation) -> bool:
-        """Return whether any part of a tensor of the reference has been matched."""
-        return expected in self._matching.matched_parts
-
-    def _has_nearer_rival(self, pair: Pair) -> bool:
-        """Return whether another activation of the port is at least twice as near to `pair.expected`."""
-        rival = self._nearest_miss_of.get(pair.expected)
-        if rival is None or rival.actual is pair.actual:
-            return False
-        return 2 * rival.difference.rel_l2 < pair.difference.rel_l2
-
-    def _get_unmatched_parts(self, expected: Activation, size: int) -> list[View]:
-        """Return the parts of `size` elements, of a tensor of the reference, that nothing matched."""
-        matched = self._matching.matched_parts.get(expected, [])
-        if expected.size == size:
-            # The steps of a loop may have matched it piece by piece, which leaves the whole free.
-            return [] if any(part.run is None for part in matched) else [WHOLE]
-        return [
-            part
-            for part in fused_slices(expected.shape, size)
-            if not any(part.overlaps(other, expected.shape) for other in matched)
-        ]
+        """Return whether the whole of a tensor of the reference has been matched."""
+        return expected in self._matched_at
 
 
-def _pair_with_first(activation: Activation, candidates: list[Activation]) -> list[Pair]:
+def _find_folded_factor(gains: Array) -> Array:
+    """Return the one factor that many lines share, for those lines, and 1 for the others."""
+    is_scaled = np.abs(gains - 1) > MAX_SLIGHT_GAIN
+    if is_scaled.sum() <= max(_MIN_SCALED_SHARE * is_scaled.size, 1):
+        return np.ones(())
+    return np.where(is_scaled, np.median(gains[is_scaled]), 1)
+
+
+def _pair_with_first(activation: Activation, candidates: list[Activation]) -> Pair | None:
     """Pair `activation` with the first of `candidates` that has its size, if any has."""
-    for candidate in candidates:
-        if candidate.size == activation.size:
-            return [align_axes(activation, candidate)]
-    return []
-
-
-def _have_similar_sums(pair: Pair, lines: str) -> bool:
-    """Return whether the two sides could be the same "rows" or "columns" in different orders."""
-    actual, expected = pair.actual.line_sums[lines], pair.expected.line_sums[lines]
-    return bool(np.linalg.norm(actual - expected) < _MAX_REORDERED_ERROR * np.linalg.norm(expected))
-
-
-def _rank_candidate(pair: Pair) -> tuple[float, int, int]:
-    """Return a sort key: the best correlated first, and else the smallest and earliest."""
-    return min(pair.distance, UNRELATED_DISTANCE), pair.expected.size, pair.expected.index
+    fitting = (candidate for candidate in candidates if candidate.size == activation.size)
+    return next((align_axes(activation, candidate) for candidate in fitting), None)

@@ -110,7 +110,7 @@ def _shrink_outliers(residuals: Array, values: Array, magnitudes: Array) -> tupl
     # However many outliers a row has, together they weigh no more than the rest of the row.
     counts = is_outlier.sum(1, keepdims=True)
     weights = np.sqrt(np.clip((row_length - counts) / np.maximum(4 * counts, 1), 0.01, 1))
-    factors = np.where(is_outlier, weights * large / magnitudes, 1)
+    factors = np.divide(weights * large, magnitudes, out=np.ones_like(values), where=is_outlier)
     return residuals * factors, values * factors
 
 

@@ -5,27 +5,28 @@ Rounding moves elements up and down at random. It neither scales a whole tensor 
 
 from __future__ import annotations
 
+import itertools
 import math
 
 import numpy as np
 
+from tensorprint import dtypes
 from tensorprint.harness.traces.difference import SCALE, UPPER_ROW, WORST_CHANNEL
 from tensorprint.harness.traces.matching import Matching
 from tensorprint.harness.traces.search import Pair
 
 # A rounded constant scales a tensor by up to half an epsilon. A gain has to be more than that.
 _MIN_GAIN_IN_EPSILONS = 0.65
-_MAX_GAIN = 0.05  # A port may fold in a larger factor on purpose, such as the scale of attention.
-_INPUT_GAIN_MARGIN = 2  # A gated unit squares the gain of its input.
-# A gain has to explain this share of the error. In a small tensor, chance explains more.
-_MIN_EXPLAINED = 1 / 3
-_CHANCE_SIGMAS = 4
+# A port may fold in a larger factor on purpose, such as the scale of attention.
+MAX_SLIGHT_GAIN = 0.05
+_MIN_EXPLAINED = 1 / 3  # A gain has to explain this share of the error.
+# The median of n draws errs by 1.85 median deviations over sqrt(n). This is four times that.
+_CHANCE_SPREADS = 7.4
+_MIN_CHANNELS = 8  # Fewer do not show their spread.
+_BFLOAT16 = dtypes.FLOAT_FORMATS["bfloat16"]
 # A norm rounds one factor for each row, so with few rows its rounding looks like a gain.
 _MIN_NORM_ROWS = 8
-_MIN_CHANNEL_LENGTH = 8
-# A channel is scaled if its error is this many times that of any other channel, and this many
-# times what is left of it once its gain is undone.
-_CHANNEL_RATIO = 4
+_CHANNEL_RATIO = 3  # A wrong channel errs this many times more than any other.
 
 
 def has_slight_gain(matching: Matching, pair: Pair) -> bool:
@@ -35,35 +36,57 @@ def has_slight_gain(matching: Matching, pair: Pair) -> bool:
     if not has_matrix and pair.size < _MIN_NORM_ROWS * activation.shape[-1]:
         return False
     model = matching.tolerance_model
-    rounding = _MIN_GAIN_IN_EPSILONS * model.get_epsilon(pair)
-    rounding += model.get_jitter_allowance(pair)[SCALE]
-    chance = difference.rel_l2 * max(_MIN_EXPLAINED, _CHANCE_SIGMAS / math.sqrt(pair.size))
-    inherited = _INPUT_GAIN_MARGIN * matching.input_errors[activation][SCALE]
-    threshold = max(rounding, chance, model.get_quantisation_error(pair)) + inherited
-    if not threshold < difference.errors[SCALE] < _MAX_GAIN:
+    epsilon = _BFLOAT16.epsilon if model.has_jittered_weights else model.get_epsilon(pair)
+    threshold = max(
+        _MIN_GAIN_IN_EPSILONS * epsilon,
+        _MIN_EXPLAINED * difference.rel_l2,
+        model.get_quantisation_error(pair),
+    )
+    if not threshold < difference.errors[SCALE] < MAX_SLIGHT_GAIN:
         return False
-    # A few massive channels can dominate the fitted factor. They do not move the median ratio.
-    actual, expected = pair.read_float64()
-    is_large = np.abs(expected) > np.median(np.abs(expected))
-    return bool(abs(np.median(actual[is_large] / expected[is_large]) - 1) > threshold)
+    # A layer passes on the gain of its input, or of the last tensor before it that can be checked.
+    earlier = reversed(matching.actual.activations[: activation.index])
+    sources = itertools.chain(matching.actual.get_inputs(activation.first_step), earlier)
+    source_pairs = next(filter(None, map(matching.matches.get, sources)), [])
+    inherited = max((source.difference.errors[SCALE] for source in source_pairs), default=0)
+    gain, chance = _measure_gain(pair)
+    return bool(gain > max(threshold, chance) + inherited)
 
 
-def has_scaled_channel(pair: Pair) -> bool:
-    """Return whether one channel, on axis 1 or the last, is scaled while all the others agree."""
+def _measure_gain(pair: Pair) -> tuple[float, float]:
+    """Return how far the median channel's gain is from 1, and how far chance may move it.
+
+    Each channel counts once, since a massive one, or an error that all tokens share, is one draw.
+    """
+    actual, expected = np.atleast_2d(*pair.read_float64())
+    # The channels lie on axis 1 or the last: the one along which the means differ more.
+    last = actual.ndim - 1
+    choices = [tuple(other for other in range(last + 1) if other != axis) for axis in (1, last)]
+    axes = min(choices, key=lambda axes: expected.var(axes).mean())
+    products, squares = (actual * expected).sum(axes), (expected**2).sum(axes)
+    gains = products[squares > 0] / squares[squares > 0]
+    if gains.size < _MIN_CHANNELS:
+        return 0, math.inf
+    median = np.median(gains)
+    spread = np.median(np.abs(gains - median))
+    return float(abs(median - 1)), float(_CHANCE_SPREADS * spread / math.sqrt(gains.size))
+
+
+def has_wrong_channel(pair: Pair) -> bool:
+    """Return whether one channel, on axis 1 or the last, is off while all the others agree."""
     errors = pair.difference.errors
     if not errors[UPPER_ROW] < errors[WORST_CHANNEL] < math.inf:
         return False
     sides = pair.read_float64()
     for axis in {1, sides[0].ndim - 1} if sides[0].ndim > 1 else ():
         actual, expected = (np.moveaxis(x, axis, 0).reshape(x.shape[axis], -1) for x in sides)
-        if min(actual.shape) < _MIN_CHANNEL_LENGTH:
+        if min(actual.shape) < _MIN_CHANNELS:
             continue
-        residuals = np.linalg.norm(actual - expected, axis=1)
+        residuals, norms = (np.linalg.norm(x, axis=1) for x in (actual - expected, expected))
         second, worst = np.argsort(residuals)[-2:]
-        gain = (actual[worst] @ expected[worst]) / (expected[worst] @ expected[worst])
-        unexplained = np.linalg.norm(actual[worst] - gain * expected[worst])
         # The rounding error of a massive channel is the largest too, but not relative to its size.
-        is_large = abs(gain - 1) > _MAX_GAIN
-        if is_large and residuals[worst] > _CHANNEL_RATIO * max(residuals[second], unexplained):
+        is_large = residuals[worst] > MAX_SLIGHT_GAIN * norms[worst]
+        others_agree = np.median(residuals) < MAX_SLIGHT_GAIN * np.median(norms)
+        if is_large and others_agree and residuals[worst] > _CHANNEL_RATIO * residuals[second]:
             return True
     return False

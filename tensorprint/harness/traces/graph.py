@@ -12,7 +12,6 @@ from tensorprint.comparison.by_value.views import WHOLE
 from tensorprint.dtypes import Array
 from tensorprint.harness.traces.activation import Activation
 from tensorprint.harness.traces.trace import Trace
-from tensorprint.sources.base import Source
 
 
 class Graph:
@@ -35,6 +34,8 @@ class Graph:
         for index, step in enumerate(self.steps):
             self.children[step.parent].append(index)
         self.activations: list[Activation] = []
+        # The results of single ops. Each has the index of the activation before it.
+        self.intermediates: list[Activation] = []
         self.by_name: dict[str, Activation] = {}
         self._add_activations()
         by_role = defaultdict(list)
@@ -54,34 +55,41 @@ class Graph:
                 else:
                     consumers[name].append(index)
         by_content: dict[Hashable, Activation] = {}
+        positions = {}
         for name, source in self.trace._members.items():
+            positions[name] = len(self.activations) - 1
             is_used = name in returned_by or name in consumers
             if not is_used or not source.size or dtypes.info(source.dtype).kind == "text":
                 continue
-            activation = self.by_name[name] = self._find_or_add(name, source, by_content)
+            activation = Activation(name, source, self.padding, len(self.activations))
+            activation = self.by_name[name] = self._merge(activation, by_content)
             if activation.name == name:
+                self.activations.append(activation)
                 # In an ONNX graph, one name is both a node's output and later nodes' input.
                 activation.is_output = name in returned_by
                 activation.first_step = (returned_by[name] or consumers[name])[0]
+            else:
+                activation.names.append(name)
             activation.returned_by += returned_by[name]
             activation.consumers += consumers[name]
+        for name, step_index in {} if self.is_backward else self.trace._intermediates.items():
+            result = Activation(name, self.trace._members[name], self.padding, positions[name])
+            if not result.is_trivial and self._merge(result, by_content) is result:
+                result.first_step = result.producer = step_index
+                self.intermediates.append(result)
 
-    def _find_or_add(
-        self, name: str, source: Source, by_content: dict[Hashable, Activation]
-    ) -> Activation:
-        """Return the earlier activation that has the same bytes, or else a new one."""
-        activation = Activation(name, source, self.padding, len(self.activations))
-        key: Hashable = name  # Each dump or tap is a step of its own, whatever it holds.
+    def _merge(self, activation: Activation, by_content: dict[Hashable, Activation]) -> Activation:
+        """Return the earlier activation that has the same bytes, or else `activation` itself."""
+        source = activation.source
+        key: Hashable = activation.name  # Each dump or tap is a step of its own, whatever it holds.
         if not self.is_flat:
             key = (source.dtype, source.size, activation.sample(WHOLE).tobytes())
         earlier = by_content.get(key)
         if earlier and (
             earlier.source is source or earlier.array.tobytes() == activation.array.tobytes()
         ):
-            earlier.names.append(name)
             return earlier
         by_content[key] = activation
-        self.activations.append(activation)
         return activation
 
     def _find_producer(self, activation: Activation) -> int | None:
@@ -96,7 +104,8 @@ class Graph:
         step = self.steps[index]
         # In a module's path a layer's number stands alone, unlike the 1 of `norm1`.
         layer_number = r"\b\d+\b" if step.is_module else r"\d+"
-        return re.sub(layer_number, "*", step.path), step.kind, step.weights
+        parent_kind = "" if step.parent is None else self.steps[step.parent].kind
+        return re.sub(layer_number, "*", step.path), step.kind, step.weights, parent_kind
 
     def compute_role(self, activation: Activation) -> Hashable:
         """Return a key that is equal for activations at the same place in different layers."""
@@ -114,6 +123,20 @@ class Graph:
 
     def get_outputs(self, step: int) -> list[Activation]:
         return self.look_up(self.steps[step].outputs)
+
+    def get_direct_results(self, activation: Activation) -> list[Activation]:
+        """Return the first output of each childless step that takes `activation`."""
+        return [
+            output
+            for step in activation.consumers
+            if not self.children.get(step)
+            for output in self.get_outputs(step)[:1]
+            if output.index > activation.index
+        ]
+
+    def is_layer(self, step: int) -> bool:
+        """Return whether a step has weights and calls no other step, like a linear layer or a norm."""
+        return bool(self.steps[step].weights) and not self.children.get(step)
 
     def get_earlier_with_same_role(self, activation: Activation) -> list[Activation]:
         """Return the activations at the same place in the earlier layers."""

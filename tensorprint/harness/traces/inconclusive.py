@@ -138,7 +138,7 @@ def _is_cut_short(matching: Matching) -> bool:
 
 def _is_explained_by_rerouting(matching: Matching, fault: Fault) -> bool:
     """Return whether the only wrong tokens are those for which a router chose other experts."""
-    if not fault.pairs:
+    if not fault.pairs or fault.activation in matching.matches:
         return False
     return any(
         all(_is_close_except_for(matching, pair, rerouted) for pair in fault.pairs)

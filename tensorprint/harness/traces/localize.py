@@ -7,18 +7,20 @@ are the reference's activations that it matches.
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
 
 from tensorprint.harness.traces.activation import Activation, to_real_float64
 from tensorprint.harness.traces.counterparts import Counterparts
-from tensorprint.harness.traces.forms import is_off_by_channel
+from tensorprint.harness.traces.difference import measure_difference
+from tensorprint.harness.traces.graph import Graph
+from tensorprint.harness.traces.layouts import find_misordered, is_first_to_move_channels
+from tensorprint.harness.traces.lines import MIN_LINE_LENGTH, fit_lines
 from tensorprint.harness.traces.matching import Matching
 from tensorprint.harness.traces.search import Pair, align_axes
-from tensorprint.harness.traces.suspects import GROSS_ERROR, RECOVERY_LENGTH, Suspects
+from tensorprint.harness.traces.suspects import GROSS_ERROR, Suspects
 from tensorprint.harness.traces.weights import WeightEvidence
 
 # Two blocks do the same job if their numbers of weights differ by less than this share, which
@@ -41,7 +43,7 @@ class Fault(NamedTuple):
     unchecked: tuple[int, ...] = ()  # other steps that could be to blame
 
 
-def find_fault(matching: Matching, failed: Mapping[Activation, list[Pair]]) -> Fault | None:
+def find_fault(matching: Matching, failed: Mapping[Activation, Pair | None]) -> Fault | None:
     """Return the first fault of the port's run, or None if it has none.
 
     `failed` holds the activations that are known to be wrong, each with what it should have been.
@@ -52,7 +54,7 @@ def find_fault(matching: Matching, failed: Mapping[Activation, list[Pair]]) -> F
 class _Localizer:
     """Goes from the first wrong activation to the step that caused its error."""
 
-    def __init__(self, matching: Matching, failed: Mapping[Activation, list[Pair]]) -> None:
+    def __init__(self, matching: Matching, failed: Mapping[Activation, Pair | None]) -> None:
         self._matching = matching
         self._failed = failed
         self._graph = matching.actual
@@ -67,7 +69,7 @@ class _Localizer:
             return None
         wrong = self._suspects.find_first_wrong()
         fault = self._assign_blame(wrong)
-        if fault.step == wrong.first_step and self._suspects.comes_from_odd_weights(wrong):
+        if fault.step == wrong.first_step and self._has_odd_weights(fault.step):
             fault = fault._replace(has_odd_weights=True)
         if fault.step is None or fault.is_misordered or fault.expected_input:
             return fault
@@ -82,59 +84,64 @@ class _Localizer:
             if suspect.index < wrong.index and suspect.first_step >= parent
             if suspect.size > 1 and not suspect.is_trivial
             if suspect.producer is not None and suspect.producer != blamed
-            if not self._suspects.is_equivalent(suspect)
+            if not self._counterparts.is_equivalent(suspect)
         ]
         return tuple(dict.fromkeys(steps))
 
     def _assign_blame(self, wrong: Activation) -> Fault:
         """Return the fault that explains `wrong`: in its producer, or in what came just before."""
         graph = self._graph
-        # If a reordering explains the whole error, then the order is what is wrong.
-        pairs = [
-            dataclasses.replace(pair, reordering=None) if self._matching.is_close(pair) else pair
-            for pair in self._counterparts.find(wrong)
-        ]
+        if wrong in self._matching.matches and wrong not in self._failed:
+            # Only a layer with a slight gain or one wrong channel is wrong although it matches.
+            return Fault(wrong.producer, wrong, self._matching.matches[wrong])
+        pairs = list(filter(None, [self._counterparts.find(wrong)]))
         if wrong in self._failed and graph.roots and self._is_intermediate_result(wrong):
             return Fault(graph.roots[-1], wrong, pairs, graph.find_last_child(graph.roots[-1]))
         step = wrong.producer
         next_child = None if wrong.is_output else wrong.first_step
-        # A step with wrong weights is at fault whatever it was given.
-        has_wrong_weights = self._has_wrong_weights(wrong, pairs)
-        while step is not None and not has_wrong_weights and self._has_suspect_input(step):
-            step, next_child = self._steps[step].parent, step
+        if step is not None and not self._has_guilty_weights(step, wrong, pairs):
+            if fault := self._find_wrong_input(step, wrong, pairs):
+                return fault
+            while step is not None and self._has_suspect_input(step):
+                step, next_child = self._steps[step].parent, step
         if step is None:
             return Fault(None, wrong, pairs)
-        if next_child is None and not has_wrong_weights:
-            omission = self._find_omitted_step(step, wrong, pairs)
-            if omission is not None:
-                return omission
         if next_child is None:
-            previous_child = graph.find_last_child(step)
+            previous = graph.find_last_child(step)
         else:
-            previous_child = graph.find_previous_sibling(next_child)
-        if odd_child := self._find_child_with_odd_weights(step, wrong):
-            return odd_child
-        fault = Fault(step, wrong, pairs, previous_child, next_child)
-        if pairs and max(pair.difference.rel_l2 for pair in pairs) <= GROSS_ERROR:
-            return fault
-        # A gross error may come from an earlier tensor that matches, but is not the one needed.
-        return (
-            self._find_misordered(step, wrong) or self._find_early_return(previous_child) or fault
-        )
+            previous = graph.find_previous_sibling(next_child)
+        fault = self._find_guilty_child(step, wrong, pairs)
+        if fault is None and _is_gross(pairs):
+            # A gross error may come from an earlier tensor that matches, but is not the one needed.
+            fault = self._find_misordered(step, wrong) or self._find_early_return(step, previous)
+        return fault or Fault(step, wrong, pairs, previous, next_child)
 
-    def _find_child_with_odd_weights(self, step: int, wrong: Activation) -> Fault | None:
-        """Return a fault in a layer of `step` whose weights are unlike the other layers'.
+    def _has_odd_weights(self, step: int) -> bool:
+        return self._graph.is_layer(step) and self._weights.break_pattern(step)
 
-        Its output may even match, as when only this layer lacks a factor that the port folds in.
-        """
-        for child in self._graph.children.get(step, ()):
-            outputs = [x for x in self._graph.get_outputs(child) if x.index < wrong.index]
-            if (
-                outputs
-                and not self._graph.children.get(child)
-                and self._weights.break_pattern(child)
-            ):
-                return Fault(child, outputs[0], [], has_odd_weights=True)
+    def _has_guilty_weights(self, step: int, wrong: Activation, pairs: list[Pair]) -> bool:
+        """Return whether a layer's weights explain its error, whatever it was given."""
+        is_derived = self._graph.is_layer(step) and not self._weights.are_copied(step)
+        return self._has_odd_weights(step) or (is_derived and self._explains_error(wrong, pairs))
+
+    def _find_guilty_child(self, step: int, wrong: Activation, pairs: list[Pair]) -> Fault | None:
+        """Return a fault in a child of `step` whose output could not be shown wrong by itself."""
+        graph, harmless = self._graph, self._suspects.harmless
+        results = [
+            output
+            for child in graph.children.get(step, ())
+            for output in graph.get_outputs(child)
+            if output.index < wrong.index and output.is_output and output.first_step > step
+        ]
+        for result in results:
+            # A layer may match precisely because it lacks what the other layers have folded in.
+            is_cleared = result in harmless and result not in self._matching.matches
+            if not is_cleared and self._has_odd_weights(result.first_step):
+                return Fault(result.first_step, result, [], has_odd_weights=True)
+        for result in reversed(results):
+            is_right = result in harmless or self._counterparts.is_equivalent(result)
+            if not is_right and self._explains_error(result, pairs):
+                return Fault(result.first_step, result, [])
         return None
 
     def _is_intermediate_result(self, output: Activation) -> bool:
@@ -144,188 +151,133 @@ class _Localizer:
         partners = self._matching.get_partners(output)
         return bool(partners) and expected_outputs.isdisjoint(partners)
 
-    def _has_wrong_weights(self, wrong: Activation, pairs: list[Pair]) -> bool:
-        """Return whether the weights of the step that returned `wrong` explain its error."""
-        if self._suspects.comes_from_odd_weights(wrong):
-            return True
-        step = wrong.first_step
-        return bool(
-            wrong.is_output
-            and self._steps[step].checksums
-            and pairs
-            and self._weights.find_twin(step) is None
-            and not any(map(self._counterparts.find, self._graph.get_inputs(step)))
-            and is_off_by_channel(self._matching, pairs[0])
-        )
-
     def _has_suspect_input(self, step: int) -> bool:
-        """Return whether the step's first input may be wrong through its parent's own code.
-
-        It is cleared if an input of the step is known to be harmless, or if it only holds right
-        values in another form or order.
-        """
+        """Return whether the step's first input may be wrong through its parent's own code."""
         inputs, parent = self._graph.get_inputs(step), self._steps[step].parent
         if parent is None or not inputs or inputs[0].is_output:
             return False
         if not self._suspects.harmless.isdisjoint(inputs):
-            # Any slice of a right tensor matches, so a match does not show that it is the right one.
-            return self._weights.are_copied(step) and self._is_unused_slice(inputs[0])
+            return False
         first = inputs[0]
         if any(
-            map(self._suspects.is_equivalent, [first, *self._suspects.get_direct_results(first)])
+            map(self._counterparts.is_equivalent, [first, *self._graph.get_direct_results(first)])
         ):
             return False
         return not (self._steps[step].weights and self._is_only_moved(first, parent))
 
-    def _is_unused_slice(self, activation: Activation) -> bool:
-        """Return whether it matches a part of a tensor that no step of the reference takes."""
-        pairs = self._matching.matches.get(activation, ())
-        return any(pair.expected_view.run and not pair.expected.consumers for pair in pairs)
-
     def _is_only_moved(self, activation: Activation, parent: int) -> bool:
-        """Return whether the parent's code merely rearranged or sliced a trusted tensor to get it.
+        """Return whether the parent's code merely rearranged or sliced a tensor to get it.
 
-        Examples are the patches of an image, and one time step of a projected sequence. The
-        output of a sibling is trusted if that has the reference's weights and a matching input.
+        Examples are the patches of an image, and one time step of a projected sequence.
         """
         graph = self._graph
-        originals = [
-            original
-            for original in graph.get_inputs(parent)
-            if original.size == activation.size and original.shape != activation.shape
-        ]
-        if not self._counterparts.find(activation):
-            for sibling in graph.children[parent]:
-                is_fed_rightly = self._suspects.harmless.issuperset(graph.get_inputs(sibling))
-                if is_fed_rightly and self._weights.are_copied(sibling):
-                    originals += [
-                        x for x in graph.get_outputs(sibling) if x.index < activation.index
-                    ]
+        originals = graph.get_inputs(parent)
+        originals += [x for sibling in graph.children[parent] for x in graph.get_outputs(sibling)]
         values = to_real_float64(activation.array)
-        return any(np.isin(values, to_real_float64(original.array)).all() for original in originals)
-
-    def _find_omitted_step(self, step: int, wrong: Activation, pairs: list[Pair]) -> Fault | None:
-        """Return a fault before `step`, if the reference does that step's job on another input."""
-        expected_input = self._find_expected_input(step, pairs)
-        if expected_input is None:
-            return None
-        # Skip the enclosing steps that only pass the input on, if the reference has such steps too.
-        consumers = self._graph.get_inputs(step)[0].consumers
-        if len(expected_input.consumers) > 1:
-            while (parent := self._steps[step].parent) and parent in consumers:
-                step = parent
-        previous = self._graph.find_previous_sibling(step)
-        return self._find_early_return(previous) or Fault(
-            self._steps[step].parent, wrong, pairs, previous, step, expected_input=expected_input
+        return any(
+            np.isin(values, to_real_float64(original.array)).all()
+            for original in originals
+            if original.index < activation.index
         )
 
-    def _find_expected_input(self, step: int, pairs: list[Pair]) -> Activation | None:
-        """Return the input of the reference's step for the same job, if `step` got another tensor."""
-        inputs, actual_step = self._graph.get_inputs(step), self._steps[step]
-        if not (pairs and inputs and actual_step.weights) or actual_step.parent is None:
+    def _find_wrong_input(self, step: int, wrong: Activation, pairs: list[Pair]) -> Fault | None:
+        """Return a fault before a layer, if the reference does that layer's job on another input."""
+        graph, parent = self._graph, self._steps[step].parent
+        inputs = _get_inputs_or_indices(graph, step)
+        if not inputs or not graph.is_layer(step) or parent is None:
             return None
-        if inputs[0] not in self._matching.matches:
-            return None
-        twin = self._weights.find_twin(step)
-        if twin is not None:
-            same_job = [twin]
+        given, layer = inputs[0], self._counterparts.find_same_layer(step)
+        if layer is None:
+            needed = self._find_skipped_outputs(step, given)
         else:
-            output = pairs[0].expected
-            same_job = [
-                index
-                for index in output.returned_by
-                if self._expected.steps[index].weights * pairs[0].size
-                == actual_step.weights * output.size
-            ]
-        expected_inputs = [
-            candidate
-            for index in same_job
-            for candidate in self._expected.get_inputs(index)[:1]
-            if candidate.size == inputs[0].size
-        ]
-        expected_inputs = expected_inputs or self._find_skipped_outputs(step, inputs[0])
+            needed = _get_inputs_or_indices(self._expected, layer)
+        if not needed or needed[0].size != given.size:
+            return None
         # A step that first adds a residual takes the terms of that input, and returns their sum.
-        seen = {
-            partner
-            for activation in (*inputs, *self._graph.get_outputs(step))
-            for partner in self._matching.get_partners(activation)
-        }
-        return expected_inputs[-1] if expected_inputs and seen.isdisjoint(expected_inputs) else None
+        seen = map(self._counterparts.list_stand_ins, (*inputs, *graph.get_outputs(step)))
+        pair = align_axes(given, needed[0])
+        if any(needed[0] in stand_ins for stand_ins in seen) or self._matching.is_close(pair):
+            return None
+        if given not in self._matching.matches and not given.is_trivial:
+            is_guilty = _is_gross(pairs) and is_first_to_move_channels(
+                graph, self._counterparts, given
+            )
+            return Fault(given.producer, given, [pair]) if is_guilty else None
+        # Skip the enclosing steps that only pass the input on, if the reference has such steps too.
+        while len(needed[0].consumers) > 1 and parent and parent in given.consumers:
+            step, parent = parent, self._steps[parent].parent or 0
+        previous = graph.find_previous_sibling(step)
+        return (
+            self._find_misordered(step, wrong)
+            or self._find_early_return(parent, previous)
+            or Fault(parent, wrong, pairs, previous, step, expected_input=needed[0])
+        )
 
     def _find_skipped_outputs(self, step: int, given: Activation) -> list[Activation]:
         """Return what the reference makes of `given` with weights that the port never uses.
 
         If `step` has a copy of the reference's weights, it cannot have folded those in.
         """
-        if not self._weights.are_copied(step):
-            return []
-        outputs = []
-        for partner in self._matching.get_partners(given):
-            for consumer in partner.consumers:
-                skipped = self._expected.steps[consumer]
-                is_unused = self._graph.steps_by_checksum.keys().isdisjoint(skipped.checksums)
-                if skipped.checksums and is_unused and skipped.weights != self._steps[step].weights:
-                    outputs += self._expected.get_outputs(consumer)[:1]
-        return [output for output in outputs if output.size == given.size]
-
-    def _find_early_return(self, block: int | None) -> Fault | None:
-        """Return a fault if `block` returns a tensor that the reference's block processes further."""
-        graph, matching, expected = self._graph, self._matching, self._expected
-        if block is None or not graph.children.get(block):
-            return None
-        inputs, outputs = graph.get_inputs(block), graph.get_outputs(block)
-        if not inputs or not outputs or outputs[0] not in matching.matches:
-            return None
-        weights = self._steps[block].weights
-        same_job = [
-            step
-            for partner in matching.get_partners(inputs[0])
-            for step in partner.consumers
-            if step not in expected.roots
-            if abs(expected.steps[step].weights - weights) < _MAX_FOLDED_SHARE * weights
+        return [
+            output
+            for partner in self._matching.get_partners(given)
+            for consumer in partner.consumers
+            if self._weights.are_copied(step) and self._expected.steps[consumer].checksums
+            if not self._weights.are_used(consumer)
+            for output in self._expected.get_outputs(consumer)[:1]
         ]
-        expected_outputs = expected.get_outputs(same_job[0]) if same_job else []
-        if not expected_outputs or expected_outputs[0].size != outputs[0].size:
-            return None
-        if expected_outputs[0] in matching.matched_parts:
-            return None
-        pair = align_axes(outputs[0], expected_outputs[0])
-        return Fault(block, outputs[0], [pair], graph.find_last_child(block))
 
-    def _find_misordered(self, step: int, wrong: Activation) -> Fault | None:
-        """Return a fault if `step` works on a tensor that has the right values in a wrong layout."""
-        earlier = self._graph.activations[: wrong.index]
-        candidates = []
-        if step != 0:  # The first step is the whole model, which has too many children to suspect.
-            candidates += [x for x in earlier if self._steps[x.first_step].parent == step]
-        if self._steps[step].is_module:
-            candidates += self._graph.get_inputs(step)
-        else:
-            candidates += earlier[-RECOVERY_LENGTH:]
-        for candidate in candidates:
-            pairs = self._matching.matches.get(candidate)
-            is_result = candidate.is_output and not candidate.is_trivial
-            if pairs and is_result and self._has_odd_layout(candidate):
-                return Fault(candidate.producer, candidate, pairs, is_misordered=True)
+    def _find_early_return(self, step: int, previous_child: int | None) -> Fault | None:
+        """Return a fault if `step` works on what a block returned, and the reference's returns more."""
+        graph, matching, expected = self._graph, self._matching, self._expected
+        results = graph.get_inputs(step)[:1]
+        results += [] if previous_child is None else graph.get_outputs(previous_child)[:1]
+        for result in filter(matching.matches.__contains__, results):
+            for block in filter(graph.children.get, reversed(result.returned_by)):
+                weights = self._steps[block].weights
+                needed = [
+                    output
+                    for given in graph.get_inputs(block)[:1]
+                    for partner in matching.get_partners(given)
+                    for other in partner.consumers
+                    if abs(expected.steps[other].weights - weights) < _MAX_FOLDED_SHARE * weights
+                    for output in expected.get_outputs(other)[:1]
+                    if output.size == result.size and other not in expected.roots
+                ]
+                if needed and not any(x in matching.matched_parts for x in needed):
+                    pair = align_axes(result, needed[0])
+                    return Fault(block, result, [pair], graph.find_last_child(block))
         return None
 
-    def _has_odd_layout(self, activation: Activation) -> bool:
-        """Return whether an activation has the right values in an unexpected layout.
+    def _find_misordered(self, step: int, wrong: Activation) -> Fault | None:
+        """Return a fault if `step` works on a tensor that has the right values in a wrong order."""
+        pairs = find_misordered(self._matching, self._counterparts, self._suspects, step, wrong)
+        if not pairs:
+            return None
+        return Fault(pairs[0].actual.producer, pairs[0].actual, pairs, is_misordered=True)
 
-        A projection's output is compared with the same output in earlier layers, if there are any.
-        Otherwise the test is whether its fused parts are in another order than the reference's.
-        """
-        step = self._steps[activation.first_step]
-        order = [partner.index for partner in self._matching.get_partners(activation)]
-        is_projection = step.checksums or (not step.is_module and len(order) > 1)
-        earlier = self._graph.get_earlier_with_same_role(activation)
-        if earlier and is_projection:
-            return self._describe_layout(activation) not in map(self._describe_layout, earlier)
-        return order != sorted(order)
+    def _explains_error(self, suspect: Activation, pairs: list[Pair]) -> bool:
+        """Return whether an error is `suspect` itself, with a gain and an offset for each channel."""
+        if len(pairs) != 1 or len(suspect.shape) < 2:
+            return False
+        actual, expected = pairs[0].read_float64()
+        values = to_real_float64(suspect.array)
+        for channel_axis in {1, actual.ndim - 1} if values.shape == actual.shape else ():
+            if actual.size < MIN_LINE_LENGTH * actual.shape[channel_axis]:
+                continue
+            axes = tuple(axis for axis in range(actual.ndim) if axis != channel_axis)
+            gains, offsets = fit_lines(values, actual - expected, axes)
+            rest = measure_difference(actual - values * gains - offsets, expected)
+            is_mostly_gone = rest.rel_l2 < pairs[0].difference.rel_l2 / 2
+            if is_mostly_gone and self._matching.is_within_tolerance(rest, pairs[0].actual):
+                return True
+        return False
 
-    def _describe_layout(self, activation: Activation) -> list[Hashable]:
-        """Return which tensors an activation matches and through which views, in any layer."""
-        return [
-            (self._expected.compute_role(pair.expected), pair.actual_view, pair.expected_view)
-            for pair in self._matching.matches.get(activation, ())
-        ]
+
+def _is_gross(pairs: list[Pair]) -> bool:
+    return not pairs or pairs[0].difference.rel_l2 > GROSS_ERROR
+
+
+def _get_inputs_or_indices(graph: Graph, step: int) -> list[Activation]:
+    """Return a step's inputs. For a step such as an embedding, those are its indices."""
+    return graph.get_inputs(step) or graph.look_up(graph.steps[step].inputs)

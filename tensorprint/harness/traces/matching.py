@@ -30,16 +30,16 @@ class Matching:
         self.actual = actual
         self.expected = expected
         self.tolerance_model = ToleranceModel(actual, expected, noise)
-        # These five are keyed by the port's activations. A fused one has a pair for each part.
+        # These four are keyed by the port's activations. A fused one has a pair for each part.
         self.matches: dict[Activation, list[Pair]] = {}
         self.near_misses: dict[Activation, list[Pair]] = {}  # of each unmatched one, nearest first
         # The index of the furthest activation of the reference that was matched before this one.
         self.progress: dict[Activation, int] = {}
-        self.input_errors: dict[Activation, Array] = {}  # the error in its producer's inputs
         self.misses_before: dict[Activation, int] = {}  # unmatched ones in a row, right before it
         # For each activation of the reference, the parts of it that have been matched.
         self.matched_parts: dict[Activation, list[View]] = defaultdict(list)
-        self._search = CandidateSearch(expected)
+        self._search = CandidateSearch(expected, expected.activations)
+        self._intermediate_search = CandidateSearch(expected, expected.intermediates)
         self._tolerances: dict[Activation, Array] = {}
         self._last_matched = -1
         self._misses = 0  # since the last match
@@ -78,7 +78,7 @@ class Matching:
     def _match(self, activation: Activation) -> None:
         """Try each search in turn, until close pairs cover all of `activation`."""
         model = self.tolerance_model
-        input_error = self.input_errors[activation] = model.estimate_input_error(activation)
+        input_error = model.estimate_input_error(activation)
         self.progress[activation] = self._last_matched
         self.misses_before[activation] = self._misses
         near_misses: list[Pair] = []
@@ -102,9 +102,12 @@ class Matching:
         # Later checks judge it by the strictest tolerance that a candidate was given, but by no
         # less than its own dtype calls for.
         own = model.compute_tolerance(Pair(activation, activation), input_error)
+        if not tolerances:
+            own += model.get_upcoming_jitter_allowance(self._last_matched + 1)
         self._tolerances[activation] = np.maximum(own, np.min(tolerances or [own], axis=0))
         self.near_misses[activation] = sort_by_distance(near_misses)
         self._misses += 1
+        model.add_miss(activation)
 
     def _choose_searches(self, activation: Activation) -> list[Callable[[Activation], list[Pair]]]:
         """Return the searches that are worth trying for `activation`, from the cheapest."""
@@ -119,7 +122,8 @@ class Matching:
         could_be_projection = activation.is_output and (step.weights or not step.is_module)
         if could_be_projection:  # It may hold q, k and v head by head.
             searches.append(functools.partial(find_fused, interleaved=True))
-        return searches
+        intermediates = self._intermediate_search
+        return [*searches, intermediates.find_reshaped, intermediates.find_permuted]
 
     def _add_match(self, activation: Activation, parts: list[Pair]) -> None:
         self.matches[activation] = sorted(

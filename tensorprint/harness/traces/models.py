@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import nullcontext
 from typing import Any
 
@@ -59,6 +59,8 @@ class TorchSide:
         # The first widened run sets these two.
         self.dtype = "float32"  # or the narrower dtype in which the model computes
         self.why_unwidened = ""  # what could not be computed in float32, if anything
+        # A widened run also records each op's result that has one of these numbers of elements.
+        self.intermediate_sizes: Collection[int] = ()
         self._module = module
         self._backward = backward
         self._call = make_side("", module, by_keyword=isinstance(inputs, Mapping)).function
@@ -127,7 +129,13 @@ class TorchSide:
                 mode.narrow_ops.add("it runs on several threads")
             return mode.wide(tensor)
 
-        trace = self._run(inputs, Recorder(read=read_wide_values), mode.running())
+        def store_intermediate(op: str, result: Any) -> None:
+            if result.numel() in self.intermediate_sizes and not is_in_backward_pass():
+                recorder.store_intermediate(op, result)
+
+        recorder = Recorder(read=read_wide_values)
+        mode.on_result = store_intermediate
+        trace = self._run(inputs, recorder, mode.running())
         if mode.narrow_dtypes:
             self.dtype = min(str(dtype).removeprefix("torch.") for dtype in mode.narrow_dtypes)
             self.why_unwidened = ", ".join(sorted(mode.narrow_ops))

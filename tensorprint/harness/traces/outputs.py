@@ -39,7 +39,7 @@ class OutputCheck:
     def __init__(self, matching: Matching) -> None:
         self.passed: list[PassedOutput] = []
         # Each wrong output, paired with what it should have been if the shapes allow.
-        self.failed: dict[Activation, list[Pair]] = {}
+        self.failed: dict[Activation, Pair | None] = {}
         self.faults: list[OutputNote] = []  # what is wrong, other than values that are off
         self.remarks: list[OutputNote] = []  # what was not compared
         self._matching = matching
@@ -91,11 +91,12 @@ class OutputCheck:
                 self.remarks.append(OutputNote("last token", actual_name, compared))
             return
         counterpart = self._expected.by_name[expected_name]
-        self.failed[activation] = []
+        self.failed[activation] = None
         # A view of the last token only fits the graph's activation if that has the same shape.
         if pair and (not is_last_token or counterpart.shape == expected.shape):
-            in_graph = dataclasses.replace(pair, actual=activation, expected=counterpart)
-            self.failed[activation].append(in_graph)
+            self.failed[activation] = dataclasses.replace(
+                pair, actual=activation, expected=counterpart
+            )
         if note := self._explain_failure(actual, expected, shapes_fit=pair is not None):
             self.faults.append(note)
 
@@ -131,10 +132,9 @@ class OutputCheck:
                 self.remarks.append(OutputNote("goes on", actual.name, expected.name))
             elif actual in matches:
                 self.remarks.append(OutputNote("stops early", actual.name, expected.name))
-            elif actual.size == expected.size:
-                self.failed[actual] = [align_axes(actual, expected)]
             else:
-                self.failed[actual] = []
+                fits = actual.size == expected.size
+                self.failed[actual] = align_axes(actual, expected) if fits else None
             return
         is_part = match.expected_view.run or match.actual_view.run
         # Permuted axes are fine as a convention of the whole run, but not in the last tensor alone.

@@ -33,7 +33,7 @@ class Recorder:
         self.step_templates: dict[tuple[str, int], Step] = {}
         self._only = only
         self._read = read
-        self._calls_by_path: Counter[str] = Counter()
+        self._calls_by_name: Counter[str] = Counter()
         self._stack_by_thread: dict[int, list[_RunningStep]] = {}
         self._lock = threading.RLock()
 
@@ -47,11 +47,7 @@ class Recorder:
         The keys of `inputs` are positions or keywords.
         """
         with self._lock:
-            self._calls_by_path[step.path] += 1
-            call = self._calls_by_path[step.path]
-            name = step.path or "(root)"
-            if call > 1:
-                name += f"#{call}"
+            name = self._number_call(step.path or "(root)")
             stack = self._stack_by_thread.setdefault(threading.get_ident(), [])
             step.parent = stack[-1].step_index if stack else self._find_parent_on_any_thread(step)
             stack.append(_RunningStep(len(self.trace._steps), name))
@@ -81,6 +77,12 @@ class Recorder:
         step.outputs = list(tensors)
         return step, tensors
 
+    def store_intermediate(self, op: str, result: object) -> None:
+        """Store the result of an op that this thread's innermost step has just run."""
+        for index, name in self._stack_by_thread.get(threading.get_ident(), [])[-1:]:
+            stored = self.store(self._number_call(f"{name}:{op}()"), result)
+            self.trace._intermediates |= dict.fromkeys(stored, index)
+
     def store(self, name: str, tree: object, *, objects: bool = False) -> dict[str, Any]:
         """Copy each tensor of `tree` into the trace, and return the tensors by their new names.
 
@@ -103,6 +105,12 @@ class Recorder:
             with self._lock:
                 tensors[self.trace._add(leaf_name, values)] = leaf
         return tensors
+
+    def _number_call(self, name: str) -> str:
+        """Count a call, and return `name` with the call's number from the second call on."""
+        self._calls_by_name[name] += 1
+        call = self._calls_by_name[name]
+        return name if call == 1 else f"{name}#{call}"
 
     def _find_parent_on_any_thread(self, step: Step) -> int | None:
         """Return the innermost running step whose module contains the module of `step`."""

@@ -7,7 +7,6 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -29,14 +28,6 @@ _INTERLEAVED_WINDOW = 8
 _MAX_CANDIDATES = 2  # Only this many of the nearest samples are compared in full.
 
 
-class Reordering(NamedTuple):
-    """Which line of the expected side each line of the actual side is, with both seen as matrices."""
-
-    lines: Literal["rows", "columns"]
-    actual_indices: Array  # all of them, or a sample if there are very many
-    expected_indices: Array
-
-
 @dataclass(frozen=True, eq=False)
 class Pair:
     """An activation of the port (`actual`) and one of the reference (`expected`), to compare.
@@ -49,7 +40,11 @@ class Pair:
     actual_view: View = WHOLE
     expected_view: View = WHOLE
     distance: float = math.inf  # between the samples of the two views
-    reordering: Reordering | None = None  # set only on a guessed pair, never on a match
+    # For an expected side that `lines.py` put together: the axes of the actual side along which
+    # the lines run, the index of each line's source line, and the activations that hold those.
+    line_axes: tuple[int, ...] = ()
+    line_order: tuple[int, ...] = ()
+    sources: tuple[Activation, ...] = ()
 
     @property
     def size(self) -> int:
@@ -60,25 +55,20 @@ class Pair:
         """Whether the two sides have their axes in different orders."""
         return bool(self.actual_view.order or self.expected_view.order)
 
-    def read_arrays(self) -> tuple[Array, Array]:
-        """Return the values of both sides, laid out as the actual activation is.
+    @property
+    def is_reordered(self) -> bool:
+        """Whether the two sides have their lines in different orders."""
+        return list(self.line_order) != sorted(self.line_order)
 
-        A pair with a reordering gives matrices.
-        """
+    def read_arrays(self) -> tuple[Array, Array]:
+        """Return the values of both sides, laid out as the actual activation is."""
         order = self.actual_view.order
         actual = self.actual_view._replace(order=None).apply(self.actual.array)
         expected = self.expected_view.apply(self.expected.array)
         expected = expected.reshape(self.actual_view.result_shape(self.actual.shape))
         if order is not None:
             expected = expected.transpose(np.argsort(order))
-        if self.reordering is None:
-            return actual, expected
-        lines, actual_indices, expected_indices = self.reordering
-        axis = 0 if lines == "rows" else 1
-        return (
-            actual.reshape(-1, actual.shape[-1]).take(actual_indices, axis),
-            expected.reshape(-1, actual.shape[-1]).take(expected_indices, axis),
-        )
+        return actual, expected
 
     def read_float64(self) -> tuple[Array, Array]:
         actual, expected = self.read_arrays()
@@ -104,10 +94,10 @@ def sort_by_distance(pairs: Iterable[Pair]) -> list[Pair]:
 class CandidateSearch:
     """An index of the reference's activations. Each search returns the nearest pairs first."""
 
-    def __init__(self, expected: Graph) -> None:
+    def __init__(self, expected: Graph, activations: list[Activation]) -> None:
         self._expected = expected
         self._by_size: dict[int, list[Activation]] = defaultdict(list)
-        for activation in expected.activations:
+        for activation in activations:
             self._by_size[activation.size].append(activation)
         self._tables: dict[tuple[int, bool], tuple[list[tuple[Activation, View]], Array]] = {}
 
@@ -196,21 +186,13 @@ def _pair_with_parts(actual: Activation, expected: Activation, interleaved: bool
     return pairs
 
 
-def align_axes(
-    actual: Activation,
-    expected: Activation,
-    actual_part: View = WHOLE,
-    expected_part: View = WHOLE,
-) -> Pair:
-    """Pair two parts of equal size, in the order of axes in which they correlate best.
+def align_axes(actual: Activation, expected: Activation) -> Pair:
+    """Pair two activations of equal size, in the order of axes in which they correlate best.
 
     If they correlate in no order, they are paired in the order that they have.
     """
-    views = [(actual_part, expected_part)]
-    for permutation in axis_permutations(actual_part.result_shape(actual.shape)):
-        views.append((actual_part._replace(order=permutation.order), expected_part))
-    for permutation in axis_permutations(expected_part.result_shape(expected.shape)):
-        views.append((actual_part, expected_part._replace(order=permutation.order)))
+    views = [(view, WHOLE) for view in (WHOLE, *axis_permutations(actual.shape))]
+    views += [(WHOLE, view) for view in axis_permutations(expected.shape)]
     pairs = []
     for actual_view, expected_view in views:
         distance = _measure_decorrelation(

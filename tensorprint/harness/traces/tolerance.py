@@ -26,6 +26,7 @@ _ROUNDING_IN_EPSILONS = 0.4
 _MIN_ROUNDING = 3e-6  # Float32 sums of a few thousand terms differ by this when they are reordered.
 _SKIPPED_PER_STEP = 3  # This many unmatched tensors of the reference count as one more step.
 _RECENT_MATCHES = 8  # These stand in for inputs that were not recorded, such as a residual.
+_UPCOMING_ACTIVATIONS = 8  # An unmatched tensor probably stands for one of these.
 _RECURRENCE_MARGIN = 2  # This many times the largest error so far is allowed anywhere.
 _JITTER_MARGIN = 4  # A few draws of the jitter underestimate its effect.
 _SCALE_SIGMAS = 4  # The common factor of n elements errs by their error over sqrt(n).
@@ -58,6 +59,7 @@ class ToleranceModel:
         self._errors: dict[Activation, Array] = {}
         self._history: list[Array] = []
         self._largest = np.zeros(ERROR_COUNT)
+        self._unmatched_quantisation: set[float] = set()  # of the port's steps since the last match
         # The very same quantised weights on both sides add no error.
         self._shared_quantisation = {step.weight_noise for step in actual.steps}
         self._shared_quantisation &= {step.weight_noise for step in expected.steps}
@@ -83,7 +85,9 @@ class ToleranceModel:
             self.get_quantisation_error(pair, skipped),
             _MIN_ROUNDING,
         )
-        base = np.maximum(input_error, rounding * math.sqrt(1 + len(skipped) / _SKIPPED_PER_STEP))
+        rounding *= math.sqrt(1 + len(skipped) / _SKIPPED_PER_STEP)
+        # An input may have been too small to measure its channels' errors.
+        base = np.maximum(input_error, max(rounding, input_error[MEDIAN_ROW]))
         # Rounding is unbiased, so it moves the common factor less than it moves a row.
         base[SCALE] = max(input_error[SCALE], base[MEDIAN_ROW] / 2)
         tolerance = np.maximum(_GAINS * base, _RECURRENCE_MARGIN * self._largest)
@@ -98,6 +102,7 @@ class ToleranceModel:
         # The effect of jitter is measured anew for each activation, so it is not inherited.
         errors = np.maximum(pair.difference.errors - self.get_jitter_allowance(pair), 0)
         self._errors[pair.actual] = errors
+        self._unmatched_quantisation.clear()
         self._history.append(errors)
         self._largest = np.maximum(self._largest, errors)
         if pair.difference.rel_l2:
@@ -106,6 +111,10 @@ class ToleranceModel:
             self.coarsest_rounding = max(self.coarsest_rounding, epsilon, quantisation_error)
             if quantisation_error > epsilon:
                 self.is_quantised = True
+
+    def add_miss(self, activation: Activation) -> None:
+        """Note an activation that matches nothing, whose step may still have added an error."""
+        self._unmatched_quantisation.add(self._actual.steps[activation.first_step].weight_noise)
 
     def get_epsilon(self, pair: Pair) -> float:
         """Return the epsilon of the less precise side of a pair."""
@@ -124,6 +133,7 @@ class ToleranceModel:
             expected.append(pair.expected)
         errors = {self._expected.steps[x.first_step].weight_noise for x in expected}
         errors.add(self._actual.steps[pair.actual.first_step].weight_noise)
+        errors |= self._unmatched_quantisation
         return max([self._noise.per_step, *(errors - self._shared_quantisation)])
 
     def get_jitter_allowance(self, pair: Pair) -> Array:
@@ -132,3 +142,9 @@ class ToleranceModel:
         actual = self._noise.actual_jitter.get(pair.actual.name, no_effect)
         expected = self._noise.expected_jitter.get(pair.expected.name, no_effect)
         return np.asarray(_JITTER_MARGIN * (actual + expected))
+
+    def get_upcoming_jitter_allowance(self, start: int) -> Array:
+        """Return the largest allowance of the reference's next few activations, from index `start`."""
+        upcoming = self._expected.activations[start : start + _UPCOMING_ACTIVATIONS]
+        effects = [self._noise.expected_jitter.get(x.name, np.zeros(ERROR_COUNT)) for x in upcoming]
+        return np.asarray(_JITTER_MARGIN * np.max(effects, axis=0, initial=0))

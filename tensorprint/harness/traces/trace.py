@@ -91,6 +91,8 @@ class Trace(Mapping[str, Any], Remarked):
     def __init__(self) -> None:
         self._members = {}
         self._steps: list[Step] = []
+        # The results of single ops that `check_port` keeps, each with the step that ran the op.
+        self._intermediates: dict[str, int] = {}
         self._source_by_content: dict[Hashable, Source] = {}
         self._stored_bytes = 0
         self._spill_folder: tempfile.TemporaryDirectory[str] | None = None

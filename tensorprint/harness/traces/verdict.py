@@ -69,7 +69,7 @@ def add_fault(run: TraceRun, matching: Matching, fault: Fault) -> TraceRun:
         culprit = culprit._replace(
             pairing=pairings[wrong],
             counterpart=_label_expected(matching.expected, pairs),
-            reordered=pairs[0].reordering.lines if pairs[0].reordering else None,
+            reordered=pairs[0].is_reordered,
             median_row_error=max(pair.difference.errors[MEDIAN_ROW] for pair in pairs),
         )
     if fault.previous_child is not None:
@@ -86,8 +86,7 @@ def add_fault(run: TraceRun, matching: Matching, fault: Fault) -> TraceRun:
             if matched.expected is not restored.expected
         ]
         culprit = culprit._replace(misordered_columns=tuple(moved))
-    # The indices of a reordered pair are not those of the user's tensors, so it is not shown.
-    leaf = _compare_elements(matching, wrong, pairs) if pairs and not culprit.reordered else None
+    leaf = _compare_elements(matching, wrong, pairs) if pairs else None
     return run._replace(pairs=tuple(pairings.values()), culprit=culprit, leaf=leaf)
 
 

@@ -7,6 +7,7 @@ different layers.
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
 from collections.abc import Hashable
 
@@ -38,8 +39,7 @@ class WeightEvidence:
         for checksum in self._actual.steps[step].checksums:
             calls = self._actual.steps_by_checksum[checksum]
             expected_calls = self._expected.steps_by_checksum.get(checksum, [])
-            modules = {self._expected.steps[call].path for call in expected_calls}
-            if len(calls) == len(expected_calls) and len(modules) <= _MAX_TIED_MODULES:
+            if len(calls) == len(expected_calls) and self._is_distinctive(checksum):
                 twin = expected_calls[calls.index(step)]
                 # A weight that a block holds itself says nothing about what the block returns.
                 return None if self._expected.children.get(twin) else twin
@@ -50,11 +50,29 @@ class WeightEvidence:
         checksums = self._actual.steps[step].checksums
         return bool(checksums) and all(x in self._expected.steps_by_checksum for x in checksums)
 
-    def are_altered(self, step: int) -> bool:
-        """Return whether the reference lacks this step's weights, but has all other layers'."""
-        others = self._get_other_layers(step)
-        is_missing = bool(self._actual.steps[step].checksums) and not self.are_copied(step)
-        return is_missing and bool(others) and all(map(self.are_copied, others))
+    def are_used(self, expected_step: int) -> bool:
+        """Return whether the port has the weights of a step of the reference."""
+        return any(
+            checksum in self._actual.steps_by_checksum and self._is_distinctive(checksum)
+            for checksum in self._expected.steps[expected_step].checksums
+        )
+
+    def are_laid_out_alike(self, step: int) -> bool:
+        """Return whether the step holds its twin's weights in the very same order."""
+        twin = self.find_twin(step)
+        if twin is None:
+            return False
+        marks, twin_marks = (
+            list(itertools.chain(*x.weight_marks.values()))
+            for x in (self._actual.steps[step], self._expected.steps[twin])
+        )
+        pairs = [pair for pair in zip(marks, twin_marks, strict=False) if all(pair)]
+        return bool(pairs) and all(mark == twin_mark for mark, twin_mark in pairs)
+
+    def _is_distinctive(self, checksum: int) -> bool:
+        """Return whether a weight of the reference is unlike the others, as gains of 1 are not."""
+        calls = self._expected.steps_by_checksum[checksum]
+        return len({self._expected.steps[call].path for call in calls}) <= _MAX_TIED_MODULES
 
     def break_pattern(self, step: int) -> bool:
         """Return whether all other layers map the reference's weights alike, but this one does not.

@@ -43,7 +43,9 @@ class Culprit(NamedTuple):
     pairing: Pairing | None = None
     counterpart: Label | None = None
     median_row_error: float = 0
-    reordered: Literal["rows", "columns"] | None = None  # what was reordered to pair the two
+    reordered: bool = (
+        False  # whether the reference's tokens or channels were reordered to pair them
+    )
     has_odd_weights: bool = False  # whether its weights are unlike the other layers'
     matched_input: MatchedInput | None = None
     # For a fault in the step's own code: the children that run just before and just after it.

@@ -62,8 +62,7 @@ _INCONCLUSIVE_REASONS = {
         " inputs; record the input too, to tell which."
     ),
     "near tie": (
-        "the runs part at {0}, where rounding may have broken a near tie, as in a router."
-        " Try check_port, or run the port in float32."
+        "the runs part at {0}, where rounding may have broken a near tie, as in a router. {advice}"
     ),
     "all NaN": (
         "the output {0} is all NaN in both runs. tp.show(trace) names the step where that begins."
@@ -74,8 +73,7 @@ _INCONCLUSIVE_REASONS = {
         " Record the same part of both."
     ),
     "insensitive": (
-        "the error grows step by step, until a gross one would pass for rounding."
-        " Try check_port, or run the port in float32."
+        "the error grows step by step, until a gross one would pass for rounding. {advice}"
     ),
     "random": (
         "the {0} draws random numbers, as dropout does, and the outputs differ. Call .eval() on it."
@@ -112,7 +110,10 @@ def describe_verdict(run: TraceRun) -> list[str]:
         subject = "The port's gradient" if run.has_wrong_gradients else "The port"
         sentences = [f"{subject} goes wrong", *_describe_fault(run, run.culprit)]
     elif run.inconclusive is not None:
-        reason = _INCONCLUSIVE_REASONS[run.inconclusive.kind].format(*run.inconclusive.details)
+        advice = "Run" if run.experiment else "Try check_port, or run"
+        reason = _INCONCLUSIVE_REASONS[run.inconclusive.kind].format(
+            *run.inconclusive.details, advice=f"{advice} the port in float32."
+        )
         sentences = ["No verdict:", reason]
     else:
         sentences = ["The port agrees:", *_describe_pass(run)]
@@ -228,7 +229,7 @@ def _describe_difference(culprit: Culprit, error: float, counterpart: Label) -> 
         return f"has NaN or inf, unlike {expected}"
     difference = f"is {format_relative_error(error)} off {expected}"
     if culprit.reordered:
-        difference += f", with its {culprit.reordered} put in that order"
+        difference += ", once that is put in the port's order"
     if culprit.median_row_error < error / _UNEVEN_RATIO:
         difference += ", in some of its rows"
     return difference

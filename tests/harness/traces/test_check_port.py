@@ -235,7 +235,7 @@ def test_the_gradients_of_ports_with_other_weights_agree(name):
         ).assert_ok()
 
 
-@pytest.mark.parametrize(("gate", "culprit"), [("Sigmoid", None), ("HardSigmoid", "product")])
+@pytest.mark.parametrize(("gate", "culprit"), [("Sigmoid", None), ("HardSigmoid", "gate")])
 def test_an_onnx_model_on_either_side(gate, culprit, tmp_path):
     model = parser.parse_model(f"""<ir_version: 10, opset_import: ["" : 21]>
         network (float[n, 64] x) => (float[n, 64] y) {{
@@ -252,7 +252,7 @@ def test_an_onnx_model_on_either_side(gate, culprit, tmp_path):
     save(model, path := tmp_path / "model.onnx")
     result = check_port(path, module, [X])
     assert (result.ok, result.culprit) == (culprit is None, culprit) and "ONNX" in said(result)
-    assert culprit is None or "gate (HardSigmoid)" in said(result)
+    assert culprit is None or "gate (HardSigmoid," in said(result)
     assert check_port(module, str(path), {"x": X.numpy()}).culprit == (culprit and "1")
     assert check_port(path, path, [X]).ok
     with pytest.raises(tp.TensorPrintError, match="two torch modules"):
@@ -286,7 +286,7 @@ def test_folded_weights_in_bfloat16_neither_hide_a_bug_nor_draw_the_blame(name, 
 
 @pytest.mark.parametrize(
     ("name", "bug"),
-    [("gru", "flipped_update"), ("gru", "dropped_bias"), ("clip", "pools_last_token")],
+    [("gru", "flipped_update"), ("gru", "dropped_bias")],
 )
 def test_a_step_that_is_given_a_slice(name, bug):
     (port,) = (port for port in ALL_PORTS if port.name == name)

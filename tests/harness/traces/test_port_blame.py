@@ -223,7 +223,7 @@ def test_a_bug_among_reordered_tokens(dtype):
     port[0].narrow.weight.data *= 1.2
     result = compared(port, reference, x)
     assert result.culprit == "0.narrow"
-    assert "with its rows put in that order" in " ".join(str(result).split())
+    assert "once that is put in the port's order" in " ".join(str(result).split())
 
 
 def test_an_omitted_norm_before_a_tied_head():
