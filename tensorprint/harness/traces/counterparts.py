@@ -182,15 +182,17 @@ class Counterparts:
             return self._matching.is_within_tolerance(difference, activation)
 
         pair = self.find_lines(activation)
+        if pair is None and is_layer and not self._weights.are_laid_out_alike(step):
+            pair = self.find(activation)
         if pair is None:
-            # With too few tokens to tell the channels apart, compare each token's sorted values.
-            is_relaid = is_layer and not self._weights.are_laid_out_alike(step)
-            pair = self.find(activation) if is_relaid else None
-            return "reordered" if pair and is_close(*map(np.sort, pair.read_float64())) else None
+            return None
         actual, expected = pair.read_float64()
-        if is_close(actual, expected):
+        # With too few tokens to tell the channels apart, compare each token's sorted values.
+        if is_close(*((actual, expected) if pair.line_axes else map(np.sort, (actual, expected)))):
             return "reordered"
-        gains, offsets = fit_lines(actual, expected, pair.line_axes)
+        gains, offsets = fit_lines(
+            actual, expected, pair.line_axes or tuple(range(actual.ndim - 1))
+        )
         # A factor is folded into weights, or applied by a block's own code. Other steps pass it on.
         may_be_scaled = (
             not activation.is_output

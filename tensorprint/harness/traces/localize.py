@@ -106,6 +106,13 @@ class _Localizer:
                 step, next_child = self._steps[step].parent, step
         if step is None:
             return Fault(None, wrong, pairs)
+        for given in graph.get_inputs(step)[:1]:
+            if (
+                given.index < wrong.index
+                and _is_gross(pairs)
+                and self._suspects.is_unexplained(given)
+            ):
+                return self._assign_blame(given)
         if next_child is None:
             previous = graph.find_last_child(step)
         else:
@@ -191,18 +198,25 @@ class _Localizer:
             needed = self._find_skipped_outputs(step, given)
         else:
             needed = _get_inputs_or_indices(self._expected, layer)
-        if not needed or needed[0].size != given.size:
+        if not needed:
             return None
+        if needed[0].size != given.size:
+            # The port runs the very same layer at another point, such as before a pooling.
+            is_moved = given in self._matching.matches and self._weights.are_laid_out_alike(step)
+            return Fault(parent, wrong, [], next_child=step) if is_moved else None
         # A step that first adds a residual takes the terms of that input, and returns their sum.
         seen = map(self._counterparts.list_stand_ins, (*inputs, *graph.get_outputs(step)))
         pair = align_axes(given, needed[0])
         if any(needed[0] in stand_ins for stand_ins in seen) or self._matching.is_close(pair):
             return None
         if given not in self._matching.matches and not given.is_trivial:
-            is_guilty = _is_gross(pairs) and is_first_to_move_channels(
-                graph, self._counterparts, given
+            if not (
+                _is_gross(pairs) and is_first_to_move_channels(graph, self._counterparts, given)
+            ):
+                return None
+            return self._find_misordered(given.first_step, given) or Fault(
+                given.producer, given, [pair]
             )
-            return Fault(given.producer, given, [pair]) if is_guilty else None
         # Skip the enclosing steps that only pass the input on, if the reference has such steps too.
         while len(needed[0].consumers) > 1 and parent and parent in given.consumers:
             step, parent = parent, self._steps[parent].parent or 0

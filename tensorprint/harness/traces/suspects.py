@@ -70,11 +70,8 @@ class Suspects:
     def find_first_wrong(self) -> Activation:
         """Return the first suspect that is shown to be wrong, or else the first suspect."""
         for suspect in self.in_order[:_MAX_EXAMINED]:
-            if (
-                suspect in self.wrong
-                or self._is_shown_wrong(suspect)
-                or self._is_odd_one_out(suspect)
-            ):
+            is_wrong = self._is_shown_wrong(suspect) or self._is_odd_one_out(suspect)
+            if suspect in self.wrong or (is_wrong and not self._leads_to_a_match(suspect)):
                 return suspect
         return next(x for x in self.in_order if x in self.wrong or not x.is_trivial)
 
@@ -82,6 +79,30 @@ class Suspects:
         """Return whether the step that holds it, without returning it, has harmless outputs."""
         block = self._graph.find_enclosing_step(activation)
         return self._has_harmless_outputs(block, after=activation)
+
+    def _leads_to_a_match(self, activation: Activation) -> bool:
+        """Return whether it seems grossly off, but the next thing that is made of it is right.
+
+        No step undoes such an error, so the counterpart is not the right one.
+        """
+        graph, matching = self._graph, self._matching
+        users = activation.consumers or [graph.find_enclosing_step(activation)]
+        for later in graph.activations[activation.index + 1 : activation.index + _MAX_EXAMINED]:
+            if later.producer in users and later.size == activation.size:
+                partners = matching.get_partners(later)
+                # A tensor that only repeats an earlier match may come from something else.
+                if all(partner.index > matching.progress[later] for partner in partners):
+                    return bool(partners) and self._get_error(activation) > GROSS_ERROR
+        return False
+
+    def is_unexplained(self, activation: Activation) -> bool:
+        """Return whether a step returns what the reference lacks, and nothing excuses that."""
+        return activation.is_output and not (
+            activation in self.harmless
+            or self._counterparts.is_equivalent(activation)
+            or self._is_ports_own(activation)
+            or self._leads_to_a_match(activation)
+        )
 
     def _is_odd_one_out(self, activation: Activation) -> bool:
         """Return whether an output resembles nothing, though the layer before is right at this place."""
