@@ -48,7 +48,12 @@ def has_slight_gain(matching: Matching, pair: Pair) -> bool:
     earlier = reversed(matching.actual.activations[: activation.index])
     sources = itertools.chain(matching.actual.get_inputs(activation.first_step), earlier)
     source_pairs = next(filter(None, map(matching.matches.get, sources)), [])
-    inherited = max((source.difference.errors[SCALE] for source in source_pairs), default=0)
+    # Over few tokens, any error of the input may come out as a gain.
+    tokens = activation.size / activation.shape[-1]
+    inherited = max(
+        (x.difference.errors[SCALE] + 2 * x.difference.rel_l2 / tokens for x in source_pairs),
+        default=0,
+    )
     gain, chance = _measure_gain(pair)
     return bool(gain > max(threshold, chance) + inherited)
 
@@ -56,14 +61,18 @@ def has_slight_gain(matching: Matching, pair: Pair) -> bool:
 def _measure_gain(pair: Pair) -> tuple[float, float]:
     """Return how far the median channel's gain is from 1, and how far chance may move it.
 
-    Each channel counts once, since a massive one, or an error that all tokens share, is one draw.
+    Each token and each channel counts once, since the error of a massive one is a single draw.
     """
     actual, expected = np.atleast_2d(*pair.read_float64())
     # The channels lie on axis 1 or the last: the one along which the means differ more.
-    last = actual.ndim - 1
-    choices = [tuple(other for other in range(last + 1) if other != axis) for axis in (1, last)]
-    axes = min(choices, key=lambda axes: expected.var(axes).mean())
-    products, squares = (actual * expected).sum(axes), (expected**2).sum(axes)
+    matrices = [
+        [np.moveaxis(x, axis, -1).reshape(-1, x.shape[axis]) for x in (actual, expected)]
+        for axis in (1, -1)
+    ]
+    actual, expected = min(matrices, key=lambda sides: sides[1].var(0).mean())
+    token_squares = (expected**2).sum(1, keepdims=True)
+    weighted = expected / np.maximum(token_squares, np.median(token_squares) or 1)
+    products, squares = (actual * weighted).sum(0), (expected * weighted).sum(0)
     gains = products[squares > 0] / squares[squares > 0]
     if gains.size < _MIN_CHANNELS:
         return 0, math.inf

@@ -18,6 +18,7 @@ from tensorprint.harness.traces.search import UNRELATED_DISTANCE, Pair
 from tensorprint.reports.harness.trace_records import Inconclusive
 
 GROSS_ERROR = 0.25  # A comparison that would pass an error this large has shown nothing.
+_MIN_CLEAR_RATIO = 1.5  # Where rounding has grown large, it may exceed its tolerance by this much.
 # Without whole models, this share of the shorter run's tensors has to match.
 _MIN_MATCHED_SHARE = 0.25
 # A run recorded with `tap` may stop this many tensors early (a norm, a head and a softmax), or by
@@ -56,6 +57,11 @@ def check_fault(matching: Matching, fault: Fault) -> Inconclusive | None:
         wrong.format is None or _is_explained_by_rerouting(matching, fault)
     ):
         return Inconclusive("near tie", (wrong.name,))
+    is_marginal = any(
+        1 < matching.compute_error_ratio(x, wrong) < _MIN_CLEAR_RATIO for x in fault.pairs
+    )
+    if is_marginal and matching.get_row_tolerance(wrong) > GROSS_ERROR / 2:
+        return Inconclusive("insensitive")
     return None
 
 

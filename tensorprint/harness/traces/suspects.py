@@ -223,7 +223,9 @@ class Suspects:
             # Rounding is about the same in every row, but the effect of a wrong mask is not.
             if errors[UPPER_ROW] > _UNEVEN_RATIO * errors[MEDIAN_ROW]:
                 return 1
-        return _JITTER_MARGIN if self._matching.tolerance_model.has_jittered_weights else _MARGIN
+        margin = _JITTER_MARGIN if self._matching.tolerance_model.has_jittered_weights else _MARGIN
+        # With one token there is no median row, and a sum may happen to cancel.
+        return 2 * margin if activation.size == activation.shape[-1] else margin
 
     def _get_error(self, activation: Activation) -> float:
         """Return the relative error against the counterpart, or 1 if there is no counterpart."""
