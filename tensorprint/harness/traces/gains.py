@@ -84,7 +84,9 @@ def _measure_gain(pair: Pair) -> tuple[float, float]:
 def has_wrong_channel(pair: Pair) -> bool:
     """Return whether one channel, on axis 1 or the last, is off while all the others agree."""
     errors = pair.difference.errors
-    if not errors[UPPER_ROW] < errors[WORST_CHANNEL] < math.inf:
+    # Two lines take the same source if the reference simply lacks one of them.
+    lacks_a_source = len(set(pair.line_order)) < len(pair.line_order)
+    if lacks_a_source or not errors[UPPER_ROW] < errors[WORST_CHANNEL] < math.inf:
         return False
     sides = pair.read_float64()
     for axis in {1, sides[0].ndim - 1} if sides[0].ndim > 1 else ():

@@ -86,9 +86,11 @@ class Suspects:
         No step undoes such an error, so the counterpart is not the right one.
         """
         graph, matching = self._graph, self._matching
-        users = activation.consumers or [graph.find_enclosing_step(activation)]
+        block = graph.find_enclosing_step(activation)
+        users = activation.consumers or ([] if block is None else [block])
         for later in graph.activations[activation.index + 1 : activation.index + _MAX_EXAMINED]:
-            if later.producer in users and later.size == activation.size:
+            is_similar_in_size = later.size <= activation.size <= 2 * later.size  # It may be fused.
+            if later.producer in users and is_similar_in_size and not later.is_trivial:
                 partners = matching.get_partners(later)
                 # A tensor that only repeats an earlier match may come from something else.
                 if all(partner.index > matching.progress[later] for partner in partners):
