@@ -11,6 +11,7 @@ for name in sys.argv[1:] or [
     "diagnosis",
     "kernels",
     "ports",
+    "pretrained_ports",
     "files",
     "text",
     "tosa",

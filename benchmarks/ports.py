@@ -13,7 +13,8 @@ import transformers
 from huggingface_hub import snapshot_download
 
 import tensorprint as tp
-from benchmarks import llama_port, more_ports, other_ports, small_ports
+from benchmarks import llama_port
+from benchmarks.small_ports import HELD_OUT, PORTS
 from benchmarks.timing import COMMAND, report, seconds
 from tensorprint.harness import check_port, compare_traces, record
 
@@ -81,8 +82,8 @@ def score(title, ports):
 
 
 def main() -> None:
-    for package in (small_ports, more_ports, other_ports):
-        score(package.__name__, package.PORTS)
+    score("held out", [PORTS[name] for name in HELD_OUT])
+    score("tuned on", [port for name, port in PORTS.items() if name not in HELD_OUT])
     folder = snapshot_download(MODEL, allow_patterns=["*.json", "*.safetensors"])
     reference = transformers.AutoModelForCausalLM.from_pretrained(
         folder, dtype=torch.float32

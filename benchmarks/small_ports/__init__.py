@@ -1,20 +1,18 @@
-"""Ten small networks, each with a reference, a port, and bugs that can be switched on in the port.
+"""Small networks, each with a reference, a port, and bugs that can be switched on in the port.
 
 The cases and their labels are model-labelled: a model wrote the networks, the bugs and the culprit of
 each bug, without reading or running tensorprint.
 """
 
-from . import bert, gpt2, gru, llama, mixture, mobilenet, resnet, translator, unet, vit
+import importlib
+import pkgutil
 
-PORTS = [
-    resnet.PORT,
-    mobilenet.PORT,
-    vit.PORT,
-    bert.PORT,
-    gpt2.PORT,
-    llama.PORT,
-    mixture.PORT,
-    translator.PORT,
-    unet.PORT,
-    gru.PORT,
-]
+_HELPERS = ("port", "weights")
+# The rules for locating were not tuned on these.
+HELD_OUT = ("deit", "fpn", "mobilevit", "pointnet", "stablelm", "starcoder", "tacotron", "xlnet")
+
+PORTS = {
+    module.name: importlib.import_module(f"{__name__}.{module.name}").PORT
+    for module in pkgutil.iter_modules(__path__)
+    if module.name not in _HELPERS
+}

@@ -9,13 +9,12 @@ from torch import nn
 from torch.nn import functional as F
 
 import tensorprint as tp
-from benchmarks import llama_port, more_ports, other_ports, small_ports
+from benchmarks import llama_port
+from benchmarks.small_ports import PORTS
 from tensorprint.harness import check_port
 
 pytestmark = pytest.mark.framework
 
-PORTS = {port.name: port for port in small_ports.PORTS}
-ALL_PORTS = (*small_ports.PORTS, *more_ports.PORTS, *other_ports.PORTS)
 X = torch.randn(24, 64, generator=torch.Generator().manual_seed(1))
 
 
@@ -46,8 +45,12 @@ def said(result):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("port", PORTS.values(), ids=PORTS)
-def test_small_ports(port, dtype):
+@pytest.mark.parametrize(
+    "name",
+    ["resnet", "mobilenet", "vit", "bert", "gpt2", "llama", "mixture", "translator", "unet", "gru"],
+)
+def test_small_ports(name, dtype):
+    port = PORTS[name]
     reference, inputs = port.make_reference(), port.make_inputs()
     check_port(port.make_port(reference, None).to(dtype), reference, inputs).assert_ok()
     result = check_port(port.make_port(reference, "one_channel").to(dtype), reference, inputs)
@@ -277,7 +280,7 @@ def test_a_function_is_no_model():
     ],
 )
 def test_folded_weights_in_bfloat16_neither_hide_a_bug_nor_draw_the_blame(name, bug, culprit):
-    (port,) = (port for port in ALL_PORTS if port.name == name)
+    port = PORTS[name]
     reference = port.make_reference()
     result = check_port(port.make_port(reference, bug).bfloat16(), reference, port.make_inputs())
     assert (result.ok, result.culprit) == (bug is None, culprit)
@@ -289,7 +292,7 @@ def test_folded_weights_in_bfloat16_neither_hide_a_bug_nor_draw_the_blame(name, 
     [("gru", "flipped_update"), ("gru", "dropped_bias")],
 )
 def test_a_step_that_is_given_a_slice(name, bug):
-    (port,) = (port for port in ALL_PORTS if port.name == name)
+    port = PORTS[name]
     reference = port.make_reference()
     result = check_port(port.make_port(reference, bug), reference, port.make_inputs())
     assert result.culprit == port.bugs[bug].culprit

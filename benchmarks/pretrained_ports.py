@@ -1,0 +1,65 @@
+"""`check_port` and `compare_traces` on pretrained encoders, with slight bugs and with none."""
+
+import copy
+
+import torch
+import transformers
+from huggingface_hub import hf_hub_download
+from torch import nn
+from torch.nn.utils.fusion import fuse_conv_bn_eval
+
+from tensorprint.harness import check_port
+
+TEXT = "Whoever ports a model writes the same script: hooks, a map of names, and a tuned tolerance."
+MINILM = "all-MiniLM-L6-v2"
+
+
+def load(name):
+    return transformers.AutoModel.from_pretrained(name, dtype=torch.float32).eval()
+
+
+def with_wrong_eps(model):
+    for norm in (module for module in model.modules() if isinstance(module, nn.LayerNorm)):
+        norm.eps = 1e-5
+    return next(path for path, x in model.named_modules() if isinstance(x, nn.LayerNorm))
+
+
+def with_tanh_gelu(model):
+    paths = [path for path, x in model.named_modules() if type(x).__name__ == "GELUActivation"]
+    for path in paths:
+        model.set_submodule(path, nn.GELU("tanh"))
+    return paths[0]
+
+
+def with_folded_norms(model):
+    for layer in list(model.modules()):
+        if hasattr(layer, "convolution") and hasattr(layer, "normalization"):
+            layer.convolution = fuse_conv_bn_eval(layer.convolution, layer.normalization)
+            layer.normalization = nn.Identity()
+
+
+def unchanged(model):
+    return None
+
+
+def main() -> None:
+    tokenizer = transformers.AutoTokenizer.from_pretrained(f"sentence-transformers/{MINILM}")
+    tokens = dict(tokenizer([TEXT, TEXT[:40]], padding=True, return_tensors="pt"))
+    image = [torch.randn(1, 3, 112, 112, generator=torch.Generator().manual_seed(0))]
+    encoder_edits = (unchanged, with_wrong_eps, with_tanh_gelu)
+    for name, inputs, edits in (
+        (f"sentence-transformers/{MINILM}", tokens, encoder_edits),
+        ("facebook/dinov2-small", image, encoder_edits),
+        ("microsoft/resnet-50", image, (unchanged, with_folded_norms)),
+    ):
+        reference = load(name)
+        for edit in edits:
+            port = copy.deepcopy(reference)
+            culprit = edit(port)
+            result = check_port(port.bfloat16(), reference, inputs)
+            is_right = result.culprit == culprit and result.ok == (culprit is None)
+            print(f"{name}, bfloat16, {edit.__name__}: {result!r} Right: {is_right}")
+    reference = load(f"sentence-transformers/{MINILM}")
+    reference.pooler = None  # The export has none.
+    exported = hf_hub_download(f"Xenova/{MINILM}", "onnx/model.onnx")
+    print(f"{MINILM} against its ONNX export: {check_port(exported, reference, tokens)!r}")
