@@ -27,7 +27,7 @@ _PROBES = 24  # lines, which choose the axes and the tensors that are then searc
 _MAX_LINES = 2**14  # These two bound the work and the size of a matrix of correlations.
 _LINES_PER_CHUNK = 256
 _MAX_AXES = 5
-_CACHED_SAMPLES = 2048  # This is enough for the tensors of a few layers.
+_CACHED_SAMPLES = 256  # The sample of a large tensor takes 8 MiB.
 _MAX_UNEXPLAINED = 0.5  # Related lines share at least half of their variance.
 _CHANCE_MARGIN = 4  # They also fit this many times better than the best of as many random lines.
 # Of lines that correlate equally, as before and after a batch norm, this favours the nearer.
