@@ -86,7 +86,9 @@ def add_fault(run: TraceRun, matching: Matching, fault: Fault) -> TraceRun:
             if matched.expected is not restored.expected
         ]
         culprit = culprit._replace(misordered_columns=tuple(moved))
-    leaf = _compare_elements(matching, wrong, pairs) if pairs else None
+    # If the right order is not known, the elements differ from their pairs only by rounding.
+    is_comparable = pairs and culprit.misordered_columns != ()
+    leaf = _compare_elements(matching, wrong, pairs) if is_comparable else None
     return run._replace(pairs=tuple(pairings.values()), culprit=culprit, leaf=leaf)
 
 

@@ -221,10 +221,7 @@ def _describe_difference(culprit: Culprit, error: float, counterpart: Label) -> 
         how = "out of order" if len(columns) > 2 else "swapped"
         return f"holds {expected}, but columns {ranges} are {how}"
     if columns is not None:
-        return (
-            f"holds {expected}, where the earlier layers' holds other values, or lays them out"
-            " otherwise"
-        )
+        return f"holds {expected}, but a later step needs other values, or another order"
     if error == math.inf:
         return f"has NaN or inf, unlike {expected}"
     difference = f"is {format_relative_error(error)} off {expected}"

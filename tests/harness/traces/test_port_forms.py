@@ -73,6 +73,12 @@ def test_the_rounding_of_folded_weights_does_not_hide_an_earlier_error(name, bug
     assert judged(check_port, name, bug, torch.bfloat16).culprit == PORTS[name].bugs[bug].culprit
 
 
+def test_right_values_in_a_wrong_order_are_not_diagnosed_as_rounding():
+    result = judged(check_port, "phi3", "whole_head_permuted", torch.float32)
+    assert "or another order" in " ".join(str(result).split())
+    assert [finding.kind for finding in result.findings] == ["step"]
+
+
 class Int8Linear(nn.Module):
     def __init__(self, linear):
         super().__init__()
