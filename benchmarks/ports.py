@@ -54,18 +54,19 @@ def write_gguf(path, weights, config):
     return names
 
 
+def recorded(port, reference, inputs):
+    """Judge a port as `check_port` does, but from one recording of each model."""
+    traces = []
+    for model in (port, reference):
+        dtype = next(model.parameters()).dtype
+        with torch.no_grad(), record(model) as trace:
+            model(*(x.to(dtype) if x.is_floating_point() else x for x in inputs))
+        traces.append(trace)
+    return compare_traces(*traces)
+
+
 def score(title, ports):
     """Each bug and each correct port, against its reference in float32."""
-
-    def recorded(port, reference, inputs):
-        traces = []
-        for model in (port, reference):
-            dtype = next(model.parameters()).dtype
-            with torch.no_grad(), record(model) as trace:
-                model(*(x.to(dtype) if x.is_floating_point() else x for x in inputs))
-            traces.append(trace)
-        return compare_traces(*traces)
-
     for judge, dtype in itertools.product((check_port, recorded), (torch.float32, torch.bfloat16)):
         counts = collections.Counter()
         for port in ports:

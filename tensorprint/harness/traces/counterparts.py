@@ -60,7 +60,7 @@ class Counterparts:
         """Return the nearest of the pairs that names, weights and values suggest, or None."""
         if certain := self._known.get(activation) or self.find_by_name(activation):
             return certain
-        pairs = [self.find_by_layer(activation), self._find_near_miss(activation)]
+        pairs = [self._find_by_layer(activation), self._find_near_miss(activation)]
         best = min(filter(None, pairs), key=lambda pair: pair.difference.rel_l2, default=None)
         if not self._actual.steps[activation.first_step].is_module:
             return best or self._find_next_tap(activation)
@@ -114,7 +114,7 @@ class Counterparts:
         norms = [x.first_step for x in partners if self._expected.is_layer(x.first_step)]
         return partners + [x for norm in norms for x in self._expected.get_outputs(norm)[:1]]
 
-    def find_by_layer(self, activation: Activation) -> Pair | None:
+    def _find_by_layer(self, activation: Activation) -> Pair | None:
         """Return what the same layer of the reference gives or takes, as the port's does this."""
         candidates = []
         if activation.is_output and (layer := self.find_same_layer(activation.first_step)):

@@ -136,7 +136,7 @@ def _has_too_few_matches(matching: Matching) -> bool:
 def _is_cut_short(matching: Matching) -> bool:
     """Return whether the port has no module calls, and ends well before the reference does."""
     expected = matching.expected.activations
-    last_matched = max((activation.index for activation in matching.matched_parts), default=0)
+    last_matched = max((activation.index for activation in matching.partners), default=0)
     remaining = _count_nontrivial(expected[last_matched + 1 :])
     allowed = max(_MAX_UNTAPPED, _MAX_UNTAPPED_SHARE * len(expected))
     return matching.actual.is_flat and remaining > allowed

@@ -258,7 +258,7 @@ class _Localizer:
                     for output in expected.get_outputs(other)[:1]
                     if output.size == result.size and other not in expected.roots
                 ]
-                if needed and not any(x in matching.matched_parts for x in needed):
+                if needed and matching.partners.isdisjoint(needed):
                     pair = align_axes(result, needed[0])
                     return Fault(block, result, [pair], graph.find_last_child(block))
         return None

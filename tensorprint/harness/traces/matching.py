@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import functools
-from collections import defaultdict
 from collections.abc import Callable
 
 import numpy as np
 
-from tensorprint.comparison.by_value.views import View
 from tensorprint.dtypes import Array
 from tensorprint.harness.traces.activation import Activation
 from tensorprint.harness.traces.difference import MEDIAN_ROW, Difference
@@ -36,8 +34,8 @@ class Matching:
         # The index of the furthest activation of the reference that was matched before this one.
         self.progress: dict[Activation, int] = {}
         self.misses_before: dict[Activation, int] = {}  # unmatched ones in a row, right before it
-        # For each activation of the reference, the parts of it that have been matched.
-        self.matched_parts: dict[Activation, list[View]] = defaultdict(list)
+        # The reference's activations that have been matched, in whole or in part.
+        self.partners: set[Activation] = set()
         self._search = CandidateSearch(expected, expected.activations)
         self._intermediate_search = CandidateSearch(expected, expected.intermediates)
         self._tolerances: dict[Activation, Array] = {}
@@ -130,7 +128,7 @@ class Matching:
             parts, key=lambda pair: pair.actual_view.run.start if pair.actual_view.run else 0
         )
         for pair in parts:
-            self.matched_parts[pair.expected].append(pair.expected_view._replace(order=None))
+            self.partners.add(pair.expected)
             if not activation.is_trivial:
                 self._misses = 0
                 self._last_matched = max(pair.expected.index, self._last_matched)

@@ -125,10 +125,10 @@ class OutputCheck:
 
         Their layouts are free, and either run may stop early.
         """
-        matches, matched_parts = self._matching.matches, self._matching.matched_parts
+        matches = self._matching.matches
         match = next((pair for pair in matches.get(actual, ()) if pair.expected is expected), None)
         if match is None:
-            if expected in matched_parts:
+            if expected in self._matching.partners:
                 self.remarks.append(OutputNote("goes on", actual.name, expected.name))
             elif actual in matches:
                 self.remarks.append(OutputNote("stops early", actual.name, expected.name))

@@ -70,8 +70,10 @@ class Suspects:
     def find_first_wrong(self) -> Activation:
         """Return the first suspect that is shown to be wrong, or else the first suspect."""
         for suspect in self.in_order[:_MAX_EXAMINED]:
+            if suspect in self.wrong:
+                return suspect
             is_wrong = self._is_shown_wrong(suspect) or self._is_odd_one_out(suspect)
-            if suspect in self.wrong or (is_wrong and not self._leads_to_a_match(suspect)):
+            if is_wrong and not self._leads_to_a_match(suspect):
                 return suspect
         return next(x for x in self.in_order if x in self.wrong or not x.is_trivial)
 

@@ -7,24 +7,15 @@ import pytest
 import torch
 from torch import nn
 
+from benchmarks.ports import recorded
 from benchmarks.small_ports import PORTS
-from tensorprint.harness import check_port, compare_traces, record
+from tensorprint.harness import check_port
 from tensorprint.harness.traces.activation import Activation
 from tensorprint.harness.traces.gains import _measure_gain
 from tensorprint.harness.traces.search import Pair
 from tensorprint.sources.base import ArraySource
 
 pytestmark = pytest.mark.framework
-
-
-def recorded(port, reference, inputs):
-    traces = []
-    for model in (port, reference):
-        dtype = next(model.parameters()).dtype
-        with torch.no_grad(), record(model) as trace:
-            model(*(x.to(dtype) if x.is_floating_point() else x for x in inputs))
-        traces.append(trace)
-    return compare_traces(*traces)
 
 
 def judged(judge, name, bug, dtype):
