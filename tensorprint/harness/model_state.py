@@ -2,13 +2,20 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 
-from tensorprint.harness.widening import Widened, is_random, list_written_tensors
+from tensorprint.dtypes import Array
+from tensorprint.harness.widening import (
+    Widened,
+    index_distinct_elements,
+    is_random,
+    list_written_tensors,
+)
 
 # Batch norm updates its statistics without declaring the write, so buffers of up to this many
 # elements are saved in advance. Larger ones are saved only when an op declares a write.
@@ -83,6 +90,24 @@ class WidenedModel(Widened):
         self.narrow_dtypes: set[Any] = set()  # the 16-bit dtypes that ops have returned
         # It is called with the name of each op that computes floats, and with its first result.
         self.on_result: Callable[[str, Any], None] = lambda op, result: None
+        self._created_storages: Any = weakref.WeakSet()
+
+    def overwrite(self, tensor: Any, change: Callable[[Array], Array]) -> None:
+        """Replace a tensor's wide values by `change(values)`, if an op of this run created it."""
+        if (
+            not self._is_dense_float(tensor)
+            or tensor.untyped_storage() not in self._created_storages
+        ):
+            return
+        with torch._C._DisableTorchDispatch():
+            values = torch.tensor(change(self.wide(tensor).detach().cpu().numpy()))
+            # Neither autograd nor inference mode objects to a write through a new alias.
+            alias = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+            alias.set_(
+                tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride()
+            )
+            distinct = index_distinct_elements(tensor)
+            self._store(alias[distinct], values[distinct].to(tensor.device), ())
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         for tensor in list_written_tensors(op, args, kwargs or {}):
@@ -94,8 +119,17 @@ class WidenedModel(Widened):
             self.narrow_dtypes.add(result.dtype)
         first = result[0] if isinstance(result, tuple) else result
         if _is_dense_tensor(first) and first.is_floating_point() and not op.is_view:
+            if not op._schema.is_mutable and not _shares_storage(first, args):
+                self._created_storages.add(first.untyped_storage())
             self.on_result(op.overloadpacket.__name__, first)
         return result
+
+
+def _shares_storage(result: Any, args: Any) -> bool:
+    """Return whether an op returned its first argument's memory, as `_unsafe_view` does."""
+    return any(
+        x.untyped_storage() is result.untyped_storage() for x in args[:1] if _is_dense_tensor(x)
+    )
 
 
 def _is_dense_tensor(value: Any) -> bool:

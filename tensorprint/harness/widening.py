@@ -69,8 +69,7 @@ class Widened(TorchDispatchMode):  # type: ignore[misc]
             return
         self._inherited_bits[tensor.untyped_storage()] = _MANTISSA_BITS.get(tensor.dtype)
         if wide_values is not None and self._is_narrow(tensor.dtype):
-            # torch refuses to write to an axis with a stride of 0, except to its first index.
-            distinct = tuple(slice(None) if stride else slice(1) for stride in tensor.stride())
+            distinct = index_distinct_elements(tensor)
             self._ensure_shadow(tensor)[distinct].copy_(wide_values[distinct])
 
     def add_edit(self, tensor: Any, edit: Callable[[Any], Any]) -> None:
@@ -265,6 +264,11 @@ class Widened(TorchDispatchMode):  # type: ignore[misc]
     def _count_shadow_bytes(self, tensor: Any) -> int:
         elements = tensor.untyped_storage().nbytes() // tensor.itemsize
         return int(elements * self._wide_dtypes[tensor.dtype].itemsize)
+
+
+def index_distinct_elements(tensor: Any) -> tuple[slice, ...]:
+    """Return an index of the first element on each axis of stride 0. torch writes to no other."""
+    return tuple(slice(None) if stride else slice(1) for stride in tensor.stride())
 
 
 def list_written_tensors(op: Any, args: Any, kwargs: Any) -> list[Any]:

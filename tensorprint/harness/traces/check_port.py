@@ -6,7 +6,6 @@ within its rounding error, which shows how much that rounding affects each tenso
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -14,10 +13,10 @@ import numpy as np
 
 from tensorprint import dtypes
 from tensorprint.dtypes import Array
-from tensorprint.harness.traces.activation import Activation, read_cached, to_real_float64
-from tensorprint.harness.traces.compare import compare_runs
-from tensorprint.harness.traces.difference import SCALE, Difference, measure_difference
-from tensorprint.harness.traces.models import Edits, OnnxSide, TorchSide, open_side
+from tensorprint.harness.traces.compare import compare_runs, judge_runs, match_runs
+from tensorprint.harness.traces.correction import JitteredSide, sharpen_verdict
+from tensorprint.harness.traces.jitter import measure_changes, measure_jitter
+from tensorprint.harness.traces.models import OnnxSide, TorchSide, open_side
 from tensorprint.harness.traces.padding import find_padding
 from tensorprint.harness.traces.result import TraceComparison
 from tensorprint.harness.traces.tolerance import KnownNoise
@@ -30,7 +29,6 @@ from tensorprint.reports.harness.trace_records import (
     Pairing,
     TraceRun,
 )
-from tensorprint.sources.base import Source
 
 if TYPE_CHECKING:
     from tensorprint.harness.traces.weight_plan import WeightPlan
@@ -77,7 +75,7 @@ def _run_experiments(sides: Sequence[TorchSide | OnnxSide]) -> TraceRun:
     plan = _make_weight_plan(sides)
     # The results of single ops cost time and memory. They help to locate a bug, and to see a
     # slight one where jitter loosens the tolerance.
-    is_jittered = plan is not None and bool(plan.make_jitter(_PORT, 0))
+    is_jittered = plan is not None and any(plan.make_jitter(side, 0) for side in (0, 1))
     run = _compare_widened(sides, traces, plan, with_intermediates=is_jittered)
     if run.culprit and not is_jittered and not sides[_REFERENCE].why_unwidened:
         run = _compare_widened(sides, traces, plan, with_intermediates=True)
@@ -103,6 +101,7 @@ def _compare_widened(
 ) -> TraceRun:
     """Compare the models with their weights rounded alike. New runs replace those in `traces`."""
     jitter_effects: list[dict[str, Array]] = [{}, {}]
+    jittered = []
     for index, side in enumerate(sides):
         if plan is None or not isinstance(side, TorchSide):
             continue
@@ -114,13 +113,19 @@ def _compare_widened(
         if plan.rounding[index] or side.intermediate_sizes:
             traces[index] = side.run_widened(plan.rounding[index])
         draws = [plan.make_jitter(index, seed) for seed in range(_JITTER_DRAWS)]
-        jitter_effects[index] = _measure_jitter(side, traces[index], draws)
+        jittered.append(JitteredSide(side, plan.rounding[index], list(filter(None, draws))))
+        runs = map(side.run_widened, jittered[-1].draws)
+        jitter_effects[index] = measure_jitter(runs, traces[index], find_padding(traces[index]))
     noise = KnownNoise(
         actual_jitter=jitter_effects[_PORT],
         expected_jitter=jitter_effects[_REFERENCE],
         jitter_covers_quantisation=not any(side.why_unwidened for side in sides),
     )
-    return compare_runs(traces[_PORT], traces[_REFERENCE], noise)
+    matching = match_runs(traces[_PORT], traces[_REFERENCE], noise)
+    run = judge_runs(matching)
+    if not jittered or jittered[0].side is not sides[_PORT]:
+        return run  # The port's tensors cannot be reset.
+    return sharpen_verdict(run, matching, jittered)
 
 
 def _make_weight_plan(sides: Sequence[TorchSide | OnnxSide]) -> WeightPlan | None:
@@ -159,42 +164,9 @@ def _check_in_own_dtype(
     return passed._replace(experiment=experiment._replace(is_narrow_run_inconclusive=not run.ok))
 
 
-def _measure_changes(changed: Trace, baseline: Trace) -> dict[str, Difference]:
-    """Return the difference between two runs of one model, for each float tensor by name."""
-    padding = find_padding(baseline)
-
-    @functools.cache
-    def measure(*sources: Source) -> Difference:
-        after, before = (
-            to_real_float64(Activation("", source, padding).array) for source in sources
-        )
-        return measure_difference(after, before)
-
-    differences = {}
-    for name, source in changed._members.items():
-        other = baseline._members.get(name)
-        is_float = source.dtype.kind not in "biu"
-        if other is not None and other.shape == source.shape and source.size and is_float:
-            differences[name] = measure(source, other)
-    read_cached.cache_clear()
-    return differences
-
-
-def _measure_jitter(side: TorchSide, baseline: Trace, draws: Sequence[Edits]) -> dict[str, Array]:
-    """Return, for each tensor by name, the largest errors that any draw of the jitter causes."""
-    largest: dict[str, Array] = {}
-    for edits in filter(None, draws):
-        for name, difference in _measure_changes(side.run_widened(edits), baseline).items():
-            errors = difference.errors
-            # The common factor is a single number, so a few draws may all leave it near 0.
-            errors[SCALE] = max(2 * errors[SCALE], difference.rel_l2 / 8)
-            largest[name] = np.maximum(largest.get(name, 0), np.nan_to_num(errors, posinf=0))
-    return largest
-
-
 def _find_overflow(narrow: Trace, widened: Trace) -> Culprit | None:
     """Return the first step that has NaN or inf where the widened run has none."""
-    for name, difference in _measure_changes(narrow, widened).items():
+    for name, difference in measure_changes(narrow, widened, find_padding(widened)).items():
         if difference.rel_l2 == np.inf:
             return _blame_producer(narrow, name, np.inf)
     return None
@@ -208,9 +180,10 @@ def _find_magnified_rounding(
     The error of a rounded `inv_freq` grows with the position; that of a batch norm's statistics
     does not.
     """
-    rounding = _measure_changes(narrow, widened)
+    padding = find_padding(widened)
+    rounding = measure_changes(narrow, widened, padding)
     one_rounding = _ROUNDING_ERROR * dtypes.FLOAT_FORMATS[dtype].epsilon
-    for name, effect in _measure_changes(jittered, widened).items():
+    for name, effect in measure_changes(jittered, widened, padding).items():
         if name not in rounding:
             continue
         if effect.rel_l2 > _MAX_BUFFER_EFFECT * max(rounding[name].rel_l2, one_rounding):

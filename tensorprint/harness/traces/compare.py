@@ -49,18 +49,29 @@ def compare_traces(actual: Any, expected: Any, *, noise: float = 0) -> TraceComp
     return TraceComparison._of(run)
 
 
-@ignore_caller_settings
 def compare_runs(
     actual: Trace, expected: Trace, noise: KnownNoise, *, with_gradients: bool = True
 ) -> TraceRun:
+    """Match the tensors of two runs, and judge them."""
+    return judge_runs(match_runs(actual, expected, noise), with_gradients=with_gradients)
+
+
+@ignore_caller_settings
+def match_runs(actual: Trace, expected: Trace, noise: KnownNoise) -> Matching:
+    """Match the tensors of two forward passes."""
+    padding = find_padding(actual, expected)
+    return Matching(Graph(actual, padding), Graph(expected, padding), noise)
+
+
+@ignore_caller_settings
+def judge_runs(forward: Matching, *, with_gradients: bool = True) -> TraceRun:
     """Judge the forward passes. If they agree, and both runs have gradients, judge those too."""
     try:
-        padding = find_padding(actual, expected)
-        forward = Matching(Graph(actual, padding), Graph(expected, padding), noise)
         run = _judge_forward(forward)
-        has_gradients = [any(step.grads for step in trace._steps) for trace in (actual, expected)]
+        graphs = (forward.actual, forward.expected)
+        has_gradients = [any(step.grads for step in graph.steps) for graph in graphs]
         if run.ok and with_gradients and all(has_gradients):
-            return _judge_backward(run, forward, noise)
+            return _judge_backward(run, forward)
         return run._replace(gradients="one side" if any(has_gradients) else None)
     finally:
         read_cached.cache_clear()
@@ -82,7 +93,10 @@ def _judge_forward(matching: Matching) -> TraceRun:
         # Where a run stops early, its last match stands in for its output.
         last = next(reversed(matching.matches))
         ends = [PassedOutput(matching.matches[last][0], last)]
-    sensitivity = max((measure_sensitivity(matching, end) for end in ends), default=math.inf)
+    sensitivities = (
+        measure_sensitivity(end.pair, matching.tolerances[end.activation]) for end in ends
+    )
+    sensitivity = max(sensitivities, default=math.inf)
     return run._replace(
         inconclusive=inconclusive.check_pass(matching, outputs, sensitivity),
         sensitivity=sensitivity,
@@ -91,10 +105,11 @@ def _judge_forward(matching: Matching) -> TraceRun:
     )
 
 
-def _judge_backward(forward_run: TraceRun, forward: Matching, noise: KnownNoise) -> TraceRun:
+def _judge_backward(forward_run: TraceRun, forward: Matching) -> TraceRun:
     """Compare the gradients of two runs whose forward passes agree, and return the verdict."""
     errors = [pair.difference.rel_l2 for pairs in forward.matches.values() for pair in pairs]
     forward_error = float(np.quantile(errors, _FORWARD_ERROR_QUANTILE))
+    noise = forward.tolerance_model.noise
     matching = Matching(
         Graph(forward.actual.trace, forward.actual.padding, backward=True),
         Graph(forward.expected.trace, forward.expected.padding, backward=True),

@@ -129,7 +129,8 @@ class Counterparts:
         """Return the nearest unmatched tensor of the reference that has the same size."""
         for pair in self._matching.near_misses.get(activation, ()):
             is_whole = pair.size == activation.size
-            if is_whole and not self._is_matched(pair.expected):
+            is_same_kind = activation.is_trivial == pair.expected.is_trivial
+            if is_whole and is_same_kind and not self._is_matched(pair.expected):
                 return pair
         return None
 
@@ -190,6 +191,10 @@ class Counterparts:
         # With too few tokens to tell the channels apart, compare each token's sorted values.
         if is_close(*((actual, expected) if pair.line_axes else map(np.sort, (actual, expected)))):
             return "reordered"
+        # A port that folds a factor does so in every layer.
+        earlier = self._actual.get_earlier_with_same_role(activation)[-1:]
+        if any(x in self._matching.matches for x in earlier):
+            return None
         gains, offsets = fit_lines(
             actual, expected, pair.line_axes or tuple(range(actual.ndim - 1))
         )
@@ -204,7 +209,9 @@ class Counterparts:
         # A norm may leave its gain and bias to the next layer.
         norm_weights = self._expected.steps[pair.expected.first_step].weights
         is_bare_norm = not is_layer and norm_weights in (gains.size, 2 * gains.size)
-        return "scaled" if is_bare_norm and is_close(actual * gains + offsets, expected) else None
+        if is_bare_norm and not self._actual.is_backward:
+            return "scaled" if is_close(actual * gains + offsets, expected) else None
+        return None
 
     def _get_earlier_form(self, given: Activation, result: Activation) -> str | None:
         """Return the form of a step's unmatched input, unless the run has long gone wrong."""

@@ -22,7 +22,7 @@ ERROR_COUNT = 5
 _UPPER_QUANTILE = 0.9
 _MIN_ROW_LENGTH = 32  # Over fewer elements, the error of a row is mostly chance.
 _MIN_CHANNEL_LENGTH = 8
-_FILL_THRESHOLD = -6e4  # Masks fill with less: float16's lowest value, or -1e9 and the like.
+FILL_THRESHOLD = -6e4  # Masks fill with less: float16's lowest value, or -1e9 and the like.
 _FILL_TOLERANCE = 0.99  # A fill is at least this share of the most extreme value.
 _OUTLIER_RATIO = 10  # An outlier is this many times the upper quantile of its row.
 _SCREEN_STRIDE = 7  # Every seventh column is enough to see that a tensor has no outlier.
@@ -117,7 +117,7 @@ def _shrink_outliers(residuals: Array, values: Array, magnitudes: Array) -> tupl
 def _zero_shared_fills(actual: Array, expected: Array) -> tuple[Array, Array]:
     """Zero the elements that both tensors mask, each with its own fill, or that are equal NaN or inf."""
     is_finite = np.isfinite(actual.sum() + expected.sum())
-    if is_finite and max(actual.min(), expected.min()) > _FILL_THRESHOLD:
+    if is_finite and max(actual.min(), expected.min()) > FILL_THRESHOLD:
         return actual, expected
     is_ignored = (
         (_find_fills(actual) & _find_fills(expected))
@@ -130,4 +130,4 @@ def _zero_shared_fills(actual: Array, expected: Array) -> tuple[Array, Array]:
 def _find_fills(values: Array) -> Array:
     """Return a mask of the elements that hold an attention mask's large negative fill value."""
     lowest = values[~np.isnan(values)].min(initial=0)
-    return np.asarray((values < _FILL_THRESHOLD) & (values <= lowest * _FILL_TOLERANCE))
+    return np.asarray((values < FILL_THRESHOLD) & (values <= lowest * _FILL_TOLERANCE))

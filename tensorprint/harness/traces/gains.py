@@ -17,13 +17,13 @@ from tensorprint.harness.traces.search import Pair
 
 # A rounded constant scales a tensor by up to half an epsilon. A gain has to be more than that.
 _MIN_GAIN_IN_EPSILONS = 0.65
+MIN_BFLOAT16_GAIN = _MIN_GAIN_IN_EPSILONS * dtypes.FLOAT_FORMATS["bfloat16"].epsilon
 # A port may fold in a larger factor on purpose, such as the scale of attention.
 MAX_SLIGHT_GAIN = 0.05
 _MIN_EXPLAINED = 1 / 3  # A gain has to explain this share of the error.
 # The median of n draws errs by 1.85 median deviations over sqrt(n). This is four times that.
 _CHANCE_SPREADS = 7.4
 _MIN_CHANNELS = 8  # Fewer do not show their spread.
-_BFLOAT16 = dtypes.FLOAT_FORMATS["bfloat16"]
 # A norm rounds one factor for each row, so with few rows its rounding looks like a gain.
 _MIN_NORM_ROWS = 8
 _CHANNEL_RATIO = 3  # A wrong channel errs this many times more than any other.
@@ -36,9 +36,9 @@ def has_slight_gain(matching: Matching, pair: Pair) -> bool:
     if not has_matrix and pair.size < _MIN_NORM_ROWS * activation.shape[-1]:
         return False
     model = matching.tolerance_model
-    epsilon = _BFLOAT16.epsilon if model.has_jittered_weights else model.get_epsilon(pair)
     threshold = max(
-        _MIN_GAIN_IN_EPSILONS * epsilon,
+        MIN_BFLOAT16_GAIN if model.has_jittered_weights else 0,
+        _MIN_GAIN_IN_EPSILONS * model.get_epsilon(pair),
         _MIN_EXPLAINED * difference.rel_l2,
         model.get_quantisation_error(pair),
     )
@@ -54,11 +54,11 @@ def has_slight_gain(matching: Matching, pair: Pair) -> bool:
         (x.difference.errors[SCALE] + 2 * x.difference.rel_l2 / tokens for x in source_pairs),
         default=0,
     )
-    gain, chance = _measure_gain(pair)
+    gain, chance = measure_gain(pair)
     return bool(gain > max(threshold, chance) + inherited)
 
 
-def _measure_gain(pair: Pair) -> tuple[float, float]:
+def measure_gain(pair: Pair) -> tuple[float, float]:
     """Return how far the median channel's gain is from 1, and how far chance may move it.
 
     Each token and each channel counts once, since the error of a massive one is a single draw.

@@ -75,7 +75,10 @@ def is_first_to_move_channels(graph: Graph, counterparts: Counterparts, given: A
 def _find_channel_pairs(counterparts: Counterparts, activation: Activation) -> list[Pair]:
     """Return its pair by lines, if that is right and the lines are channels and not tokens."""
     pair = counterparts.find_lines(activation) if counterparts.is_equivalent(activation) else None
-    return [pair] if pair and len(activation.shape) - 1 not in pair.line_axes else []
+    rank = len(activation.shape)
+    if pair and (rank - 1 not in pair.line_axes or (rank > 3 and 1 not in pair.line_axes)):
+        return [pair]
+    return []
 
 
 def _differ_in_order(pairs: list[Pair], usual: list[Pair]) -> bool:

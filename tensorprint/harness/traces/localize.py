@@ -248,20 +248,41 @@ class _Localizer:
         results += [] if previous_child is None else graph.get_outputs(previous_child)[:1]
         for result in filter(matching.matches.__contains__, results):
             for block in filter(graph.children.get, reversed(result.returned_by)):
-                weights = self._steps[block].weights
                 needed = [
                     output
-                    for given in graph.get_inputs(block)[:1]
-                    for partner in matching.get_partners(given)
-                    for other in partner.consumers
-                    if abs(expected.steps[other].weights - weights) < _MAX_FOLDED_SHARE * weights
+                    for other in self._find_same_blocks(block, step)
                     for output in expected.get_outputs(other)[:1]
-                    if output.size == result.size and other not in expected.roots
+                    if output.size == result.size
+                    if any(
+                        other <= x.first_step and x.index <= output.index
+                        for x in matching.get_partners(result)
+                    )
                 ]
                 if needed and matching.partners.isdisjoint(needed):
                     pair = align_axes(result, needed[0])
                     return Fault(block, result, [pair], graph.find_last_child(block))
         return None
+
+    def _find_same_blocks(self, block: int, rival: int) -> list[int]:
+        """Return the reference's steps that take the input of `block`, and have about its weights.
+
+        A step is left out if `rival` is the block's parent, and comes as near to its weights.
+        """
+        expected, weights = self._expected, self._steps[block].weights
+
+        def is_alike(other: int) -> bool:
+            gap, rival_gap = (
+                abs(expected.steps[other].weights - self._steps[x].weights) for x in (block, rival)
+            )
+            is_nearest = rival != self._steps[block].parent or gap < rival_gap
+            return gap < _MAX_FOLDED_SHARE * weights and is_nearest and other not in expected.roots
+
+        return [
+            other
+            for given in self._graph.get_inputs(block)[:1]
+            for partner in self._matching.get_partners(given)
+            for other in filter(is_alike, partner.consumers)
+        ]
 
     def _find_misordered(self, step: int, wrong: Activation) -> Fault | None:
         """Return a fault if `step` works on a tensor that has the right values in a wrong order."""

@@ -38,7 +38,7 @@ class Matching:
         self.partners: set[Activation] = set()
         self._search = CandidateSearch(expected, expected.activations)
         self._intermediate_search = CandidateSearch(expected, expected.intermediates)
-        self._tolerances: dict[Activation, Array] = {}
+        self.tolerances: dict[Activation, Array] = {}
         self._last_matched = -1
         self._misses = 0  # since the last match
         for activation in actual.activations:
@@ -56,18 +56,18 @@ class Matching:
         """
         if pair.is_integer:
             return np.inf if pair.difference.rel_l2 else 0
-        tolerance = self._tolerances[tolerance_of or pair.actual]
+        tolerance = self.tolerances[tolerance_of or pair.actual]
         return float((pair.difference.errors / tolerance).max())
 
     def is_close(self, pair: Pair, tolerance_of: Activation | None = None) -> bool:
         return self.compute_error_ratio(pair, tolerance_of) <= 1
 
     def is_within_tolerance(self, difference: Difference, activation: Activation) -> bool:
-        return bool((difference.errors <= self._tolerances[activation]).all())
+        return bool((difference.errors <= self.tolerances[activation]).all())
 
     def get_row_tolerance(self, activation: Activation) -> float:
         """Return the relative error that the median row of `activation` may have."""
-        return float(self._tolerances[activation][MEDIAN_ROW])
+        return float(self.tolerances[activation][MEDIAN_ROW])
 
     def has_coarse_tolerance(self, activation: Activation) -> bool:
         """Return whether its tolerance is loose, as it is with 16-bit or quantised arithmetic."""
@@ -87,8 +87,8 @@ class Matching:
                 if any(pair.actual_view.overlaps(x.actual_view, activation.shape) for x in parts):
                     continue
                 skipped = range(self._last_matched + 1 + self._misses, pair.expected.index)
-                self._tolerances[activation] = model.compute_tolerance(pair, input_error, skipped)
-                tolerances.append(self._tolerances[activation])
+                self.tolerances[activation] = model.compute_tolerance(pair, input_error, skipped)
+                tolerances.append(self.tolerances[activation])
                 if self.is_close(pair):
                     parts.append(pair)
                 else:
@@ -102,7 +102,7 @@ class Matching:
         own = model.compute_tolerance(Pair(activation, activation), input_error)
         if not tolerances:
             own += model.get_upcoming_jitter_allowance(self._last_matched + 1)
-        self._tolerances[activation] = np.maximum(own, np.min(tolerances or [own], axis=0))
+        self.tolerances[activation] = np.maximum(own, np.min(tolerances or [own], axis=0))
         self.near_misses[activation] = sort_by_distance(near_misses)
         self._misses += 1
         model.add_miss(activation)

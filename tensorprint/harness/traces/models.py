@@ -25,7 +25,7 @@ from tensorprint.harness.traces.recording import record_with
 from tensorprint.harness.traces.trace import Step, Trace
 from tensorprint.sources.resolve import is_tensor
 
-# Functions that change what ops see of a weight, a buffer or an input, by its name.
+# Functions that change the values of tensors, by the tensors' names.
 Edits = Mapping[str, Callable[[Any], Any]]
 
 # The upstream gradient consists of multiples of 1/32, which every 16-bit dtype holds exactly.
@@ -111,8 +111,11 @@ class TorchSide:
         """Run the model as it is, in its own dtype."""
         return self._run(self._copy_inputs(), Recorder(), nullcontext())
 
-    def run_widened(self, edits: Edits) -> Trace:
-        """Run with every op in float32, applying `edits` to the tensors as ops read them."""
+    def run_widened(self, edits: Edits, changes: Edits | None = None) -> Trace:
+        """Run with every op in float32, applying `edits` to the tensors as ops read them.
+
+        `changes` overwrite the tensors that the run computes, by their names in the trace.
+        """
         from tensorprint.harness.model_state import WidenedModel
         from tensorprint.harness.traces.hooks import is_in_backward_pass
 
@@ -123,10 +126,12 @@ class TorchSide:
             mode.add_edit(tensors[name], edit)
         own_thread = threading.get_ident()
 
-        def read_wide_values(tensor: Any) -> Any:
+        def read_wide_values(name: str, tensor: Any) -> Any:
             # A dispatch mode reaches autograd's threads, but not those that the model starts.
             if threading.get_ident() != own_thread and not is_in_backward_pass():
                 mode.narrow_ops.add("it runs on several threads")
+            if changes and name in changes:
+                mode.overwrite(tensor, changes[name])
             return mode.wide(tensor)
 
         def store_intermediate(op: str, result: Any) -> None:

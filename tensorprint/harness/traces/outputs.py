@@ -16,8 +16,9 @@ from typing import NamedTuple
 import numpy as np
 
 from tensorprint.comparison.by_value.views import WHOLE, View
+from tensorprint.dtypes import Array
 from tensorprint.harness.traces.activation import Activation
-from tensorprint.harness.traces.difference import measure_difference
+from tensorprint.harness.traces.difference import MEDIAN_ROW, measure_difference
 from tensorprint.harness.traces.graph import Graph
 from tensorprint.harness.traces.matching import Matching
 from tensorprint.harness.traces.search import Pair, align_axes
@@ -190,20 +191,20 @@ def count_nans(output: PassedOutput) -> int:
     return int(np.isnan(output.pair.read_float64()[0]).sum())
 
 
-def measure_sensitivity(matching: Matching, output: PassedOutput) -> float:
-    """Return the smallest relative error that would fail `output`, by trying ever larger ones.
+def measure_sensitivity(pair: Pair, tolerance: Array) -> float:
+    """Return the smallest relative error that would fail `pair`, by trying ever larger ones.
 
     The error has to fail as noise of random sign, as a gain, and as a loss.
     """
-    if output.pair.actual.format is None:
+    if pair.actual.format is None:
         return 0
-    expected = output.pair.read_float64()[1]
+    expected = pair.read_float64()[1]
     random_signs = np.random.default_rng(0).choice([-1, 1], expected.shape)
-    error = matching.get_row_tolerance(output.activation) / _SENSITIVITY_STEP
+    error = float(tolerance[MEDIAN_ROW]) / _SENSITIVITY_STEP
     for direction in (random_signs, 1, -1):
         while error < 1:
             difference = measure_difference(expected * (1 + error * direction), expected)
-            if not matching.is_within_tolerance(difference, output.activation):
+            if not (difference.errors <= tolerance).all():
                 break
             error *= _SENSITIVITY_STEP
     return error if error < 1 else math.inf

@@ -24,10 +24,12 @@ class Recorder:
     """Builds a trace from calls of `enter` and `leave`, which may come from several threads.
 
     `only` holds globs of the paths to record; if it is empty, all are recorded. `read` maps a
-    tensor to the values that are stored for it.
+    tensor's name and the tensor to the values that are stored for it.
     """
 
-    def __init__(self, only: Sequence[str] = (), read: Callable[[Any], Any] = lambda x: x) -> None:
+    def __init__(
+        self, only: Sequence[str] = (), read: Callable[[str, Any], Any] = lambda name, x: x
+    ) -> None:
         self.trace = Trace()
         # What is known of each module before it runs, by its path and its id.
         self.step_templates: dict[tuple[str, int], Step] = {}
@@ -98,7 +100,7 @@ class Recorder:
                 leaf_name = name + path
             else:
                 leaf_name = f"{name}.{path}"
-            source = as_source(self._read(leaf))
+            source = as_source(self._read(leaf_name, leaf))
             if isinstance(source, Absent):
                 source.with_values(f"record cannot keep {leaf_name}, which")  # This raises.
             values = source.read(nditer.full_region(source.shape))

@@ -58,6 +58,8 @@ class Suspects:
         self.wrong = set(failed)
         if first := next(filter(self._fails_the_run, activations), None):
             self.wrong.add(first)
+        # A step that holds a wrong tensor is not sound, even if its outputs seem to be.
+        self._wrong_steps = set() if first is None else {self._graph.find_enclosing_step(first)}
         if self.wrong:
             self._find_harmless()
         # Those that could be where the run goes wrong, in order. The model's inputs are not.
@@ -174,7 +176,9 @@ class Suspects:
                 stretch.append(later)
             elif matching.has_coarse_tolerance(later):
                 break
-            elif later.producer == block and later.size >= activation.size:
+            elif block in later.returned_by or (
+                later.producer == block and later.size >= activation.size
+            ):
                 return False  # The block has gone on to something that is exactly right.
         else:
             return False
@@ -260,7 +264,7 @@ class Suspects:
 
     def _has_harmless_outputs(self, step: int | None, *, after: Activation) -> bool:
         """Return whether a step has outputs that come after `after`, and all are harmless."""
-        if step is None:
+        if step is None or step in self._wrong_steps:
             return False
         outputs = [
             output

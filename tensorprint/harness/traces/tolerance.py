@@ -55,7 +55,7 @@ class ToleranceModel:
         self.has_jittered_weights = bool(noise.actual_jitter or noise.expected_jitter)
         self._actual = actual
         self._expected = expected
-        self._noise = noise
+        self.noise = noise
         self._errors: dict[Activation, Array] = {}
         self._history: list[Array] = []
         self._largest = np.zeros(ERROR_COUNT)
@@ -120,31 +120,31 @@ class ToleranceModel:
         """Return the epsilon of the less precise side of a pair."""
         sides = (pair.actual, pair.expected)
         epsilons = [side.format.epsilon for side in sides if side.format]
-        if self._noise.infers_dtypes:
+        if self.noise.infers_dtypes:
             epsilons += [side.inferred_epsilon for side in sides]
         return max(epsilons, default=0)
 
     def get_quantisation_error(self, pair: Pair, skipped: range = range(0)) -> float:
         """Return the largest error of the quantised weights in the steps that led to `pair`."""
-        if self._noise.jitter_covers_quantisation:
-            return self._noise.per_step
+        if self.noise.jitter_covers_quantisation:
+            return self.noise.per_step
         expected = self._expected.activations[skipped.start : skipped.stop]
         if pair.expected is not pair.actual:
             expected.append(pair.expected)
         errors = {self._expected.steps[x.first_step].weight_noise for x in expected}
         errors.add(self._actual.steps[pair.actual.first_step].weight_noise)
         errors |= self._unmatched_quantisation
-        return max([self._noise.per_step, *(errors - self._shared_quantisation)])
+        return max([self.noise.per_step, *(errors - self._shared_quantisation)])
 
     def get_jitter_allowance(self, pair: Pair) -> Array:
         """Return the extra tolerance for the rounding of weights that only one model has."""
         no_effect = np.zeros(ERROR_COUNT)
-        actual = self._noise.actual_jitter.get(pair.actual.name, no_effect)
-        expected = self._noise.expected_jitter.get(pair.expected.name, no_effect)
+        actual = self.noise.actual_jitter.get(pair.actual.name, no_effect)
+        expected = self.noise.expected_jitter.get(pair.expected.name, no_effect)
         return np.asarray(_JITTER_MARGIN * (actual + expected))
 
     def get_upcoming_jitter_allowance(self, start: int) -> Array:
         """Return the largest allowance of the reference's next few activations, from index `start`."""
         upcoming = self._expected.activations[start : start + _UPCOMING_ACTIVATIONS]
-        effects = [self._noise.expected_jitter.get(x.name, np.zeros(ERROR_COUNT)) for x in upcoming]
+        effects = [self.noise.expected_jitter.get(x.name, np.zeros(ERROR_COUNT)) for x in upcoming]
         return np.asarray(_JITTER_MARGIN * np.max(effects, axis=0, initial=0))

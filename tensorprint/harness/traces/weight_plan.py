@@ -5,9 +5,10 @@ from __future__ import annotations
 import functools
 import math
 import zlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from typing import Any
 
+import numpy as np
 import torch
 
 from tensorprint.harness.model_weights import (
@@ -20,12 +21,10 @@ from tensorprint.harness.model_weights import (
 
 # A weight counts as a part of the other model's fused weight if this share of its lines is there.
 _MIN_SHARED_LINES = 0.3
-# A fused vector has new pairs of neighbours at its seams. They may be this share of all its pairs.
-_MAX_SEAMS = 1 / 16
 
 Edit = Callable[[Any], Any]  # from a weight's float32 values to the values that ops should see
 Tensors = Mapping[str, Any]
-_LineSums = set[tuple[int, int]]  # the length of each line of a tensor, and the sum of its bits
+_LineSum = tuple[int, int]  # the length of a line of a tensor, and the sum of its bits
 
 
 class WeightPlan:
@@ -45,6 +44,11 @@ class WeightPlan:
             {name: infer_rounded_dtype(tensor) for name, tensor in side.items()}
             for side in self._floats
         ]
+        # For each side: the dtype to which its largest tensor was rounded, if any.
+        self._weight_dtypes = [
+            dtypes.get(max(side, key=lambda name: side[name].numel(), default=""))
+            for side, dtypes in zip(self._floats, self._rounded_to, strict=True)
+        ]
         # For each side: the edits that round its weights as the other side has them.
         self.rounding: list[dict[str, Edit]] = [{}, {}]
         # For each side: the tensors that lost digits which the other side has, or may have.
@@ -62,9 +66,9 @@ class WeightPlan:
                 self._pair_rounded_weights(side, dtype)
         if any(self._quantisation_error):
             # The weights that neither side has quantised need no jitter.
-            shared = _find_shared(self._get_unpaired(0), self._get_unpaired(1), torch.bfloat16)
+            shares = _measure_shares(self._get_unpaired(0), self._get_unpaired(1), torch.bfloat16)
             for side in (0, 1):
-                self._unpaired[side] -= shared[side]
+                self._unpaired[side] -= _select(shares[side])
 
     def make_jitter(
         self, side: int, seed: int, names: Sequence[str] | None = None
@@ -77,7 +81,7 @@ class WeightPlan:
         quantisation_error = self._quantisation_error[1 - side] if names is None else 0
         edits: dict[str, Edit] = {}
         for name in sorted(self._unpaired[side]) if names is None else names:
-            dtype = self._rounded_to[side][name]
+            dtype = self._rounded_to[side][name] or self._guess_rounding(side, name)
             if dtype or quantisation_error:
                 edits[name] = functools.partial(
                     _jitter,
@@ -86,6 +90,19 @@ class WeightPlan:
                     seed=zlib.crc32(f"{seed} {name}".encode()),
                 )
         return self.rounding[side] | edits if edits else {}
+
+    def _guess_rounding(self, side: int, name: str) -> Any:
+        """Return the 16-bit dtype whose rounding may affect a tensor that shows no sign of it."""
+        tensor, others = self._floats[side][name], self._floats[1 - side].values()
+        if tensor.dtype in NARROW_DTYPES:
+            # A single number may round to a simple one by chance, as log(20) does to 3.
+            is_lone = tensor.numel() == 1
+            is_shared = is_lone and any(
+                x.numel() == 1 and x.item() == tensor.item() for x in others
+            )
+            return tensor.dtype if is_lone and not is_shared else None
+        # The other model may have rounded this weight before folding it, or the weights it came from.
+        return self._weight_dtypes[1 - side] if isinstance(tensor, torch.nn.Parameter) else None
 
     def _get_unpaired(self, side: int) -> dict[str, Any]:
         return {name: self._floats[side][name] for name in self._unpaired[side]}
@@ -100,9 +117,11 @@ class WeightPlan:
         }
         if not rounded:
             return
-        paired, originals = _find_shared(rounded, self._get_unpaired(other), dtype)
+        shares, other_shares = _measure_shares(rounded, self._get_unpaired(other), dtype)
+        paired = _select(shares)
+        originals = _select(other_shares, _MIN_SHARED_LINES)
         self._unpaired[side] -= paired
-        self._unpaired[other] -= originals
+        self._unpaired[other] -= _select(other_shares)
         for name in originals:
             if self._rounded_to[other][name] != dtype:
                 self.rounding[other][name] = lambda values: values.to(dtype).to(values.dtype)
@@ -117,12 +136,15 @@ class WeightPlan:
         }
 
 
-def _find_shared(first: Tensors, second: Tensors, dtype: Any) -> tuple[set[str], set[str]]:
-    """Return, for each side, the tensors whose values the other has too when rounded to `dtype`.
+def _select(shares: Mapping[str, float], min_share: float = 1) -> set[str]:
+    return {name for name, share in shares.items() if share >= min_share}
+
+
+def _measure_shares(first: Tensors, second: Tensors, dtype: Any) -> list[dict[str, float]]:
+    """Return the share of each side's tensors that the other has too, when rounded to `dtype`.
 
     Tensors are recognised by the sums of their bits, which no reordering changes. Whole tensors
-    are tried first, and then the rows and columns of the rest, which may be fused or split. A
-    tensor of `second` counts even if only a part of it is found.
+    are tried first, and then the rows and columns of the rest, which may be fused or split.
     """
     sides = (first, second)
     totals = [
@@ -130,35 +152,35 @@ def _find_shared(first: Tensors, second: Tensors, dtype: Any) -> tuple[set[str],
         for side in sides
     ]
     common_totals = set(totals[0].values()) & set(totals[1].values())
-    shared = [{name for name, total in side.items() if total in common_totals} for side in totals]
+    shares = [
+        {name: float(total in common_totals) for name, total in side.items()} for side in totals
+    ]
     line_sums = [
         {
             name: list(_sum_lines(to_bits(tensor, dtype)))
             for name, tensor in sides[side].items()
-            if name not in shared[side]
+            if not shares[side][name]
         }
         for side in (0, 1)
     ]
-    for side, max_missing in ((0, 0), (1, 1 - _MIN_SHARED_LINES)):
+    for side in (0, 1):
         known = {line for cuts in line_sums[1 - side].values() for cut in cuts for line in cut}
         for name, cuts in line_sums[side].items():
-            if any(_is_mostly_known(cut, known, max_missing) for cut in cuts):
-                shared[side].add(name)
-    return shared[0], shared[1]
+            shares[side][name] = max((_measure_known_share(cut, known) for cut in cuts), default=0)
+    return shares
 
 
-def _is_mostly_known(lines: _LineSums, known: _LineSums, max_missing: float) -> bool:
-    """Return whether the share of `lines` that are not in `known` is at most `max_missing`.
-
-    Each item identifies a row or a column of a weight by its length and the sum of its bits.
-    """
-    is_vector = min(lines)[0] == 0
+def _measure_known_share(lines: Sequence[_LineSum], known: Set[_LineSum]) -> float:
+    """Return the share of a tensor that lies in `known` lines."""
+    is_known = np.array([line in known for line in lines])
+    is_vector = lines[0][0] == 0
     if is_vector:
-        max_missing = max(max_missing, _MAX_SEAMS)
-    return len(lines - known) <= len(lines) * max_missing
+        # An element at a seam of a fused vector keeps one neighbour. One that was changed has none.
+        is_known = np.append(is_known, False) | np.append(False, is_known)
+    return float(is_known.mean())
 
 
-def _sum_lines(bits: Any) -> Iterator[_LineSums]:
+def _sum_lines(bits: Any) -> Iterator[list[_LineSum]]:
     """Yield the line sums for each way to cut a tensor along its first or last axis.
 
     A vector has no lines, so its pairs of neighbours stand in for them, with a length of 0.
@@ -166,13 +188,15 @@ def _sum_lines(bits: Any) -> Iterator[_LineSums]:
     bits = bits.squeeze()
     if bits.ndim == 1:
         pairs = bits[1:].long() * 2**16 + bits[:-1]
-        yield {(0, pair) for pair in pairs.tolist()}
+        yield [(0, pair) for pair in pairs.tolist()]
     elif bits.ndim > 1:
         for axis in (0, bits.ndim - 1):
             other_axes = tuple(other for other in range(bits.ndim) if other != axis)
             for summed_axes in {(axis,), other_axes}:
                 length = math.prod(bits.shape[summed] for summed in summed_axes)
-                yield {(length, total) for total in bits.sum(summed_axes).reshape(-1).tolist()}
+                yield list(
+                    {(length, total) for total in bits.sum(summed_axes).reshape(-1).tolist()}
+                )
 
 
 def _jitter(values: Any, *, epsilon: float, quantisation_error: float, seed: int) -> Any:

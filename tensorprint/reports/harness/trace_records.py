@@ -125,6 +125,7 @@ class TraceRun(NamedTuple):
     # "cut": a step detaches the gradient. "one side": only one of the runs has gradients.
     gradients: Literal["agree", "wrong", "cut", "one side"] | None = None
     experiment: Experiment | None = None
+    is_corrected: bool = False  # whether the rounding of the port's weights was subtracted
     leaf: Leaf | None = None  # the elementwise comparison of the culprit's tensor
 
     @property

@@ -253,6 +253,8 @@ def _describe_experiment(run: TraceRun, experiment: Experiment) -> list[str]:
         sentences.append(f"It is {contrast}. The reference here is the port's own run in float32.")
     elif run.culprit and port_ran_in_float32:
         sentences.append("It is wrong in any precision.")
+        if run.is_corrected:
+            sentences.append("These errors leave out what the rounding of its weights adds.")
     elif run.ok and experiment.is_narrow_run_inconclusive:
         sentences.append(
             f"That is in float32. In {dtype} it stays finite, and near ties or growing errors hide"

@@ -11,7 +11,7 @@ from benchmarks.ports import recorded
 from benchmarks.small_ports import PORTS
 from tensorprint.harness import check_port
 from tensorprint.harness.traces.activation import Activation
-from tensorprint.harness.traces.gains import _measure_gain
+from tensorprint.harness.traces.gains import measure_gain
 from tensorprint.harness.traces.search import Pair
 from tensorprint.sources.base import ArraySource
 
@@ -42,6 +42,9 @@ def test_correct_ports_pass_in_bfloat16(name):
         pytest.param("longformer", "one_percent", id="after a table with another folded in"),
         pytest.param("hifigan", "kernel_not_flipped", id="an input with no counterpart"),
         pytest.param("clip", "not_causal", id="where only the layer before matches"),
+        pytest.param("mobilevit", "fusion_order", id="feature maps joined in a wrong order"),
+        pytest.param("fpn", "relu_before_sum", id="after a branch that holds all the weights"),
+        pytest.param("poolformer", "norm_per_pixel", id="after a block of about the same size"),
         pytest.param("rwkv", "decay_one_step_early", id="against the result of a single op"),
     ],
 )
@@ -103,7 +106,7 @@ def test_a_massive_token_does_not_speak_for_the_gain_of_a_layer(tokens, gain):
     actual = expected.copy()
     actual[tokens] *= 1.01
     pair = Pair(*(Activation("", ArraySource(x), None) for x in (actual, expected)))
-    assert _measure_gain(pair)[0] == pytest.approx(gain, abs=0.001)
+    assert measure_gain(pair)[0] == pytest.approx(gain, abs=0.001)
 
 
 def test_check_port_does_not_advise_itself():

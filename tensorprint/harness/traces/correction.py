@@ -1,0 +1,212 @@
+"""Taking the rounding of folded or quantised weights out of a run, so that it hides no bug.
+
+That rounding builds up with depth. So the port runs again with each matched tensor reset to the
+reference's values, which shows each step's own error. A corrected run then subtracts the errors that
+rounding explains. The others spread to the output, as they would if the weights were exact.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from tensorprint.dtypes import Array
+from tensorprint.harness.traces.activation import Activation
+from tensorprint.harness.traces.compare import compare_runs, match_runs
+from tensorprint.harness.traces.difference import ERROR_COUNT, MEDIAN_ROW, SCALE, Difference
+from tensorprint.harness.traces.gains import MIN_BFLOAT16_GAIN, measure_gain
+from tensorprint.harness.traces.inconclusive import GROSS_ERROR
+from tensorprint.harness.traces.jitter import measure_changes, measure_jitter
+from tensorprint.harness.traces.matching import Matching
+from tensorprint.harness.traces.models import Edits, TorchSide
+from tensorprint.harness.traces.outputs import measure_sensitivity
+from tensorprint.harness.traces.resets import Resets
+from tensorprint.harness.traces.search import Pair
+from tensorprint.harness.traces.tolerance import KnownNoise, ToleranceModel
+from tensorprint.harness.traces.trace import Trace
+from tensorprint.reports.harness.trace_records import Inconclusive, TraceRun
+
+# An observed error holds all of a predicted one, or none of it. This share is halfway.
+_MIN_SHARE = 0.5
+_MIN_SIGMAS = 3  # The share also has to be this many standard errors above 0.
+
+
+class JitteredSide(NamedTuple):
+    """A model, with the edits for its plain run and for each of its jittered runs."""
+
+    side: TorchSide
+    edits: Edits
+    draws: Sequence[Edits]
+
+
+def sharpen_verdict(run: TraceRun, matching: Matching, sides: Sequence[JitteredSide]) -> TraceRun:
+    """Judge the port step by step. Return `run`, the verdict on `matching`, if that adds nothing.
+
+    `sides` holds the port, and then the reference if that is a torch module.
+    """
+    # Gradients are compared only after a pass, so no pass may be given in their place.
+    is_insensitive = run.inconclusive == Inconclusive("insensitive") and not run.gradients
+    if run.has_wrong_gradients or (run.inconclusive and not is_insensitive):
+        return run
+    model = matching.tolerance_model
+    noisy = {
+        activation.name: pairs
+        for activation, pairs in matching.matches.items()
+        if not activation.is_trivial and activation.source.dtype.kind == "f"
+        if any(model.get_jitter_allowance(pair).any() for pair in pairs)
+    }
+    return _StepCheck(matching, sides, noisy).judge(run) if noisy else run
+
+
+class _StepCheck:
+    """Each step's own error, for the matches in `noisy`, which the jitter affects."""
+
+    def __init__(
+        self, matching: Matching, sides: Sequence[JitteredSide], noisy: Mapping[str, list[Pair]]
+    ) -> None:
+        self._matching = matching
+        self._sides = sides
+        self._noisy = noisy
+        self._resets = Resets(sides[0].side, _collect_targets(noisy), matching.actual.padding)
+        self._before = self._resets.run(sides[0].edits)
+        errors = measure_changes(self._before, self._resets.targets, matching.actual.padding)
+        self._own_noise = self._measure_noise()
+        model = ToleranceModel(matching.actual, matching.expected, self._own_noise)
+        self._tolerances = {
+            name: np.max([model.compute_tolerance(x, np.zeros(ERROR_COUNT)) for x in pairs], axis=0)
+            for name, pairs in noisy.items()
+        }
+        self._scaled = {name for name in noisy if self._is_scaled(name, errors.get(name))}
+        # These err by more than the rounding of their own weights explains.
+        self._suspects = [
+            name
+            for name in noisy
+            if name in self._scaled
+            or (name in errors and not (errors[name].errors <= self._tolerances[name]).all())
+        ]
+
+    def _is_scaled(self, name: str, difference: Difference | None) -> bool:
+        """Return whether a step scales its output by more than a rounded constant could."""
+        if difference is None or difference.errors[SCALE] < MIN_BFLOAT16_GAIN:
+            return False
+        padding, traces = self._resets.padding, (self._before, self._resets.targets)
+        actual, expected = (Activation(name, trace._members[name], padding) for trace in traces)
+        gain, chance = measure_gain(Pair(actual, expected))
+        return gain > max(MIN_BFLOAT16_GAIN, chance)
+
+    def judge(self, run: TraceRun) -> TraceRun:
+        """Return the fault of the corrected run, or a more sensitive pass, or else `run`."""
+        # An error that passes in any one step may reach the output, so the loosest step counts.
+        loosest = max(self._tolerances, key=lambda name: self._tolerances[name][MEDIAN_ROW])
+        sensitivity = measure_sensitivity(self._noisy[loosest][0], self._tolerances[loosest])
+        wrong = self._confirm_suspects()
+        if wrong or run.culprit:
+            verdict = self._judge_corrected(wrong)
+            if verdict.culprit:
+                return verdict._replace(is_corrected=True, gradients=None)
+        if run.culprit or self._suspects or sensitivity > min(GROSS_ERROR, run.sensitivity or 0):
+            return run
+        return run._replace(sensitivity=sensitivity, inconclusive=None)
+
+    def _confirm_suspects(self) -> list[str]:
+        """Return the suspects whose errors are real, and which the rest of the port does not want.
+
+        A port may make up for a slight difference later, as by adding a bias there. A reset then
+        applies that bias twice, and both tensors seem wrong.
+        """
+        if not self._suspects:
+            return []
+        # Tensors that are much alike, such as a recurrence's states, may have been paired wrongly.
+        # A reset to a wrong partner spoils all that follows.
+        again = match_runs(self._before, self._matching.expected.trace, self._own_noise)
+        suspects = list(
+            itertools.takewhile(lambda x: not self._has_other_partner(x, again), self._suspects)
+        )
+        unreset = self._resets.run(self._sides[0].edits, kept=suspects)
+        return [x for x in suspects if self._is_real(x) and self._is_unwanted(x, unreset)]
+
+    def _has_other_partner(self, suspect: str, again: Matching) -> bool:
+        """Return whether the suspect matches another tensor of the reference once its input is right."""
+        pairs = again.matches.get(again.actual.by_name[suspect], [])
+        new, old = (
+            [(x.expected.name, x.expected_view.run) for x in side]
+            for side in (pairs, self._noisy[suspect])
+        )
+        return bool(new) and new != old
+
+    def _is_real(self, suspect: str) -> bool:
+        """Return whether the plain run has the suspect's error too, so that no reset caused it."""
+        # An inherited gain may cancel it there, and a reset that changed a gain would be a suspect.
+        if suspect in self._scaled:
+            return True
+        plain, error_of = self._matching.actual.trace, self._resets.compute_error
+        return _holds(error_of(suspect, plain), error_of(suspect, self._before))
+
+    def _is_unwanted(self, suspect: str, unreset: Trace) -> bool:
+        """Return False if the next tensor that the suspect affects is clearly the worse for a reset."""
+        names, error_of = list(self._noisy), self._resets.compute_error
+        for name in names[names.index(suspect) + 1 :]:
+            error = error_of(name, self._before)
+            effect = error - error_of(name, unreset)
+            if effect.any():
+                return not _holds(error, effect)
+        return True
+
+    def _judge_corrected(self, wrong: list[str]) -> TraceRun:
+        """Judge the run in which only the `wrong` tensors keep their errors."""
+        corrected = self._resets.run_corrected(self._sides[0].edits, self._before, wrong)
+        partners = [pair.expected.name for name in wrong for pair in self._noisy[name]]
+        noise = self._measure_noise(kept=(wrong, partners))
+        return compare_runs(corrected, self._matching.expected.trace, noise, with_gradients=False)
+
+    def _measure_noise(self, kept: Sequence[list[str]] = ()) -> KnownNoise:
+        """Measure each step's own jitter, by resetting each model to its own plain run.
+
+        With `kept`, which names tensors of each side, measure what is left in a corrected run.
+        """
+        pairs = [pair for pairs in self._noisy.values() for pair in pairs]
+        partners = [pair.expected.name for pair in pairs if pair.expected_view.run is None]
+        runs = ((self._matching.actual, self._noisy), (self._matching.expected, partners))
+        effects: list[dict[str, Array]] = [{}, {}]
+        for index, jittered in enumerate(self._sides):
+            graph, names = runs[index]
+            targets = Trace()
+            targets._members = {name: graph.trace._members[name] for name in names}
+            own = Resets(jittered.side, targets, graph.padding)
+            traces = (
+                own.run_corrected(edits, own.run(edits), kept[index]) if kept else own.run(edits)
+                for edits in jittered.draws
+            )
+            effects[index] = measure_jitter(traces, graph.trace, graph.padding)
+        noise = self._matching.tolerance_model.noise
+        # The jitter misses a quantised weight whose original is tied to one that both models have.
+        return noise._replace(
+            actual_jitter=effects[0], expected_jitter=effects[1], jitter_covers_quantisation=False
+        )
+
+
+def _holds(observed: Array, predicted: Array) -> bool:
+    """Return whether the `observed` error clearly holds the `predicted` one, among its noise."""
+    observed, predicted = np.atleast_2d(observed.astype(np.float64), predicted.astype(np.float64))
+    whole = np.vdot(predicted, predicted)
+    share = np.vdot(observed, predicted) / whole
+    # Rounding errors repeat along an axis, so the noise is summed along each in turn.
+    noise = (observed - share * predicted) * predicted / whole
+    sigma = max(np.linalg.norm(noise.sum(axis)) for axis in range(noise.ndim))
+    return bool(share >= max(_MIN_SHARE, _MIN_SIGMAS * sigma))
+
+
+def _collect_targets(matches: Mapping[str, list[Pair]]) -> Trace:
+    """Return the reference's values for each of the port's tensors, in the port's layout."""
+    targets = Trace()
+    for name, pairs in matches.items():
+        activation = pairs[0].actual
+        values = np.empty(activation.size, activation.source.dtype)
+        positions = np.arange(activation.size).reshape(activation.shape)
+        for pair in pairs:
+            values[pair.actual_view._replace(order=None).apply(positions)] = pair.read_arrays()[1]
+        targets._add(name, values.reshape(activation.source.shape))
+    return targets

@@ -1,0 +1,140 @@
+"""`check_port` on ports whose weights have no rounded twin in the reference."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.nn.utils.fusion import fuse_linear_bn_eval
+
+from benchmarks.small_ports import PORTS
+from benchmarks.small_ports.weights import generator, linear, scale_output, seeded
+from tensorprint.harness import check_port
+
+pytestmark = pytest.mark.framework
+
+WIDTH = 64
+X = torch.randn(48, WIDTH, generator=generator(1))
+
+
+def network(depth):
+    """Layers with batch norms, whose gains make each layer magnify the errors of those before."""
+
+    def build():
+        blocks = [(nn.Linear(WIDTH, WIDTH), nn.BatchNorm1d(WIDTH), nn.GELU()) for _ in range(depth)]
+        return nn.Sequential(*(nn.Sequential(*block) for block in blocks))
+
+    model = seeded(build, 0)
+    for block in model:
+        block[1].momentum = None
+        block[1].weight.data.uniform_(0.6, 1.4, generator=generator(2))
+    model.train()(X)
+    return model.eval()
+
+
+def folded(reference):
+    blocks = [(fuse_linear_bn_eval(layer, norm), nn.GELU()) for layer, norm, _ in reference]
+    return nn.Sequential(*(nn.Sequential(*block) for block in blocks)).eval()
+
+
+def test_a_deep_port_gets_a_verdict_as_sharp_as_one_layer():
+    reference = network(24)
+    result = check_port(folded(reference).bfloat16(), reference, [X])
+    assert result.ok and result.sensitivity < 0.03 < result.pairs[-1].error
+
+
+@pytest.mark.parametrize("factor", [0.993, 1.01, 1.1])
+def test_a_slight_gain_is_located_under_far_larger_rounding(factor):
+    reference = network(24)
+    port = folded(reference)
+    scale_output(port[20][0], factor)
+    assert check_port(port.bfloat16(), reference, [X]).culprit == "20.0"
+
+
+def test_a_step_with_no_weights_is_judged_as_in_float32():
+    reference = network(3)
+    port = folded(reference)
+    port[1][1] = nn.GELU("tanh")
+    result = check_port(
+        port.bfloat16(), reference, [torch.randn(768, WIDTH, generator=generator(3))]
+    )
+    assert result.culprit == "1.1"
+    assert "leave out what the rounding of its weights adds" in " ".join(str(result).split())
+
+
+def test_folding_in_16_bits_is_no_fault():
+    reference = network(8)
+    check_port(folded(copy.deepcopy(reference).bfloat16()), reference, [X]).assert_ok()
+
+
+class BiasThenGelu(nn.Module):
+    def __init__(self, bias):
+        super().__init__()
+        self.bias = nn.Parameter(bias)
+
+    def forward(self, x):
+        return F.gelu(x + self.bias)
+
+
+@pytest.mark.parametrize("size", [1e-4, 1e-3, 3e-3, 1e-2, 3e-2, 0.1])
+def test_a_bias_that_the_next_step_adds_is_no_fault(size):
+    reference = network(4)
+    port = folded(reference)
+    moved = size * torch.randn(WIDTH, generator=generator(4))
+    port[2] = nn.Sequential(linear(port[2][0].weight, port[2][0].bias - moved), BiasThenGelu(moved))
+    check_port(port.bfloat16(), reference, [X]).assert_ok()
+
+
+@pytest.mark.parametrize("name", ["tacotron", "gemma", "pointnet"])
+def test_the_reference_may_be_the_side_that_folds(name):
+    original = PORTS[name].make_reference()
+    reference = PORTS[name].make_port(original, None)
+    check_port(original.bfloat16(), reference, PORTS[name].make_inputs()).assert_ok()
+
+
+def test_a_constant_may_round_to_a_simple_number():
+    reference = PORTS["siglip"].make_reference()  # It holds log(20), which rounds to 3.
+    port = PORTS["siglip"].make_port(reference, None)
+    check_port(port.bfloat16(), reference.bfloat16(), PORTS["siglip"].make_inputs()).assert_ok()
+
+
+def test_resets_write_to_nothing_that_the_caller_owns():
+    class Table(nn.Module):
+        def __init__(self, values, factor):
+            super().__init__()
+            self.values, self.factor = nn.Parameter(values), factor
+
+        def forward(self):
+            values = self.values if self.factor == 1 else self.values * self.factor
+            return values.expand(2, -1, -1)
+
+    class Model(nn.Module):
+        def __init__(self, table, body):
+            super().__init__()
+            self.table, self.body = table, body
+
+        @torch.inference_mode()
+        def forward(self, x):
+            return self.body(x + self.table()[0])
+
+    reference = Model(Table(X / 3, 0.3), network(2))
+    port = Model(Table(X / 3 * 0.3, 1), folded(reference.body)).bfloat16()
+    states = [copy.deepcopy(model.state_dict()) for model in (port, reference)]
+    x = X.clone()
+    check_port(port, reference, [x]).assert_ok()
+    assert torch.equal(x, X)
+    for model, state in zip((port, reference), states, strict=True):
+        assert all(torch.equal(state[name], value) for name, value in model.state_dict().items())
+
+
+def test_gradients_are_still_compared():
+    class WrongGradient(nn.Module):
+        def forward(self, x):
+            return F.gelu(2 * x - x.detach())
+
+    reference = network(3)
+    port = folded(reference)
+    assert "gradients agree" in str(check_port(port.bfloat16(), reference, [X], backward=True))
+    port[1][1] = WrongGradient()
+    assert check_port(port, reference, [X], backward=True).culprit == "1.1"
