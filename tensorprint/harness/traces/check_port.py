@@ -116,16 +116,16 @@ def _compare_widened(
         jittered.append(JitteredSide(side, plan.rounding[index], list(filter(None, draws))))
         runs = map(side.run_widened, jittered[-1].draws)
         jitter_effects[index] = measure_jitter(runs, traces[index], find_padding(traces[index]))
+    can_reset_port = bool(jittered) and jittered[0].side is sides[_PORT]
     noise = KnownNoise(
+        is_checked_by_step=can_reset_port,
         actual_jitter=jitter_effects[_PORT],
         expected_jitter=jitter_effects[_REFERENCE],
         jitter_covers_quantisation=not any(side.why_unwidened for side in sides),
     )
     matching = match_runs(traces[_PORT], traces[_REFERENCE], noise)
     run = judge_runs(matching)
-    if not jittered or jittered[0].side is not sides[_PORT]:
-        return run  # The port's tensors cannot be reset.
-    return sharpen_verdict(run, matching, jittered)
+    return sharpen_verdict(run, matching, jittered) if can_reset_port else run
 
 
 def _make_weight_plan(sides: Sequence[TorchSide | OnnxSide]) -> WeightPlan | None:

@@ -73,7 +73,8 @@ class _StepCheck:
         self._resets = Resets(sides[0].side, _collect_targets(noisy), matching.actual.padding)
         self._before = self._resets.run(sides[0].edits)
         errors = measure_changes(self._before, self._resets.targets, matching.actual.padding)
-        self._own_noise = self._measure_noise()
+        # The jitter misses a quantised weight whose original is tied to one that both models have.
+        self._own_noise = self._measure_noise()._replace(jitter_covers_quantisation=False)
         model = ToleranceModel(matching.actual, matching.expected, self._own_noise)
         self._tolerances = {
             name: np.max([model.compute_tolerance(x, np.zeros(ERROR_COUNT)) for x in pairs], axis=0)
@@ -181,10 +182,8 @@ class _StepCheck:
                 for edits in jittered.draws
             )
             effects[index] = measure_jitter(traces, graph.trace, graph.padding)
-        noise = self._matching.tolerance_model.noise
-        # The jitter misses a quantised weight whose original is tied to one that both models have.
-        return noise._replace(
-            actual_jitter=effects[0], expected_jitter=effects[1], jitter_covers_quantisation=False
+        return self._matching.tolerance_model.noise._replace(
+            actual_jitter=effects[0], expected_jitter=effects[1], is_checked_by_step=False
         )
 
 

@@ -58,9 +58,15 @@ class Counterparts:
 
     def _find(self, activation: Activation) -> Pair | None:
         """Return the nearest of the pairs that names, weights and values suggest, or None."""
-        if certain := self._known.get(activation) or self.find_by_name(activation):
-            return certain
-        pairs = [self._find_by_layer(activation), self._find_near_miss(activation)]
+        if known := self._known.get(activation):
+            return known
+        namesake, near_miss = self.find_by_name(activation), self._find_near_miss(activation)
+        # A layer keeps its name when the next one is folded into it.
+        step = activation.first_step
+        may_be_folded = self._actual.is_layer(step) and not self._weights.are_copied(step)
+        if namesake and not (near_miss and may_be_folded):
+            return namesake
+        pairs = [namesake or self._find_by_layer(activation), near_miss]
         best = min(filter(None, pairs), key=lambda pair: pair.difference.rel_l2, default=None)
         if not self._actual.steps[activation.first_step].is_module:
             return best or self._find_next_tap(activation)

@@ -84,11 +84,13 @@ def _relative_errors(residual_squares: Array, squares: Array, rank: int) -> Arra
     The arguments are the rows' sums of squares, and the rank of the whole tensor.
     """
     norms = np.sqrt(squares)
-    # A few massive tokens would raise the mean, so clip them. Do not clip in a feature map
-    # (rank 4 or more), where most rows may be nearly empty.
-    limit = np.quantile(norms, _UPPER_QUANTILE if rank < 4 else 1)
-    typical = np.mean(np.minimum(norms, limit)) or norms.mean() or 1e-150
-    return np.asarray(np.sqrt(residual_squares) / np.maximum(norms, typical))
+    if rank < 4:
+        # A few massive tokens would raise the mean, so clip them.
+        typical = np.mean(np.minimum(norms, np.quantile(norms, _UPPER_QUANTILE))) or norms.mean()
+    else:
+        # In a feature map most rows may be nearly empty, so the others have to count for more.
+        typical = np.sqrt(squares.mean())
+    return np.asarray(np.sqrt(residual_squares) / np.maximum(norms, typical or 1e-150))
 
 
 def _shrink_outliers(residuals: Array, values: Array, magnitudes: Array) -> tuple[Array, Array]:

@@ -96,6 +96,9 @@ class _Localizer:
             return Fault(wrong.producer, wrong, self._matching.matches[wrong])
         pairs = list(filter(None, [self._counterparts.find(wrong)]))
         if wrong in self._failed and graph.roots and self._is_intermediate_result(wrong):
+            # If the reference is then in the middle of a step, the port's step has left out the rest.
+            if not any(x.consumers or x.returned_by for x in self._matching.get_partners(wrong)):
+                return Fault(wrong.producer, wrong, pairs)
             return Fault(graph.roots[-1], wrong, pairs, graph.find_last_child(graph.roots[-1]))
         step = wrong.producer
         next_child = None if wrong.is_output else wrong.first_step
@@ -107,11 +110,7 @@ class _Localizer:
         if step is None:
             return Fault(None, wrong, pairs)
         for given in graph.get_inputs(step)[:1]:
-            if (
-                given.index < wrong.index
-                and _is_gross(pairs)
-                and self._suspects.is_unexplained(given)
-            ):
+            if given.index < wrong.index and self._suspects.is_unexplained(given):
                 return self._assign_blame(given)
         if next_child is None:
             previous = graph.find_last_child(step)

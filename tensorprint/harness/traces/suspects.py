@@ -153,6 +153,11 @@ class Suspects:
         if self._graph.is_backward or not activation.is_output or activation.is_trivial:
             return False
         pairs = matching.matches.get(activation)
+        model = matching.tolerance_model
+        if model.noise.is_checked_by_step and any(
+            model.get_jitter_allowance(x).any() for x in pairs or ()
+        ):
+            return False  # `correction.py` can tell a gain from rounding that has built up.
         if pairs is None and matching.misses_before[activation] < _MAX_EXAMINED:
             pairs = list(filter(None, [self._counterparts.find(activation)]))
         # With the reference's own weights, a wrong channel can only be a massive one's rounding.

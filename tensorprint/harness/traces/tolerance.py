@@ -43,6 +43,8 @@ class KnownNoise(NamedTuple):
     actual_jitter: Mapping[str, Array] = {}
     expected_jitter: Mapping[str, Array] = {}
     jitter_covers_quantisation: bool = False
+    # Whether each step that the jitter affects will also be checked from exact inputs.
+    is_checked_by_step: bool = False
 
 
 class ToleranceModel:
@@ -52,7 +54,8 @@ class ToleranceModel:
         # The largest epsilon or quantisation error among the inexact matches.
         self.coarsest_rounding = 0.0
         self.is_quantised = False
-        self.has_jittered_weights = bool(noise.actual_jitter or noise.expected_jitter)
+        effects = (*noise.actual_jitter.values(), *noise.expected_jitter.values())
+        self.has_jittered_weights = any(effect.any() for effect in effects)
         self._actual = actual
         self._expected = expected
         self.noise = noise
@@ -93,7 +96,10 @@ class ToleranceModel:
         tolerance = np.maximum(_GAINS * base, _RECURRENCE_MARGIN * self._largest)
         tolerance = np.minimum(tolerance, np.maximum(_CEILINGS, _RECURRENCE_MARGIN * base))
         tolerance += self.get_jitter_allowance(pair)
-        chance_scale = tolerance[MEDIAN_ROW] * min(_SCALE_SIGMAS / math.sqrt(pair.size), 1)
+        # With a single token, a norm turns the error of one large channel into a common factor.
+        token_share = pair.actual.shape[-1] / pair.actual.size
+        chance_share = min(max(_SCALE_SIGMAS / math.sqrt(pair.size), token_share), 1)
+        chance_scale = tolerance[MEDIAN_ROW] * chance_share
         tolerance[SCALE] = max(tolerance[SCALE], chance_scale)
         return np.asarray(tolerance)
 
@@ -140,6 +146,8 @@ class ToleranceModel:
         """Return the extra tolerance for the rounding of weights that only one model has."""
         no_effect = np.zeros(ERROR_COUNT)
         actual = self.noise.actual_jitter.get(pair.actual.name, no_effect)
+        if pair.expected is pair.actual:  # Its name may be that of another tensor in the reference.
+            return _JITTER_MARGIN * actual
         expected = self.noise.expected_jitter.get(pair.expected.name, no_effect)
         return np.asarray(_JITTER_MARGIN * (actual + expected))
 

@@ -21,6 +21,7 @@ from tensorprint.harness.model_weights import (
 
 # A weight counts as a part of the other model's fused weight if this share of its lines is there.
 _MIN_SHARED_LINES = 0.3
+_LARGEST_INT8 = 127
 
 Edit = Callable[[Any], Any]  # from a weight's float32 values to the values that ops should see
 Tensors = Mapping[str, Any]
@@ -61,6 +62,8 @@ class WeightPlan:
         self._quantisation_error = [
             max(errors[side] - errors[1 - side], default=0) for side in (0, 1)
         ]
+        if any(self.lost_digits):
+            self._pair_unrounded_weights()
         for side in (0, 1):
             for dtype in NARROW_DTYPES:
                 self._pair_rounded_weights(side, dtype)
@@ -93,19 +96,26 @@ class WeightPlan:
 
     def _guess_rounding(self, side: int, name: str) -> Any:
         """Return the 16-bit dtype whose rounding may affect a tensor that shows no sign of it."""
-        tensor, others = self._floats[side][name], self._floats[1 - side].values()
+        tensor = self._floats[side][name]
         if tensor.dtype in NARROW_DTYPES:
             # A single number may round to a simple one by chance, as log(20) does to 3.
-            is_lone = tensor.numel() == 1
-            is_shared = is_lone and any(
-                x.numel() == 1 and x.item() == tensor.item() for x in others
-            )
-            return tensor.dtype if is_lone and not is_shared else None
+            return tensor.dtype if tensor.numel() == 1 else None
         # The other model may have rounded this weight before folding it, or the weights it came from.
         return self._weight_dtypes[1 - side] if isinstance(tensor, torch.nn.Parameter) else None
 
     def _get_unpaired(self, side: int) -> dict[str, Any]:
         return {name: self._floats[side][name] for name in self._unpaired[side]}
+
+    def _pair_unrounded_weights(self) -> None:
+        """Set aside the tensors that both sides hold in full precision, which need no edit."""
+        sides = [
+            {name: x for name, x in floats.items() if rounded_to[name] is None}
+            for floats, rounded_to in zip(self._floats, self._rounded_to, strict=True)
+        ]
+        sizes = set.intersection(*({x.numel() for x in side.values()} for side in sides))
+        sides = [{name: x for name, x in side.items() if x.numel() in sizes} for side in sides]
+        for side, shares in enumerate(_measure_shares(sides[0], sides[1], torch.bfloat16)):
+            self._unpaired[side] -= _select(shares)
 
     def _pair_rounded_weights(self, side: int, dtype: Any) -> None:
         """Find the originals of the weights that `side` has rounded to `dtype`, and round them too."""
@@ -210,5 +220,8 @@ def _jitter(values: Any, *, epsilon: float, quantisation_error: float, seed: int
     spacing = torch.where(mantissas % 0.5 == 0, 0, epsilon / 2 * 2.0**exponents)
     if quantisation_error and values.ndim > 1:
         # A uniform error over a width of sqrt(12) has a root mean square of 1.
-        spacing = spacing + quantisation_error * 12**0.5 * values.square().mean().sqrt()
+        usual_step = quantisation_error * 12**0.5 * values.square().mean().sqrt()
+        # One large weight stretches the steps of its whole row.
+        row_steps = values.abs().amax(tuple(range(1, values.ndim)), keepdim=True) / _LARGEST_INT8
+        spacing = spacing + torch.maximum(usual_step, row_steps)
     return values + (uniform - 0.5) * spacing

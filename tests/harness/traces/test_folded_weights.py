@@ -53,12 +53,14 @@ def test_a_slight_gain_is_located_under_far_larger_rounding(factor):
 
 
 def test_a_step_with_no_weights_is_judged_as_in_float32():
+    class SlightlyOff(nn.Module):
+        def forward(self, x):
+            return F.gelu(x) + 1e-3 * torch.sin(3 * x)
+
     reference = network(3)
     port = folded(reference)
-    port[1][1] = nn.GELU("tanh")
-    result = check_port(
-        port.bfloat16(), reference, [torch.randn(768, WIDTH, generator=generator(3))]
-    )
+    port[1][1] = SlightlyOff()
+    result = check_port(port.bfloat16(), reference, [X])
     assert result.culprit == "1.1"
     assert "leave out what the rounding of its weights adds" in " ".join(str(result).split())
 
