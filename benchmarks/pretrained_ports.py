@@ -8,6 +8,7 @@ from huggingface_hub import hf_hub_download
 from torch import nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
+from benchmarks.small_ports.weights import scale_output
 from tensorprint.harness import check_port
 
 TEXT = "Whoever ports a model writes the same script: hooks, a map of names, and a tuned tolerance."
@@ -38,6 +39,17 @@ def with_folded_norms(model):
             layer.normalization = nn.Identity()
 
 
+def with_norms_folded_in_bfloat16(model):
+    with_folded_norms(model.bfloat16())
+
+
+def with_folded_norms_and_one_percent(model):
+    with_folded_norms(model)
+    path = "encoder.stages.2.layers.4.layer.1.convolution"
+    scale_output(model.get_submodule(path), 1.01)
+    return path
+
+
 def unchanged(model):
     return None
 
@@ -47,10 +59,16 @@ def main() -> None:
     tokens = dict(tokenizer([TEXT, TEXT[:40]], padding=True, return_tensors="pt"))
     image = [torch.randn(1, 3, 112, 112, generator=torch.Generator().manual_seed(0))]
     encoder_edits = (unchanged, with_wrong_eps, with_tanh_gelu)
+    resnet_edits = (
+        unchanged,
+        with_folded_norms,
+        with_norms_folded_in_bfloat16,
+        with_folded_norms_and_one_percent,
+    )
     for name, inputs, edits in (
         (f"sentence-transformers/{MINILM}", tokens, encoder_edits),
         ("facebook/dinov2-small", image, encoder_edits),
-        ("microsoft/resnet-50", image, (unchanged, with_folded_norms)),
+        ("microsoft/resnet-50", image, resnet_edits),
     ):
         reference = load(name)
         for edit in edits:
@@ -59,6 +77,7 @@ def main() -> None:
             result = check_port(port.bfloat16(), reference, inputs)
             is_right = result.culprit == culprit and result.ok == (culprit is None)
             print(f"{name}, bfloat16, {edit.__name__}: {result!r} Right: {is_right}")
+            print(f"  sensitivity {result.sensitivity}")
     reference = load(f"sentence-transformers/{MINILM}")
     reference.pooler = None  # The export has none.
     exported = hf_hub_download(f"Xenova/{MINILM}", "onnx/model.onnx")

@@ -9,7 +9,24 @@ import pkgutil
 
 _HELPERS = ("port", "weights")
 # The rules for locating were not tuned on these.
-HELD_OUT = ("deit", "fpn", "mobilevit", "pointnet", "stablelm", "starcoder", "tacotron", "xlnet")
+HELD_OUT = (
+    "baichuan",
+    "cvt",
+    "encodec",
+    "ghostnet",
+    "gmlp",
+    "granite",
+    "hubert",
+    "marian",
+    "maxvit",
+    "mnasnet",
+    "mobilebert",
+    "pspnet",
+    "qformer",
+    "retnet",
+    "roformer",
+    "stylegan",
+)
 
 PORTS = {
     module.name: importlib.import_module(f"{__name__}.{module.name}").PORT

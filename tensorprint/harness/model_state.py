@@ -114,6 +114,8 @@ class WidenedModel(Widened):
             self._state.save(tensor)
         if is_random(op, args, kwargs or {}):
             self._state.draws_random_numbers = True
+        if op is torch.ops.aten._native_multi_head_attention.default:
+            self._report_projections(args[:3], *args[5:7])
         result = super().__torch_dispatch__(op, types, args, kwargs)
         if isinstance(result, torch.Tensor) and self._is_narrow(result.dtype):
             self.narrow_dtypes.add(result.dtype)
@@ -123,6 +125,14 @@ class WidenedModel(Widened):
                 self._created_storages.add(first.untyped_storage())
             self.on_result(op.overloadpacket.__name__, first)
         return result
+
+    def _report_projections(self, inputs: Any, weight: Any, bias: Any) -> None:
+        """Compute q, k and v, which the single op of a MultiheadAttention never returns."""
+        for x, *parts in zip(
+            inputs, self.wide(weight).chunk(3), self.wide(bias).chunk(3), strict=True
+        ):
+            if not x.is_nested:
+                self.on_result("linear", torch.nn.functional.linear(self.wide(x), *parts))
 
 
 def _shares_storage(result: Any, args: Any) -> bool:

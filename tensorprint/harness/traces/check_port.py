@@ -1,7 +1,6 @@
 """`check_port`: the runs that it makes of two live models, and the order in which it judges them.
 
-A widened run computes every op in float32. To jitter a weight or a buffer is to move it at random
-within its rounding error, which shows how much that rounding affects each tensor.
+A widened run computes every op in float32. `jitter.py` says what a jittered run is.
 """
 
 from __future__ import annotations

@@ -7,7 +7,6 @@ rounding explains. The others spread to the output, as they would if the weights
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -49,12 +48,15 @@ def sharpen_verdict(run: TraceRun, matching: Matching, sides: Sequence[JitteredS
     """
     # Gradients are compared only after a pass, so no pass may be given in their place.
     is_insensitive = run.inconclusive == Inconclusive("insensitive") and not run.gradients
-    if run.has_wrong_gradients or (run.inconclusive and not is_insensitive):
+    if run.inconclusive and not is_insensitive:
         return run
     model = matching.tolerance_model
+    # After a fault, a reset would subtract the fault's own effect.
+    wrong = matching.actual.by_name.get(run.culprit.tensor) if run.culprit else None
     noisy = {
         activation.name: pairs
         for activation, pairs in matching.matches.items()
+        if wrong is None or activation.index < wrong.index
         if not activation.is_trivial and activation.source.dtype.kind == "f"
         if any(model.get_jitter_allowance(pair).any() for pair in pairs)
     }
@@ -103,7 +105,7 @@ class _StepCheck:
         # An error that passes in any one step may reach the output, so the loosest step counts.
         loosest = max(self._tolerances, key=lambda name: self._tolerances[name][MEDIAN_ROW])
         sensitivity = measure_sensitivity(self._noisy[loosest][0], self._tolerances[loosest])
-        wrong = self._confirm_suspects()
+        wrong = self._suspects if run.culprit else self._confirm_suspects()
         if wrong or run.culprit:
             verdict = self._judge_corrected(wrong)
             if verdict.culprit:
@@ -121,11 +123,14 @@ class _StepCheck:
         if not self._suspects:
             return []
         # Tensors that are much alike, such as a recurrence's states, may have been paired wrongly.
-        # A reset to a wrong partner spoils all that follows.
+        # A reset to a wrong partner adds errors to all that follows, though hardly a gain.
         again = match_runs(self._before, self._matching.expected.trace, self._own_noise)
-        suspects = list(
-            itertools.takewhile(lambda x: not self._has_other_partner(x, again), self._suspects)
-        )
+        suspects, is_spoilt = [], False
+        for suspect in self._suspects:
+            if self._has_other_partner(suspect, again):
+                is_spoilt = True
+            elif suspect in self._scaled or not is_spoilt:
+                suspects.append(suspect)
         unreset = self._resets.run(self._sides[0].edits, kept=suspects)
         return [x for x in suspects if self._is_real(x) and self._is_unwanted(x, unreset)]
 

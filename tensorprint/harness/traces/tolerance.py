@@ -97,8 +97,8 @@ class ToleranceModel:
         tolerance = np.minimum(tolerance, np.maximum(_CEILINGS, _RECURRENCE_MARGIN * base))
         tolerance += self.get_jitter_allowance(pair)
         # With a single token, a norm turns the error of one large channel into a common factor.
-        token_share = pair.actual.shape[-1] / pair.actual.size
-        chance_share = min(max(_SCALE_SIGMAS / math.sqrt(pair.size), token_share), 1)
+        is_one_token = pair.actual.shape[-1] == pair.actual.size
+        chance_share = 1 if is_one_token else min(_SCALE_SIGMAS / math.sqrt(pair.size), 1)
         chance_scale = tolerance[MEDIAN_ROW] * chance_share
         tolerance[SCALE] = max(tolerance[SCALE], chance_scale)
         return np.asarray(tolerance)
@@ -149,7 +149,7 @@ class ToleranceModel:
         if pair.expected is pair.actual:  # Its name may be that of another tensor in the reference.
             return _JITTER_MARGIN * actual
         expected = self.noise.expected_jitter.get(pair.expected.name, no_effect)
-        return np.asarray(_JITTER_MARGIN * (actual + expected))
+        return np.asarray(_JITTER_MARGIN * np.hypot(actual, expected))
 
     def get_upcoming_jitter_allowance(self, start: int) -> Array:
         """Return the largest allowance of the reference's next few activations, from index `start`."""

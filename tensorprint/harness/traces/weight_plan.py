@@ -132,6 +132,8 @@ class WeightPlan:
         originals = _select(other_shares, _MIN_SHARED_LINES)
         self._unpaired[side] -= paired
         self._unpaired[other] -= _select(other_shares)
+        # A fused matrix of which one part was scaled, like q in qkv, is jittered in that part's copy.
+        self._unpaired[other] -= {name for name in originals if self._floats[other][name].ndim > 1}
         for name in originals:
             if self._rounded_to[other][name] != dtype:
                 self.rounding[other][name] = lambda values: values.to(dtype).to(values.dtype)
@@ -221,7 +223,9 @@ def _jitter(values: Any, *, epsilon: float, quantisation_error: float, seed: int
     if quantisation_error and values.ndim > 1:
         # A uniform error over a width of sqrt(12) has a root mean square of 1.
         usual_step = quantisation_error * 12**0.5 * values.square().mean().sqrt()
-        # One large weight stretches the steps of its whole row.
-        row_steps = values.abs().amax(tuple(range(1, values.ndim)), keepdim=True) / _LARGEST_INT8
-        spacing = spacing + torch.maximum(usual_step, row_steps)
+        # One large weight stretches the steps of its whole row, which an op may see as a column.
+        largest = values.abs().amax(tuple(range(1, values.ndim)), keepdim=True)
+        if values.ndim == 2:
+            largest = torch.maximum(largest, values.abs().amax(0))
+        spacing = spacing + torch.maximum(usual_step, largest / _LARGEST_INT8)
     return values + (uniform - 0.5) * spacing

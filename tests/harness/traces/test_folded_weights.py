@@ -2,6 +2,7 @@
 
 import copy
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -11,6 +12,8 @@ from torch.nn.utils.fusion import fuse_linear_bn_eval
 from benchmarks.small_ports import PORTS
 from benchmarks.small_ports.weights import generator, linear, scale_output, seeded
 from tensorprint.harness import check_port
+from tensorprint.harness.traces import trace
+from tensorprint.harness.traces.difference import WORST_CHANNEL, measure_difference
 
 pytestmark = pytest.mark.framework
 
@@ -140,3 +143,69 @@ def test_gradients_are_still_compared():
     assert "gradients agree" in str(check_port(port.bfloat16(), reference, [X], backward=True))
     port[1][1] = WrongGradient()
     assert check_port(port, reference, [X], backward=True).culprit == "1.1"
+
+
+def test_a_layer_that_keeps_its_name_is_compared_with_the_norm_that_it_absorbed():
+    reference = network(3)
+    port = copy.deepcopy(reference)
+    for block in port:
+        block[0], block[1] = fuse_linear_bn_eval(block[0], block[1]), nn.Identity()
+    scale_output(port[1][0], 1.01)
+    assert "1% off the reference's module 1.1 (BatchNorm1d)" in str(
+        check_port(port, reference, [X])
+    )
+
+
+def test_tensors_that_both_sides_keep_in_float32_cost_no_sensitivity():
+    class Waves(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.frequencies = nn.Parameter(1e4 ** -torch.linspace(0, 1, WIDTH))
+            self.unused_copy = nn.Buffer(self.frequencies.detach().clone())
+
+        def forward(self, x):
+            return x * (torch.arange(len(x))[:, None] * self.frequencies).cos().to(x.dtype)
+
+    reference = nn.Sequential(Waves(), network(1))
+    port = copy.deepcopy(reference).bfloat16()
+    port[0].frequencies = copy.deepcopy(reference[0].frequencies)
+    result = check_port(port, reference, [X])
+    assert result.ok and result.sensitivity < 1e-4
+
+
+def test_one_large_weight_may_coarsen_its_row_of_int8_codes():
+    class Int8Linear(nn.Module):
+        def __init__(self, weight):
+            super().__init__()
+            self.steps = nn.Buffer(weight.detach().abs().amax(1, keepdim=True) / 127)
+            self.codes = nn.Buffer((weight.detach() / self.steps).round().to(torch.int8))
+
+        def forward(self, x):
+            return F.linear(x, self.codes * self.steps)
+
+    weight = torch.randn(WIDTH, WIDTH, generator=generator(5))
+    weight[3, 0] = 100
+    x = X.index_fill(1, torch.tensor(0), 0)
+    check_port(nn.Sequential(Int8Linear(weight)), nn.Sequential(linear(weight)), [x]).assert_ok()
+
+
+def test_a_loss_and_traces_in_files(monkeypatch):
+    class Loss(nn.Module):
+        def forward(self, x):
+            return x.square().mean()
+
+    monkeypatch.setattr(trace, "MAX_BYTES_IN_MEMORY", 0)
+    reference = network(2)
+    port = folded(reference).append(Loss())
+    reference.append(Loss())
+    check_port(port.bfloat16(), reference, [X]).assert_ok()
+    scale_output(port[1][0], 1.02)
+    assert check_port(port, reference, [X]).culprit == "1.0"
+
+
+def test_an_empty_channel_of_a_sparse_map_is_measured_against_the_full_ones():
+    expected = np.zeros((1, 400, 4, 4))
+    expected[0, :4] = 1
+    actual = expected.copy()
+    actual[0, 9, 0, 0] = 0.02  # A ReLU has let through one value that was near 0.
+    assert measure_difference(actual, expected).errors[WORST_CHANNEL] < 0.1

@@ -45,6 +45,11 @@ def test_correct_ports_pass_in_bfloat16(name):
         pytest.param("mobilevit", "fusion_order", id="feature maps joined in a wrong order"),
         pytest.param("fpn", "relu_before_sum", id="after a branch that holds all the weights"),
         pytest.param("poolformer", "norm_per_pixel", id="after a block of about the same size"),
+        pytest.param("fastspeech", "one_channel", id="beside a mask that resembles a later tensor"),
+        pytest.param(
+            "fastspeech", "boundaries_off_by_one", id="a slight error with no counterpart"
+        ),
+        pytest.param("esm", "output_bias_dropped", id="a last layer that stops halfway"),
         pytest.param("rwkv", "decay_one_step_early", id="against the result of a single op"),
     ],
 )
@@ -59,6 +64,9 @@ def test_a_bug_is_located(name, bug):
         ("wav2vec2", "unbiased_variance"),
         ("efficientnet", "relu_in_gate"),
         ("shufflenet", "one_percent"),
+        ("clip", "one_percent"),
+        ("yolo", "one_percent"),
+        ("efficientnet", "kernel_axes_swapped"),
         ("shufflenet", "one_channel"),
         ("beit", "one_percent"),
     ],
