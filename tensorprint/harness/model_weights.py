@@ -55,10 +55,12 @@ def count_weights(module: Any) -> int:
     """Return the number of weight elements in a module and its children.
 
     If there are matrices, vectors do not count: a port may fold a bias or a norm into a matrix.
+    A vector may have axes of length 1, as a weight norm's gain does.
     """
     tensors = list(module.parameters()) or list(module.buffers())
     tensors = [tensor for tensor in tensors if not torch.nn.parameter.is_lazy(tensor)]
     matrices = [tensor for tensor in tensors if tensor.ndim > 1]
+    matrices = [tensor for tensor in matrices if tensor.numel() > max(tensor.shape)] or matrices
     return sum(tensor.numel() for tensor in matrices or tensors)
 
 

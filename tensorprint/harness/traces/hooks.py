@@ -10,6 +10,7 @@ from contextlib import ExitStack
 from typing import Any
 
 import torch
+from torch.nn.utils.parametrize import ParametrizationList
 
 from tensorprint.api.calls import ignore_caller_settings
 from tensorprint.errors import BadValueError
@@ -24,9 +25,16 @@ def add_hooks(recorder: Recorder, root: Any, prefix: str, cleanup: ExitStack) ->
         # Compiled code does not notice when hooks are added or removed.
         torch.compiler.reset()
         cleanup.callback(torch.compiler.reset)
+    # A parametrization, such as a weight norm, computes a weight. Recording it would copy them all.
+    skipped = {
+        part
+        for module in root.modules()
+        if isinstance(module, ParametrizationList)
+        for part in module.modules()
+    }
     for path, module in root.named_modules(prefix=prefix):
         is_scripted = hasattr(module, "_c")
-        if is_scripted or not recorder.is_selected(path):
+        if is_scripted or module in skipped or not recorder.is_selected(path):
             continue
         key = (path, id(module))
         if key not in recorder.step_templates:

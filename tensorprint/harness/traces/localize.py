@@ -76,13 +76,17 @@ class _Localizer:
         return fault._replace(unchecked=self._list_unchecked_steps(wrong, fault.step))
 
     def _list_unchecked_steps(self, wrong: Activation, blamed: int) -> tuple[int, ...]:
-        """Return the producers of the suspects shortly before `wrong`, from the latest."""
+        """Return the producers of the suspects shortly before `wrong`, from the latest.
+
+        A mask or a table that the blamed step is given counts too, wherever it was made.
+        """
         parent = self._steps[blamed].parent or 0
         steps = [
             suspect.producer
             for suspect in reversed(self._suspects.in_order)
-            if suspect.index < wrong.index and suspect.first_step >= parent
-            if suspect.size > 1 and not suspect.is_trivial
+            if suspect.index < wrong.index and suspect.size > 1
+            if blamed in suspect.consumers
+            or (suspect.first_step >= parent and not suspect.is_trivial)
             if suspect.producer is not None and suspect.producer != blamed
             if not self._counterparts.is_equivalent(suspect)
         ]
@@ -193,6 +197,11 @@ class _Localizer:
         if not inputs or not graph.is_layer(step) or parent is None:
             return None
         given, layer = inputs[0], self._counterparts.find_same_layer(step)
+        if layer is None and len(pairs) == 1 and not _is_gross(pairs):
+            # The step that made a close counterpart does the same job, wherever it runs.
+            other = pairs[0].expected.first_step
+            is_alike = self._expected.steps[other].weights == self._steps[step].weights
+            layer = other if is_alike and self._expected.is_layer(other) else None
         if layer is None:
             needed = self._find_skipped_outputs(step, given)
         else:
@@ -246,9 +255,9 @@ class _Localizer:
         results = graph.get_inputs(step)[:1]
         results += [] if previous_child is None else graph.get_outputs(previous_child)[:1]
         for result in filter(matching.matches.__contains__, results):
-            for block in filter(graph.children.get, reversed(result.returned_by)):
-                needed = [
-                    output
+            for block in reversed(result.returned_by):
+                outputs = {
+                    other: output
                     for other in self._find_same_blocks(block, step)
                     for output in expected.get_outputs(other)[:1]
                     if output.size == result.size
@@ -256,11 +265,28 @@ class _Localizer:
                         other <= x.first_step and x.index <= output.index
                         for x in matching.get_partners(result)
                     )
-                ]
-                if needed and matching.partners.isdisjoint(needed):
-                    pair = align_axes(result, needed[0])
-                    return Fault(block, result, [pair], graph.find_last_child(block))
+                }
+                # Blocks that wrap one another have the same weights. The port's others tell which.
+                usual = self._list_usual_kinds(block)
+                needed = [x for other, x in outputs.items() if expected.steps[other].kind in usual]
+                if graph.children.get(block) and matching.partners.isdisjoint(outputs.values()):
+                    needed += outputs.values()
+                for output in needed:
+                    if output not in matching.partners:
+                        pair = align_axes(result, output)
+                        return Fault(block, result, [pair], graph.find_last_child(block))
         return None
+
+    def _list_usual_kinds(self, block: int) -> set[str]:
+        """Return the classes of the reference that do the job of every earlier step of this class."""
+        kinds = [
+            {self._expected.steps[other].kind for x in partners for other in x.returned_by}
+            for earlier, step in enumerate(self._steps[:block])
+            if step.kind == self._steps[block].kind
+            for output in self._graph.get_outputs(earlier)[:1]
+            if (partners := self._matching.get_partners(output))
+        ]
+        return set.intersection(*kinds) if kinds else set()
 
     def _find_same_blocks(self, block: int, rival: int) -> list[int]:
         """Return the reference's steps that take the input of `block`, and have about its weights.

@@ -203,7 +203,12 @@ class Suspects:
             for other in self._graph.same_role[activation]
             if other is not activation and (other in matches or not misses_before[other])
         ]
-        matched = sum(other in matches for other in other_layers)
+        pair = self._counterparts.find(activation)
+        # The other layers only vouch for a counterpart from the same kind of step as theirs.
+        matched = sum(
+            other in matches and (pair is None or self._is_same_kind(pair, matches[other]))
+            for other in other_layers
+        )
         if other_layers and matched >= _USUAL_SHARE * len(other_layers):
             return True
         if self._counterparts.find_by_name(activation):
@@ -213,7 +218,15 @@ class Suspects:
         is_pooled = activation.size > _POOLING_RATIO * self._largest_later_match[activation.index]
         if not activation.is_output or not (self._failed or is_pooled):
             return False
-        return self._weights.find_twin(activation.first_step) is not None
+        twin = self._weights.find_twin(activation.first_step)
+        twin_outputs = [] if twin is None else self._matching.expected.get_outputs(twin)
+        return any(output.size == activation.size for output in twin_outputs)
+
+    def _is_same_kind(self, pair: Pair, others: list[Pair]) -> bool:
+        """Return whether steps of one class made the reference's side of `pair` and of another."""
+        steps = self._matching.expected.steps
+        kinds = {steps[other.expected.first_step].kind for other in others}
+        return steps[pair.expected.first_step].kind in kinds
 
     def _is_absorbed(self, activation: Activation) -> bool:
         """Return whether a later match shows that its difference from the reference did no harm."""

@@ -170,7 +170,7 @@ def _describe_fault(run: TraceRun, culprit: Culprit) -> list[str]:
         return [*sentences, "It passes no gradient on to its input, where the reference does."]
     if culprit.unchecked:
         others = text.join_items(map(_format_label, culprit.unchecked), _MAX_LISTED)
-        sentences.append(f"It may instead lie in what no counterpart vouches for: {others}.")
+        sentences.append(f"The cause may also be a step that could not be checked: {others}.")
     is_backward = run.gradients == "wrong"
     if culprit.matched_input is not None:
         error, counterpart = culprit.matched_input
