@@ -85,7 +85,13 @@ def _judge_forward(matching: Matching) -> TraceRun:
     outputs = OutputCheck(matching)
     run = run._replace(output_faults=tuple(outputs.faults))
     if fault := find_fault(matching, outputs.failed):
-        return _report_fault(run, matching, fault)
+        if outputs.faults or not inconclusive.may_be_magnified_rounding(matching, fault):
+            return _report_fault(run, matching, fault)
+        # Look for a clear fault further on. Without one, the port is neither blamed nor passed.
+        noise = matching.tolerance_model.noise._replace(allows_rare_gains=True)
+        lenient = _judge_forward(Matching(matching.actual, matching.expected, noise))
+        reason = Inconclusive("magnified", (fault.activation.name,))
+        return lenient if lenient.culprit else run._replace(inconclusive=reason)
     if outputs.faults:  # An output is missing or surplus.
         return run._replace(culprit=verdict.blame_step(matching.actual, matching.actual.roots[-1]))
     ends = outputs.passed

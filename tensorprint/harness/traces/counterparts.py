@@ -12,7 +12,7 @@ from typing import Literal
 import numpy as np
 
 from tensorprint.dtypes import Array
-from tensorprint.harness.traces.activation import Activation
+from tensorprint.harness.traces.activation import Activation, to_real_float64
 from tensorprint.harness.traces.difference import measure_difference
 from tensorprint.harness.traces.gains import MAX_SLIGHT_GAIN
 from tensorprint.harness.traces.lines import LineSearch, fit_lines
@@ -181,6 +181,8 @@ class Counterparts:
         is_settled = activation in self._known or activation in self._matching.matches
         if is_settled or not self._actual.steps[step].is_module:
             return None
+        if activation.is_trivial and (namesake := self.find_by_name(activation)):
+            return "scaled" if _is_same_mask(namesake) else None
         is_layer = activation.is_output and self._actual.is_layer(step)
         given = self._actual.get_inputs(step)[:1] if activation.is_output else []
 
@@ -228,6 +230,20 @@ class Counterparts:
     def _is_matched(self, expected: Activation) -> bool:
         """Return whether the whole of a tensor of the reference has been matched."""
         return expected in self._matched_at
+
+
+def _is_same_mask(pair: Pair) -> bool:
+    """Return whether both sides mark the same positions, with booleans or with any two numbers."""
+    # Padding reads as 0 in floats only, so it is not applied here.
+    unpadded = (Activation("", side.source, None) for side in (pair.actual, pair.expected))
+    sides = [to_real_float64(side.array).ravel() for side in unpadded]
+    counts = [np.unique(side).size for side in sides]
+    is_same_kind = (pair.actual.format is None) == (pair.expected.format is None)
+    if max(counts) > 2 or (is_same_kind and min(counts) < 2):
+        return False
+    agree = np.equal(*(side == side.max() for side in sides))
+    # True may stand for a position that is attended to, or for one that is not.
+    return bool(agree.all() or not (is_same_kind or agree.any()))
 
 
 def _find_folded_factor(gains: Array) -> Array:

@@ -37,7 +37,7 @@ def has_slight_gain(matching: Matching, pair: Pair) -> bool:
         return False
     model = matching.tolerance_model
     threshold = max(
-        MIN_BFLOAT16_GAIN if model.has_jittered_weights else 0,
+        MIN_BFLOAT16_GAIN,
         _MIN_GAIN_IN_EPSILONS * model.get_epsilon(pair),
         _MIN_EXPLAINED * difference.rel_l2,
         model.get_quantisation_error(pair),

@@ -65,6 +65,18 @@ def check_fault(matching: Matching, fault: Fault) -> Inconclusive | None:
     return None
 
 
+def may_be_magnified_rounding(matching: Matching, fault: Fault) -> bool:
+    """Return whether the fault's tensor errs by no more than some correct steps do in 16 bits."""
+    model, tolerance = matching.tolerance_model, matching.tolerances[fault.activation]
+    if model.noise.allows_rare_gains or fault.activation in matching.matches:
+        return False
+    return bool(fault.pairs) and all(
+        not matching.is_close(pair, fault.activation)
+        and (pair.difference.errors <= tolerance * model.get_rare_gains(pair)).all()
+        for pair in fault.pairs
+    )
+
+
 def check_pass(matching: Matching, outputs: OutputCheck, sensitivity: float) -> Inconclusive | None:
     """Return why two runs in which no fault was found still do not pass, if there is a reason."""
     actual, expected = matching.actual, matching.expected

@@ -203,14 +203,12 @@ class Suspects:
             for other in self._graph.same_role[activation]
             if other is not activation and (other in matches or not misses_before[other])
         ]
-        pair = self._counterparts.find(activation)
-        # The other layers only vouch for a counterpart from the same kind of step as theirs.
-        matched = sum(
-            other in matches and (pair is None or self._is_same_kind(pair, matches[other]))
-            for other in other_layers
-        )
-        if other_layers and matched >= _USUAL_SHARE * len(other_layers):
-            return True
+        matched = [matches[other] for other in other_layers if other in matches]
+        if matched and len(matched) >= _USUAL_SHARE * len(other_layers):
+            # A single layer may be a special case, as the first often is.
+            pair = self._counterparts.find(activation)
+            if len(matched) > 1 or pair is None or self._is_same_kind(pair, matched[0]):
+                return True
         if self._counterparts.find_by_name(activation):
             return True
         # Weights are weaker evidence. They count if the run fails anyway, or if all that matches

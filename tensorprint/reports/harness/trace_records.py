@@ -90,6 +90,7 @@ class Inconclusive(NamedTuple):
         "too few",  # too few tensors match to call the port right
         "ends",  # the recordings stop at different places
         "insensitive",  # a gross error would have passed for rounding
+        "magnified",  # a step errs a few times more than usual, as some correct ones do
         "random",  # a model draws random numbers
     ]
     details: tuple[str | int, ...] = ()  # the names or counts that the report mentions

@@ -75,6 +75,10 @@ _INCONCLUSIVE_REASONS = {
     "insensitive": (
         "the error grows step by step, until a gross one would pass for rounding. {advice}"
     ),
+    "magnified": (
+        "the runs part at {0}, which is either slightly wrong or magnifies rounding errors, as"
+        " sharp attention does. {advice}"
+    ),
     "random": (
         "the {0} draws random numbers, as dropout does, and the outputs differ. Call .eval() on it."
     ),
