@@ -10,22 +10,21 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tensorprint import dtypes
 from tensorprint.dtypes import Array
 from tensorprint.harness.traces.compare import compare_runs, judge_runs, match_runs
 from tensorprint.harness.traces.correction import JitteredSide, sharpen_verdict
-from tensorprint.harness.traces.jitter import measure_changes, measure_jitter
-from tensorprint.harness.traces.models import OnnxSide, TorchSide, open_side
+from tensorprint.harness.traces.jitter import measure_jitter
+from tensorprint.harness.traces.matching import Matching
+from tensorprint.harness.traces.models import PORT, REFERENCE, OnnxSide, TorchSide, open_side
+from tensorprint.harness.traces.own_dtype import check_in_own_dtype, is_clamped
 from tensorprint.harness.traces.padding import find_padding
+from tensorprint.harness.traces.resets import Resets, can_be_reset, collect_targets
 from tensorprint.harness.traces.result import TraceComparison
 from tensorprint.harness.traces.tolerance import KnownNoise
 from tensorprint.harness.traces.trace import Trace
 from tensorprint.reports.harness.trace_records import (
-    Culprit,
     Experiment,
     Inconclusive,
-    Label,
-    Pairing,
     TraceRun,
 )
 
@@ -33,11 +32,7 @@ if TYPE_CHECKING:
     from tensorprint.harness.traces.weight_plan import WeightPlan
 
 _ROLES = ("port", "reference")
-_PORT, _REFERENCE = 0, 1
 _JITTER_DRAWS = 3
-# A buffer is to blame if its rounding moves a tensor this many times as far as all other rounding.
-_MAX_BUFFER_EFFECT = 3
-_ROUNDING_ERROR = 0.2  # The root mean square of one rounding's relative error, in epsilons.
 
 
 def check_port(
@@ -69,14 +64,14 @@ def check_port(
 
 def _run_experiments(sides: Sequence[TorchSide | OnnxSide]) -> TraceRun:
     """Compare the two models in float32. If they agree, compare the port with its float32 run."""
-    port = sides[_PORT]
+    port = sides[PORT]
     traces = [side.run_first() for side in sides]
     plan = _make_weight_plan(sides)
     # The results of single ops cost time and memory. They help to locate a bug, and to see a
     # slight one where jitter loosens the tolerance.
     is_jittered = plan is not None and any(plan.make_jitter(side, 0) for side in (0, 1))
     run = _compare_widened(sides, traces, plan, with_intermediates=is_jittered)
-    if run.culprit and not is_jittered and not sides[_REFERENCE].why_unwidened:
+    if run.culprit and not is_jittered and not sides[REFERENCE].why_unwidened:
         run = _compare_widened(sides, traces, plan, with_intermediates=True)
     unwidened = tuple(
         (role, side.why_unwidened)
@@ -84,11 +79,13 @@ def _run_experiments(sides: Sequence[TorchSide | OnnxSide]) -> TraceRun:
         if side.why_unwidened
     )
     experiment = Experiment(port.dtype, unwidened=unwidened)
+    if run.culprit and is_clamped(traces[PORT], run.culprit.tensor, port.dtype):
+        experiment = experiment._replace(found_by="a clamp")
     run = run._replace(experiment=experiment)
     if not run.ok or plan is None or not isinstance(port, TorchSide) or port.why_unwidened:
         return run
-    widened = port.run_widened({}) if plan.rounding[_PORT] else traces[_PORT]
-    return _check_in_own_dtype(port, plan, widened, run, experiment)
+    widened = port.run_widened({}) if plan.rounding[PORT] else traces[PORT]
+    return check_in_own_dtype(port, plan, widened, run, experiment)
 
 
 def _compare_widened(
@@ -107,24 +104,40 @@ def _compare_widened(
         if side.why_unwidened:
             traces[index] = side.run_unchanged()
             continue
-        if index == _REFERENCE and with_intermediates:
-            side.intermediate_sizes = {x.size for x in traces[_PORT]._members.values()}
+        if index == REFERENCE and with_intermediates:
+            side.intermediate_sizes = {x.size for x in traces[PORT]._members.values()}
         if plan.rounding[index] or side.intermediate_sizes:
             traces[index] = side.run_widened(plan.rounding[index])
         draws = [plan.make_jitter(index, seed) for seed in range(_JITTER_DRAWS)]
         jittered.append(JitteredSide(side, plan.rounding[index], list(filter(None, draws))))
         runs = map(side.run_widened, jittered[-1].draws)
         jitter_effects[index] = measure_jitter(runs, traces[index], find_padding(traces[index]))
-    can_reset_port = bool(jittered) and jittered[0].side is sides[_PORT]
+    can_reset_port = bool(jittered) and jittered[0].side is sides[PORT]
     noise = KnownNoise(
         is_checked_by_step=can_reset_port,
-        actual_jitter=jitter_effects[_PORT],
-        expected_jitter=jitter_effects[_REFERENCE],
+        actual_jitter=jitter_effects[PORT],
+        expected_jitter=jitter_effects[REFERENCE],
         jitter_covers_quantisation=not any(side.why_unwidened for side in sides),
     )
-    matching = match_runs(traces[_PORT], traces[_REFERENCE], noise)
+    matching = match_runs(traces[PORT], traces[REFERENCE], noise)
     run = judge_runs(matching)
-    return sharpen_verdict(run, matching, jittered) if can_reset_port else run
+    if not can_reset_port:
+        return run
+    if run.gradients == "wrong":
+        run = _judge_gradients_at_same_point(matching, jittered[0])
+    return sharpen_verdict(run, matching, jittered)
+
+
+def _judge_gradients_at_same_point(matching: Matching, port: JitteredSide) -> TraceRun:
+    """Differentiate the port at the reference's values, so that no ReLU flips at a near tie."""
+    matches = {x.name: pairs for x, pairs in matching.matches.items() if can_be_reset(x)}
+    resets = Resets(port.side, collect_targets(matches), matching.actual.padding)
+    trace = resets.run(port.edits)
+    trace._members |= resets.targets._members
+    run = compare_runs(trace, matching.expected.trace, matching.tolerance_model.noise)
+    if not run.ok:
+        return run
+    return judge_runs(matching, with_gradients=False)._replace(gradients=run.gradients)
 
 
 def _make_weight_plan(sides: Sequence[TorchSide | OnnxSide]) -> WeightPlan | None:
@@ -134,77 +147,3 @@ def _make_weight_plan(sides: Sequence[TorchSide | OnnxSide]) -> WeightPlan | Non
     from tensorprint.harness.traces.weight_plan import WeightPlan  # This imports torch.
 
     return WeightPlan([side.collect_tensors() for side in sides])
-
-
-def _check_in_own_dtype(
-    port: TorchSide, plan: WeightPlan, widened: Trace, passed: TraceRun, experiment: Experiment
-) -> TraceRun:
-    """Look for what widening hides: overflow, stray casts, compiled code and rounded buffers.
-
-    `passed` is the verdict on the widened runs, which stands if nothing is found.
-    """
-    narrow = port.run_unchanged()
-    # In 16 bits a ReLU's gradient flips here and there, so gradients only have to be finite.
-    run = compare_runs(narrow, widened, KnownNoise(infers_dtypes=False), with_gradients=False)
-    if run.culprit is None and (overflow := _find_overflow(narrow, widened)):
-        run = run._replace(culprit=overflow, inconclusive=None)
-    if run.culprit:
-        return run._replace(experiment=experiment._replace(found_by="running as it is"))
-
-    buffers = [name for name in port.buffer_names if name in plan.lost_digits[_PORT]]
-    if buffers:
-        jittered = port.run_widened(plan.make_jitter(_PORT, 0, buffers))
-        if culprit := _find_magnified_rounding(jittered, narrow, widened, port.dtype):
-            own_buffers = [name for name in buffers if name.startswith(culprit.step.name)]
-            experiment = experiment._replace(
-                found_by="jittering a buffer", buffers=tuple(own_buffers or buffers)
-            )
-            return passed._replace(culprit=culprit, experiment=experiment)
-    return passed._replace(experiment=experiment._replace(is_narrow_run_inconclusive=not run.ok))
-
-
-def _find_overflow(narrow: Trace, widened: Trace) -> Culprit | None:
-    """Return the first step that has NaN or inf where the widened run has none."""
-    for name, difference in measure_changes(narrow, widened, find_padding(widened)).items():
-        if difference.rel_l2 == np.inf:
-            return _blame_producer(narrow, name, np.inf)
-    return None
-
-
-def _find_magnified_rounding(
-    jittered: Trace, narrow: Trace, widened: Trace, dtype: str
-) -> Culprit | None:
-    """Return the first step that jittering the buffers moves far more than the port's rounding.
-
-    The error of a rounded `inv_freq` grows with the position; that of a batch norm's statistics
-    does not.
-    """
-    padding = find_padding(widened)
-    rounding = measure_changes(narrow, widened, padding)
-    one_rounding = _ROUNDING_ERROR * dtypes.FLOAT_FORMATS[dtype].epsilon
-    for name, effect in measure_changes(jittered, widened, padding).items():
-        if name not in rounding:
-            continue
-        if effect.rel_l2 > _MAX_BUFFER_EFFECT * max(rounding[name].rel_l2, one_rounding):
-            return _blame_producer(widened, name, effect.rel_l2)
-    return None
-
-
-def _blame_producer(trace: Trace, name: str, error: float) -> Culprit:
-    """Return the step that produced the tensor `name` as the culprit."""
-    steps = trace._steps
-    index = max(
-        index
-        for index, step in enumerate(steps)
-        if name in (*step.inputs, *step.outputs, *step.grads.values(), *step.weight_grads)
-    )
-    if name in steps[index].inputs:
-        index = steps[index].parent or 0
-    return Culprit(
-        Label(steps[index].path, steps[index].kind),
-        number=index + 1,
-        tensor=name,
-        is_output=name in steps[index].outputs,
-        pairing=Pairing(name, name, error, ok=False),
-        counterpart=Label(name),
-    )

@@ -30,6 +30,8 @@ from tensorprint.reports.harness.trace_records import Inconclusive, TraceRun
 # Gradients inherit the errors of the forward pass, so each backward step is allowed this quantile
 # of those errors.
 _FORWARD_ERROR_QUANTILE = 0.9
+# A weight's gradient is a sum over all tokens that largely cancels, so it errs by more than a step.
+_MIN_GRADIENT_ERROR = 2e-5
 
 
 def compare_traces(actual: Any, expected: Any, *, noise: float = 0) -> TraceComparison:
@@ -85,13 +87,9 @@ def _judge_forward(matching: Matching) -> TraceRun:
     outputs = OutputCheck(matching)
     run = run._replace(output_faults=tuple(outputs.faults))
     if fault := find_fault(matching, outputs.failed):
-        if outputs.faults or not inconclusive.may_be_magnified_rounding(matching, fault):
-            return _report_fault(run, matching, fault)
-        # Look for a clear fault further on. Without one, the port is neither blamed nor passed.
-        noise = matching.tolerance_model.noise._replace(allows_rare_gains=True)
-        lenient = _judge_forward(Matching(matching.actual, matching.expected, noise))
-        reason = Inconclusive("magnified", (fault.activation.name,))
-        return lenient if lenient.culprit else run._replace(inconclusive=reason)
+        if not outputs.faults and inconclusive.may_be_magnified_rounding(matching, fault):
+            return _judge_leniently(run, matching, fault)
+        return _report_fault(run, matching, fault)
     if outputs.faults:  # An output is missing or surplus.
         return run._replace(culprit=verdict.blame_step(matching.actual, matching.actual.roots[-1]))
     ends = outputs.passed
@@ -111,6 +109,17 @@ def _judge_forward(matching: Matching) -> TraceRun:
     )
 
 
+def _judge_leniently(run: TraceRun, matching: Matching, fault: Fault) -> TraceRun:
+    """Allow as much as a correct step may magnify rounding. If that clears the port, give no verdict."""
+    noise = matching.tolerance_model.noise._replace(allows_rare_gains=True)
+    lenient = Matching(matching.actual, matching.expected, noise)
+    if fault.activation not in lenient.matches:
+        return _report_fault(run, matching, fault)
+    rest = _judge_forward(lenient)
+    reason = Inconclusive("magnified", (fault.activation.name,))
+    return rest if rest.culprit else run._replace(inconclusive=reason)
+
+
 def _judge_backward(forward_run: TraceRun, forward: Matching) -> TraceRun:
     """Compare the gradients of two runs whose forward passes agree, and return the verdict."""
     errors = [pair.difference.rel_l2 for pairs in forward.matches.values() for pair in pairs]
@@ -119,13 +128,16 @@ def _judge_backward(forward_run: TraceRun, forward: Matching) -> TraceRun:
     matching = Matching(
         Graph(forward.actual.trace, forward.actual.padding, backward=True),
         Graph(forward.expected.trace, forward.expected.padding, backward=True),
-        noise._replace(per_step=max(noise.per_step, forward_error)),
+        noise._replace(per_step=max(noise.per_step, forward_error, _MIN_GRADIENT_ERROR)),
     )
     run = verdict.summarize_matches(matching)._replace(gradients="wrong")
     if fault := find_fault(matching, backward.find_wrong_gradients(forward, matching)):
-        # In 16 bits, a ReLU or a maximum may flip at a near tie, which changes its gradient.
+        # A ReLU or a maximum may flip at a near tie, which changes its gradient.
         error = max((pair.difference.rel_l2 for pair in fault.pairs), default=1)
-        if matching.has_coarse_tolerance(fault.activation) and error < inconclusive.GROSS_ERROR:
+        if error < inconclusive.GROSS_ERROR and (
+            matching.has_coarse_tolerance(fault.activation)
+            or inconclusive.may_have_flipped(forward, fault.step)
+        ):
             return run._replace(inconclusive=Inconclusive("near tie", (fault.activation.name,)))
         return _report_fault(run, matching, fault)
     detaching_step = backward.find_detaching_step(forward, matching)

@@ -22,7 +22,7 @@ from tensorprint.harness.traces.jitter import measure_changes, measure_jitter
 from tensorprint.harness.traces.matching import Matching
 from tensorprint.harness.traces.models import Edits, TorchSide
 from tensorprint.harness.traces.outputs import measure_sensitivity
-from tensorprint.harness.traces.resets import Resets
+from tensorprint.harness.traces.resets import Resets, can_be_reset, collect_targets
 from tensorprint.harness.traces.search import Pair
 from tensorprint.harness.traces.tolerance import KnownNoise, ToleranceModel
 from tensorprint.harness.traces.trace import Trace
@@ -57,7 +57,7 @@ def sharpen_verdict(run: TraceRun, matching: Matching, sides: Sequence[JitteredS
         activation.name: pairs
         for activation, pairs in matching.matches.items()
         if wrong is None or activation.index < wrong.index
-        if not activation.is_trivial and activation.source.dtype.kind == "f"
+        if can_be_reset(activation)
         if any(model.get_jitter_allowance(pair).any() for pair in pairs)
     }
     return _StepCheck(matching, sides, noisy).judge(run) if noisy else run
@@ -72,7 +72,7 @@ class _StepCheck:
         self._matching = matching
         self._sides = sides
         self._noisy = noisy
-        self._resets = Resets(sides[0].side, _collect_targets(noisy), matching.actual.padding)
+        self._resets = Resets(sides[0].side, collect_targets(noisy), matching.actual.padding)
         self._before = self._resets.run(sides[0].edits)
         errors = measure_changes(self._before, self._resets.targets, matching.actual.padding)
         # The jitter misses a quantised weight whose original is tied to one that both models have.
@@ -201,16 +201,3 @@ def _holds(observed: Array, predicted: Array) -> bool:
     noise = (observed - share * predicted) * predicted / whole
     sigma = max(np.linalg.norm(noise.sum(axis)) for axis in range(noise.ndim))
     return bool(share >= max(_MIN_SHARE, _MIN_SIGMAS * sigma))
-
-
-def _collect_targets(matches: Mapping[str, list[Pair]]) -> Trace:
-    """Return the reference's values for each of the port's tensors, in the port's layout."""
-    targets = Trace()
-    for name, pairs in matches.items():
-        activation = pairs[0].actual
-        values = np.empty(activation.size, activation.source.dtype)
-        positions = np.arange(activation.size).reshape(activation.shape)
-        for pair in pairs:
-            values[pair.actual_view._replace(order=None).apply(positions)] = pair.read_arrays()[1]
-        targets._add(name, values.reshape(activation.source.shape))
-    return targets

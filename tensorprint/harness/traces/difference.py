@@ -25,6 +25,7 @@ _MIN_CHANNEL_LENGTH = 8
 FILL_THRESHOLD = -6e4  # Masks fill with less: float16's lowest value, or -1e9 and the like.
 _FILL_TOLERANCE = 0.99  # A fill is at least this share of the most extreme value.
 _OUTLIER_RATIO = 10  # An outlier is this many times the upper quantile of its row.
+_UNEVEN_RATIO = 8  # Rounding never makes a tenth of the rows this much worse than the median row.
 _SCREEN_STRIDE = 7  # Every seventh column is enough to see that a tensor has no outlier.
 
 
@@ -33,6 +34,11 @@ class Difference(NamedTuple):
 
     errors: Array  # indexed by the constants above
     rel_l2: float  # the relative L2 error of the whole tensor
+
+    @property
+    def is_uneven(self) -> bool:
+        """Whether some rows err far more than the rest, as with a wrong mask but not rounding."""
+        return bool(self.errors[UPPER_ROW] > _UNEVEN_RATIO * self.errors[MEDIAN_ROW])
 
 
 def measure_difference(actual: Array, expected: Array) -> Difference:

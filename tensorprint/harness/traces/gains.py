@@ -36,6 +36,8 @@ def has_slight_gain(matching: Matching, pair: Pair) -> bool:
     if not has_matrix and pair.size < _MIN_NORM_ROWS * activation.shape[-1]:
         return False
     model = matching.tolerance_model
+    if model.noise.allows_rare_gains and model.may_only_magnify(pair):
+        return False
     threshold = max(
         MIN_BFLOAT16_GAIN,
         _MIN_GAIN_IN_EPSILONS * model.get_epsilon(pair),

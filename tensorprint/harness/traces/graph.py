@@ -138,6 +138,11 @@ class Graph:
         """Return whether a step has weights and calls no other step, like a linear layer or a norm."""
         return bool(self.steps[step].weights) and not self.children.get(step)
 
+    def shares_weights(self, step: int, other: Graph) -> bool:
+        """Return whether a step has weights, and the other run has them too, in any layout."""
+        checksums = self.steps[step].checksums
+        return bool(checksums) and all(x in other.steps_by_checksum for x in checksums)
+
     def get_earlier_with_same_role(self, activation: Activation) -> list[Activation]:
         """Return the activations at the same place in the earlier layers."""
         return [x for x in self.same_role[activation] if x.index < activation.index]

@@ -66,14 +66,26 @@ def check_fault(matching: Matching, fault: Fault) -> Inconclusive | None:
 
 
 def may_be_magnified_rounding(matching: Matching, fault: Fault) -> bool:
-    """Return whether the fault's tensor errs by no more than some correct steps do in 16 bits."""
-    model, tolerance = matching.tolerance_model, matching.tolerances[fault.activation]
-    if model.noise.allows_rare_gains or fault.activation in matching.matches:
+    """Return whether the fault's tensor is only slightly off, in a step that may be correct."""
+    model = matching.tolerance_model
+    if model.noise.allows_rare_gains or fault.is_misordered or fault.has_odd_weights:
         return False
-    return bool(fault.pairs) and all(
-        not matching.is_close(pair, fault.activation)
-        and (pair.difference.errors <= tolerance * model.get_rare_gains(pair)).all()
+    return any(
+        model.may_only_magnify(pair)
         for pair in fault.pairs
+        if pair.difference.rel_l2 < GROSS_ERROR and not pair.difference.is_uneven
+    )
+
+
+def may_have_flipped(forward: Matching, step: int | None) -> bool:
+    """Return whether a value in a step has another sign in the reference, as a ReLU would notice."""
+    graph = forward.actual
+    steps = [] if step is None else [step, *graph.children.get(step, ())]
+    return any(
+        np.not_equal(*map(np.sign, pair.read_float64())).any()
+        for index in steps
+        for activation in (*graph.get_inputs(index), *graph.get_outputs(index))
+        for pair in forward.matches.get(activation, ())
     )
 
 

@@ -25,6 +25,7 @@ from tensorprint.harness.traces.recording import record_with
 from tensorprint.harness.traces.trace import Step, Trace
 from tensorprint.sources.resolve import is_tensor
 
+PORT, REFERENCE = 0, 1  # their places wherever the two sides are listed
 # Functions that change the values of tensors, by the tensors' names.
 Edits = Mapping[str, Callable[[Any], Any]]
 

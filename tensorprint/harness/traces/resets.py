@@ -6,15 +6,17 @@ Each step then starts from known inputs, so its output shows its own error and n
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 import numpy as np
 
 from tensorprint.dtypes import Array
+from tensorprint.harness.traces.activation import Activation
 from tensorprint.harness.traces.difference import FILL_THRESHOLD
 from tensorprint.harness.traces.models import Edits, TorchSide
 from tensorprint.harness.traces.padding import broadcast_padding
+from tensorprint.harness.traces.search import Pair
 from tensorprint.harness.traces.trace import Trace
 
 
@@ -73,3 +75,21 @@ class Resets(NamedTuple):
         if is_padded is not None:
             is_compared &= ~is_padded
         return np.where(is_compared, target, values)
+
+
+def can_be_reset(activation: Activation) -> bool:
+    """Return whether a tensor of a widened run holds real values, and is no mask or constant."""
+    return not activation.is_trivial and activation.source.dtype.kind == "f"
+
+
+def collect_targets(matches: Mapping[str, list[Pair]]) -> Trace:
+    """Return the reference's values for each of the port's tensors, in the port's layout."""
+    targets = Trace()
+    for name, pairs in matches.items():
+        activation = pairs[0].actual
+        values = np.empty(activation.size, activation.source.dtype)
+        positions = np.arange(activation.size).reshape(activation.shape)
+        for pair in pairs:
+            values[pair.actual_view._replace(order=None).apply(positions)] = pair.read_arrays()[1]
+        targets._add(name, values.reshape(activation.source.shape))
+    return targets

@@ -9,7 +9,6 @@ import numpy as np
 
 from tensorprint.harness.traces.activation import Activation
 from tensorprint.harness.traces.counterparts import Counterparts
-from tensorprint.harness.traces.difference import MEDIAN_ROW, UPPER_ROW
 from tensorprint.harness.traces.gains import has_slight_gain, has_wrong_channel
 from tensorprint.harness.traces.matching import Matching
 from tensorprint.harness.traces.search import Pair
@@ -25,7 +24,6 @@ _MIN_FADING_LENGTH = 3  # A bias that a port moves to a later layer may put two 
 GROSS_ERROR = 0.2  # No residual dilutes a relative error this large until it looks like rounding.
 _MAX_SHRINKAGE = 5  # A step that shrinks a difference by more than this factor has undone it.
 _POOLING_RATIO = 8  # A tensor this many times smaller may be an average, in which errors cancel.
-_UNEVEN_RATIO = 8  # Rounding never makes a tenth of the rows this much worse than the median row.
 _USUAL_SHARE = 0.75  # If this share of the other layers match at some place, this layer should.
 _MAX_EXAMINED = 64  # activations in a row, since finding a counterpart is slow
 
@@ -242,11 +240,9 @@ class Suspects:
 
     def _choose_margin(self, activation: Activation) -> float:
         """Return how many times its tolerance an activation must be off to fail the run by itself."""
-        if pair := self._counterparts.find(activation):
-            errors = pair.difference.errors
-            # Rounding is about the same in every row, but the effect of a wrong mask is not.
-            if errors[UPPER_ROW] > _UNEVEN_RATIO * errors[MEDIAN_ROW]:
-                return 1
+        pair = self._counterparts.find(activation)
+        if pair and pair.difference.is_uneven:
+            return 1
         margin = _JITTER_MARGIN if self._matching.tolerance_model.has_jittered_weights else _MARGIN
         # With one token there is no median row, and a sum may happen to cancel.
         return 2 * margin if activation.size == activation.shape[-1] else margin

@@ -20,9 +20,9 @@ from tensorprint.harness.traces.search import Pair
 
 # Sharp attention, and sums that cancel, magnify each kind of error by up to these factors.
 _GAINS = np.array([5, 6, 16, 8, 3])
-# In trained models, some steps without weights magnify the errors of a few channels by up to
-# these further factors. A ReLU in T5 was measured at 5.6, and attention in DINOv2 at 3.2.
-_RARE_GAINS = np.array([1.5, 2, 2, 6, 8])
+# In trained models, some steps magnify the errors of a few channels by up to these further
+# factors. A ReLU in T5 was measured at 5.6, and attention in DINOv2 at 3.2.
+_RARE_GAINS = np.array([2, 2, 2, 6, 8])
 # Errors above these are never rounding, whatever came before: 60% for the median row.
 _CEILINGS = 0.6 * _GAINS / _GAINS[MEDIAN_ROW]
 # A step rounds an input, a weight and a result. Each adds 0.22 epsilons, and they add in quadrature.
@@ -106,17 +106,16 @@ class ToleranceModel:
         chance_share = 1 if is_one_token else min(_SCALE_SIGMAS / math.sqrt(pair.size), 1)
         chance_scale = tolerance[MEDIAN_ROW] * chance_share
         tolerance[SCALE] = max(tolerance[SCALE], chance_scale)
-        if self.noise.allows_rare_gains:
-            tolerance *= self.get_rare_gains(pair)
+        if self.noise.allows_rare_gains and self.may_only_magnify(pair):
+            tolerance *= _RARE_GAINS
         return np.asarray(tolerance)
 
-    def get_rare_gains(self, pair: Pair) -> Array:
-        """Return the factors by which magnified 16-bit rounding may exceed a pair's tolerance."""
-        producer = pair.actual.producer
-        is_narrow = self.get_epsilon(pair) >= dtypes.FLOAT_FORMATS["float16"].epsilon
-        if is_narrow and producer is not None and not self._actual.is_layer(producer):
-            return _RARE_GAINS
-        return np.ones(ERROR_COUNT)
+    def may_only_magnify(self, pair: Pair) -> bool:
+        """Return whether a pair has 16-bit rounding, and its step no weights that could be wrong."""
+        step = pair.actual.producer
+        if step is None or self.get_epsilon(pair) < dtypes.FLOAT_FORMATS["float16"].epsilon:
+            return False
+        return not self._actual.is_layer(step) or self._actual.shares_weights(step, self._expected)
 
     def add_match(self, pair: Pair) -> None:
         """Note the error of a pair that matches, which later activations inherit."""

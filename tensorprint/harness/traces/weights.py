@@ -47,8 +47,7 @@ class WeightEvidence:
 
     def are_copied(self, step: int) -> bool:
         """Return whether the step has weights, and the reference has them too, in any layout."""
-        checksums = self._actual.steps[step].checksums
-        return bool(checksums) and all(x in self._expected.steps_by_checksum for x in checksums)
+        return self._actual.shares_weights(step, self._expected)
 
     def are_used(self, expected_step: int) -> bool:
         """Return whether the port has the weights of a step of the reference."""

@@ -103,10 +103,11 @@ class Experiment(NamedTuple):
     """
 
     dtype: str  # the narrowest type in which the port computes
-    found_by: Literal["widening", "running as it is", "jittering a buffer"] = "widening"
+    found_by: Literal["widening", "a clamp", "running as it is", "jittering a buffer"] = "widening"
     unwidened: tuple[tuple[str, str], ...] = ()  # "port" or "reference", and what prevented it
     buffers: tuple[str, ...] = ()  # the buffers whose rounding is to blame
     is_narrow_run_inconclusive: bool = False  # whether the port in its own dtype got no verdict
+    narrow_error: float = 0  # of its outputs in its own dtype, against those in float32
 
 
 class TraceRun(NamedTuple):

@@ -255,6 +255,8 @@ def _describe_experiment(run: TraceRun, experiment: Experiment) -> list[str]:
         if dtype == "float32":
             contrast = "right op by op, and wrong as it runs"
         sentences.append(f"It is {contrast}. The reference here is the port's own run in float32.")
+    elif run.culprit and experiment.found_by == "a clamp":
+        sentences.append(f"It is clamped to the range of {dtype}. Use bfloat16 or float32 there.")
     elif run.culprit and port_ran_in_float32:
         sentences.append("It is wrong in any precision.")
         if run.is_corrected:
@@ -266,6 +268,9 @@ def _describe_experiment(run: TraceRun, experiment: Experiment) -> list[str]:
         )
     elif run.ok and port_ran_in_float32 and dtype != "float32":
         sentences.append(f"That is in float32. In {dtype}, no step errs by more than rounding.")
+    if run.ok and experiment.narrow_error and dtype != "float32":
+        error = format_relative_error(experiment.narrow_error)
+        sentences.append(f"Rounding to {dtype} moves the output by {error}.")
     return sentences
 
 

@@ -9,7 +9,7 @@ from torch import nn
 
 from benchmarks.ports import recorded
 from benchmarks.small_ports import PORTS
-from tensorprint.harness import check_port
+from tensorprint.harness import check_port, record
 from tensorprint.harness.traces.activation import Activation
 from tensorprint.harness.traces.gains import measure_gain
 from tensorprint.harness.traces.search import Pair
@@ -50,6 +50,8 @@ def test_correct_ports_pass_in_bfloat16(name):
             "fastspeech", "boundaries_off_by_one", id="a slight error with no counterpart"
         ),
         pytest.param("esm", "output_bias_dropped", id="a last layer that stops halfway"),
+        pytest.param("mnasnet", "missing_skip", id="a block that stops short of the earlier ones"),
+        pytest.param("encodec", "activation_in_place", id="a weight-normed layer's input"),
         pytest.param("rwkv", "decay_one_step_early", id="against the result of a single op"),
     ],
 )
@@ -69,6 +71,7 @@ def test_a_bug_is_located(name, bug):
         ("efficientnet", "kernel_axes_swapped"),
         ("shufflenet", "one_channel"),
         ("beit", "one_percent"),
+        ("encodec", "one_percent"),
     ],
 )
 def test_the_rounding_of_folded_weights_does_not_hide_an_earlier_error(name, bug):
@@ -79,6 +82,18 @@ def test_right_values_in_a_wrong_order_are_not_diagnosed_as_rounding():
     result = judged(check_port, "phi3", "whole_head_permuted", torch.float32)
     assert "or another order" in " ".join(str(result).split())
     assert [finding.kind for finding in result.findings] == ["step"]
+
+
+def test_the_maker_of_a_table_with_no_counterpart_is_listed_as_unchecked():
+    result = judged(check_port, "baichuan", "geometric_slopes", torch.float32)
+    assert result.findings[-1].details["unchecked"] == ["penalty"]
+
+
+def test_a_parametrized_weight_is_not_recorded():
+    layer = nn.utils.parametrizations.weight_norm(nn.Linear(8, 8))
+    with record(layer) as trace:
+        layer(torch.ones(2, 8))
+    assert list(trace) == ["(root):in0", "(root)"]
 
 
 class Int8Linear(nn.Module):

@@ -1,0 +1,143 @@
+"""Comparing a port, as it is, with its own run in float32."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from tensorprint import dtypes
+from tensorprint.harness.traces.compare import judge_runs, match_runs
+from tensorprint.harness.traces.inconclusive import GROSS_ERROR
+from tensorprint.harness.traces.jitter import measure_changes, measure_jitter
+from tensorprint.harness.traces.models import PORT, TorchSide
+from tensorprint.harness.traces.padding import find_padding
+from tensorprint.harness.traces.resets import Resets
+from tensorprint.harness.traces.search import Pair
+from tensorprint.harness.traces.tolerance import KnownNoise
+from tensorprint.harness.traces.trace import Trace
+from tensorprint.reports.harness.trace_records import Culprit, Experiment, Label, Pairing, TraceRun
+
+if TYPE_CHECKING:
+    from tensorprint.harness.traces.weight_plan import WeightPlan
+
+# A buffer is to blame if its rounding moves a tensor this many times as far as all other rounding.
+_MAX_BUFFER_EFFECT = 3
+_ROUNDING_ERROR = 0.2  # The root mean square of one rounding's relative error, in epsilons.
+_MAX_OWN_ERROR = 2  # times the tolerance, which allows for a step that is less exact than most
+_MIN_CLAMPED_SHARE = 0.98  # Models clamp to float16's largest value, or to 1000 less.
+
+
+def check_in_own_dtype(
+    port: TorchSide, plan: WeightPlan, widened: Trace, passed: TraceRun, experiment: Experiment
+) -> TraceRun:
+    """Look for what widening hides: overflow, stray casts, compiled code and rounded buffers.
+
+    `passed` is the verdict on the widened runs, which stands if nothing is found.
+    """
+    narrow = port.run_unchanged()
+    run = _compare_with_widened(port, narrow, widened)
+    if run.culprit is None and (overflow := _find_overflow(narrow, widened)):
+        run = run._replace(culprit=overflow, inconclusive=None)
+    if run.culprit:
+        return run._replace(experiment=experiment._replace(found_by="running as it is"))
+
+    buffers = [name for name in port.buffer_names if name in plan.lost_digits[PORT]]
+    if buffers:
+        jittered = port.run_widened(plan.make_jitter(PORT, 0, buffers))
+        if culprit := _find_magnified_rounding(jittered, narrow, widened, port.dtype):
+            own_buffers = [name for name in buffers if name.startswith(culprit.step.name)]
+            experiment = experiment._replace(
+                found_by="jittering a buffer", buffers=tuple(own_buffers or buffers)
+            )
+            return passed._replace(culprit=culprit, experiment=experiment)
+    changes = measure_changes(narrow, widened, find_padding(widened))
+    outputs = [name for step in narrow._steps if step.is_root for name in step.outputs]
+    error = max((changes[name].rel_l2 for name in outputs if name in changes), default=0)
+    experiment = experiment._replace(is_narrow_run_inconclusive=not run.ok, narrow_error=error)
+    return passed._replace(experiment=experiment)
+
+
+def is_clamped(trace: Trace, name: str, dtype: str) -> bool:
+    """Return whether a tensor of a widened run stops just at the largest value of `dtype`."""
+    if dtype != "float16" or name not in trace or trace._members[name].dtype.kind != "f":
+        return False
+    largest = np.max(trace[name], initial=0) / np.finfo(np.float16).max
+    return bool(_MIN_CLAMPED_SHARE < largest <= 1)
+
+
+def _compare_with_widened(port: TorchSide, narrow: Trace, widened: Trace) -> TraceRun:
+    """Compare the two runs, and blame no step for a slight error that it was handed."""
+    noise = KnownNoise(infers_dtypes=False)
+    matching = match_runs(narrow, widened, noise)
+    # In 16 bits a ReLU's gradient flips here and there, so gradients only have to be finite.
+    run = judge_runs(matching, with_gradients=False)
+    pairing = run.culprit and run.culprit.pairing
+    is_slight = pairing and pairing.error < GROSS_ERROR
+    if not is_slight and not (run.inconclusive and run.inconclusive.kind == "magnified"):
+        return run
+    # Each step runs in float32 on what it was given in 16 bits, which shows the error it inherits.
+    targets = Trace()
+    targets._members = {x.name: x.source for x in matching.actual.activations if not x.is_trivial}
+    padding = matching.actual.padding
+    inherited = measure_jitter([Resets(port, targets, padding).run({})], widened, padding)
+    matching = match_runs(narrow, widened, noise._replace(actual_jitter=inherited))
+    # Each step is now excused for what it inherits, so no later tensor will show a step's own error.
+    for activation in matching.actual.activations:
+        namesake = matching.expected.by_name.get(activation.name)
+        if activation.name not in targets or namesake is None or namesake.shape != activation.shape:
+            continue
+        pair = Pair(activation, namesake)
+        if matching.compute_error_ratio(pair) > _MAX_OWN_ERROR:
+            if run.culprit and run.culprit.tensor == activation.name:
+                return run
+            culprit = _blame_producer(narrow, activation.name, pair.difference.rel_l2)
+            return run._replace(culprit=culprit, inconclusive=None, leaf=None)
+    return judge_runs(matching, with_gradients=False)
+
+
+def _find_overflow(narrow: Trace, widened: Trace) -> Culprit | None:
+    """Return the first step that has NaN or inf where the widened run has none."""
+    for name, difference in measure_changes(narrow, widened, find_padding(widened)).items():
+        if difference.rel_l2 == np.inf:
+            return _blame_producer(narrow, name, np.inf)
+    return None
+
+
+def _find_magnified_rounding(
+    jittered: Trace, narrow: Trace, widened: Trace, dtype: str
+) -> Culprit | None:
+    """Return the first step that jittering the buffers moves far more than the port's rounding.
+
+    The error of a rounded `inv_freq` grows with the position; that of a batch norm's statistics
+    does not.
+    """
+    padding = find_padding(widened)
+    rounding = measure_changes(narrow, widened, padding)
+    one_rounding = _ROUNDING_ERROR * dtypes.FLOAT_FORMATS[dtype].epsilon
+    for name, effect in measure_changes(jittered, widened, padding).items():
+        if name not in rounding:
+            continue
+        if effect.rel_l2 > _MAX_BUFFER_EFFECT * max(rounding[name].rel_l2, one_rounding):
+            return _blame_producer(widened, name, effect.rel_l2)
+    return None
+
+
+def _blame_producer(trace: Trace, name: str, error: float) -> Culprit:
+    """Return the step that produced the tensor `name` as the culprit."""
+    steps = trace._steps
+    index = max(
+        index
+        for index, step in enumerate(steps)
+        if name in (*step.inputs, *step.outputs, *step.grads.values(), *step.weight_grads)
+    )
+    if name in steps[index].inputs:
+        index = steps[index].parent or 0
+    return Culprit(
+        Label(steps[index].path, steps[index].kind),
+        number=index + 1,
+        tensor=name,
+        is_output=name in steps[index].outputs,
+        pairing=Pairing(name, name, error, ok=False),
+        counterpart=Label(name),
+    )
