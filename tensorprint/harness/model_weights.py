@@ -23,8 +23,10 @@ _BLOCK_SIZE = 32  # weights that share one scale, as in GGUF
 _BLOCKS_TRIED = 16
 # The largest integer code of 4, 5 and 8 bits, with and without the most negative code.
 _LARGEST_CODES = (7, 8, 15, 16, 127, 128)
-# How near to an integer code a weight must be. A whole block is that near by chance once in 10^44.
+# How near to an integer code a weight must be, plus a share of the code, since it may have been
+# rounded to 16 bits afterwards. Hundreds of weights are never all that near by chance.
 _GRID_TOLERANCE = 0.02
+_GRID_SHARE = dtypes.FLOAT_FORMATS["bfloat16"].epsilon
 _INT8_ERROR = 2**-7
 _PACKED_BITS = (2, 3, 4, 5, 6)  # the widths of codes that are packed several to an integer
 _SAMPLE_SIZE = 256
@@ -159,7 +161,8 @@ def _estimate_grid_error(blocks: Array) -> float:
     for largest_code in _LARGEST_CODES:
         with np.errstate(all="ignore"):
             codes = blocks * largest_code / np.abs(blocks).max(1, keepdims=True)
-        is_on_grid = np.abs(codes - np.rint(codes)).max() < _GRID_TOLERANCE
+        tolerances = _GRID_TOLERANCE + _GRID_SHARE * np.abs(codes)
+        is_on_grid = (np.abs(codes - np.rint(codes)) < tolerances).all()
         if is_on_grid and np.unique(np.rint(codes)).size > largest_code:
             # Rounding to an integer adds an error of variance 1/12.
             return float(np.sqrt(1 / 12 / np.mean(codes**2)))

@@ -111,9 +111,10 @@ class ToleranceModel:
         return np.asarray(tolerance)
 
     def may_only_magnify(self, pair: Pair) -> bool:
-        """Return whether a pair has 16-bit rounding, and its step no weights that could be wrong."""
+        """Return whether a pair has coarse rounding, and its step no weights that could be wrong."""
         step = pair.actual.producer
-        if step is None or self.get_epsilon(pair) < dtypes.FLOAT_FORMATS["float16"].epsilon:
+        rounding = max(self.get_epsilon(pair), self.coarsest_rounding if self.is_quantised else 0)
+        if step is None or rounding < dtypes.FLOAT_FORMATS["float16"].epsilon:
             return False
         return not self._actual.is_layer(step) or self._actual.shares_weights(step, self._expected)
 

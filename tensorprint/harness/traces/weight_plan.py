@@ -18,6 +18,7 @@ from tensorprint.harness.model_weights import (
     is_plain_float,
     to_bits,
 )
+from tensorprint.harness.traces.models import PORT, REFERENCE
 
 # A weight counts as a part of the other model's fused weight if this share of its lines is there.
 _MIN_SHARED_LINES = 0.3
@@ -46,10 +47,13 @@ class WeightPlan:
             for side in self._floats
         ]
         # For each side: the dtype to which its largest tensor was rounded, if any.
-        self._weight_dtypes = [
-            dtypes.get(max(side, key=lambda name: side[name].numel(), default=""))
-            for side, dtypes in zip(self._floats, self._rounded_to, strict=True)
-        ]
+        largest = [max(side, key=lambda x: side[x].numel(), default="") for side in self._floats]
+        self._weight_dtypes = [self._get_own_rounding(side, largest[side]) for side in (0, 1)]
+        # A checkpoint that was trained in 16 bits loses nothing when it is ported in float32.
+        is_port_wide = largest[PORT] and self._floats[PORT][largest[PORT]].itemsize > 2
+        checkpoint_dtype = self._rounded_to[REFERENCE].get(largest[REFERENCE])
+        if is_port_wide and self._weight_dtypes[PORT] == checkpoint_dtype:
+            self._weight_dtypes[PORT] = None
         # For each side: the edits that round its weights as the other side has them.
         self.rounding: list[dict[str, Edit]] = [{}, {}]
         # For each side: the tensors that lost digits which the other side has, or may have.
@@ -84,7 +88,7 @@ class WeightPlan:
         quantisation_error = self._quantisation_error[1 - side] if names is None else 0
         edits: dict[str, Edit] = {}
         for name in sorted(self._unpaired[side]) if names is None else names:
-            dtype = self._rounded_to[side][name] or self._guess_rounding(side, name)
+            dtype = self._get_own_rounding(side, name) or self._guess_rounding(side, name)
             if dtype or quantisation_error:
                 edits[name] = functools.partial(
                     _jitter,
@@ -93,6 +97,12 @@ class WeightPlan:
                     seed=zlib.crc32(f"{seed} {name}".encode()),
                 )
         return self.rounding[side] | edits if edits else {}
+
+    def _get_own_rounding(self, side: int, name: str) -> Any:
+        """Return the 16-bit dtype to which a tensor was rounded. The reference's float32 is exact."""
+        dtype = self._rounded_to[side].get(name)
+        is_exact = dtype and side == REFERENCE and self._floats[side][name].itemsize > 2
+        return None if is_exact else dtype
 
     def _guess_rounding(self, side: int, name: str) -> Any:
         """Return the 16-bit dtype whose rounding may affect a tensor that shows no sign of it."""
@@ -227,5 +237,6 @@ def _jitter(values: Any, *, epsilon: float, quantisation_error: float, seed: int
         largest = values.abs().amax(tuple(range(1, values.ndim)), keepdim=True)
         if values.ndim == 2:
             largest = torch.maximum(largest, values.abs().amax(0))
-        spacing = spacing + torch.maximum(usual_step, largest / _LARGEST_INT8)
+        stretched_step = largest * max(1 / _LARGEST_INT8, quantisation_error / 2)
+        spacing = spacing + torch.maximum(usual_step, stretched_step)
     return values + (uniform - 0.5) * spacing

@@ -115,8 +115,10 @@ def describe_verdict(run: TraceRun) -> list[str]:
         sentences = [f"{subject} goes wrong", *_describe_fault(run, run.culprit)]
     elif run.inconclusive is not None:
         advice = "Run" if run.experiment else "Try check_port, or run"
+        is_due_to_weights = run.precision in ("quantised", "its weights'")
+        how = "with unrounded weights" if is_due_to_weights else "in float32"
         reason = _INCONCLUSIVE_REASONS[run.inconclusive.kind].format(
-            *run.inconclusive.details, advice=f"{advice} the port in float32."
+            *run.inconclusive.details, advice=f"{advice} the port {how}."
         )
         sentences = ["No verdict:", reason]
     else:

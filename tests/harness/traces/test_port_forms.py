@@ -141,4 +141,4 @@ def test_check_port_does_not_advise_itself():
         layer.weight.data = (layer.weight.data / step).round() * step
     result = check_port(port, reference, [torch.randn(24, 64)])
     assert (result.ok, result.culprit) == (False, None)
-    assert "Run the port in float32." in " ".join(str(result).split())
+    assert "Run the port with unrounded weights." in " ".join(str(result).split())
