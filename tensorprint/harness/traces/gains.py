@@ -11,7 +11,7 @@ import math
 import numpy as np
 
 from tensorprint import dtypes
-from tensorprint.harness.traces.difference import SCALE, UPPER_ROW, WORST_CHANNEL
+from tensorprint.harness.traces.difference import SCALE, UPPER_ROW, WORST_CHANNEL, WORST_ROW
 from tensorprint.harness.traces.matching import Matching
 from tensorprint.harness.traces.search import Pair
 
@@ -46,11 +46,8 @@ def has_slight_gain(matching: Matching, pair: Pair) -> bool:
     )
     if not threshold < difference.errors[SCALE] < MAX_SLIGHT_GAIN:
         return False
-    # A layer passes on the gain of its input, or of the last tensor before it that can be checked.
-    earlier = reversed(matching.actual.activations[: activation.index])
-    sources = itertools.chain(matching.actual.get_inputs(activation.first_step), earlier)
-    source_pairs = next(filter(None, map(matching.matches.get, sources)), [])
-    # Over few tokens, any error of the input may come out as a gain.
+    source_pairs = _get_source(matching, pair)
+    # A layer passes on the gain of its input. Over few tokens, any error may come out as a gain.
     tokens = activation.size / activation.shape[-1]
     inherited = max(
         (x.difference.errors[SCALE] + 2 * x.difference.rel_l2 / tokens for x in source_pairs),
@@ -58,6 +55,13 @@ def has_slight_gain(matching: Matching, pair: Pair) -> bool:
     )
     gain, chance = measure_gain(pair)
     return bool(gain > max(threshold, chance) + inherited)
+
+
+def _get_source(matching: Matching, pair: Pair) -> list[Pair]:
+    """Return the match of a layer's input, or else of the last tensor before it that has one."""
+    earlier = reversed(matching.actual.activations[: pair.actual.index])
+    sources = itertools.chain(matching.actual.get_inputs(pair.actual.first_step), earlier)
+    return next(filter(None, map(matching.matches.get, sources)), [])
 
 
 def measure_gain(pair: Pair) -> tuple[float, float]:
@@ -83,13 +87,21 @@ def measure_gain(pair: Pair) -> tuple[float, float]:
     return float(abs(median - 1)), float(_CHANCE_SPREADS * spread / math.sqrt(gains.size))
 
 
-def has_wrong_channel(pair: Pair) -> bool:
+def has_wrong_channel(matching: Matching, pair: Pair) -> bool:
     """Return whether one channel, on axis 1 or the last, is off while all the others agree."""
     errors = pair.difference.errors
     # Two lines take the same source if the reference simply lacks one of them.
     lacks_a_source = len(set(pair.line_order)) < len(pair.line_order)
     if lacks_a_source or not errors[UPPER_ROW] < errors[WORST_CHANNEL] < math.inf:
         return False
+    # One token or channel that is off in the input may be up to twice as far off here.
+    inherited = max(
+        (
+            x.difference.errors[[WORST_ROW, WORST_CHANNEL]].max()
+            for x in _get_source(matching, pair)
+        ),
+        default=0,
+    )
     sides = pair.read_float64()
     for axis in {1, sides[0].ndim - 1} if sides[0].ndim > 1 else ():
         actual, expected = (np.moveaxis(x, axis, 0).reshape(x.shape[axis], -1) for x in sides)
@@ -98,7 +110,7 @@ def has_wrong_channel(pair: Pair) -> bool:
         residuals, norms = (np.linalg.norm(x, axis=1) for x in (actual - expected, expected))
         second, worst = np.argsort(residuals)[-2:]
         # The rounding error of a massive channel is the largest too, but not relative to its size.
-        is_large = residuals[worst] > MAX_SLIGHT_GAIN * norms[worst]
+        is_large = residuals[worst] > max(MAX_SLIGHT_GAIN, 2 * inherited) * norms[worst]
         others_agree = np.median(residuals) < MAX_SLIGHT_GAIN * np.median(norms)
         if is_large and others_agree and residuals[worst] > _CHANNEL_RATIO * residuals[second]:
             return True

@@ -161,7 +161,8 @@ class Suspects:
         # With the reference's own weights, a wrong channel can only be a massive one's rounding.
         may_scale_channel = not self._weights.are_copied(step)
         return any(
-            has_slight_gain(matching, pair) or (may_scale_channel and has_wrong_channel(pair))
+            has_slight_gain(matching, pair)
+            or (may_scale_channel and has_wrong_channel(matching, pair))
             for pair in pairs or ()
         )
 
