@@ -47,13 +47,11 @@ class WeightPlan:
             for side in self._floats
         ]
         # For each side: the dtype to which its largest tensor was rounded, if any.
-        largest = [max(side, key=lambda x: side[x].numel(), default="") for side in self._floats]
-        self._weight_dtypes = [self._get_own_rounding(side, largest[side]) for side in (0, 1)]
-        # A checkpoint that was trained in 16 bits loses nothing when it is ported in float32.
-        is_port_wide = largest[PORT] and self._floats[PORT][largest[PORT]].itemsize > 2
-        checkpoint_dtype = self._rounded_to[REFERENCE].get(largest[REFERENCE])
-        if is_port_wide and self._weight_dtypes[PORT] == checkpoint_dtype:
-            self._weight_dtypes[PORT] = None
+        self._weight_dtypes = [
+            dtypes.get(max(side, key=lambda name: side[name].numel(), default=""))
+            for side, dtypes in zip(self._floats, self._rounded_to, strict=True)
+        ]
+        self._trust_upcast_checkpoint()
         # For each side: the edits that round its weights as the other side has them.
         self.rounding: list[dict[str, Edit]] = [{}, {}]
         # For each side: the tensors that lost digits which the other side has, or may have.
@@ -88,7 +86,7 @@ class WeightPlan:
         quantisation_error = self._quantisation_error[1 - side] if names is None else 0
         edits: dict[str, Edit] = {}
         for name in sorted(self._unpaired[side]) if names is None else names:
-            dtype = self._get_own_rounding(side, name) or self._guess_rounding(side, name)
+            dtype = self._rounded_to[side][name] or self._guess_rounding(side, name)
             if dtype or quantisation_error:
                 edits[name] = functools.partial(
                     _jitter,
@@ -98,11 +96,22 @@ class WeightPlan:
                 )
         return self.rounding[side] | edits if edits else {}
 
-    def _get_own_rounding(self, side: int, name: str) -> Any:
-        """Return the 16-bit dtype to which a tensor was rounded. The reference's float32 is exact."""
-        dtype = self._rounded_to[side].get(name)
-        is_exact = dtype and side == REFERENCE and self._floats[side][name].itemsize > 2
-        return None if is_exact else dtype
+    def _trust_upcast_checkpoint(self) -> None:
+        """Take the reference's float32 weights as exact, even if they hold 16-bit values.
+
+        Most checkpoints are saved in 16 bits. Only a port with no such matrix may have more digits.
+        """
+        port, reference = self._floats
+        dtype = self._weight_dtypes[REFERENCE]
+        matrices = [name for name, tensor in port.items() if tensor.ndim > 1]
+        if matrices and dtype not in map(self._rounded_to[PORT].get, matrices):
+            return
+        if dtype is None or any(tensor.itemsize == 2 for tensor in reference.values()):
+            return
+        self._rounded_to[REFERENCE] = dict.fromkeys(reference)
+        self._weight_dtypes[REFERENCE] = None
+        if all(tensor.itemsize > 2 for tensor in port.values()):
+            self._weight_dtypes[PORT] = None
 
     def _guess_rounding(self, side: int, name: str) -> Any:
         """Return the 16-bit dtype whose rounding may affect a tensor that shows no sign of it."""
