@@ -1,4 +1,4 @@
-"""`check_port` and `compare_traces` on pretrained encoders, with slight bugs and with none."""
+"""`check_port` on pretrained models, with slight bugs and with none."""
 
 import copy
 
@@ -50,6 +50,16 @@ def with_folded_norms_and_one_percent(model):
     return path
 
 
+def with_eager_attention(model):
+    model.set_attn_implementation("eager")
+
+
+def with_int8_weights(model):
+    for layer in (module for module in model.modules() if isinstance(module, nn.Linear)):
+        step = layer.weight.data.abs().amax(1, keepdim=True) / 127
+        layer.weight.data = (layer.weight.data / step).round() * step
+
+
 def unchanged(model):
     return None
 
@@ -58,7 +68,11 @@ def main() -> None:
     tokenizer = transformers.AutoTokenizer.from_pretrained(f"sentence-transformers/{MINILM}")
     tokens = dict(tokenizer([TEXT, TEXT[:40]], padding=True, return_tensors="pt"))
     image = [torch.randn(1, 3, 112, 112, generator=torch.Generator().manual_seed(0))]
-    encoder_edits = (unchanged, with_wrong_eps, with_tanh_gelu)
+    correct_edits = (unchanged, with_eager_attention, with_int8_weights)
+    encoder_edits = (*correct_edits, with_wrong_eps, with_tanh_gelu)
+    decoder_ids = {"decoder_input_ids": tokens["input_ids"][:, :8]}
+    text_pair = {name: tokens[name] for name in ("input_ids", "attention_mask")} | decoder_ids
+    audio = [torch.randn(1, 8000, generator=torch.Generator().manual_seed(0))]
     resnet_edits = (
         unchanged,
         with_folded_norms,
@@ -69,6 +83,8 @@ def main() -> None:
         (f"sentence-transformers/{MINILM}", tokens, encoder_edits),
         ("facebook/dinov2-small", image, encoder_edits),
         ("microsoft/resnet-50", image, resnet_edits),
+        ("google-t5/t5-small", text_pair, correct_edits),
+        ("facebook/wav2vec2-base-960h", audio, correct_edits),
     ):
         reference = load(name)
         for edit in edits:

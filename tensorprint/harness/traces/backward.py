@@ -5,9 +5,12 @@ from __future__ import annotations
 import numpy as np
 
 from tensorprint.harness.traces.activation import SAMPLE_SIZE, Activation, to_real_float64
+from tensorprint.harness.traces.difference import measure_difference
 from tensorprint.harness.traces.graph import Graph
+from tensorprint.harness.traces.lines import LineSearch
 from tensorprint.harness.traces.matching import Matching
 from tensorprint.harness.traces.search import Pair, align_axes
+from tensorprint.harness.traces.weights import WeightEvidence
 
 # A bias before a softmax or a norm has a true gradient of 0, so its computed one is pure rounding.
 # It is skipped if its norm is below this many epsilons of the gradient that its step receives.
@@ -23,7 +26,12 @@ def find_wrong_gradients(forward: Matching, backward: Matching) -> dict[Activati
 
     The final gradients are those of the weights and of the first activation.
     """
-    requirements = _require_first_activation(forward, backward)
+    wrong = {
+        gradient: _pair_with_nearest(gradient, candidates)
+        for gradient, candidates in _require_first_activation(forward, backward).items()
+        if not _matches_any(backward, gradient, candidates)
+    }
+    weights = WeightEvidence(forward.actual, forward.expected)
     for index, step in enumerate(forward.actual.steps):
         inputs, outputs = forward.actual.get_inputs(index), forward.actual.get_outputs(index)
         # A layer whose input is only an intermediate of the reference has something folded in.
@@ -31,16 +39,51 @@ def find_wrong_gradients(forward: Matching, backward: Matching) -> dict[Activati
             any(partner.consumers or partner.returned_by for partner in forward.get_partners(x))
             for x in (*inputs[:1], *outputs[:1])
         )
-        if step.weight_grads and outputs and is_matched:
-            requirements |= _require_weights(forward, backward, index, outputs[0])
-    wrong = {}
-    for gradient, candidates in requirements.items():
-        if set(backward.get_partners(gradient)) & set(candidates):
+        # A weight that the port has derived from the reference's has another gradient.
+        if not (step.weight_grads and outputs and is_matched) or weights.are_derived(index):
             continue
-        pairs = [align_axes(gradient, x) for x in candidates if x.size == gradient.size]
-        if not any(map(backward.is_close, pairs)):
-            wrong[gradient] = min(pairs, key=lambda pair: pair.distance, default=None)
+        is_alike = weights.are_laid_out_alike(index)
+        for gradient, candidates in _require_weights(forward, backward, index, outputs[0]).items():
+            as_they_lie = [Pair(gradient, x) for x in candidates if x.shape == gradient.shape]
+            if is_alike and as_they_lie:
+                if not any(map(backward.is_close, as_they_lie)):
+                    wrong[gradient] = min(as_they_lie, key=lambda pair: pair.difference.rel_l2)
+            elif not _matches_in_any_order(backward, gradient, candidates):
+                wrong[gradient] = _pair_with_nearest(gradient, candidates)
     return wrong
+
+
+def _pair_with_nearest(gradient: Activation, candidates: list[Activation]) -> Pair | None:
+    pairs = [align_axes(gradient, x) for x in candidates if x.size == gradient.size]
+    return min(pairs, key=lambda pair: pair.distance, default=None)
+
+
+def _matches_any(backward: Matching, gradient: Activation, candidates: list[Activation]) -> bool:
+    """Return whether a gradient matches one of `candidates`, with its axes in any order."""
+    pairs = (align_axes(gradient, x) for x in candidates if x.size == gradient.size)
+    is_partner = not set(backward.get_partners(gradient)).isdisjoint(candidates)
+    return is_partner or any(map(backward.is_close, pairs))
+
+
+def _matches_in_any_order(
+    backward: Matching, gradient: Activation, candidates: list[Activation]
+) -> bool:
+    """Return whether the gradient of a fused, split or reordered weight holds the right values."""
+    if _matches_any(backward, gradient, candidates):
+        return True
+    lines = LineSearch().find(gradient, candidates)
+    if lines and backward.is_close(lines):
+        return True
+    is_vector = len(gradient.shape) == 1
+    parts = [x.array.ravel() for x in candidates if (len(x.shape) == 1) == is_vector]
+    if sum(part.size for part in parts) != gradient.size:
+        return False
+    sides = (np.sort(to_real_float64(x)) for x in (gradient.array.ravel(), np.concatenate(parts)))
+    error = measure_difference(*sides).rel_l2
+    # Sorting hides much of an error, so this is only evidence if the tolerance is tight.
+    return not backward.has_coarse_tolerance(gradient) and error <= backward.get_row_tolerance(
+        gradient
+    )
 
 
 def find_detaching_step(forward: Matching, backward: Matching) -> int | None:

@@ -11,7 +11,13 @@ import math
 import numpy as np
 
 from tensorprint import dtypes
-from tensorprint.harness.traces.difference import SCALE, UPPER_ROW, WORST_CHANNEL, WORST_ROW
+from tensorprint.harness.traces.difference import (
+    MEDIAN_ROW,
+    SCALE,
+    UPPER_ROW,
+    WORST_CHANNEL,
+    WORST_ROW,
+)
 from tensorprint.harness.traces.matching import Matching
 from tensorprint.harness.traces.search import Pair
 
@@ -55,6 +61,12 @@ def has_slight_gain(matching: Matching, pair: Pair) -> bool:
     )
     gain, chance = measure_gain(pair)
     return bool(gain > max(threshold, chance) + inherited)
+
+
+def is_mostly_gain(pair: Pair) -> bool:
+    """Return whether one factor on all channels explains most of the typical row's error."""
+    gain, chance = measure_gain(pair)
+    return bool(gain > max(chance, (1 - _MIN_EXPLAINED) * pair.difference.errors[MEDIAN_ROW]))
 
 
 def _get_source(matching: Matching, pair: Pair) -> list[Pair]:

@@ -10,6 +10,7 @@ import numpy as np
 from tensorprint.dtypes import Array
 from tensorprint.harness.traces.activation import Activation
 from tensorprint.harness.traces.difference import measure_difference
+from tensorprint.harness.traces.gains import is_mostly_gain
 from tensorprint.harness.traces.graph import Graph
 from tensorprint.harness.traces.localize import Fault
 from tensorprint.harness.traces.matching import Matching
@@ -71,7 +72,7 @@ def may_be_magnified_rounding(matching: Matching, fault: Fault) -> bool:
     if model.noise.allows_rare_gains or fault.is_misordered or fault.has_odd_weights:
         return False
     return any(
-        model.may_only_magnify(pair)
+        model.may_only_magnify(pair) and not is_mostly_gain(pair)
         for pair in fault.pairs
         if pair.difference.rel_l2 < GROSS_ERROR and not pair.difference.is_uneven
     )

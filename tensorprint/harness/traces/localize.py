@@ -99,7 +99,8 @@ class _Localizer:
             # Only a layer with a slight gain or one wrong channel is wrong although it matches.
             return Fault(wrong.producer, wrong, self._matching.matches[wrong])
         pairs = list(filter(None, [self._counterparts.find(wrong)]))
-        if wrong in self._failed and graph.roots and self._is_intermediate_result(wrong):
+        is_final_output = wrong in self._failed and graph.roots and not graph.is_backward
+        if is_final_output and self._is_intermediate_result(wrong):
             # If the reference is then in the middle of a step, the port's step has left out the rest.
             if not any(x.consumers or x.returned_by for x in self._matching.get_partners(wrong)):
                 return Fault(wrong.producer, wrong, pairs)

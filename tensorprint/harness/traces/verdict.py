@@ -62,6 +62,7 @@ def add_fault(run: TraceRun, matching: Matching, fault: Fault) -> TraceRun:
         tensor=wrong.name,
         is_output=wrong in graph.get_outputs(step) or fault.next_child is None,
         has_odd_weights=fault.has_odd_weights,
+        is_weight_shared=_is_gradient_of_shared_weight(matching, wrong),
         matched_input=_find_matched_input(matching, step, wrong),
         unchecked=tuple(dict.fromkeys(_label_step(graph, other) for other in fault.unchecked)),
     )
@@ -90,6 +91,16 @@ def add_fault(run: TraceRun, matching: Matching, fault: Fault) -> TraceRun:
     is_comparable = pairs and culprit.misordered_columns != ()
     leaf = _compare_elements(matching, wrong, pairs) if is_comparable else None
     return run._replace(pairs=tuple(pairings.values()), culprit=culprit, leaf=leaf)
+
+
+def _is_gradient_of_shared_weight(matching: Matching, wrong: Activation) -> bool:
+    """Return whether it is the gradient of a weight that different modules of either run hold."""
+    step = matching.actual.steps[wrong.first_step]
+    return wrong.name in step.weight_grads and any(
+        len({graph.steps[call].path for call in graph.steps_by_checksum.get(checksum, ())}) > 1
+        for graph in (matching.actual, matching.expected)
+        for checksum in step.checksums
+    )
 
 
 def _name_precision(model: ToleranceModel) -> str:

@@ -49,6 +49,12 @@ class WeightEvidence:
         """Return whether the step has weights, and the reference has them too, in any layout."""
         return self._actual.shares_weights(step, self._expected)
 
+    def are_derived(self, step: int) -> bool:
+        """Return whether a step has weights, and the reference has not even a part of the first."""
+        marks = list(filter(None, next(iter(self._actual.steps[step].weight_marks.values()), ())))
+        is_known = self.are_copied(step) or any(mark in self._places for mark in marks)
+        return bool(marks) and not is_known
+
     def are_used(self, expected_step: int) -> bool:
         """Return whether the port has the weights of a step of the reference."""
         return any(

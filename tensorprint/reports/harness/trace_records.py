@@ -53,6 +53,7 @@ class Culprit(NamedTuple):
     next_child: Label | None = None
     # For right values in a wrong layout: the column ranges that are out of place, if known.
     misordered_columns: tuple[range, ...] | None = None
+    is_weight_shared: bool = False  # whether the tensor is the gradient of a weight that is tied
     expected_input: Label | None = None  # what the reference passes to its own `next_child`
     unchecked: tuple[Label, ...] = ()  # other steps that could be to blame
 

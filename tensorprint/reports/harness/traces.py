@@ -189,6 +189,8 @@ def _describe_fault(run: TraceRun, culprit: Culprit) -> list[str]:
         sentences.append(
             "Its weights do not follow the reference's as those of the other layers do."
         )
+    if culprit.is_weight_shared:
+        sentences.append("Another module has the same weight. Is it tied in one model only?")
     if culprit.expected_input and culprit.next_child:
         sentences.append(
             f"The reference gives the step that matches {_format_label(culprit.next_child)}"

@@ -12,6 +12,7 @@ from torch.nn.utils.fusion import fuse_linear_bn_eval
 from benchmarks.small_ports import PORTS
 from benchmarks.small_ports.weights import generator, linear, scale_output, seeded
 from tensorprint.harness import check_port
+from tensorprint.harness.model_weights import estimate_quantisation_error
 from tensorprint.harness.traces import trace
 from tensorprint.harness.traces.difference import WORST_CHANNEL, measure_difference
 
@@ -209,3 +210,29 @@ def test_an_empty_channel_of_a_sparse_map_is_measured_against_the_full_ones():
     actual = expected.copy()
     actual[0, 9, 0, 0] = 0.02  # A ReLU has let through one value that was near 0.
     assert measure_difference(actual, expected).errors[WORST_CHANNEL] < 0.1
+
+
+def test_a_checkpoint_saved_in_16_bits_is_judged_exactly_in_float32():
+    reference = nn.Sequential(
+        *network(3), linear(torch.randn(WIDTH, WIDTH, generator=generator(3)))
+    )
+    reference = reference.bfloat16().float().eval()
+    port = nn.Sequential(*folded(reference[:3]), copy.deepcopy(reference[3]))
+    assert check_port(port, reference, [X]).sensitivity < 1e-4
+    scale_output(port[1][0], 1.001)
+    assert check_port(port, reference, [X]).culprit == "1.0"
+
+
+def test_a_port_may_have_more_digits_than_an_upcast_reference():
+    port = folded(network(3))
+    check_port(port, network(3).bfloat16().float(), [X]).assert_ok()
+
+
+@pytest.mark.parametrize("largest_code", [7, 127])
+def test_dequantised_weights_are_recognised_in_bfloat16(largest_code):
+    weight = torch.randn(WIDTH, 4 * WIDTH, generator=generator(4))
+    step = weight.abs().amax(1, keepdim=True) / largest_code
+    dequantised = ((weight / step).round() * step).bfloat16()
+    error = (dequantised - weight).norm() / weight.norm()
+    assert estimate_quantisation_error(dequantised) == pytest.approx(error.item(), rel=0.3)
+    assert estimate_quantisation_error(weight.bfloat16()) == 0
