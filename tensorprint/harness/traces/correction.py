@@ -30,6 +30,7 @@ from tensorprint.reports.harness.trace_records import Inconclusive, TraceRun
 
 # An observed error holds all of a predicted one, or none of it. This share is halfway.
 _MIN_SHARE = 0.5
+_MAX_NARROW_MISS = 2  # times the tolerance
 _MIN_SIGMAS = 3  # The share also has to be this many standard errors above 0.
 
 
@@ -55,12 +56,21 @@ def sharpen_verdict(run: TraceRun, matching: Matching, sides: Sequence[JitteredS
     wrong = matching.actual.by_name.get(run.culprit.tensor) if run.culprit else None
     noisy = {
         activation.name: pairs
-        for activation, pairs in matching.matches.items()
-        if wrong is None or activation.index < wrong.index
-        if can_be_reset(activation)
+        for activation in matching.actual.activations[: wrong.index if wrong else None]
+        if can_be_reset(activation) and (pairs := _get_close_pairs(matching, activation))
         if any(model.get_jitter_allowance(pair).any() for pair in pairs)
     }
     return _StepCheck(matching, sides, noisy).judge(run) if noisy else run
+
+
+def _get_close_pairs(matching: Matching, activation: Activation) -> list[Pair]:
+    """Return its match, or a miss that is too narrow to fail the run."""
+    return matching.matches.get(activation) or [
+        pair
+        for pair in matching.near_misses[activation][:1]
+        if pair.size == activation.size and pair.expected not in matching.partners
+        if matching.compute_error_ratio(pair) <= _MAX_NARROW_MISS
+    ]
 
 
 class _StepCheck:

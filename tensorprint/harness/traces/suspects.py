@@ -136,12 +136,25 @@ class Suspects:
         if activation in matching.matches:
             return False
         return self._fades(activation) or (
-            (is_coarse or not step.is_module)
+            (is_coarse or not step.is_module or self._may_be_diluted(activation))
             and self._should_match(activation)
             and not self._is_absorbed(activation)
             and not self._is_loosely_paired(activation)
             and self._is_shown_wrong(activation, self._choose_margin(activation))
         )
+
+    def _may_be_diluted(self, activation: Activation) -> bool:
+        """Return whether a block around it is judged coarsely, and none inside that matches."""
+        graph, matching = self._graph, self._matching
+        block = graph.find_enclosing_step(activation)
+        while block is not None:
+            outputs = [x for x in graph.get_outputs(block) if not x.is_trivial]
+            if any(map(matching.has_coarse_tolerance, outputs)):
+                return True
+            if outputs and all(x in matching.matches for x in outputs):
+                return False
+            block = self._steps[block].parent
+        return False
 
     def _is_scaled(self, activation: Activation) -> bool:
         """Return whether a layer with weights scales its output, or one channel of it."""

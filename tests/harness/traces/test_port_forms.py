@@ -72,6 +72,8 @@ def test_a_bug_is_located(name, bug):
         ("shufflenet", "one_channel"),
         ("beit", "one_percent"),
         ("encodec", "one_percent"),
+        pytest.param("siglip", "quick_gelu", id="exact weights before folded ones"),
+        pytest.param("poolformer", "quick_gelu", id="an error just above its tolerance"),
     ],
 )
 def test_the_rounding_of_folded_weights_does_not_hide_an_earlier_error(name, bug):
