@@ -14,7 +14,7 @@ from huggingface_hub import snapshot_download
 
 import tensorprint as tp
 from benchmarks import llama_port
-from benchmarks.small_ports import HELD_OUT, PORTS
+from benchmarks.small_ports import NEWEST, PORTS
 from benchmarks.timing import COMMAND, report, seconds
 from tensorprint.harness import check_port, compare_traces, record
 
@@ -83,8 +83,8 @@ def score(title, ports):
 
 
 def main() -> None:
-    score("held out", [PORTS[name] for name in HELD_OUT])
-    score("tuned on", [port for name, port in PORTS.items() if name not in HELD_OUT])
+    score("newest", [PORTS[name] for name in NEWEST])
+    score("older", [port for name, port in PORTS.items() if name not in NEWEST])
     folder = snapshot_download(MODEL, allow_patterns=["*.json", "*.safetensors"])
     reference = transformers.AutoModelForCausalLM.from_pretrained(
         folder, dtype=torch.float32

@@ -8,8 +8,8 @@ import importlib
 import pkgutil
 
 _HELPERS = ("port", "weights")
-# The rules for locating were not tuned on these.
-HELD_OUT = (
+# The newest ports. docs/performance.md has their scores from before any rule was tuned on them.
+NEWEST = (
     "baichuan",
     "cvt",
     "encodec",

@@ -16,7 +16,14 @@ from tensorprint.harness.traces.resets import Resets
 from tensorprint.harness.traces.search import Pair
 from tensorprint.harness.traces.tolerance import KnownNoise
 from tensorprint.harness.traces.trace import Trace
-from tensorprint.reports.harness.trace_records import Culprit, Experiment, Label, Pairing, TraceRun
+from tensorprint.reports.harness.trace_records import (
+    Culprit,
+    Experiment,
+    Inconclusive,
+    Label,
+    Pairing,
+    TraceRun,
+)
 
 if TYPE_CHECKING:
     from tensorprint.harness.traces.weight_plan import WeightPlan
@@ -93,7 +100,10 @@ def _compare_with_widened(port: TorchSide, narrow: Trace, widened: Trace) -> Tra
                 return run
             culprit = _blame_producer(narrow, activation.name, pair.difference.rel_l2)
             return run._replace(culprit=culprit, inconclusive=None, leaf=None)
-    return judge_runs(matching, with_gradients=False)
+    run = judge_runs(matching, with_gradients=False)
+    if run.culprit:  # Its own error is within the margin.
+        return run._replace(culprit=None, inconclusive=Inconclusive("magnified"))
+    return run
 
 
 def _find_overflow(narrow: Trace, widened: Trace) -> Culprit | None:
