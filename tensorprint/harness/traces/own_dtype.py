@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from tensorprint import dtypes
 from tensorprint.harness.traces.compare import judge_runs, match_runs
+from tensorprint.harness.traces.difference import Difference
 from tensorprint.harness.traces.inconclusive import GROSS_ERROR
 from tensorprint.harness.traces.jitter import measure_changes, measure_jitter
 from tensorprint.harness.traces.models import PORT, TorchSide
@@ -44,7 +46,9 @@ def check_in_own_dtype(
     """
     narrow = port.run_unchanged()
     run = _compare_with_widened(port, narrow, widened)
-    if run.culprit is None and (overflow := _find_overflow(narrow, widened)):
+    padding = find_padding(widened)
+    rounding = {} if run.culprit else measure_changes(narrow, widened, padding)
+    if overflow := _find_overflow(narrow, rounding):
         run = run._replace(culprit=overflow, inconclusive=None)
     if run.culprit:
         return run._replace(experiment=experiment._replace(found_by="running as it is"))
@@ -52,15 +56,15 @@ def check_in_own_dtype(
     buffers = [name for name in port.buffer_names if name in plan.lost_digits[PORT]]
     if buffers:
         jittered = port.run_widened(plan.make_jitter(PORT, 0, buffers))
-        if culprit := _find_magnified_rounding(jittered, narrow, widened, port.dtype):
+        effects = measure_changes(jittered, widened, padding)
+        if culprit := _find_magnified_rounding(widened, effects, rounding, port.dtype):
             own_buffers = [name for name in buffers if name.startswith(culprit.step.name)]
             experiment = experiment._replace(
                 found_by="jittering a buffer", buffers=tuple(own_buffers or buffers)
             )
             return passed._replace(culprit=culprit, experiment=experiment)
-    changes = measure_changes(narrow, widened, find_padding(widened))
     outputs = [name for step in narrow._steps if step.is_root for name in step.outputs]
-    error = max((changes[name].rel_l2 for name in outputs if name in changes), default=0)
+    error = max((rounding[name].rel_l2 for name in outputs if name in rounding), default=0)
     experiment = experiment._replace(is_narrow_run_inconclusive=not run.ok, narrow_error=error)
     return passed._replace(experiment=experiment)
 
@@ -106,26 +110,27 @@ def _compare_with_widened(port: TorchSide, narrow: Trace, widened: Trace) -> Tra
     return run
 
 
-def _find_overflow(narrow: Trace, widened: Trace) -> Culprit | None:
+def _find_overflow(narrow: Trace, rounding: Mapping[str, Difference]) -> Culprit | None:
     """Return the first step that has NaN or inf where the widened run has none."""
-    for name, difference in measure_changes(narrow, widened, find_padding(widened)).items():
+    for name, difference in rounding.items():
         if difference.rel_l2 == np.inf:
             return _blame_producer(narrow, name, np.inf)
     return None
 
 
 def _find_magnified_rounding(
-    jittered: Trace, narrow: Trace, widened: Trace, dtype: str
+    widened: Trace,
+    effects: Mapping[str, Difference],
+    rounding: Mapping[str, Difference],
+    dtype: str,
 ) -> Culprit | None:
     """Return the first step that jittering the buffers moves far more than the port's rounding.
 
     The error of a rounded `inv_freq` grows with the position; that of a batch norm's statistics
     does not.
     """
-    padding = find_padding(widened)
-    rounding = measure_changes(narrow, widened, padding)
     one_rounding = _ROUNDING_ERROR * dtypes.FLOAT_FORMATS[dtype].epsilon
-    for name, effect in measure_changes(jittered, widened, padding).items():
+    for name, effect in effects.items():
         if name not in rounding:
             continue
         if effect.rel_l2 > _MAX_BUFFER_EFFECT * max(rounding[name].rel_l2, one_rounding):
