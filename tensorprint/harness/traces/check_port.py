@@ -5,6 +5,7 @@ A widened run computes every op in float32. `jitter.py` says what a jittered run
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -18,6 +19,7 @@ from tensorprint.harness.traces.matching import Matching
 from tensorprint.harness.traces.models import PORT, REFERENCE, OnnxSide, TorchSide, open_side
 from tensorprint.harness.traces.own_dtype import check_in_own_dtype, is_clamped
 from tensorprint.harness.traces.padding import find_padding
+from tensorprint.harness.traces.repair import blame_by_repair
 from tensorprint.harness.traces.resets import Resets, can_be_reset, collect_targets
 from tensorprint.harness.traces.result import TraceComparison
 from tensorprint.harness.traces.tolerance import KnownNoise
@@ -125,7 +127,11 @@ def _compare_widened(
         return run
     if run.gradients == "wrong":
         run = _judge_gradients_at_same_point(matching, jittered[0])
-    return sharpen_verdict(run, matching, jittered)
+    run = sharpen_verdict(run, matching, jittered)
+    if not with_intermediates or run.has_wrong_gradients:
+        return run
+    run_trial = functools.partial(jittered[0].side.run_trial, jittered[0].edits, traces[PORT])
+    return blame_by_repair(run, matching, run_trial)
 
 
 def _judge_gradients_at_same_point(matching: Matching, port: JitteredSide) -> TraceRun:

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch.nn.utils.parametrize import ParametrizationList
+from torch.utils._pytree import tree_map_only
 
 from tensorprint.api.calls import ignore_caller_settings
 from tensorprint.errors import BadValueError
@@ -47,6 +48,14 @@ def add_hooks(recorder: Recorder, root: Any, prefix: str, cleanup: ExitStack) ->
         if weight.requires_grad and not torch.nn.parameter.is_lazy(weight):
             hook = functools.partial(_store_weight_gradient, recorder, name)
             cleanup.callback(weight.register_hook(hook).remove)
+
+
+def pass_copies(module: Any, *, of_outputs: bool) -> Any:
+    """Make a module take, or else return, copies of its tensors. The result is a context manager."""
+    copy = functools.partial(tree_map_only, torch.Tensor, torch.clone)
+    if of_outputs:
+        return module.register_forward_hook(lambda _, args, output: copy(output))
+    return module.register_forward_pre_hook(lambda _, *arguments: copy(arguments), with_kwargs=True)
 
 
 def _is_compiled(module: Any) -> bool:

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import sys
 import threading
-from collections.abc import Callable, Collection, Mapping
-from contextlib import nullcontext
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import numpy as np
 
 from tensorprint import dtypes, trees
+from tensorprint.dtypes import Array
 from tensorprint.errors import BadTypeError, BadValueError
 from tensorprint.harness import memory
 from tensorprint.harness.inputs import materialize_inputs
@@ -112,10 +114,13 @@ class TorchSide:
         """Run the model as it is, in its own dtype."""
         return self._run(self._copy_inputs(), Recorder(), nullcontext())
 
-    def run_widened(self, edits: Edits, changes: Edits | None = None) -> Trace:
+    def run_widened(
+        self, edits: Edits, changes: Edits | None = None, only: Sequence[str] = ()
+    ) -> Trace:
         """Run with every op in float32, applying `edits` to the tensors as ops read them.
 
         `changes` overwrite the tensors that the run computes, by their names in the trace.
+        `only` holds globs of the paths to record.
         """
         from tensorprint.harness.model_state import WidenedModel
         from tensorprint.harness.traces.hooks import is_in_backward_pass
@@ -139,13 +144,39 @@ class TorchSide:
             if result.numel() in self.intermediate_sizes and not is_in_backward_pass():
                 recorder.store_intermediate(op, result)
 
-        recorder = Recorder(read=read_wide_values)
+        recorder = Recorder(only, read_wide_values)
         mode.on_result = store_intermediate
         trace = self._run(inputs, recorder, mode.running())
         if mode.narrow_dtypes:
             self.dtype = min(str(dtype).removeprefix("torch.") for dtype in mode.narrow_dtypes)
             self.why_unwidened = ", ".join(sorted(mode.narrow_ops))
         return trace
+
+    def run_trial(
+        self, edits: Edits, trace: Trace, name: str, values: Array, watched: Collection[str]
+    ) -> dict[str, Array]:
+        """Run until the `watched` tensors have arisen, and return them. Names are those of `trace`.
+
+        The step that takes or returns the tensor `name` gets a copy of it, which holds `values`.
+        """
+        from tensorprint.harness.traces.hooks import pass_copies
+
+        results: dict[str, Array] = {}
+
+        def keep(watched_name: str, result: Array) -> Array:
+            results[watched_name] = result.copy()
+            if len(results) == len(watched):
+                raise StopIteration
+            return result
+
+        changes: dict[str, Callable[[Array], Array]] = {name: lambda _: values}
+        changes |= {x: functools.partial(keep, x) for x in watched}
+        steps = {x: step for step in trace._steps for x in (*step.inputs, *step.outputs)}
+        module = self._module.get_submodule(steps[name].path)
+        # The model may also refuse the values, which then repair nothing.
+        with pass_copies(module, of_outputs=name in steps[name].outputs), suppress(Exception):
+            self.run_widened(edits, changes, [steps[x].path for x in changes])
+        return results
 
     def _copy_inputs(self) -> dict[str, Any]:
         return {name: memory.copy_tensor(tensor) for name, tensor in self._inputs.items()}

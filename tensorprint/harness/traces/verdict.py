@@ -59,7 +59,8 @@ def add_fault(run: TraceRun, matching: Matching, fault: Fault) -> TraceRun:
     pairs = _restore_reference_order(fault.pairs) if fault.is_misordered else fault.pairs
     pairings = _list_pairings(matching, wrong, pairs)
     culprit = blame_step(graph, step)._replace(
-        tensor=wrong.name,
+        tensor=fault.repaired_name or wrong.name,
+        is_repaired=bool(fault.repaired_name),
         is_output=wrong in graph.get_outputs(step) or fault.next_child is None,
         has_odd_weights=fault.has_odd_weights,
         is_weight_shared=_is_gradient_of_shared_weight(matching, wrong),

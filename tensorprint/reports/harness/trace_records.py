@@ -56,6 +56,7 @@ class Culprit(NamedTuple):
     is_weight_shared: bool = False  # whether the tensor is the gradient of a weight that is tied
     expected_input: Label | None = None  # what the reference passes to its own `next_child`
     unchecked: tuple[Label, ...] = ()  # other steps that could be to blame
+    is_repaired: bool = False  # whether the next tensors agree once `counterpart` replaces `tensor`
 
 
 class OutputNote(NamedTuple):

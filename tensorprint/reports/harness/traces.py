@@ -202,6 +202,8 @@ def _describe_fault(run: TraceRun, culprit: Culprit) -> list[str]:
     if culprit.pairing and culprit.counterpart:
         difference = _describe_difference(culprit, culprit.pairing.error, culprit.counterpart)
         sentences.append(f"{subject} {difference}.")
+        if culprit.is_repaired:
+            sentences.append("With that in its place, the steps that follow agree again.")
     elif not (run.output_faults or culprit.has_odd_weights):
         sentences.append(f"{subject} has no counterpart, and the run does not agree again.")
     return sentences

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import torch
 from onnx import numpy_helper, parser, save
+from port_support import Apply, said
 from torch import nn
 from torch.nn import functional as F
 
@@ -18,15 +19,6 @@ pytestmark = pytest.mark.framework
 X = torch.randn(24, 64, generator=torch.Generator().manual_seed(1))
 
 
-class Apply(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, x):
-        return self.function(x)
-
-
 def network():
     torch.manual_seed(0)
     return nn.Sequential(
@@ -38,10 +30,6 @@ def ported(dtype, activation=None):
     port = network().to(dtype)
     port[1] = port[1] if activation is None else Apply(activation)
     return port
-
-
-def said(result):
-    return " ".join(str(result).split())
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

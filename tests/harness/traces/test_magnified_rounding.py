@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from port_support import Apply, said
 from torch import nn
 from torch.nn import functional as F
 
@@ -16,22 +17,9 @@ pytestmark = pytest.mark.framework
 X = torch.randn(48, 64, generator=generator(1))
 
 
-class Apply(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, *args):
-        return self.function(*args)
-
-
 class Residual(nn.Sequential):
     def forward(self, x):
         return x + super().forward(x)
-
-
-def said(result):
-    return " ".join(str(result).split())
 
 
 def sparse_network(threshold):

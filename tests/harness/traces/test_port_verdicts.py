@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from port_support import Apply
 from torch import nn
 from torch.nn import functional as F
 
@@ -20,15 +21,6 @@ from tensorprint.harness import compare_traces, record, tap
 pytestmark = pytest.mark.framework
 
 IDS = torch.arange(13)[None] * 3
-
-
-class Apply(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, x):
-        return self.function(x)
 
 
 def network(ending=None, activation=F.silu):

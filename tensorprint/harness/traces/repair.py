@@ -1,0 +1,208 @@
+"""Locating a fault by experiment: the port runs again, with one tensor taken from the reference.
+
+If the tensors after it then agree, that replacement is a *repair*. It shows that the steps which
+follow are right, and so moves the blame to the step that supplied the tensor.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Collection, Iterator, Mapping
+
+import numpy as np
+
+from tensorprint.comparison.by_value.views import WHOLE, axis_permutations
+from tensorprint.dtypes import Array
+from tensorprint.harness.traces import verdict
+from tensorprint.harness.traces.activation import Activation
+from tensorprint.harness.traces.localize import Fault
+from tensorprint.harness.traces.matching import Matching
+from tensorprint.harness.traces.resets import can_be_reset
+from tensorprint.harness.traces.search import CandidateSearch, Pair, align_axes
+from tensorprint.reports.harness.trace_records import Culprit, TraceRun
+from tensorprint.sources.base import ArraySource
+
+# Runs the port with the tensor of a name replaced, and returns the tensors of some other names.
+Trial = Callable[[str, Array, Collection[str]], Mapping[str, Array]]
+
+_MAX_REPLACEMENTS = 24  # To try one, the port runs as far as the fault.
+_RECENT_TENSORS = 6  # The tensors that are replaced include this many before the wrong one.
+_NEARBY = range(-16, 24)  # where replacements are taken from, relative to the last match
+_WATCHED_TENSORS = 8  # unmatched ones, from the wrong one on
+_MIN_REPAIRED = 3  # One or two may agree just because they pass the replacement on.
+
+
+def blame_by_repair(run: TraceRun, matching: Matching, run_trial: Trial) -> TraceRun:
+    """Return `run`, with the culprit that a repair points to, if one is found."""
+    culprit = run.culprit
+    wrong = matching.actual.by_name.get(culprit.tensor) if culprit else None
+    if culprit is None or wrong is None or wrong in matching.matches:
+        return run
+    if culprit.has_odd_weights or culprit.misordered_columns is not None:
+        return run
+    fault = _RepairSearch(matching, wrong, culprit, run_trial).find_fault()
+    return run if fault is None else verdict.add_fault(run, matching, fault)
+
+
+class _RepairSearch:
+    """Tries replacements for the tensors from which `wrong` may have been computed.
+
+    A replacement is a `Pair`. Its *place* is one name of the port's tensor, and so one step that
+    takes or returns it.
+    """
+
+    def __init__(
+        self, matching: Matching, wrong: Activation, culprit: Culprit, run_trial: Trial
+    ) -> None:
+        self._matching = matching
+        self._graph = graph = matching.actual
+        self._wrong = wrong
+        self._culprit = culprit
+        self._run_trial = run_trial
+        later = filter(can_be_reset, graph.activations[wrong.index :])
+        unmatched = (x.name for x in later if x not in matching.matches)
+        self._watched = list(itertools.islice(unmatched, _WATCHED_TENSORS))
+        self._originals = [*matching.expected.activations, *matching.expected.intermediates]
+        unused = [x for x in self._originals if x not in matching.partners]
+        self._search = CandidateSearch(matching.expected, unused)
+        earlier_names = set(itertools.takewhile(wrong.name.__ne__, graph.trace))
+        self._step_by_place = {
+            name: index
+            for index, step in enumerate(graph.steps)
+            for name in earlier_names.intersection(step.inputs + step.outputs)
+            if not step.is_root
+        }
+
+    def find_fault(self) -> Fault | None:
+        """Return the fault that the earliest of the best repairs shows."""
+        needed = min(_MIN_REPAIRED, len(self._watched))
+        # Each tensor's likeliest replacement is tried before any tensor's second.
+        rounds = itertools.zip_longest(*map(self._list_replacements, self._list_tensors()))
+        fault, most = None, needed
+        for pair in itertools.islice(filter(None, itertools.chain(*rounds)), _MAX_REPLACEMENTS):
+            if fault and pair.actual.index >= fault.activation.index:
+                continue
+            *earlier, last = self._list_places(pair)
+            if (count := self._count_repaired(last, pair)) >= max(needed, 1):
+                counts = {x: self._count_repaired(x, pair) for x in earlier} | {last: count}
+                place = max(counts, key=counts.__getitem__)
+                if counts[place] >= most:
+                    fault, most = self._blame(pair, place), counts[place]
+        # Where the reference gives the same layer another input, that names the caller more exactly.
+        if fault and self._culprit.expected_input and fault.step != fault.activation.producer:
+            return None
+        return fault
+
+    def _list_tensors(self) -> list[Activation]:
+        """Return the tensors that are worth replacing, from the latest."""
+        graph, wrong = self._graph, self._wrong
+        unchecked = {label.name for label in self._culprit.unchecked}
+        blamed = self._culprit.number - 1
+        steps = [graph.steps[x] for x in (blamed, wrong.first_step)]
+        steps += [x for x in graph.steps[: wrong.first_step] if x.path in unchecked][-1:]
+        tensors = {x for step in steps for x in graph.look_up(step.inputs + step.outputs)}
+        tensors.update(graph.activations[max(wrong.index - _RECENT_TENSORS, 0) : wrong.index])
+        tensors.update(
+            x
+            for child in graph.children.get(blamed, ())
+            for x in graph.get_outputs(child)
+            if not any(y.returned_by for y in self._matching.get_partners(x))
+        )
+        return [
+            x
+            for x in sorted(tensors, key=lambda x: -x.index)
+            if x.index < wrong.index and can_be_reset(x)
+            # Whole numbers may serve as indices, and a wrong index can crash a GPU.
+            if not np.array_equal(x.array, np.rint(x.array))
+        ]
+
+    def _list_replacements(self, tensor: Activation) -> Iterator[Pair]:
+        """Yield the reference's tensors that could stand in for `tensor`, from the likeliest."""
+        matching, needed = self._matching, self._list_needed_inputs()
+        partners = matching.get_partners(tensor)
+
+        def is_plausible(other: Activation) -> bool:
+            ahead = other.index - matching.progress[self._wrong]
+            is_unused = ahead < 0 and other not in matching.partners
+            is_near = ahead in _NEARBY or other.index - matching.progress[tensor] in _NEARBY
+            return is_near or other in (*needed, *partners) or (is_unused and not partners)
+
+        others = [x for x in self._originals if x.size == tensor.size and x.format]
+        pairs = [align_axes(tensor, other) for other in filter(is_plausible, others)]
+        seen = set()
+        for pair in sorted(pairs, key=lambda pair: (pair.expected not in needed, pair.distance)):
+            for layout in self._list_layouts(pair) if self._list_places(pair) else ():
+                content = hash(layout.read_arrays()[1].tobytes())
+                if content not in seen and not matching.is_close(layout):
+                    seen.add(content)
+                    yield layout
+
+    def _list_needed_inputs(self) -> list[Activation]:
+        """Return the inputs of the reference's steps that compute the wrong tensor's counterpart."""
+        expected, label = self._matching.expected, self._culprit.counterpart
+        counterpart = expected.by_name.get(label.name) if label else None
+        if counterpart is None:
+            return []
+        steps = {counterpart.producer, expected.steps[counterpart.first_step].parent}
+        return [x for step in steps if step for x in expected.get_inputs(step)]
+
+    def _list_layouts(self, pair: Pair) -> list[Pair]:
+        """Return the likely ways to lay out the reference's side of `pair` as the port's is."""
+        tensor, other = pair.actual, pair.expected
+        as_matched = [
+            dataclasses.replace(match, expected=other)
+            for match in self._matching.matches.get(tensor, ())
+            if match.expected.shape == other.shape and match.size == tensor.size
+        ]
+        views = (WHOLE, *axis_permutations(other.shape))
+        fitting = [view for view in views if view.result_shape(other.shape) == tensor.shape]
+        return [*as_matched, pair, *(Pair(tensor, other, WHOLE, view) for view in fitting[:1])]
+
+    def _list_places(self, pair: Pair) -> list[str]:
+        """Return the places at which a step could have supplied the port's side by mistake."""
+        places = [name for name in pair.actual.names if name in self._step_by_place]
+        if not self._is_finished(pair):
+            return places
+        # If a single op is missing after a right result, any of the steps around it may lack it.
+        is_single_op = not (pair.expected.consumers or pair.expected.returned_by)
+        return [] if is_single_op else places[pair.actual.is_output :]
+
+    def _is_finished(self, pair: Pair) -> bool:
+        """Return whether the port's side is a result of the reference, and not one half done."""
+        tensor, order = pair.actual, list(self._matching.expected.trace)
+        is_layer = tensor.is_output and self._graph.is_layer(tensor.first_step)
+        return any(
+            match.expected is not pair.expected
+            and (is_layer or match.expected_view.run is None)
+            and (
+                match.expected.returned_by
+                or order.index(match.expected.name) > order.index(pair.expected.name)
+            )
+            for match in self._matching.matches.get(tensor, ())
+        )
+
+    def _count_repaired(self, place: str, pair: Pair) -> int:
+        """Run the port with one replacement, and count the watched tensors that then match."""
+        values = pair.read_arrays()[1].reshape(pair.actual.source.shape)
+        count = 0
+        for name, result in self._run_trial(place, values, self._watched).items():
+            new = Activation(name, ArraySource(result), self._graph.padding)
+            count += not new.is_trivial and any(
+                found.expected is not pair.expected
+                and self._matching.is_close(found, self._graph.by_name[name])
+                for search in (self._search.find_reshaped, self._search.find_permuted)
+                for found in search(new)
+            )
+        return count
+
+    def _blame(self, pair: Pair, place: str) -> Fault:
+        """Return the fault of the step that returned the tensor at `place`, or that passed it in."""
+        graph, step = self._graph, self._step_by_place[place]
+        fault = Fault(step, pair.actual, [pair], graph.find_last_child(step), repaired_name=place)
+        if place in graph.steps[step].outputs:
+            return fault
+        previous = graph.find_previous_sibling(step)
+        return fault._replace(
+            step=graph.steps[step].parent, previous_child=previous, next_child=step
+        )

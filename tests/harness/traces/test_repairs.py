@@ -1,0 +1,87 @@
+"""`check_port` moves the blame to a tensor whose replacement makes the run agree again."""
+
+import copy
+
+import pytest
+import torch
+from port_support import Apply, said
+from torch import nn
+
+from benchmarks.small_ports import PORTS
+from tensorprint.harness import check_port
+
+pytestmark = pytest.mark.framework
+
+CONFIRMATION = "With that in its place, the steps that follow agree again."
+
+
+def checked(name, bug, dtype=torch.float32):
+    reference = PORTS[name].make_reference()
+    port = PORTS[name].make_port(reference, bug).to(dtype)
+    return check_port(port, reference, PORTS[name].make_inputs())
+
+
+@pytest.mark.parametrize(
+    ("name", "bug"),
+    [
+        ("baichuan", "geometric_slopes"),  # a table that resembles none of the reference's
+        ("t5", "reversed_offsets"),  # a table that matches, but is transposed
+        ("detr", "positions_in_values"),  # a right tensor, given to the wrong layer
+        ("mobilebert", "skip_from_other_bottleneck"),  # a wrong second input
+        ("fpn", "smoothed_map_passed_down"),  # one of two outputs that are the same tensor
+        ("hifigan", "sum_for_mean"),  # a step that stops one op early
+        ("clip", "transposed_weight"),  # a step long before the first tensor that shows its error
+    ],
+)
+def test_the_step_that_supplied_the_tensor_is_blamed(name, bug):
+    result = checked(name, bug)
+    assert result.culprit == PORTS[name].bugs[bug].culprit
+    assert CONFIRMATION in said(result)
+
+
+@pytest.mark.parametrize(("name", "bug"), [("t5", "reversed_offsets"), ("hifigan", "sum_for_mean")])
+def test_repairs_work_in_bfloat16(name, bug):
+    assert checked(name, bug, torch.bfloat16).culprit == PORTS[name].bugs[bug].culprit
+
+
+@pytest.mark.parametrize(
+    ("name", "bug"),
+    [
+        ("gmlp", "gate_not_activated"),
+        ("cohere", "rms_for_layer_norm"),
+        ("gpt2", "missing_final_norm"),
+    ],
+)
+def test_a_right_result_is_not_blamed_for_what_a_later_step_leaves_out(name, bug):
+    assert checked(name, bug).culprit == PORTS[name].bugs[bug].culprit
+
+
+def test_the_report_names_the_input_that_was_replaced():
+    words = said(checked("pvt", "context_before_norm"))
+    assert "The tensor levels.1.2.shrink:in0 is" in words
+
+
+def test_a_step_that_is_wrong_itself_gets_no_confirmation():
+    result = checked("llama", "one_channel")
+    assert result.culprit == PORTS["llama"].bugs["one_channel"].culprit
+    assert CONFIRMATION not in said(result)
+
+
+def test_a_port_that_refuses_a_replacement_is_judged_and_left_as_it_was():
+    torch.manual_seed(0)
+    x, refusals = torch.randn(24, 64), []
+    reference = nn.Sequential(
+        *(f() for _ in range(4) for f in (lambda: nn.Linear(64, 64), nn.Tanh))
+    )
+    port, usual = copy.deepcopy(reference), reference[:3](x).detach()
+
+    def picky(given):
+        if not torch.allclose(given, usual, atol=1e-4):
+            refusals.append(given)
+            raise ValueError("unexpected input")
+        return given.sin()
+
+    port[3] = Apply(picky)
+    assert check_port(port, reference, [x]).culprit == "3"
+    assert refusals
+    assert not any(m._forward_hooks or m._forward_pre_hooks for m in port.modules())
