@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 import numpy as np
 
+from tensorprint.comparison.by_value.views import WHOLE
 from tensorprint.harness.traces.activation import SAMPLE_SIZE, Activation, to_real_float64
 from tensorprint.harness.traces.difference import measure_difference
 from tensorprint.harness.traces.graph import Graph
@@ -17,73 +20,114 @@ from tensorprint.harness.traces.weights import WeightEvidence
 _CANCELLED_EPSILONS = 16
 _MIN_EPSILON = 1e-5  # Long float32 sums err by more than one float32 epsilon.
 
-# For a gradient of the port, the reference's gradients of which it has to match one.
-_Requirements = dict[Activation, list[Activation]]
 
+class GradientCheck:
+    """The verdict on the final gradients: those of the weights and of the first activation."""
 
-def find_wrong_gradients(forward: Matching, backward: Matching) -> dict[Activation, Pair | None]:
-    """Return the port's wrong final gradients, each paired with the reference's nearest one.
+    def __init__(self, forward: Matching, backward: Matching) -> None:
+        self._forward = forward
+        self._backward = backward
+        # The port's wrong gradients, each paired with the reference's nearest one.
+        self.wrong: dict[Activation, Pair | None] = {}
+        # The paths of the steps whose weights the reference holds in another form, or not at all.
+        self.unchecked: list[str] = []
+        self._check_first_activation()
+        weights = WeightEvidence(forward.actual, forward.expected)
+        for index, step in enumerate(forward.actual.steps):
+            if not step.weight_grads:
+                continue
+            # A weight that the port has derived from the reference's has another gradient.
+            candidates = [] if weights.are_derived(index) else self._find_candidates(index)
+            for gradient in self._list_telling_gradients(index):
+                if candidates and self._can_be_found(gradient, candidates):
+                    alike = [x for x in candidates if x.shape == gradient.shape]
+                    is_alike = bool(alike) and weights.are_laid_out_alike(index)
+                    self._check(gradient, alike if is_alike else candidates, is_alike)
+                elif gradient not in backward.matches and step.path not in self.unchecked:
+                    self.unchecked.append(step.path)
 
-    The final gradients are those of the weights and of the first activation.
-    """
-    wrong = {
-        gradient: _pair_with_nearest(gradient, candidates)
-        for gradient, candidates in _require_first_activation(forward, backward).items()
-        if not _matches_any(backward, gradient, candidates)
-    }
-    weights = WeightEvidence(forward.actual, forward.expected)
-    for index, step in enumerate(forward.actual.steps):
-        inputs, outputs = forward.actual.get_inputs(index), forward.actual.get_outputs(index)
+    def _check_first_activation(self) -> None:
+        """Check the first activation that matched going forward, and has a gradient in both runs."""
+        for activation, pairs in self._forward.matches.items():
+            actual = _get_gradients(self._backward.actual, [activation])
+            expected = _get_gradients(self._backward.expected, [x.expected for x in pairs])
+            if actual and expected:
+                is_alike = all(x.actual_view == x.expected_view == WHOLE for x in pairs)
+                return self._check(actual[-1], expected, is_alike)
+
+    def _check(self, gradient: Activation, candidates: list[Activation], is_alike: bool) -> None:
+        """Require a match with one of `candidates`: as they lie if `is_alike`, else in any order."""
+        pair_up = Pair if is_alike else align_axes
+        pairs = [pair_up(gradient, x) for x in candidates if x.size == gradient.size]
+        if any(map(self._backward.is_close, pairs)):
+            return
+        if is_alike or not _matches_in_any_order(self._backward, gradient, candidates):
+            self.wrong[gradient] = min(pairs, key=lambda x: x.difference.rel_l2, default=None)
+
+    def _can_be_found(self, gradient: Activation, candidates: list[Activation]) -> bool:
+        """Return False for a small fused or split bias, which a coarse tolerance lets match anything."""
+        is_whole = any(x.size == gradient.size for x in candidates)
+        is_small = gradient.size < SAMPLE_SIZE
+        return is_whole or not (is_small and self._backward.has_coarse_tolerance(gradient))
+
+    def _find_candidates(self, step: int) -> list[Activation]:
+        """Return the gradients of the reference's weights that do the job of this step's weights.
+
+        If the reference computes the step's output with as many weights, those are taken to be the
+        same weights. Otherwise the result is empty.
+        """
+        forward, backward = self._forward, self._backward
+        inputs, outputs = forward.actual.get_inputs(step), forward.actual.get_outputs(step)
         # A layer whose input is only an intermediate of the reference has something folded in.
         is_matched = all(
             any(partner.consumers or partner.returned_by for partner in forward.get_partners(x))
             for x in (*inputs[:1], *outputs[:1])
         )
-        # A weight that the port has derived from the reference's has another gradient.
-        if not (step.weight_grads and outputs and is_matched) or weights.are_derived(index):
-            continue
-        is_alike = weights.are_laid_out_alike(index)
-        for gradient, candidates in _require_weights(forward, backward, index, outputs[0]).items():
-            as_they_lie = [Pair(gradient, x) for x in candidates if x.shape == gradient.shape]
-            if is_alike and as_they_lie:
-                if not any(map(backward.is_close, as_they_lie)):
-                    wrong[gradient] = min(as_they_lie, key=lambda pair: pair.difference.rel_l2)
-            elif not _matches_in_any_order(backward, gradient, candidates):
-                wrong[gradient] = _pair_with_nearest(gradient, candidates)
-    return wrong
+        if not (outputs and is_matched):
+            return []
+        partners = forward.get_partners(outputs[0])
+        actual = backward.actual.look_up(backward.actual.steps[step].weight_grads)
+        expected: list[Activation] = []
+        for partner in partners:
+            names = (backward.expected.steps[index].weight_grads for index in partner.returned_by)
+            expected += backward.expected.look_up(next(filter(None, names), ()))
+        # Fusing or splitting a layer keeps the number of weights for each element of the output.
+        sizes = _total_size(actual) * _total_size(partners), _total_size(expected) * outputs[0].size
+        return expected if sizes[0] == sizes[1] else []
 
-
-def _pair_with_nearest(gradient: Activation, candidates: list[Activation]) -> Pair | None:
-    pairs = [align_axes(gradient, x) for x in candidates if x.size == gradient.size]
-    return min(pairs, key=lambda pair: pair.distance, default=None)
-
-
-def _matches_any(backward: Matching, gradient: Activation, candidates: list[Activation]) -> bool:
-    """Return whether a gradient matches one of `candidates`, with its axes in any order."""
-    pairs = (align_axes(gradient, x) for x in candidates if x.size == gradient.size)
-    is_partner = not set(backward.get_partners(gradient)).isdisjoint(candidates)
-    return is_partner or any(map(backward.is_close, pairs))
+    def _list_telling_gradients(self, step: int) -> Iterator[Activation]:
+        """Yield the gradients of a step's weights, without those that are pure rounding."""
+        graph = self._backward.actual
+        outputs = self._forward.actual.get_outputs(step)[:1]
+        received = max(map(_compute_norm, graph.get_inputs(step)), default=0)
+        epsilon = max(self._backward.tolerance_model.coarsest_rounding, _MIN_EPSILON)
+        for gradient in graph.look_up(graph.steps[step].weight_grads):
+            is_bias = len(gradient.shape) == 1 or any(gradient.size <= x.shape[-1] for x in outputs)
+            if _compute_norm(gradient) > (
+                _CANCELLED_EPSILONS * epsilon * received if is_bias else 0
+            ):
+                yield gradient
 
 
 def _matches_in_any_order(
     backward: Matching, gradient: Activation, candidates: list[Activation]
 ) -> bool:
     """Return whether the gradient of a fused, split or reordered weight holds the right values."""
-    if _matches_any(backward, gradient, candidates):
+    if not set(backward.get_partners(gradient)).isdisjoint(candidates):
         return True
     lines = LineSearch().find(gradient, candidates)
     if lines and backward.is_close(lines):
         return True
     is_vector = len(gradient.shape) == 1
     parts = [x.array.ravel() for x in candidates if (len(x.shape) == 1) == is_vector]
-    if sum(part.size for part in parts) != gradient.size:
+    # Ignoring the order hides much of an error, so it is only evidence if the tolerance is tight.
+    if not parts or backward.has_coarse_tolerance(gradient):
         return False
-    sides = (np.sort(to_real_float64(x)) for x in (gradient.array.ravel(), np.concatenate(parts)))
-    error = measure_difference(*sides).rel_l2
-    # Sorting hides much of an error, so this is only evidence if the tolerance is tight.
-    return not backward.has_coarse_tolerance(gradient) and error <= backward.get_row_tolerance(
-        gradient
-    )
+    values, pool = (np.sort(to_real_float64(x).ravel()) for x in (gradient.array, np.hstack(parts)))
+    if is_vector and pool.size > values.size:  # a part of a fused bias
+        pool = pool[np.searchsorted((pool[1:] + pool[:-1]) / 2, values)]
+    tolerance = backward.get_row_tolerance(gradient)
+    return pool.size == values.size and measure_difference(values, pool).rel_l2 <= tolerance
 
 
 def find_detaching_step(forward: Matching, backward: Matching) -> int | None:
@@ -108,49 +152,6 @@ def _get_gradients(backward: Graph, activations: list[Activation]) -> list[Activ
         if name in names
     ]
     return sorted(backward.look_up(gradient_names), key=lambda gradient: gradient.index)
-
-
-def _require_first_activation(forward: Matching, backward: Matching) -> _Requirements:
-    """Map the port's gradient of one activation to the reference's gradients that it may match.
-
-    That activation is the first that matched going forward and has a gradient in both runs.
-    """
-    for activation in forward.matches:
-        actual = _get_gradients(backward.actual, [activation])
-        expected = _get_gradients(backward.expected, forward.get_partners(activation))
-        if actual and expected:
-            return {actual[-1]: expected}
-    return {}
-
-
-def _require_weights(
-    forward: Matching, backward: Matching, step: int, output: Activation
-) -> _Requirements:
-    """Map each weight gradient of `step` to the reference's gradients that it may match.
-
-    `output` is the step's output, which matched going forward. If the reference's steps compute it
-    with as many weights, those are taken to be the same weights. Otherwise the result is empty.
-    """
-    partners = forward.get_partners(output)
-    actual = backward.actual.look_up(backward.actual.steps[step].weight_grads)
-    expected: list[Activation] = []
-    for partner in partners:
-        names = (backward.expected.steps[index].weight_grads for index in partner.returned_by)
-        expected += backward.expected.look_up(next(filter(None, names), ()))
-    # Fusing or splitting a layer keeps the number of weights for each element of the output.
-    if _total_size(actual) * _total_size(partners) != _total_size(expected) * output.size:
-        return {}
-    received = max(map(_compute_norm, backward.actual.get_inputs(step)), default=0)
-    epsilon = max(backward.tolerance_model.coarsest_rounding, _MIN_EPSILON)
-    is_fused = [partner.size for partner in partners] != [output.size]
-    requirements = {}
-    for gradient in actual:
-        could_be_bias = gradient.size <= output.shape[-1] or len(gradient.shape) == 1
-        rounding = _CANCELLED_EPSILONS * epsilon * received if could_be_bias else 0
-        is_too_small_to_find = is_fused and gradient.size < SAMPLE_SIZE
-        if _compute_norm(gradient) > rounding and not is_too_small_to_find:
-            requirements[gradient] = expected
-    return requirements
 
 
 def _total_size(activations: list[Activation]) -> int:

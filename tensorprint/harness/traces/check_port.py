@@ -143,7 +143,9 @@ def _judge_gradients_at_same_point(matching: Matching, port: JitteredSide) -> Tr
     run = compare_runs(trace, matching.expected.trace, matching.tolerance_model.noise)
     if not run.ok:
         return run
-    return judge_runs(matching, with_gradients=False)._replace(gradients=run.gradients)
+    return judge_runs(matching, with_gradients=False)._replace(
+        gradients=run.gradients, unchecked_gradients=run.unchecked_gradients
+    )
 
 
 def _make_weight_plan(sides: Sequence[TorchSide | OnnxSide]) -> WeightPlan | None:

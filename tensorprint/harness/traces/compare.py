@@ -131,7 +131,8 @@ def _judge_backward(forward_run: TraceRun, forward: Matching) -> TraceRun:
         noise._replace(per_step=max(noise.per_step, forward_error, _MIN_GRADIENT_ERROR)),
     )
     run = verdict.summarize_matches(matching)._replace(gradients="wrong")
-    if fault := find_fault(matching, backward.find_wrong_gradients(forward, matching)):
+    gradients = backward.GradientCheck(forward, matching)
+    if fault := find_fault(matching, gradients.wrong):
         # A ReLU or a maximum may flip at a near tie, which changes its gradient.
         error = max((pair.difference.rel_l2 for pair in fault.pairs), default=1)
         if error < inconclusive.GROSS_ERROR and (
@@ -148,6 +149,7 @@ def _judge_backward(forward_run: TraceRun, forward: Matching) -> TraceRun:
         pairs=forward_run.pairs + run.pairs,
         tensors=forward_run.tensors + run.tensors,
         gradients="agree",
+        unchecked_gradients=tuple(gradients.unchecked),
     )
 
 

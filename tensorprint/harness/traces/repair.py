@@ -26,7 +26,7 @@ from tensorprint.sources.base import ArraySource
 # Runs the port with the tensor of a name replaced, and returns the tensors of some other names.
 Trial = Callable[[str, Array, Collection[str]], Mapping[str, Array]]
 
-_MAX_REPLACEMENTS = 24  # To try one, the port runs as far as the fault.
+_MAX_REPLACEMENTS = 12  # To try one, the port runs as far as the fault.
 _RECENT_TENSORS = 6  # The tensors that are replaced include this many before the wrong one.
 _NEARBY = range(-16, 24)  # where replacements are taken from, relative to the last match
 _WATCHED_TENSORS = 8  # unmatched ones, from the wrong one on

@@ -163,6 +163,12 @@ def _describe_pass(run: TraceRun) -> list[str]:
         sentences.append(f"The outputs of both runs are NaN in the same {elements}.")
     if run.gradients == "agree":
         sentences.append("The gradients agree too.")
+        if run.unchecked_gradients:
+            labels = (_format_label(Label(path)) for path in run.unchecked_gradients)
+            sentences.append(
+                f"Those of the weights of {text.join_items(labels, _MAX_LISTED)} were not compared:"
+                " the reference does not hold them in that form."
+            )
     elif run.gradients == "one side":
         sentences.append("Only one run has gradients, so none was compared.")
     return sentences

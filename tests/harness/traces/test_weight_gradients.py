@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from benchmarks.small_ports import PORTS
+from port_support import Apply, said
 from tensorprint.harness import check_port
 
 pytestmark = pytest.mark.framework
@@ -46,3 +47,38 @@ def test_a_weight_that_is_tied_in_the_reference_alone_is_named_as_such():
     result = differentiated("gpt2")
     assert result.culprit == "tokens"
     assert "tied in one model only" in " ".join(str(result).split())
+
+
+def test_a_transposed_gradient_of_a_square_input_fails():
+    class TransposeGradient(torch.autograd.Function):
+        forward = staticmethod(lambda context, x: x * 2)
+        backward = staticmethod(lambda context, gradient: gradient.T * 2)
+
+    torch.manual_seed(0)
+    reference = nn.Sequential(Apply(lambda x: x * 2), nn.Linear(64, 64), nn.Tanh())
+    port = copy.deepcopy(reference)
+    port[0] = Apply(TransposeGradient.apply)
+    assert check_port(port, reference, [torch.randn(64, 64)], backward=True).culprit == "0"
+
+
+def test_a_pass_names_the_weights_whose_gradients_were_not_compared():
+    assert "were not compared" in said(differentiated("resnet"))
+    reference = PORTS["resnet"].make_reference()
+    inputs = PORTS["resnet"].make_inputs()
+    words = said(check_port(copy.deepcopy(reference), reference, inputs, backward=True))
+    assert "The gradients agree too" in words and "were not compared" not in words
+
+
+def test_the_gradient_of_a_small_fused_bias_is_checked():
+    def spoil(port):
+        port.get_submodule("steps.2.mix.fused").bias.register_hook(lambda gradient: gradient * 1.01)
+
+    assert differentiated("electra", spoil).culprit == "steps.2.mix.fused"
+
+
+def test_the_gradient_of_a_small_split_bias_is_checked():
+    def spoil(port):
+        port.get_submodule("trunk.2.value").bias.register_hook(lambda gradient: gradient * 1.01)
+
+    differentiated("cait").assert_ok()
+    assert differentiated("cait", spoil).culprit == "trunk.2.value"
