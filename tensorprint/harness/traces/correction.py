@@ -7,18 +7,21 @@ rounding explains. The others spread to the output, as they would if the weights
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from tensorprint.dtypes import Array
+from tensorprint.harness.traces import verdict
 from tensorprint.harness.traces.activation import Activation
-from tensorprint.harness.traces.compare import compare_runs, match_runs
+from tensorprint.harness.traces.compare import judge_runs, match_runs
 from tensorprint.harness.traces.difference import ERROR_COUNT, MEDIAN_ROW, SCALE, Difference
 from tensorprint.harness.traces.gains import MIN_BFLOAT16_GAIN, measure_gain
 from tensorprint.harness.traces.inconclusive import GROSS_ERROR
 from tensorprint.harness.traces.jitter import measure_changes, measure_jitter
+from tensorprint.harness.traces.localize import Fault
 from tensorprint.harness.traces.matching import Matching
 from tensorprint.harness.traces.models import Edits, TorchSide
 from tensorprint.harness.traces.outputs import measure_sensitivity
@@ -31,6 +34,8 @@ from tensorprint.reports.harness.trace_records import Inconclusive, TraceRun
 # An observed error holds all of a predicted one, or none of it. This share is halfway.
 _MIN_SHARE = 0.5
 _MAX_NARROW_MISS = 2  # times the tolerance
+_MAX_USUAL_SHARE = 0.7  # Rounding takes up no more than this share of what is allowed for it.
+_MAX_UNDONE_ERROR = 1e-5  # A port in float32 passes with this error.
 _MIN_SIGMAS = 3  # The share also has to be this many standard errors above 0.
 
 
@@ -116,10 +121,13 @@ class _StepCheck:
         loosest = max(self._tolerances, key=lambda name: self._tolerances[name][MEDIAN_ROW])
         sensitivity = measure_sensitivity(self._noisy[loosest][0], self._tolerances[loosest])
         wrong = self._suspects if run.culprit else self._confirm_suspects()
-        if wrong or run.culprit:
-            verdict = self._judge_corrected(wrong)
-            if verdict.culprit:
-                return verdict._replace(is_corrected=True, gradients=None)
+        corrected = self._match_corrected(wrong) if wrong or run.culprit else None
+        if corrected and (run.culprit or not self._is_undone(corrected, wrong)):
+            judged = judge_runs(corrected, with_gradients=False)
+            if not (judged.culprit or run.culprit):  # Later steps have only diluted the error.
+                judged = self._blame_own_error(corrected, wrong[0])
+            if judged.culprit:
+                return judged._replace(is_corrected=True, gradients=None)
         if run.culprit or self._suspects or sensitivity > min(GROSS_ERROR, run.sensitivity or 0):
             return run
         return run._replace(sensitivity=sensitivity, inconclusive=None)
@@ -171,12 +179,41 @@ class _StepCheck:
                 return not _holds(error, effect)
         return True
 
-    def _judge_corrected(self, wrong: list[str]) -> TraceRun:
-        """Judge the run in which only the `wrong` tensors keep their errors."""
+    def _is_undone(self, corrected: Matching, wrong: list[str]) -> bool:
+        """Return whether later tensors show only the rounding of the `wrong` steps, as after a norm."""
+        graph, model = corrected.actual, corrected.tolerance_model
+        errors = measure_changes(graph.trace, self._resets.targets, graph.padding)
+        excess = [
+            errors[name].errors - _MAX_USUAL_SHARE * model.get_jitter_allowance(pair)
+            for name in errors.keys() - set(wrong)
+            for pair in self._noisy[name]
+        ]
+        is_output = any(x.name in wrong for root in graph.roots for x in graph.get_outputs(root))
+        is_left = is_output or np.max(excess, initial=0) > _MAX_UNDONE_ERROR
+        return not is_left and self._scaled.isdisjoint(wrong)
+
+    def _blame_own_error(self, corrected: Matching, suspect: str) -> TraceRun:
+        """Blame the step that produced a confirmed suspect. Its unmatched children may share that."""
+        graph = corrected.actual
+        wrong = graph.by_name[suspect]
+        pairs = [dataclasses.replace(pair, actual=wrong) for pair in self._noisy[suspect]]
+        unchecked = [
+            child
+            for child in graph.children.get(wrong.producer, ())
+            for output in graph.get_outputs(child)[:1]
+            if output.index < wrong.index and output not in corrected.matches
+        ]
+        fault = Fault(wrong.producer, wrong, pairs, unchecked=tuple(unchecked))
+        if not wrong.is_output:
+            fault = fault._replace(next_child=wrong.first_step)
+        return verdict.add_fault(verdict.summarize_matches(corrected), corrected, fault)
+
+    def _match_corrected(self, wrong: list[str]) -> Matching:
+        """Match the run in which only the `wrong` tensors keep their errors."""
         corrected = self._resets.run_corrected(self._sides[0].edits, self._before, wrong)
         partners = [pair.expected.name for name in wrong for pair in self._noisy[name]]
         noise = self._measure_noise(kept=(wrong, partners))
-        return compare_runs(corrected, self._matching.expected.trace, noise, with_gradients=False)
+        return match_runs(corrected, self._matching.expected.trace, noise)
 
     def _measure_noise(self, kept: Sequence[list[str]] = ()) -> KnownNoise:
         """Measure each step's own jitter, by resetting each model to its own plain run.
@@ -198,7 +235,10 @@ class _StepCheck:
             )
             effects[index] = measure_jitter(traces, graph.trace, graph.padding)
         return self._matching.tolerance_model.noise._replace(
-            actual_jitter=effects[0], expected_jitter=effects[1], is_checked_by_step=False
+            actual_jitter=effects[0],
+            expected_jitter=effects[1],
+            is_checked_by_step=False,
+            is_own_jitter=True,
         )
 
 

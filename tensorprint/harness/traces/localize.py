@@ -228,7 +228,10 @@ class _Localizer:
                 given.producer, given, [pair]
             )
         # Skip the enclosing steps that only pass the input on, if the reference has such steps too.
-        while len(needed[0].consumers) > 1 and parent and parent in given.consumers:
+        # One that has already made something right of the input was right to take it.
+        right = [x for x in graph.get_direct_results(given) if x in self._matching.matches]
+        last_use = max((x.first_step for x in right if x.index < wrong.index), default=0)
+        while len(needed[0].consumers) > 1 and parent > last_use and parent in given.consumers:
             step, parent = parent, self._steps[parent].parent or 0
         previous = graph.find_previous_sibling(step)
         return (

@@ -19,7 +19,7 @@ from tensorprint.harness.traces.activation import Activation
 from tensorprint.harness.traces.localize import Fault
 from tensorprint.harness.traces.matching import Matching
 from tensorprint.harness.traces.resets import can_be_reset
-from tensorprint.harness.traces.search import CandidateSearch, Pair, align_axes
+from tensorprint.harness.traces.search import UNRELATED_DISTANCE, CandidateSearch, Pair, align_axes
 from tensorprint.reports.harness.trace_records import Culprit, TraceRun
 from tensorprint.sources.base import ArraySource
 
@@ -42,7 +42,10 @@ def blame_by_repair(run: TraceRun, matching: Matching, run_trial: Trial) -> Trac
     if culprit.has_odd_weights or culprit.misordered_columns is not None:
         return run
     fault = _RepairSearch(matching, wrong, culprit, run_trial).find_fault()
-    return run if fault is None else verdict.add_fault(run, matching, fault)
+    if fault is None:
+        return run
+    # The step that supplied the tensor may in turn have been given a wrong one.
+    return blame_by_repair(verdict.add_fault(run, matching, fault), matching, run_trial)
 
 
 class _RepairSearch:
@@ -130,8 +133,13 @@ class _RepairSearch:
 
         others = [x for x in self._originals if x.size == tensor.size and x.format]
         pairs = [align_axes(tensor, other) for other in filter(is_plausible, others)]
+
+        def rank(pair: Pair) -> tuple[bool, float, int]:
+            gap = abs(pair.expected.index - matching.progress[tensor])
+            return pair.expected not in needed, min(pair.distance, UNRELATED_DISTANCE), gap
+
         seen = set()
-        for pair in sorted(pairs, key=lambda pair: (pair.expected not in needed, pair.distance)):
+        for pair in sorted(pairs, key=rank):
             for layout in self._list_layouts(pair) if self._list_places(pair) else ():
                 content = hash(layout.read_arrays()[1].tobytes())
                 if content not in seen and not matching.is_close(layout):

@@ -33,6 +33,10 @@ _RECENT_MATCHES = 8  # These stand in for inputs that were not recorded, such as
 _UPCOMING_ACTIVATIONS = 8  # An unmatched tensor probably stands for one of these.
 _RECURRENCE_MARGIN = 2  # This many times the largest error so far is allowed anywhere.
 _JITTER_MARGIN = 4  # A few draws of the jitter underestimate its effect.
+# The jitter predicts one step's own error in the median row well, if there are enough rows. In 917
+# steps of correct ports, that error was at most 1.7 times the prediction.
+_OWN_JITTER_MARGIN = 2.5
+_MIN_STEADY_SIZE = 512  # elements
 _SCALE_SIGMAS = 4  # The common factor of n elements errs by their error over sqrt(n).
 
 
@@ -49,6 +53,7 @@ class KnownNoise(NamedTuple):
     jitter_covers_quantisation: bool = False
     # Whether each step that the jitter affects will also be checked from exact inputs.
     is_checked_by_step: bool = False
+    is_own_jitter: bool = False  # whether the jitter holds each step's own error alone
     allows_rare_gains: bool = False
 
 
@@ -161,10 +166,13 @@ class ToleranceModel:
         """Return the extra tolerance for the rounding of weights that only one model has."""
         no_effect = np.zeros(ERROR_COUNT)
         actual = self.noise.actual_jitter.get(pair.actual.name, no_effect)
-        if pair.expected is pair.actual:  # Its name may be that of another tensor in the reference.
-            return _JITTER_MARGIN * actual
         expected = self.noise.expected_jitter.get(pair.expected.name, no_effect)
-        return np.asarray(_JITTER_MARGIN * np.hypot(actual, expected))
+        if pair.expected is pair.actual:  # Its name may be that of another tensor in the reference.
+            expected = no_effect
+        margins = np.full(ERROR_COUNT, float(_JITTER_MARGIN))
+        if self.noise.is_own_jitter and pair.actual.size >= _MIN_STEADY_SIZE:
+            margins[MEDIAN_ROW] = _OWN_JITTER_MARGIN
+        return np.asarray(margins * np.hypot(actual, expected))
 
     def get_upcoming_jitter_allowance(self, start: int) -> Array:
         """Return the largest allowance of the reference's next few activations, from index `start`."""

@@ -14,6 +14,7 @@ from collections.abc import Hashable
 from tensorprint.harness.traces.graph import Graph
 
 _MAX_TIED_MODULES = 2  # A weight may be shared by an embedding and a head.
+_MIN_MARKS_FOR_CHANCE = 16  # If only one of this many marks is in the reference, that is chance.
 
 
 class WeightEvidence:
@@ -94,7 +95,11 @@ class WeightEvidence:
 
     def _describe_origin(self, step: int) -> Hashable:
         """Return where each mark of a step's weights lies in the reference's weights, if anywhere."""
-        return tuple(
-            (name, tuple(frozenset(self._places.get(mark, ())) for mark in marks))
-            for name, marks in self._actual.steps[step].weight_marks.items()
-        )
+        origins = []
+        for name, marks in self._actual.steps[step].weight_marks.items():
+            found = [
+                (i, frozenset(self._places[x])) for i, x in enumerate(marks) if x in self._places
+            ]
+            is_chance = len(found) == 1 and sum(map(bool, marks)) >= _MIN_MARKS_FOR_CHANCE
+            origins.append((name, () if is_chance else tuple(found)))
+        return tuple(origins)

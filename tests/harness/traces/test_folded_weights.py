@@ -69,6 +69,29 @@ def test_a_step_with_no_weights_is_judged_as_in_float32():
     assert "leave out what the rounding of its weights adds" in " ".join(str(result).split())
 
 
+@pytest.mark.parametrize(
+    ("name", "path"),
+    [("pspnet", "trunk.2.reduce"), ("efficientnet", "body.0.shrink"), ("repvgg", "body.2.merged")],
+)
+def test_an_error_of_one_percent_in_a_folded_layer_fails_though_it_is_no_gain(name, path):
+    reference = PORTS[name].make_reference()
+    port = PORTS[name].make_port(reference, None).bfloat16()
+    port.get_submodule(path).register_forward_hook(
+        lambda _, args, y: y + 0.014 * y.std() * torch.sin(3 * y / y.std())
+    )
+    assert check_port(port, reference, PORTS[name].make_inputs()).culprit == path
+
+
+@pytest.mark.parametrize("size", [1e-3, 3e-3, 5e-3, 7e-3, 1e-2, 2e-2, 0.1])
+def test_an_offset_that_a_norm_removes_is_no_fault(size):
+    reference = network(6)
+    port = folded(reference)
+    for model in (port, reference):
+        model[4][-1] = nn.LayerNorm(WIDTH)
+    port[4][0].bias.data += size
+    check_port(port.bfloat16(), reference, [X]).assert_ok()
+
+
 def test_folding_in_16_bits_is_no_fault():
     reference = network(8)
     check_port(folded(copy.deepcopy(reference).bfloat16()), reference, [X]).assert_ok()
