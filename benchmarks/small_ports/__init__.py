@@ -10,22 +10,22 @@ import pkgutil
 _HELPERS = ("port", "weights")
 # The newest ports. docs/performance.md has their scores from before any rule was tuned on them.
 NEWEST = (
-    "baichuan",
-    "cvt",
-    "encodec",
-    "ghostnet",
-    "gmlp",
-    "granite",
-    "hubert",
-    "marian",
-    "maxvit",
-    "mnasnet",
-    "mobilebert",
-    "pspnet",
-    "qformer",
-    "retnet",
-    "roformer",
-    "stylegan",
+    "blip",
+    "convmixer",
+    "deepseek",
+    "demucs",
+    "ecapa",
+    "exaone",
+    "focalnet",
+    "funnel",
+    "hrnet",
+    "jamba",
+    "mpnet",
+    "nafnet",
+    "nystromformer",
+    "persimmon",
+    "res2net",
+    "tcn_forecaster",
 )
 
 PORTS = {
