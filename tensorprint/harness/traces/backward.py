@@ -53,7 +53,8 @@ class GradientCheck:
             expected = _get_gradients(self._backward.expected, [x.expected for x in pairs])
             if actual and expected:
                 is_alike = all(x.actual_view == x.expected_view == WHOLE for x in pairs)
-                return self._check(actual[-1], expected, is_alike)
+                self._check(actual[-1], expected, is_alike)
+                return
 
     def _check(self, gradient: Activation, candidates: list[Activation], is_alike: bool) -> None:
         """Require a match with one of `candidates`: as they lie if `is_alike`, else in any order."""

@@ -144,8 +144,16 @@ class Graph:
         return bool(checksums) and all(x in other.steps_by_checksum for x in checksums)
 
     def get_earlier_with_same_role(self, activation: Activation) -> list[Activation]:
-        """Return the activations at the same place in the earlier layers."""
-        return [x for x in self.same_role[activation] if x.index < activation.index]
+        """Return the activations at the same place in the earlier layers, or else earlier calls.
+
+        A layer may call one module twice, as for queries and keys. Only the same call counts.
+        """
+        by_caller = defaultdict(list)
+        for other in self.same_role[activation]:
+            if other.index < activation.index:
+                by_caller[self.steps[other.first_step].parent].append(other)
+        own = by_caller.pop(self.steps[activation.first_step].parent, [])
+        return [calls[len(own)] for calls in by_caller.values() if len(calls) > len(own)] or own
 
     def find_enclosing_step(self, activation: Activation) -> int | None:
         """Return the innermost step that holds an activation without returning it."""

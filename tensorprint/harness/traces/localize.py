@@ -175,7 +175,16 @@ class _Localizer:
             map(self._counterparts.is_equivalent, [first, *self._graph.get_direct_results(first)])
         ):
             return False
-        return not (self._steps[step].weights and self._is_only_moved(first, parent))
+        may_be_misloaded = self._steps[step].weights and not self._is_loaded_like_earlier(step)
+        return not (may_be_misloaded and self._is_only_moved(first, parent))
+
+    def _is_loaded_like_earlier(self, step: int) -> bool:
+        """Return whether a layer has the reference's weights, as does one before it that is right."""
+        graph = self._graph
+        earlier = [
+            y for x in graph.get_outputs(step)[:1] for y in graph.get_earlier_with_same_role(x)
+        ]
+        return self._weights.are_copied(step) and any(x in self._matching.matches for x in earlier)
 
     def _is_only_moved(self, activation: Activation, parent: int) -> bool:
         """Return whether the parent's code merely rearranged or sliced a tensor to get it.

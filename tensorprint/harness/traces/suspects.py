@@ -23,6 +23,7 @@ RECOVERY_LENGTH = 3  # After this many matching taps in a row, the earlier ones 
 _MIN_FADING_LENGTH = 3  # A bias that a port moves to a later layer may put two tensors off.
 GROSS_ERROR = 0.2  # No residual dilutes a relative error this large until it looks like rounding.
 _MAX_SHRINKAGE = 5  # A step that shrinks a difference by more than this factor has undone it.
+_MAX_DILUTION = 15  # An error that a whole block shrinks by more does not make the run fail.
 _POOLING_RATIO = 8  # A tensor this many times smaller may be an average, in which errors cancel.
 _USUAL_SHARE = 0.75  # If this share of the other layers match at some place, this layer should.
 _MAX_EXAMINED = 64  # activations in a row, since finding a counterpart is slow
@@ -245,7 +246,9 @@ class Suspects:
             return True
         block = graph.find_enclosing_step(activation)
         outputs = [] if block is None or not self._failed else graph.get_outputs(block)[:1]
-        return any(x in matches for x in outputs) and self._get_error(activation) > GROSS_ERROR
+        left = [pair.difference.rel_l2 for x in outputs for pair in matches.get(x, ())]
+        limit = min(GROSS_ERROR, _MAX_DILUTION * max(left, default=0))
+        return bool(left) and self._get_error(activation) > limit
 
     def _is_loosely_paired(self, activation: Activation) -> bool:
         """Return whether its counterpart only correlates with it, as a later tensor would too."""
@@ -308,7 +311,13 @@ class Suspects:
         graph = self._graph
         results = [x for x in graph.get_direct_results(activation) if graph.is_layer(x.first_step)]
         is_equivalent = any(map(self._counterparts.is_equivalent, [activation, *results]))
-        return not is_equivalent and not self._is_ports_own(activation)
+        is_undone = any(
+            _MAX_SHRINKAGE * match.difference.rel_l2 < pair.difference.rel_l2
+            for result in results
+            for match in self._matching.matches.get(result, ())
+            if not result.is_trivial
+        )
+        return not (is_equivalent or is_undone or self._is_ports_own(activation))
 
     def _is_ports_own(self, activation: Activation) -> bool:
         """Return whether the earlier layers also have a tensor here that the reference lacks."""

@@ -6,6 +6,8 @@ import pytest
 import torch
 from torch import nn
 
+from benchmarks.ports import recorded
+from benchmarks.small_ports import PORTS
 from tensorprint.harness import compare_traces, record
 
 pytestmark = pytest.mark.framework
@@ -250,3 +252,23 @@ def test_the_report_fits_a_narrow_terminal():
     port[0][1].spoil = [torch.relu]
     report = compared(port, reference, torch.randn(20, 64)).format(line_width=60, color=False)
     assert "Error along the run" in report and max(map(len, report.splitlines())) <= 60
+
+
+@pytest.mark.parametrize(
+    ("name", "bug", "dtype"),
+    [
+        ("hrnet", "relu_before_sum", torch.float32),  # one folded row equals the reference's
+        ("tacotron", "tanh_after_last_filter", torch.float32),  # equal sizes, other shapes
+        ("jamba", "one_percent", torch.float32),  # a bare norm feeds a layer that is right
+        ("exaone", "window_one_too_wide", torch.float32),  # one module turns queries and keys
+        ("focalnet", "levels_in_parallel", torch.float32),  # a block's input is right for one child
+        ("fastspeech", "causal_padding", torch.float32),  # a right layer is given wrong patches
+        ("tcn_forecaster", "head_weight_order", torch.bfloat16),  # its block adds a layer's bias
+        ("levit", "odd_queries", torch.bfloat16),  # the next layer's tolerance hides the error
+    ],
+)
+def test_a_right_step_near_the_fault_is_not_blamed(name, bug, dtype):
+    reference = PORTS[name].make_reference()
+    port = PORTS[name].make_port(reference, bug).to(dtype)
+    result = recorded(port, reference, PORTS[name].make_inputs())
+    assert result.culprit == PORTS[name].bugs[bug].culprit

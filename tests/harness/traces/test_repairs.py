@@ -30,6 +30,8 @@ def checked(name, bug, dtype=torch.float32):
         ("mobilebert", "skip_from_other_bottleneck"),  # a wrong second input
         ("fpn", "smoothed_map_passed_down"),  # one of two outputs that are the same tensor
         ("hifigan", "sum_for_mean"),  # a step that stops one op early
+        ("hrnet", "maps_overwritten"),  # a step that passes on what its own wrong input caused
+        ("nafnet", "depth_to_space_order"),  # a tensor that correlates with nothing
         ("clip", "transposed_weight"),  # a step long before the first tensor that shows its error
     ],
 )

@@ -4,10 +4,10 @@ import copy
 
 import pytest
 import torch
+from port_support import Apply, said
 from torch import nn
 
 from benchmarks.small_ports import PORTS
-from port_support import Apply, said
 from tensorprint.harness import check_port
 
 pytestmark = pytest.mark.framework
