@@ -128,7 +128,8 @@ def _compare_widened(
     if run.gradients == "wrong":
         run = _judge_gradients_at_same_point(matching, jittered[0])
     run = sharpen_verdict(run, matching, jittered)
-    if not with_intermediates or run.has_wrong_gradients:
+    is_last_comparison = with_intermediates or sides[REFERENCE].why_unwidened
+    if not is_last_comparison or run.has_wrong_gradients:
         return run
     run_trial = functools.partial(jittered[0].side.run_trial, jittered[0].edits, traces[PORT])
     return blame_by_repair(run, matching, run_trial)

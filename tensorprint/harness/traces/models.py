@@ -35,6 +35,10 @@ Edits = Mapping[str, Callable[[Any], Any]]
 _GRADIENT_STEPS = 32
 
 
+class _TrialComplete(Exception):
+    """Ends a run as soon as it has given all the tensors that are needed."""
+
+
 def open_side(model: Any, inputs: Any, role: str, backward: bool) -> TorchSide | OnnxSide:
     """Prepare a model for tracing. `role` is "port" or "reference", for error messages."""
     if isinstance(model, getattr(sys.modules.get("torch.nn"), "Module", ())):
@@ -166,7 +170,7 @@ class TorchSide:
         def keep(watched_name: str, result: Array) -> Array:
             results[watched_name] = result.copy()
             if len(results) == len(watched):
-                raise StopIteration
+                raise _TrialComplete
             return result
 
         changes: dict[str, Callable[[Array], Array]] = {name: lambda _: values}

@@ -74,7 +74,7 @@ class _RepairSearch:
             name: index
             for index, step in enumerate(graph.steps)
             for name in earlier_names.intersection(step.inputs + step.outputs)
-            if not step.is_root
+            if step.is_module and not step.is_root
         }
 
     def find_fault(self) -> Fault | None:

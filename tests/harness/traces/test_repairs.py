@@ -8,7 +8,7 @@ from port_support import Apply, said
 from torch import nn
 
 from benchmarks.small_ports import PORTS
-from tensorprint.harness import check_port
+from tensorprint.harness import check_port, tap
 
 pytestmark = pytest.mark.framework
 
@@ -87,3 +87,23 @@ def test_a_port_that_refuses_a_replacement_is_judged_and_left_as_it_was():
     assert check_port(port, reference, [x]).culprit == "3"
     assert refusals
     assert not any(m._forward_hooks or m._forward_pre_hooks for m in port.modules())
+
+
+def test_a_port_may_have_taps_and_gives_no_warning(recwarn):
+    torch.manual_seed(0)
+    x = torch.randn(24, 64)
+    reference = nn.Sequential(Apply(torch.cos), *(nn.Linear(64, 64) for _ in range(4)))
+    port = copy.deepcopy(reference)
+    port[0] = Apply(lambda x: tap("own form", x.cos() + 4) - 4)
+    port[1] = Apply(torch.tanh)
+    assert check_port(port, reference, [x]).culprit == "1"
+    assert check_port(port, reference, [x], backward=True).culprit == "1"
+    assert not recwarn
+
+
+def test_the_reference_may_be_an_onnx_model(tmp_path):
+    case = PORTS["hifigan"]
+    reference, inputs = case.make_reference(), case.make_inputs()
+    torch.onnx.export(reference, tuple(inputs), tmp_path / "reference.onnx", dynamo=False)
+    port = case.make_port(reference, "sum_for_mean")
+    assert CONFIRMATION in said(check_port(port, tmp_path / "reference.onnx", inputs))
