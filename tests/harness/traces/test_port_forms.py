@@ -24,9 +24,19 @@ def judged(judge, name, bug, dtype):
     return judge(port, reference, PORTS[name].make_inputs())
 
 
-@pytest.mark.parametrize("name", PORTS)
+# bfloat16 moves the outputs of these mixtures by 10% or more, so recordings may give no verdict.
+UNSTEADY = ["deepseek", "jamba"]
+
+
+@pytest.mark.parametrize("name", [name for name in PORTS if name not in UNSTEADY])
 def test_correct_ports_pass_in_bfloat16(name):
     judged(recorded, name, None, torch.bfloat16).assert_ok()
+
+
+@pytest.mark.parametrize("name", UNSTEADY)
+def test_an_unsteady_port_gets_no_culprit_from_recordings_and_passes_check_port(name):
+    assert judged(recorded, name, None, torch.bfloat16).culprit is None
+    judged(check_port, name, None, torch.bfloat16).assert_ok()
 
 
 @pytest.mark.parametrize(
@@ -87,7 +97,7 @@ def test_right_values_in_a_wrong_order_are_not_diagnosed_as_rounding():
 
 
 def test_the_maker_of_a_table_with_no_counterpart_is_listed_as_unchecked():
-    result = judged(check_port, "baichuan", "geometric_slopes", torch.float32)
+    result = judged(check_port, "mpt", "plain_geometric_slopes", torch.float32)
     assert result.findings[-1].details["unchecked"] == ["penalty"]
 
 
