@@ -43,6 +43,10 @@ class GradientCheck:
                     alike = [x for x in candidates if x.shape == gradient.shape]
                     is_alike = bool(alike) and weights.are_laid_out_alike(index)
                     self._check(gradient, alike if is_alike else candidates, is_alike)
+                    # Only a weight may have its elements in another order.
+                    may_be_reordered = gradient in self.wrong and not is_alike
+                    if may_be_reordered and _matches_in_any_order(backward, gradient, candidates):
+                        del self.wrong[gradient]
                 elif gradient not in backward.matches and step.path not in self.unchecked:
                     self.unchecked.append(step.path)
 
@@ -57,12 +61,12 @@ class GradientCheck:
                 return
 
     def _check(self, gradient: Activation, candidates: list[Activation], is_alike: bool) -> None:
-        """Require a match with one of `candidates`: as they lie if `is_alike`, else in any order."""
+        """Require a match with one of `candidates`: as they lie if `is_alike`, else with permuted axes."""
+        if not is_alike and set(self._backward.get_partners(gradient)) & set(candidates):
+            return
         pair_up = Pair if is_alike else align_axes
         pairs = [pair_up(gradient, x) for x in candidates if x.size == gradient.size]
-        if any(map(self._backward.is_close, pairs)):
-            return
-        if is_alike or not _matches_in_any_order(self._backward, gradient, candidates):
+        if not any(map(self._backward.is_close, pairs)):
             self.wrong[gradient] = min(pairs, key=lambda x: x.difference.rel_l2, default=None)
 
     def _can_be_found(self, gradient: Activation, candidates: list[Activation]) -> bool:
@@ -114,8 +118,6 @@ def _matches_in_any_order(
     backward: Matching, gradient: Activation, candidates: list[Activation]
 ) -> bool:
     """Return whether the gradient of a fused, split or reordered weight holds the right values."""
-    if not set(backward.get_partners(gradient)).isdisjoint(candidates):
-        return True
     lines = LineSearch().find(gradient, candidates)
     if lines and backward.is_close(lines):
         return True

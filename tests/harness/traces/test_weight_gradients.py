@@ -82,3 +82,18 @@ def test_the_gradient_of_a_small_split_bias_is_checked():
 
     differentiated("cait").assert_ok()
     assert differentiated("cait", spoil).culprit == "trunk.2.value"
+
+
+def test_a_reordered_gradient_of_an_input_in_another_layout_fails():
+    class ReverseGradient(torch.autograd.Function):
+        forward = staticmethod(lambda context, x: x.T * 2)
+        backward = staticmethod(lambda context, gradient: gradient.T.flip(1) * 2)
+
+    torch.manual_seed(0)
+    reference = nn.Sequential(Apply(lambda x: x * 2), nn.Linear(64, 64), nn.Tanh())
+    port, x = copy.deepcopy(reference), torch.randn(24, 64)
+    options = {"port_inputs": [x.T.contiguous()], "backward": True}
+    port[0] = Apply(lambda x: x.T * 2)
+    check_port(port, reference, [x], **options).assert_ok()
+    port[0] = Apply(ReverseGradient.apply)
+    assert check_port(port, reference, [x], **options).culprit == "0"
