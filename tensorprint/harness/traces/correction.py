@@ -182,15 +182,16 @@ class _StepCheck:
     def _is_undone(self, corrected: Matching, wrong: list[str]) -> bool:
         """Return whether later tensors show only the rounding of the `wrong` steps, as after a norm."""
         graph, model = corrected.actual, corrected.tolerance_model
+        is_output = any(x.name in wrong for root in graph.roots for x in graph.get_outputs(root))
+        if is_output or not self._scaled.isdisjoint(wrong):
+            return False
         errors = measure_changes(graph.trace, self._resets.targets, graph.padding)
         excess = [
             errors[name].errors - _MAX_USUAL_SHARE * model.get_jitter_allowance(pair)
             for name in errors.keys() - set(wrong)
             for pair in self._noisy[name]
         ]
-        is_output = any(x.name in wrong for root in graph.roots for x in graph.get_outputs(root))
-        is_left = is_output or np.max(excess, initial=0) > _MAX_UNDONE_ERROR
-        return not is_left and self._scaled.isdisjoint(wrong)
+        return not np.max(excess, initial=0) > _MAX_UNDONE_ERROR
 
     def _blame_own_error(self, corrected: Matching, suspect: str) -> TraceRun:
         """Blame the step that produced a confirmed suspect. Its unmatched children may share that."""

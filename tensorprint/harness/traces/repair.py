@@ -66,6 +66,8 @@ class _RepairSearch:
         later = filter(can_be_reset, graph.activations[wrong.index :])
         unmatched = (x.name for x in later if x not in matching.matches)
         self._watched = list(itertools.islice(unmatched, _WATCHED_TENSORS))
+        self._needed = self._list_needed_inputs()
+        self._positions = {name: index for index, name in enumerate(matching.expected.trace)}
         self._originals = [*matching.expected.activations, *matching.expected.intermediates]
         unused = [x for x in self._originals if x not in matching.partners]
         self._search = CandidateSearch(matching.expected, unused)
@@ -79,15 +81,17 @@ class _RepairSearch:
 
     def find_fault(self) -> Fault | None:
         """Return the fault that the earliest of the best repairs shows."""
-        needed = min(_MIN_REPAIRED, len(self._watched))
+        if not self._watched:
+            return None
+        enough = min(_MIN_REPAIRED, len(self._watched))
         # Each tensor's likeliest replacement is tried before any tensor's second.
         rounds = itertools.zip_longest(*map(self._list_replacements, self._list_tensors()))
-        fault, most = None, needed
+        fault, most = None, enough
         for pair in itertools.islice(filter(None, itertools.chain(*rounds)), _MAX_REPLACEMENTS):
             if fault and pair.actual.index >= fault.activation.index:
                 continue
             *earlier, last = self._list_places(pair)
-            if (count := self._count_repaired(last, pair)) >= max(needed, 1):
+            if (count := self._count_repaired(last, pair)) >= enough:
                 counts = {x: self._count_repaired(x, pair) for x in earlier} | {last: count}
                 place = max(counts, key=counts.__getitem__)
                 if counts[place] >= most:
@@ -122,7 +126,7 @@ class _RepairSearch:
 
     def _list_replacements(self, tensor: Activation) -> Iterator[Pair]:
         """Yield the reference's tensors that could stand in for `tensor`, from the likeliest."""
-        matching, needed = self._matching, self._list_needed_inputs()
+        matching, needed = self._matching, self._needed
         partners = matching.get_partners(tensor)
 
         def is_plausible(other: Activation) -> bool:
@@ -178,14 +182,14 @@ class _RepairSearch:
 
     def _is_finished(self, pair: Pair) -> bool:
         """Return whether the port's side is a result of the reference, and not one half done."""
-        tensor, order = pair.actual, list(self._matching.expected.trace)
+        tensor, positions = pair.actual, self._positions
         is_layer = tensor.is_output and self._graph.is_layer(tensor.first_step)
         return any(
             match.expected is not pair.expected
             and (is_layer or match.expected_view.run is None)
             and (
                 match.expected.returned_by
-                or order.index(match.expected.name) > order.index(pair.expected.name)
+                or positions[match.expected.name] > positions[pair.expected.name]
             )
             for match in self._matching.matches.get(tensor, ())
         )

@@ -128,9 +128,8 @@ class TraceRun(NamedTuple):
     is_padded: bool = False  # whether an attention_mask excluded any positions
     # "cut": a step detaches the gradient. "one side": only one of the runs has gradients.
     gradients: Literal["agree", "wrong", "cut", "one side"] | None = None
-    unchecked_gradients: tuple[
-        str, ...
-    ] = ()  # the steps whose weights' gradients were not compared
+    # The steps whose weights' gradients were not compared.
+    unchecked_gradients: tuple[str, ...] = ()
     experiment: Experiment | None = None
     is_corrected: bool = False  # whether the rounding of the port's weights was subtracted
     leaf: Leaf | None = None  # the elementwise comparison of the culprit's tensor
