@@ -7,7 +7,7 @@ each bug, without reading or running tensorprint.
 import importlib
 import pkgutil
 
-_HELPERS = ("port", "weights")
+_HELPERS = ("layers", "port", "weights")
 # The newest ports. docs/performance.md has their scores from before any rule was tuned on them.
 NEWEST = (
     "blip",

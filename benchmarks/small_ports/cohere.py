@@ -4,6 +4,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from benchmarks.small_ports.layers import FeedForward
 from benchmarks.small_ports.port import Bug, Port
 from benchmarks.small_ports.weights import (
     copy_embedding,
@@ -65,24 +66,12 @@ class Attention(nn.Module):
         return self.o_proj(mixed.transpose(1, 2).flatten(2))
 
 
-class FeedForward(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.gate_proj = nn.Linear(WIDTH, HIDDEN, bias=False)
-        self.up_proj = nn.Linear(WIDTH, HIDDEN, bias=False)
-        self.down_proj = nn.Linear(HIDDEN, WIDTH, bias=False)
-        self.act_fn = nn.SiLU()
-
-    def forward(self, x):
-        return self.down_proj(self.act_fn(self.gate_proj(x)) * self.up_proj(x))
-
-
 class DecoderLayer(nn.Module):
     def __init__(self):
         super().__init__()
         self.input_layernorm = CohereNorm(WIDTH)
         self.self_attn = Attention()
-        self.mlp = FeedForward()
+        self.mlp = FeedForward(WIDTH, HIDDEN)
 
     def forward(self, x, cos, sin):
         normed = self.input_layernorm(x)

@@ -6,6 +6,7 @@ from torch.nn import functional
 
 from benchmarks.small_ports.port import Bug, Port
 from benchmarks.small_ports.weights import (
+    gain_and_shift,
     generator,
     linear,
     own,
@@ -115,11 +116,6 @@ def make_reference():
             module.running_mean.uniform_(0.1, 0.7, generator=random)
             module.running_var.uniform_(0.3, 1.2, generator=random)
     return model
-
-
-def gain_and_shift(norm):
-    gain = norm.weight * (norm.running_var + norm.eps).rsqrt()
-    return gain, norm.bias - gain * norm.running_mean
 
 
 def pointwise(layer):

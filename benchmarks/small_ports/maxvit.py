@@ -8,6 +8,7 @@ from benchmarks.small_ports.port import Bug, Port
 from benchmarks.small_ports.weights import (
     copy_layer_norm,
     copy_linear,
+    gain_and_shift,
     generator,
     linear,
     own,
@@ -124,11 +125,6 @@ class Reference(nn.Module):
 
     def forward(self, images):
         return self.classifier(self.blocks(self.stem(images)))
-
-
-def gain_and_shift(norm):
-    gain = norm.weight * (norm.running_var + norm.eps).rsqrt()
-    return gain, norm.bias - gain * norm.running_mean
 
 
 def pointwise(source):

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from benchmarks.small_ports.layers import Intermediate
 from benchmarks.small_ports.port import Bug, Port
 from benchmarks.small_ports.weights import (
     copy_embedding,
@@ -67,16 +68,6 @@ class Attention(nn.Module):
         return self.LayerNorm(self.attn(x, mask, bias) + x)
 
 
-class Intermediate(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.dense = nn.Linear(WIDTH, HIDDEN)
-        self.intermediate_act_fn = nn.GELU()
-
-    def forward(self, x):
-        return self.intermediate_act_fn(self.dense(x))
-
-
 class Output(nn.Module):
     def __init__(self):
         super().__init__()
@@ -90,7 +81,11 @@ class Output(nn.Module):
 class Layer(nn.Module):
     def __init__(self):
         super().__init__()
-        self.attention, self.intermediate, self.output = Attention(), Intermediate(), Output()
+        self.attention, self.intermediate, self.output = (
+            Attention(),
+            Intermediate(WIDTH, HIDDEN),
+            Output(),
+        )
 
     def forward(self, x, mask, bias):
         x = self.attention(x, mask, bias)

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from benchmarks.small_ports.layers import Intermediate
 from benchmarks.small_ports.port import Bug, Port
 from benchmarks.small_ports.weights import (
     copy_embedding,
@@ -59,23 +60,13 @@ class Attention(nn.Module):
         return self.output(self.attention(x, context, mask), x)
 
 
-class Intermediate(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.dense = nn.Linear(WIDTH, HIDDEN)
-        self.intermediate_act_fn = nn.GELU()
-
-    def forward(self, x):
-        return self.intermediate_act_fn(self.dense(x))
-
-
 class Layer(nn.Module):
     def __init__(self, index):
         super().__init__()
         self.attention = Attention(WIDTH)
         self.crossattention = Attention(IMAGE_WIDTH) if index % 2 == 0 else None
-        self.intermediate_query, self.output_query = Intermediate(), Output(HIDDEN)
-        self.intermediate, self.output = Intermediate(), Output(HIDDEN)
+        self.intermediate_query, self.output_query = Intermediate(WIDTH, HIDDEN), Output(HIDDEN)
+        self.intermediate, self.output = Intermediate(WIDTH, HIDDEN), Output(HIDDEN)
 
     def forward(self, x, image, mask):
         x = self.attention(x, x, mask)

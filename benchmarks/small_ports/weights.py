@@ -69,6 +69,11 @@ def copy_embedding(source):
     return nn.Embedding.from_pretrained(source.weight.detach().clone(), freeze=False)
 
 
+def gain_and_shift(norm):
+    gain = norm.weight * (norm.running_var + norm.eps).rsqrt()
+    return gain, norm.bias - gain * norm.running_mean
+
+
 @torch.no_grad()
 def scale_output(layer, factor):
     """Multiply the whole output of a linear or convolution layer."""
