@@ -272,7 +272,7 @@ def test_folded_weights_in_bfloat16_neither_hide_a_bug_nor_draw_the_blame(name, 
     reference = port.make_reference()
     result = check_port(port.make_port(reference, bug).bfloat16(), reference, port.make_inputs())
     assert (result.ok, result.culprit) == (bug is None, culprit)
-    assert bug or "within its weights' rounding" in " ".join(str(result).split())
+    assert bug or "within its weights' rounding" in said(result)
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ import copy
 import numpy as np
 import pytest
 import torch
+from port_support import said
 from torch import nn
 from torch.nn import functional as F
 from torch.nn.utils.fusion import fuse_linear_bn_eval
@@ -66,7 +67,7 @@ def test_a_step_with_no_weights_is_judged_as_in_float32():
     port[1][1] = SlightlyOff()
     result = check_port(port.bfloat16(), reference, [X])
     assert result.culprit == "1.1"
-    assert "leave out what the rounding of its weights adds" in " ".join(str(result).split())
+    assert "leave out what the rounding of its weights adds" in said(result)
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from port_support import judged, said
 from torch import nn
 
 from benchmarks.ports import recorded
@@ -49,7 +50,7 @@ def test_a_port_that_lacks_its_last_layer():
     port = nn.ModuleDict({"h": nn.ModuleList(reference.layers[:3]), "ln": reference.norm})
     port.forward = lambda x: port.ln(port.h[2](port.h[1](port.h[0](x))))
     result = compared(port, reference, torch.randn(20, 64))
-    assert result.culprit == "" and "another input: layers.3" in " ".join(str(result).split())
+    assert result.culprit == "" and "another input: layers.3" in said(result)
 
 
 def test_a_wrong_mask_is_not_excused_by_the_residual_that_dilutes_it():
@@ -225,7 +226,7 @@ def test_a_bug_among_reordered_tokens(dtype):
     port[0].narrow.weight.data *= 1.2
     result = compared(port, reference, x)
     assert result.culprit == "0.narrow"
-    assert "once that is put in the port's order" in " ".join(str(result).split())
+    assert "once that is put in the port's order" in said(result)
 
 
 def test_an_omitted_norm_before_a_tied_head():
@@ -268,7 +269,4 @@ def test_the_report_fits_a_narrow_terminal():
     ],
 )
 def test_a_right_step_near_the_fault_is_not_blamed(name, bug, dtype):
-    reference = PORTS[name].make_reference()
-    port = PORTS[name].make_port(reference, bug).to(dtype)
-    result = recorded(port, reference, PORTS[name].make_inputs())
-    assert result.culprit == PORTS[name].bugs[bug].culprit
+    assert judged(recorded, name, bug, dtype).culprit == PORTS[name].bugs[bug].culprit

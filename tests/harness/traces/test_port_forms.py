@@ -5,6 +5,7 @@ import copy
 import numpy as np
 import pytest
 import torch
+from port_support import judged, said
 from torch import nn
 
 from benchmarks.ports import recorded
@@ -18,17 +19,11 @@ from tensorprint.sources.base import ArraySource
 pytestmark = pytest.mark.framework
 
 
-def judged(judge, name, bug, dtype):
-    reference = PORTS[name].make_reference()
-    port = PORTS[name].make_port(reference, bug).to(dtype)
-    return judge(port, reference, PORTS[name].make_inputs())
-
-
-# bfloat16 moves the outputs of these mixtures by 10% or more, so recordings may give no verdict.
+# bfloat16 moves the outputs of these mixtures by 10% or more. Recordings give deepseek no verdict.
 UNSTEADY = ["deepseek", "jamba"]
 
 
-@pytest.mark.parametrize("name", [name for name in PORTS if name not in UNSTEADY])
+@pytest.mark.parametrize("name", [name for name in PORTS if name != "deepseek"])
 def test_correct_ports_pass_in_bfloat16(name):
     judged(recorded, name, None, torch.bfloat16).assert_ok()
 
@@ -92,7 +87,7 @@ def test_the_rounding_of_folded_weights_does_not_hide_an_earlier_error(name, bug
 
 def test_right_values_in_a_wrong_order_are_not_diagnosed_as_rounding():
     result = judged(check_port, "phi3", "whole_head_permuted", torch.float32)
-    assert "or another order" in " ".join(str(result).split())
+    assert "or another order" in said(result)
     assert [finding.kind for finding in result.findings] == ["step"]
 
 
@@ -153,4 +148,4 @@ def test_check_port_does_not_advise_itself():
         layer.weight.data = (layer.weight.data / step).round() * step
     result = check_port(port, reference, [torch.randn(24, 64)])
     assert (result.ok, result.culprit) == (False, None)
-    assert "Run the port with unrounded weights." in " ".join(str(result).split())
+    assert "Run the port with unrounded weights." in said(result)

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from port_support import Apply
+from port_support import Apply, said
 from torch import nn
 from torch.nn import functional as F
 
@@ -37,7 +37,7 @@ def traced(model, run=lambda model: model(IDS)):
 
 def judged(port, reference, *run):
     result = compare_traces(traced(port, *run), traced(reference, *run))
-    return result, " ".join(str(result).split())
+    return result, said(result)
 
 
 def shown(trace):

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from port_support import said
 from safetensors.torch import save_file
 from torch import nn
 
@@ -64,7 +65,7 @@ def test_weights_that_went_through_q8_0_agree(reference, expected):
 
 def test_the_report(reference, expected):
     swapped = compare_traces(ported(reference, "kv_swapped"), expected)
-    assert "columns 64:96 and 96:128 are swapped" in " ".join(str(swapped).split())
+    assert "columns 64:96 and 96:128 are swapped" in said(swapped)
     assert (
         json.loads(json.dumps(swapped.to_dict(), allow_nan=False))["culprit"] == "blocks.2.attn.qkv"
     )
@@ -72,7 +73,7 @@ def test_the_report(reference, expected):
     with pytest.raises(tp.MismatchError):
         swapped.assert_ok()
     unscaled = compare_traces(ported(reference, "no_scale"), expected)
-    assert "between blocks.0.attn.cache and blocks.0.attn.out" in " ".join(str(unscaled).split())
+    assert "between blocks.0.attn.cache and blocks.0.attn.out" in said(unscaled)
 
 
 def test_what_cannot_be_paired_is_not_ok(reference, expected):

@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from port_support import Apply, said
+from port_support import Apply, judged, said
 from torch import nn
 
 from benchmarks.small_ports import PORTS
@@ -13,12 +13,6 @@ from tensorprint.harness import check_port, tap
 pytestmark = pytest.mark.framework
 
 CONFIRMATION = "With that in its place, the steps that follow agree again."
-
-
-def checked(name, bug, dtype=torch.float32):
-    reference = PORTS[name].make_reference()
-    port = PORTS[name].make_port(reference, bug).to(dtype)
-    return check_port(port, reference, PORTS[name].make_inputs())
 
 
 @pytest.mark.parametrize(
@@ -36,14 +30,14 @@ def checked(name, bug, dtype=torch.float32):
     ],
 )
 def test_the_step_that_supplied_the_tensor_is_blamed(name, bug):
-    result = checked(name, bug)
+    result = judged(check_port, name, bug)
     assert result.culprit == PORTS[name].bugs[bug].culprit
     assert CONFIRMATION in said(result)
 
 
 @pytest.mark.parametrize(("name", "bug"), [("t5", "reversed_offsets"), ("hifigan", "sum_for_mean")])
 def test_repairs_work_in_bfloat16(name, bug):
-    assert checked(name, bug, torch.bfloat16).culprit == PORTS[name].bugs[bug].culprit
+    assert judged(check_port, name, bug, torch.bfloat16).culprit == PORTS[name].bugs[bug].culprit
 
 
 @pytest.mark.parametrize(
@@ -55,16 +49,16 @@ def test_repairs_work_in_bfloat16(name, bug):
     ],
 )
 def test_a_right_result_is_not_blamed_for_what_a_later_step_leaves_out(name, bug):
-    assert checked(name, bug).culprit == PORTS[name].bugs[bug].culprit
+    assert judged(check_port, name, bug).culprit == PORTS[name].bugs[bug].culprit
 
 
 def test_the_report_names_the_input_that_was_replaced():
-    words = said(checked("pvt", "context_before_norm"))
+    words = said(judged(check_port, "pvt", "context_before_norm"))
     assert "The tensor levels.1.2.shrink:in0 is" in words
 
 
 def test_a_step_that_is_wrong_itself_gets_no_confirmation():
-    result = checked("llama", "one_channel")
+    result = judged(check_port, "llama", "one_channel")
     assert result.culprit == PORTS["llama"].bugs["one_channel"].culprit
     assert CONFIRMATION not in said(result)
 

@@ -46,7 +46,7 @@ def test_a_transposed_gradient_of_a_square_weight_fails():
 def test_a_weight_that_is_tied_in_the_reference_alone_is_named_as_such():
     result = differentiated("gpt2")
     assert result.culprit == "tokens"
-    assert "tied in one model only" in " ".join(str(result).split())
+    assert "tied in one model only" in said(result)
 
 
 def test_a_transposed_gradient_of_a_square_input_fails():
