@@ -7,6 +7,7 @@ for name in sys.argv[1:] or [
     "printing",
     "sources",
     "comparing",
+    "gpu",
     "pages",
     "diagnosis",
     "kernels",

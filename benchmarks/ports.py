@@ -58,9 +58,9 @@ def recorded(port, reference, inputs):
     """Judge a port as `check_port` does, but from one recording of each model."""
     traces = []
     for model in (port, reference):
-        dtype = next(model.parameters()).dtype
+        weight = next(model.parameters())
         with torch.no_grad(), record(model) as trace:
-            model(*(x.to(dtype) if x.is_floating_point() else x for x in inputs))
+            model(*(x.to(weight if x.is_floating_point() else weight.device) for x in inputs))
         traces.append(trace)
     return compare_traces(*traces)
 

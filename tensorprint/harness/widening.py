@@ -23,6 +23,7 @@ _MANTISSA_BITS = {torch.bfloat16: 7, torch.float16: 10, torch.float32: 23, torch
 _WIDENED_DTYPES = (*_MANTISSA_BITS, torch.complex64, torch.complex128)
 # The results of these ops are defined by the dtype, so in float64 they would be other functions.
 _DTYPE_SPECIFIC_OPS = (torch.ops.aten.nextafter, torch.ops.aten.nextafter_)
+_EXTERNAL_KERNEL = "a kernel outside torch"
 _HASH_MULTIPLIER = 0x1E3779B97F4A7C15  # odd, with well-mixed bits; from the golden ratio
 # These low bits mark a value that already has its simulated rounding error. An op that only selects
 # values then leaves them alone, so that `y == y.amax()` still holds.
@@ -88,6 +89,8 @@ class Widened(TorchDispatchMode):  # type: ignore[misc]
             if shadow is not None:
                 # The shadow is stale where the tensor was written outside torch, as through NumPy.
                 is_current = shadow.to(tensor.dtype) == tensor
+                if not is_current.all() and not (is_current | shadow.isnan()).all():
+                    self.narrow_ops.add(_EXTERNAL_KERNEL)
                 return torch.where(is_current, shadow, upcast)
             edit = self._edits.get(tensor.untyped_storage())
             return edit(upcast) if edit else upcast
@@ -123,7 +126,8 @@ class Widened(TorchDispatchMode):  # type: ignore[misc]
 
     def _track_allocation(self, tensor: Any) -> Any:
         """Remember that the result of an op such as `empty` is not written yet, and return it."""
-        if self._is_dense_float(tensor) and self._is_narrow(tensor.dtype) and tensor.numel():
+        # A kernel that fills a float32 tensor may have read narrower ones, without their shadows.
+        if self._is_dense_float(tensor) and tensor.dtype != torch.float64 and tensor.numel():
             self._unwritten.add(tensor.untyped_storage())
         return tensor
 
@@ -138,7 +142,7 @@ class Widened(TorchDispatchMode):  # type: ignore[misc]
             if any(tensor is target for target in targets):
                 self._unwritten.discard(tensor.untyped_storage())
             elif tensor.untyped_storage() in self._unwritten:
-                self.narrow_ops.add("a kernel outside torch")
+                self.narrow_ops.add(_EXTERNAL_KERNEL)
 
     def _applies_to(self, arguments: Sequence[Any], operands: Sequence[Any]) -> bool:
         """Return whether an op has anything to widen, or a float result to add a rounding error to."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -35,6 +36,8 @@ def make_side(name: str, function: Callable[..., Any], *, by_keyword: bool) -> S
 
 def get_function_name(function: Callable[..., Any]) -> str:
     """Return the name by which a report calls a function, a callable object or an autograd class."""
+    if isinstance(function, functools.partial):
+        return get_function_name(function.func)
     named = _find_autograd_class(function) or function
     return str(getattr(named, "__name__", type(named).__name__))
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from tensorprint.api.calls import ignore_caller_settings
 from tensorprint.errors import BadValueError
+from tensorprint.harness.tf32 import TF32_ERROR
 from tensorprint.harness.traces import backward, inconclusive, verdict
 from tensorprint.harness.traces.activation import read_cached
 from tensorprint.harness.traces.graph import Graph
@@ -47,8 +48,22 @@ def compare_traces(actual: Any, expected: Any, *, noise: float = 0) -> TraceComp
     """
     if not isinstance(noise, numbers.Real) or not 0 <= noise < 1:
         raise BadValueError(f"noise={noise!r} is not allowed; use a share from 0 to below 1")
-    run = compare_runs(Trace._of(actual), Trace._of(expected), KnownNoise(per_step=float(noise)))
+    traces = (Trace._of(actual), Trace._of(expected))
+    run = compare_runs(*traces, KnownNoise(per_step=float(noise)))
+    if not run.ok and noise < TF32_ERROR and any(trace._allows_tf32 for trace in traces):
+        run = _allow_for_tf32(run, *traces)
     return TraceComparison._of(run)
+
+
+def _allow_for_tf32(strict: TraceRun, actual: Trace, expected: Trace) -> TraceRun:
+    """Blame only an error that TF32 cannot explain. A smaller one may be a bug, so it is no pass."""
+    lenient = compare_runs(actual, expected, KnownNoise(per_step=TF32_ERROR))
+    if lenient.culprit:
+        return lenient
+    if not (lenient.ok or strict.culprit):
+        return strict
+    first = strict.culprit.tensor if strict.culprit else "the first tensor"
+    return lenient._replace(inconclusive=Inconclusive("TF32", (first, f"{TF32_ERROR}")))
 
 
 def compare_runs(

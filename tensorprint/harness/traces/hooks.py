@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_map_only
 from tensorprint.api.calls import ignore_caller_settings
 from tensorprint.errors import BadValueError
 from tensorprint.harness import model_weights
+from tensorprint.harness.tf32 import may_model_use_tf32
 from tensorprint.harness.traces.recorder import Recorder
 from tensorprint.harness.traces.trace import Step
 
@@ -100,6 +101,8 @@ def _before_forward(
         raise BadValueError(
             "record cannot read tensors while a CUDA graph is captured; run it eagerly"
         )
+    if not recorder.is_inside_step():
+        recorder.trace._allows_tf32 |= may_model_use_tf32(module)
     step = dataclasses.replace(template, grads={}, weight_grads=[])
     inputs: dict[Any, Any] = dict(enumerate(args))
     inputs |= kwargs

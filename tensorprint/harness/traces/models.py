@@ -21,6 +21,7 @@ from tensorprint.harness.kernels.calling import make_side
 from tensorprint.harness.onnx_model import OnnxModel
 from tensorprint.harness.run import make_feeds, open_model
 from tensorprint.harness.tensors import framework_of, to_host, to_torch
+from tensorprint.harness.tf32 import turn_off_tf32
 from tensorprint.harness.traces.padding import broadcast_padding, find_padding
 from tensorprint.harness.traces.recorder import Recorder
 from tensorprint.harness.traces.recording import record_with
@@ -103,7 +104,7 @@ class TorchSide:
         """Run with every op in float32. If that fails, retry with inputs in the weights' dtype."""
         try:
             return self.run_widened({})
-        except RuntimeError:
+        except (RuntimeError, ValueError):  # An RNN raises the second.
             cast_inputs = {
                 name: tensor.to(self._weight_dtype)
                 for name, tensor in self._inputs.items()
@@ -190,7 +191,7 @@ class TorchSide:
         recorder.step_templates = self._step_templates
         with self.state.restore_afterwards(), sys.modules["torch"].set_grad_enabled(self._backward):
             leaves = self._require_gradients(inputs) if self._backward else []
-            with record_with(recorder, [self._module]) as trace, context:
+            with turn_off_tf32(), record_with(recorder, [self._module]) as trace, context:
                 # A model may change its input in place, which autograd forbids for a leaf.
                 inputs = {name: x.clone() if x.requires_grad else x for name, x in inputs.items()}
                 arguments = memory.substitute_tensors(self._arguments, self._given_tensors, inputs)

@@ -43,6 +43,10 @@ class Recorder:
         """Return whether the module or tap at `path` is to be recorded."""
         return not self._only or any(trees.matches_glob(path, glob) for glob in self._only)
 
+    def is_inside_step(self) -> bool:
+        """Return whether this thread is running a step."""
+        return bool(self._stack_by_thread.get(threading.get_ident()))
+
     def enter(self, step: Step, inputs: Mapping[Any, object]) -> dict[str, Any]:
         """Start a step, and return its input tensors by their names in the trace.
 

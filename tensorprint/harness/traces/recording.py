@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
 
 from tensorprint import trees
 from tensorprint.api.calls import ignore_caller_settings
 from tensorprint.errors import BadTypeError
+from tensorprint.harness.tf32 import may_come_from_tf32
 from tensorprint.harness.traces.recorder import Recorder
 from tensorprint.harness.traces.trace import Step, Trace
 from tensorprint.sources.resolve import is_tensor
@@ -78,19 +79,19 @@ def tap(name: str, x: _Value) -> _Value:
     if not _open_recorders and (jax is None or (torch and torch.compiler.is_compiling())):
         return x
     leaves = trees.leaves(x, is_tensor, objects=True).values()
+    store = functools.partial(_store_tap, name, any(map(may_come_from_tf32, leaves)))
     if jax is not None and any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
-        return _tap_jax_tracer(jax, name, x)
+        return _tap_jax_tracer(jax, name, x, store)
     if _open_recorders:
-        _store_tap(name, x)
+        store(x)
     return x
 
 
-def _tap_jax_tracer(jax: Any, name: str, x: _Value) -> _Value:
+def _tap_jax_tracer(jax: Any, name: str, x: _Value, store: Callable[[Any], bool]) -> _Value:
     """Add a callback to the computation that JAX is tracing, which stores `x` when it runs."""
     if not _open_recorders:
         _taps_compiled_out.add(name)
         return x
-    store = functools.partial(_store_tap, name)
     if jax.device_count() == 1:
         jax.debug.callback(store, x, ordered=True)
         return x
@@ -104,10 +105,12 @@ def _tap_jax_tracer(jax: Any, name: str, x: _Value) -> _Value:
 
 
 @ignore_caller_settings
-def _store_tap(name: str, value: object) -> bool:
+def _store_tap(name: str, allows_tf32: bool, value: object) -> bool:
     """Add a tapped value to each open recording. Return True, for JAX's `io_callback`."""
     for recorder in _open_recorders:
         if recorder.is_selected(name):
+            # A recorded model's weights tell more than a tensor can.
+            recorder.trace._allows_tf32 |= allows_tf32 and not recorder.is_inside_step()
             recorder.enter(Step(name), {})
             recorder.leave(value)
     return True

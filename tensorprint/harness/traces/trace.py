@@ -93,6 +93,7 @@ class Trace(Mapping[str, Any], Remarked):
         self._steps: list[Step] = []
         # The results of single ops that `check_port` keeps, each with the step that ran the op.
         self._intermediates: dict[str, int] = {}
+        self._allows_tf32 = False  # whether a GPU may have multiplied float32 in TF32
         self._source_by_content: dict[Hashable, Source] = {}
         self._stored_bytes = 0
         self._spill_folder: tempfile.TemporaryDirectory[str] | None = None
@@ -112,6 +113,7 @@ class Trace(Mapping[str, Any], Remarked):
                 trace._members[name] = as_source(leaf).with_values(name)
         if isinstance(members, Archive) and members.run is not None:
             trace._steps = _load_steps(members.run, members)
+            trace._allows_tf32 = bool(members.run.get("allows_tf32"))
         else:
             trace._steps = [Step(name, outputs=[name]) for name in trace._members]
         return trace
@@ -119,7 +121,8 @@ class Trace(Mapping[str, Any], Remarked):
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the trace as an .npz file that `tp.load` opens and `compare_traces` accepts."""
         steps = [dataclasses.asdict(step) for step in self._steps]
-        write_dump(Path(path), self._members, {"trace": {"version": TRACE_VERSION, "steps": steps}})
+        run = {"version": TRACE_VERSION, "steps": steps, "allows_tf32": self._allows_tf32}
+        write_dump(Path(path), self._members, {"trace": run})
 
     def _add(self, name: str, values: Array) -> str:
         """Store a copy of `values`, and return its name, which is made unique if need be.

@@ -79,6 +79,10 @@ _INCONCLUSIVE_REASONS = {
         "the runs part at {0}, which is either slightly wrong or magnifies rounding errors, as"
         " sharp attention does. {advice}"
     ),
+    "TF32": (
+        "the runs part at {0}, but by no more than TF32 explains, in which a GPU may multiply"
+        " float32. Try check_port, or record with TF32 off, or allow it with noise={1}."
+    ),
     "random": (
         "the {0} draws random numbers, as dropout does, and the outputs differ. Call .eval() on it."
     ),

@@ -151,11 +151,19 @@ def test_both_models_are_left_as_they_were_also_after_an_error():
     assert torch.equal(x, X)
 
 
-def test_a_kernel_outside_torch_is_judged_as_it_is():
+def test_an_rnn_gets_its_input_in_its_own_dtype():
+    reference = nn.GRU(64, 32)
+    check_port(copy.deepcopy(reference).bfloat16(), reference, [X]).assert_ok()
+
+
+@pytest.mark.parametrize(
+    "allocate", [torch.empty_like, torch.zeros_like, lambda x: x, lambda x: torch.empty(x.shape)]
+)
+def test_a_kernel_outside_torch_is_judged_as_it_is(allocate):
     def kernel(x):
-        out = torch.empty_like(x)
+        out = allocate(x)
         out.numpy()[...] = x.numpy() / (1 + np.exp(-np.float32(x.numpy())))
-        return out
+        return out.to(x.dtype)
 
     result = check_port(ported(torch.float16, kernel), network(), [X])
     assert result.ok and "The port cannot be widened (a kernel outside torch)" in said(result)
