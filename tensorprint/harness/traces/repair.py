@@ -8,7 +8,9 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Collection, Iterator, Mapping
+import re
+from collections import defaultdict
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 
 import numpy as np
 
@@ -78,6 +80,9 @@ class _RepairSearch:
             for name in earlier_names.intersection(step.inputs + step.outputs)
             if step.is_module and not step.is_root
         }
+        self._places_by_role = defaultdict(list)
+        for place in self._step_by_place:
+            self._places_by_role[self._compute_role(place)].append(place)
 
     def find_fault(self) -> Fault | None:
         """Return the fault that the earliest of the best repairs shows."""
@@ -174,11 +179,31 @@ class _RepairSearch:
     def _list_places(self, pair: Pair) -> list[str]:
         """Return the places at which a step could have supplied the port's side by mistake."""
         places = [name for name in pair.actual.names if name in self._step_by_place]
-        if not self._is_finished(pair):
-            return places
-        # If a single op is missing after a right result, any of the steps around it may lack it.
-        is_single_op = not (pair.expected.consumers or pair.expected.returned_by)
-        return [] if is_single_op else places[pair.actual.is_output :]
+        if self._is_finished(pair):
+            # If a single op is missing after a right result, any of the steps around it may lack it.
+            is_single_op = not (pair.expected.consumers or pair.expected.returned_by)
+            places = [] if is_single_op else places[pair.actual.is_output :]
+        return [place for place in places if self._fits_earlier_layers(place, pair.expected)]
+
+    def _fits_earlier_layers(self, place: str, replacement: Activation) -> bool:
+        """Return False if the earlier layers work without such a tensor at this place.
+
+        The replacement could then only make up for a later fault, as a scaled query does for
+        scores that are not scaled.
+        """
+        graph, step = self._graph, self._step_by_place[place]
+        earlier = [
+            graph.by_name[name]
+            for name in self._places_by_role[self._compute_role(place)]
+            if name in graph.by_name and self._step_by_place[name] < step
+            if graph.steps[self._step_by_place[name]].path != graph.steps[step].path
+        ]
+        partners = [x for tensor in earlier for x in self._matching.get_partners(tensor)]
+        roles = {_strip_numbers(name) for partner in partners for name in partner.names}
+        return not earlier or not roles.isdisjoint(map(_strip_numbers, replacement.names))
+
+    def _compute_role(self, place: str) -> Hashable:
+        return self._graph.compute_step_role(self._step_by_place[place]), _strip_numbers(place)
 
     def _is_finished(self, pair: Pair) -> bool:
         """Return whether the port's side is a result of the reference, and not one half done."""
@@ -218,3 +243,8 @@ class _RepairSearch:
         return fault._replace(
             step=graph.steps[step].parent, previous_child=previous, next_child=step
         )
+
+
+def _strip_numbers(name: str) -> str:
+    """Return a tensor's name without the numbers of its layer and its call."""
+    return re.sub(r"#?\b\d+\b", "", name)
