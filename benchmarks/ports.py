@@ -58,7 +58,7 @@ def recorded(port, reference, inputs):
     """Judge a port as `check_port` does, but from one recording of each model."""
     traces = []
     for model in (port, reference):
-        weight = next(model.parameters())
+        weight = next(x for x in model.parameters() if x.is_floating_point())
         with torch.no_grad(), record(model) as trace:
             model(*(x.to(weight if x.is_floating_point() else weight.device) for x in inputs))
         traces.append(trace)

@@ -2,33 +2,18 @@
 
 from __future__ import annotations
 
+import inspect
 import itertools
 import math
 import zlib
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
 import torch
 
-from tensorprint import dtypes
 from tensorprint.dtypes import Array
-from tensorprint.sources.base import Absent
-from tensorprint.sources.resolve import as_source
-from tensorprint.sources.views import Reshaped, Transposed
-from tensorprint.summary.downsample import to_real_float64
 
 NARROW_DTYPES = (torch.bfloat16, torch.float16)
 
-_BLOCK_SIZE = 32  # weights that share one scale, as in GGUF
-_BLOCKS_TRIED = 16
-# The largest integer code of 4, 5 and 8 bits, with and without the most negative code.
-_LARGEST_CODES = (7, 8, 15, 16, 127, 128)
-# How near to an integer code a weight must be, plus a share of the code, since it may have been
-# rounded to 16 bits afterwards. Hundreds of weights are never all that near by chance.
-_GRID_TOLERANCE = 0.02
-_GRID_SHARE = dtypes.FLOAT_FORMATS["bfloat16"].epsilon
-_INT8_ERROR = 2**-7
-_PACKED_BITS = (2, 3, 4, 5, 6)  # the widths of codes that are packed several to an integer
 _SAMPLE_SIZE = 256
 # A mantissa that is a multiple of this, as in 1 or 0.75, is no evidence of rounding.
 _SIMPLE_MANTISSA = 2**-4
@@ -38,19 +23,20 @@ _MARK_LENGTH = 8
 _MIN_DISTINCT_IN_MARK = 3  # A run with fewer distinct values, such as zeros, occurs by chance.
 
 
-class Packing(NamedTuple):
-    """How a quantised linear layer packs its weights into integers."""
-
-    weights: int  # the number of weights, once they are unpacked
-    bits: int  # of one weight
-
-
 def get_own_weights(module: Any) -> dict[str, Any]:
     """Return a module's initialised parameters and buffers by name, without its children's."""
     named = itertools.chain(
         module.named_parameters(recurse=False), module.named_buffers(recurse=False)
     )
-    return {name: tensor for name, tensor in named if not torch.nn.parameter.is_lazy(tensor)}
+    weights = {name: tensor for name, tensor in named if not torch.nn.parameter.is_lazy(tensor)}
+    return weights | _unpack_weight(module)
+
+
+def _unpack_weight(module: Any) -> dict[str, Any]:
+    """Return the weight of a layer of `torch.ao.nn.quantized`, which only a method gives."""
+    has_method = inspect.isfunction(getattr(type(module), "weight", None))
+    is_torchs_own = type(module).__module__.startswith("torch.ao.")
+    return {"weight": module.weight()} if has_method and is_torchs_own else {}
 
 
 def count_weights(module: Any) -> int:
@@ -59,7 +45,8 @@ def count_weights(module: Any) -> int:
     If there are matrices, vectors do not count: a port may fold a bias or a norm into a matrix.
     A vector may have axes of length 1, as a weight norm's gain does.
     """
-    tensors = list(module.parameters()) or list(module.buffers())
+    unpacked = [weight for part in module.modules() for weight in _unpack_weight(part).values()]
+    tensors = [*module.parameters(), *unpacked] or list(module.buffers())
     tensors = [tensor for tensor in tensors if not torch.nn.parameter.is_lazy(tensor)]
     matrices = [tensor for tensor in tensors if tensor.ndim > 1]
     matrices = [tensor for tensor in matrices if tensor.numel() > max(tensor.shape)] or matrices
@@ -113,60 +100,6 @@ def _take_runs(tensor: Any) -> list[Any]:
 
 def _hash_run(bits: Array) -> int:
     return zlib.crc32(bits.tobytes()) if len(set(bits.tolist())) >= _MIN_DISTINCT_IN_MARK else 0
-
-
-def infer_packing(module: Any, layer_input: Any, layer_output: Any) -> Packing | None:
-    """Return how a linear layer packs its weights, going by the widths of its input and output."""
-    if not all(torch.is_tensor(x) and x.ndim for x in (layer_input, layer_output)):
-        return None
-    weights = layer_input.shape[-1] * layer_output.shape[-1]
-    codes = [x for x in get_own_weights(module).values() if not x.is_floating_point()]
-    code_bytes = max((x.numel() * x.itemsize for x in codes), default=0)
-    bits = 8 * code_bytes / max(weights, 1)
-    return Packing(weights, int(bits)) if bits in _PACKED_BITS else None
-
-
-def estimate_quantisation_error(tensor: Any) -> float:
-    """Return the relative error of a quantised weight matrix, or 0 for any other tensor.
-
-    The matrix may hold the codes, or floats that were quantised and then dequantised.
-    """
-    weight = as_source(tensor)
-    if isinstance(weight, Absent) or len(weight.shape) < 2 or min(weight.shape[:2]) < 2:
-        return 0
-    dtype = dtypes.info(weight.dtype)
-    # A small matrix of a wider type may be a table of indices, or lie on a grid by chance.
-    if weight.size < _BLOCK_SIZE * _BLOCKS_TRIED and dtype.bits > 8:
-        return 0
-    if dtype.format is None:
-        return _INT8_ERROR if dtype.kind == "int" and dtype.bits <= 32 else 0
-    if dtype.bits <= 8:
-        return dtype.format.epsilon / 2
-    matrix = Reshaped(weight, (weight.shape[0], weight.size // weight.shape[0]))
-    for oriented in (matrix, Transposed(matrix, (1, 0))):
-        height, width = oriented.shape
-        if width < _BLOCK_SIZE:
-            continue
-        rows = to_real_float64(
-            oriented.read((slice(0, min(_BLOCKS_TRIED, height)), slice(0, width)))
-        )
-        # A scale serves either one block or a whole row.
-        if error := _estimate_grid_error(rows[:, :_BLOCK_SIZE]) or _estimate_grid_error(rows):
-            return error
-    return 0
-
-
-def _estimate_grid_error(blocks: Array) -> float:
-    """Return the relative error of quantisation if each row is integers times a scale, else 0."""
-    for largest_code in _LARGEST_CODES:
-        with np.errstate(all="ignore"):
-            codes = blocks * largest_code / np.abs(blocks).max(1, keepdims=True)
-        tolerances = _GRID_TOLERANCE + _GRID_SHARE * np.abs(codes)
-        is_on_grid = (np.abs(codes - np.rint(codes)) < tolerances).all()
-        if is_on_grid and np.unique(np.rint(codes)).size > largest_code:
-            # Rounding to an integer adds an error of variance 1/12.
-            return float(np.sqrt(1 / 12 / np.mean(codes**2)))
-    return 0
 
 
 def is_plain_float(tensor: Any) -> bool:

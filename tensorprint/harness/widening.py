@@ -81,6 +81,8 @@ class Widened(TorchDispatchMode):  # type: ignore[misc]
         """Return a tensor's values in the wide type. Anything that is not widened is returned as is."""
         if not isinstance(tensor, torch.Tensor) or not self._needs_widening(tensor):
             return tensor
+        if hasattr(tensor, "__tensor_flatten__"):
+            return tensor  # It has no memory of its own to read.
         with torch._C._DisableTorchDispatch():
             upcast = tensor.detach().to(self._wide_dtypes[tensor.dtype])
             if not self._is_dense_float(tensor):
@@ -97,6 +99,8 @@ class Widened(TorchDispatchMode):  # type: ignore[misc]
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if any(hasattr(subclass, "__tensor_flatten__") for subclass in types):
+            return NotImplemented  # The subclass then runs ops on its parts, and those are widened.
         if op.is_view or torch.Tag.inplace_view in op.tags:
             return op(*args, **kwargs)
         arguments = tree_leaves((args, kwargs))

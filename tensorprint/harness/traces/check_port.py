@@ -68,7 +68,7 @@ def _run_experiments(sides: Sequence[TorchSide | OnnxSide]) -> TraceRun:
     """Compare the two models in float32. If they agree, compare the port with its float32 run."""
     port = sides[PORT]
     traces = [side.run_first() for side in sides]
-    plan = _make_weight_plan(sides)
+    plan = _make_weight_plan(sides, traces)
     # The results of single ops cost time and memory. They help to locate a bug, and to see a
     # slight one where jitter loosens the tolerance.
     is_jittered = plan is not None and any(plan.make_jitter(side, 0) for side in (0, 1))
@@ -149,10 +149,16 @@ def _judge_gradients_at_same_point(matching: Matching, port: JitteredSide) -> Tr
     )
 
 
-def _make_weight_plan(sides: Sequence[TorchSide | OnnxSide]) -> WeightPlan | None:
+def _make_weight_plan(
+    sides: Sequence[TorchSide | OnnxSide], traces: Sequence[Trace]
+) -> WeightPlan | None:
     """Return the plan for the two models' weights, or None if neither is a torch module."""
     if not any(isinstance(side, TorchSide) for side in sides):
         return None
     from tensorprint.harness.traces.weight_plan import WeightPlan  # This imports torch.
 
-    return WeightPlan([side.collect_tensors() for side in sides])
+    errors = [
+        {step.weight_noise for step in trace._steps if isinstance(side, TorchSide)}
+        for side, trace in zip(sides, traces, strict=True)
+    ]
+    return WeightPlan([side.collect_tensors() for side in sides], errors)

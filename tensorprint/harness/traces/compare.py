@@ -131,7 +131,7 @@ def _judge_leniently(run: TraceRun, matching: Matching, fault: Fault) -> TraceRu
     if fault.activation not in lenient.matches:
         return _report_fault(run, matching, fault)
     rest = _judge_forward(lenient)
-    reason = Inconclusive("magnified", (fault.activation.name,))
+    reason = inconclusive.explain_slight_error(matching, fault.activation)
     return rest if rest.culprit else run._replace(inconclusive=reason)
 
 

@@ -8,6 +8,7 @@ rounding explains. The others spread to the output, as they would if the weights
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -26,7 +27,7 @@ from tensorprint.harness.traces.matching import Matching
 from tensorprint.harness.traces.models import Edits, TorchSide
 from tensorprint.harness.traces.outputs import measure_sensitivity
 from tensorprint.harness.traces.resets import Resets, can_be_reset, collect_targets
-from tensorprint.harness.traces.search import Pair
+from tensorprint.harness.traces.search import Pair, align_axes
 from tensorprint.harness.traces.tolerance import KnownNoise, ToleranceModel
 from tensorprint.harness.traces.trace import Trace
 from tensorprint.reports.harness.trace_records import Inconclusive, TraceRun
@@ -98,6 +99,7 @@ class _StepCheck:
             for name, pairs in noisy.items()
         }
         self._scaled = {name for name in noisy if self._is_scaled(name, errors.get(name))}
+        self._gross = {name for name, error in errors.items() if error.rel_l2 > GROSS_ERROR}
         # These err by more than the rounding of their own weights explains.
         self._suspects = [
             name
@@ -105,6 +107,20 @@ class _StepCheck:
             if name in self._scaled
             or (name in errors and not (errors[name].errors <= self._tolerances[name]).all())
         ]
+        self._may_quantise_input = [
+            source.name
+            for name in self._suspects
+            for source in self._list_sources(name)
+            if name not in self._scaled or source.name != name
+            if model.fits_quantised_input(source, errors[name])
+        ]
+
+    def _list_sources(self, name: str) -> list[Activation]:
+        """Return a reset tensor, and those just before it that are not reset: its error is theirs."""
+        graph = self._matching.actual
+        tensor = graph.by_name[name]
+        earlier = reversed(graph.activations[: tensor.index])
+        return [tensor, *itertools.takewhile(lambda x: x.name not in self._noisy, earlier)]
 
     def _is_scaled(self, name: str, difference: Difference | None) -> bool:
         """Return whether a step scales its output by more than a rounded constant could."""
@@ -113,10 +129,18 @@ class _StepCheck:
         padding, traces = self._resets.padding, (self._before, self._resets.targets)
         actual, expected = (Activation(name, trace._members[name], padding) for trace in traces)
         gain, chance = measure_gain(Pair(actual, expected))
-        return gain > max(MIN_BFLOAT16_GAIN, chance)
+        # A quantiser that clips, or whose codes are uneven, shrinks the weights by about this much.
+        shrinkage = (
+            2
+            * self._matching.actual.steps[self._noisy[name][0].actual.first_step].weight_noise ** 2
+        )
+        return gain > max(MIN_BFLOAT16_GAIN + shrinkage, chance)
 
     def judge(self, run: TraceRun) -> TraceRun:
         """Return the fault of the corrected run, or a more sensitive pass, or else `run`."""
+        if self._may_quantise_input:  # No jitter has measured that, so no step's error is known.
+            reason = Inconclusive("quantised input", (self._may_quantise_input[0],))
+            return run if run.culprit else run._replace(inconclusive=reason)
         # An error that passes in any one step may reach the output, so the loosest step counts.
         loosest = max(self._tolerances, key=lambda name: self._tolerances[name][MEDIAN_ROW])
         sensitivity = measure_sensitivity(self._noisy[loosest][0], self._tolerances[loosest])
@@ -141,11 +165,13 @@ class _StepCheck:
         if not self._suspects:
             return []
         # Tensors that are much alike, such as a recurrence's states, may have been paired wrongly.
-        # A reset to a wrong partner adds errors to all that follows, though hardly a gain.
+        # A reset to a wrong partner adds errors to all that follows, but a gain only if it is far off.
         again = match_runs(self._before, self._matching.expected.trace, self._own_noise)
         suspects, is_spoilt = [], False
         for suspect in self._suspects:
             if self._has_other_partner(suspect, again):
+                if suspect in self._gross:
+                    break
                 is_spoilt = True
             elif suspect in self._scaled or not is_spoilt:
                 suspects.append(suspect)
@@ -198,6 +224,17 @@ class _StepCheck:
         graph = corrected.actual
         wrong = graph.by_name[suspect]
         pairs = [dataclasses.replace(pair, actual=wrong) for pair in self._noisy[suspect]]
+        # The error arose earlier if the tensors just before it differ from their namesakes.
+        for source in self._list_sources(suspect)[1:] if corrected.shares_names else ():
+            given, namesake = (x.by_name.get(source.name) for x in (graph, corrected.expected))
+            if (
+                not given
+                or not namesake
+                or given in corrected.matches
+                or given.size != namesake.size
+            ):
+                break
+            wrong, pairs = given, [align_axes(given, namesake)]
         unchecked = [
             child
             for child in graph.children.get(wrong.producer, ())

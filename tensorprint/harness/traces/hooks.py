@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_map_only
 
 from tensorprint.api.calls import ignore_caller_settings
 from tensorprint.errors import BadValueError
-from tensorprint.harness import model_weights
+from tensorprint.harness import model_weights, quantised_weights
 from tensorprint.harness.tf32 import may_model_use_tf32
 from tensorprint.harness.traces.recorder import Recorder
 from tensorprint.harness.traces.trace import Step
@@ -70,7 +70,7 @@ def _make_step_template(path: str, module: Any, is_root: bool) -> Step:
         path,
         type(module).__name__,
         weights=model_weights.count_weights(module),
-        weight_noise=max(map(model_weights.estimate_quantisation_error, weights), default=0),
+        weight_noise=max(map(quantised_weights.estimate_quantisation_error, weights), default=0),
         is_root=is_root,
         checksums=model_weights.compute_checksums(module),
         weight_marks=model_weights.compute_marks(module),
@@ -144,10 +144,9 @@ def _after_forward(
     step, tensors = ended
     _watch_gradients(recorder, step, tensors, cleanup)
     if step.weight_noise and args:
-        packing = model_weights.infer_packing(module, args[0], output)
+        packing = quantised_weights.infer_packing(module, args[0], output)
         if packing is not None:
-            step.weights = packing.weights
-            step.weight_noise = 2.0 ** (1 - packing.bits)
+            step.weights, step.weight_noise = packing
     weights = model_weights.get_own_weights(module)
     if weights and not all(map(_is_finite, tensors.values())):
         broken = (name for name, weight in weights.items() if not _is_finite(weight))
@@ -167,8 +166,7 @@ def _will_get_gradient(value: Any) -> bool:
 
 def _is_finite(value: Any) -> bool:
     """Return False if `value` is a dense float tensor of 16 bits or more that holds NaN or inf."""
-    is_float = torch.is_tensor(value) and value.is_floating_point() and value.itemsize > 1
-    if not is_float or value.layout != torch.strided:
+    if not model_weights.is_plain_float(value):
         return True
     with torch._C._DisableTorchDispatch():
         return bool(value.detach().isfinite().all())

@@ -61,7 +61,9 @@ def check_fault(matching: Matching, fault: Fault) -> Inconclusive | None:
     is_marginal = any(
         1 < matching.compute_error_ratio(x, wrong) < _MIN_CLEAR_RATIO for x in fault.pairs
     )
-    if is_marginal and matching.get_row_tolerance(wrong) > GROSS_ERROR / 2:
+    tolerance = matching.get_row_tolerance(wrong)
+    # Under a tolerance of 100%, rounding has spoilt the run before this tensor.
+    if (is_marginal and tolerance > GROSS_ERROR / 2) or tolerance > 1:
         return Inconclusive("insensitive")
     return None
 
@@ -72,10 +74,18 @@ def may_be_magnified_rounding(matching: Matching, fault: Fault) -> bool:
     if model.noise.allows_rare_gains or fault.is_misordered or fault.has_odd_weights:
         return False
     return any(
-        model.may_only_magnify(pair) and not is_mostly_gain(pair)
+        (model.may_only_magnify(pair) and not pair.difference.is_uneven)
+        or model.estimate_input_quantisation(pair.actual)
         for pair in fault.pairs
-        if pair.difference.rel_l2 < GROSS_ERROR and not pair.difference.is_uneven
+        if pair.difference.rel_l2 < GROSS_ERROR and not is_mostly_gain(pair)
     )
+
+
+def explain_slight_error(matching: Matching, activation: Activation) -> Inconclusive:
+    """Return the innocent reason why the step that produced `activation` may err as it does."""
+    step = activation.producer
+    is_quantised = step is not None and matching.actual.steps[step].weight_noise
+    return Inconclusive("quantised input" if is_quantised else "magnified", (activation.name,))
 
 
 def may_have_flipped(forward: Matching, step: int | None) -> bool:

@@ -100,6 +100,8 @@ def _compare_with_widened(port: TorchSide, narrow: Trace, widened: Trace) -> Tra
             continue
         pair = Pair(activation, namesake)
         if matching.compute_error_ratio(pair) > _MAX_OWN_ERROR:
+            if matching.tolerance_model.fits_quantised_input(activation, pair.difference):
+                continue  # The least change of such an input moves some codes by a whole step.
             if run.culprit and run.culprit.tensor == activation.name:
                 return run
             culprit = _blame_producer(narrow, activation.name, pair.difference.rel_l2)

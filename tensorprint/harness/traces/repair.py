@@ -183,7 +183,14 @@ class _RepairSearch:
             # If a single op is missing after a right result, any of the steps around it may lack it.
             is_single_op = not (pair.expected.consumers or pair.expected.returned_by)
             places = [] if is_single_op else places[pair.actual.is_output :]
-        return [place for place in places if self._fits_earlier_layers(place, pair.expected)]
+        # Where the runs use the same names, a tensor that matches its namesake is the right one.
+        partners = self._matching.get_partners(pair.actual) if self._matching.shares_names else []
+        return [
+            place
+            for place in places
+            if not any(place in partner.names for partner in partners)
+            if self._fits_earlier_layers(place, pair.expected)
+        ]
 
     def _fits_earlier_layers(self, place: str, replacement: Activation) -> bool:
         """Return False if the earlier layers work without such a tensor at this place.

@@ -13,8 +13,8 @@ import numpy as np
 
 from tensorprint import dtypes
 from tensorprint.dtypes import Array
-from tensorprint.harness.traces.activation import Activation
-from tensorprint.harness.traces.difference import ERROR_COUNT, MEDIAN_ROW, SCALE
+from tensorprint.harness.traces.activation import Activation, to_real_float64
+from tensorprint.harness.traces.difference import ERROR_COUNT, MEDIAN_ROW, SCALE, Difference
 from tensorprint.harness.traces.graph import Graph
 from tensorprint.harness.traces.search import Pair
 
@@ -37,6 +37,7 @@ _JITTER_MARGIN = 4  # A few draws of the jitter underestimate its effect.
 # steps of correct ports, that error was at most 1.7 times the prediction.
 _OWN_JITTER_MARGIN = 2.5
 _MIN_STEADY_SIZE = 512  # elements
+_LARGEST_INPUT_CODE = 127
 _SCALE_SIGMAS = 4  # The common factor of n elements errs by their error over sqrt(n).
 
 
@@ -96,6 +97,7 @@ class ToleranceModel:
         rounding = max(
             _ROUNDING_IN_EPSILONS * self.get_epsilon(pair),
             self.get_quantisation_error(pair, skipped),
+            self.estimate_input_quantisation(pair.actual) if self.noise.allows_rare_gains else 0,
             _MIN_ROUNDING,
         )
         rounding *= math.sqrt(1 + len(skipped) / _SKIPPED_PER_STEP)
@@ -114,6 +116,25 @@ class ToleranceModel:
         if self.noise.allows_rare_gains and self.may_only_magnify(pair):
             tolerance *= _RARE_GAINS
         return np.asarray(tolerance)
+
+    def estimate_input_quantisation(self, activation: Activation) -> float:
+        """Return the error that a layer with quantised weights adds if it quantises its input too."""
+        graph = self._actual
+        step = graph.steps[activation.first_step]
+        if not (activation.is_output and step.weight_noise):
+            return 0
+        for given in graph.get_inputs(activation.first_step)[:1]:
+            # At worst one scale serves the whole tensor, so an outlier makes all steps coarse.
+            values = np.abs(to_real_float64(given.array))
+            spacing = values.max() / _LARGEST_INPUT_CODE
+            return float(spacing / np.sqrt(12 * np.mean(values[values > 0] ** 2)))
+        return 0
+
+    def fits_quantised_input(self, activation: Activation, own_error: Difference) -> bool:
+        """Return whether quantising an input would explain the error that arose in `activation`."""
+        return bool(
+            (own_error.errors <= _GAINS * self.estimate_input_quantisation(activation)).all()
+        )
 
     def may_only_magnify(self, pair: Pair) -> bool:
         """Return whether a pair has coarse rounding, and its step no weights that could be wrong."""

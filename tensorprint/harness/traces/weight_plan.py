@@ -13,7 +13,6 @@ import torch
 
 from tensorprint.harness.model_weights import (
     NARROW_DTYPES,
-    estimate_quantisation_error,
     infer_rounded_dtype,
     is_plain_float,
     to_bits,
@@ -37,7 +36,8 @@ class WeightPlan:
     jittered within its rounding error instead, to measure how much that error matters.
     """
 
-    def __init__(self, sides: Sequence[Tensors]) -> None:
+    def __init__(self, sides: Sequence[Tensors], errors: Sequence[Set[float]]) -> None:
+        """`errors` holds, for each side, the relative errors of its layers' quantised weights."""
         self._floats = [
             {name: tensor for name, tensor in side.items() if is_plain_float(tensor)}
             for side in sides
@@ -59,7 +59,6 @@ class WeightPlan:
             {name for name, dtype in side.items() if dtype} for side in self._rounded_to
         ]
         self._unpaired = [set(side) for side in self._floats]
-        errors = [set(map(estimate_quantisation_error, side.values())) for side in sides]
         # The very same quantised weights on both sides make no difference.
         self._quantisation_error = [
             max(errors[side] - errors[1 - side], default=0) for side in (0, 1)

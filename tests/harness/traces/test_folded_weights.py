@@ -13,7 +13,7 @@ from torch.nn.utils.fusion import fuse_linear_bn_eval
 from benchmarks.small_ports import PORTS
 from benchmarks.small_ports.weights import generator, linear, scale_output, seeded
 from tensorprint.harness import check_port
-from tensorprint.harness.model_weights import estimate_quantisation_error
+from tensorprint.harness.quantised_weights import estimate_quantisation_error
 from tensorprint.harness.traces import trace
 from tensorprint.harness.traces.difference import WORST_CHANNEL, measure_difference
 

@@ -79,6 +79,8 @@ def test_a_port_that_refuses_a_replacement_is_judged_and_left_as_it_was():
 
     port[3] = Apply(picky)
     assert check_port(port, reference, [x]).culprit == "3"
+    assert not refusals  # Its input matches the reference's tensor of the same name.
+    assert check_port(port, nn.Sequential(reference), [x]).culprit == "3"
     assert refusals
     assert not any(m._forward_hooks or m._forward_pre_hooks for m in port.modules())
 
