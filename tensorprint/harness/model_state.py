@@ -78,7 +78,8 @@ class ModelState:
         for storage, saved in self._saved_storages.items():
             storage.copy_(saved)
         for weight, requires_grad in self._requires_grad:
-            weight.requires_grad = requires_grad
+            if weight.requires_grad != requires_grad:  # torch refuses it for an inference tensor.
+                weight.requires_grad = requires_grad
 
 
 class WidenedModel(Widened):
@@ -109,14 +110,14 @@ class WidenedModel(Widened):
             distinct = index_distinct_elements(tensor)
             self._store(alias[distinct], values[distinct].to(tensor.device), ())
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        for tensor in list_written_tensors(op, args, kwargs or {}):
+    def _run_op(self, op: Any, args: Any, kwargs: Any) -> Any:
+        for tensor in list_written_tensors(op, args, kwargs):
             self._state.save(tensor)
-        if is_random(op, args, kwargs or {}):
+        if is_random(op, args, kwargs):
             self._state.draws_random_numbers = True
         if op is torch.ops.aten._native_multi_head_attention.default:
             self._report_projections(args[:3], *args[5:7])
-        result = super().__torch_dispatch__(op, types, args, kwargs)
+        result = super()._run_op(op, args, kwargs)
         if isinstance(result, torch.Tensor) and self._is_narrow(result.dtype):
             self.narrow_dtypes.add(result.dtype)
         first = result[0] if isinstance(result, tuple) else result

@@ -58,11 +58,7 @@ def compute_checksums(module: Any) -> list[int]:
 
     Neither reordering the elements nor rounding them to bfloat16 changes a checksum.
     """
-    tensors = [
-        tensor
-        for tensor in module.parameters(recurse=False)
-        if is_plain_float(tensor) and not tensor.is_meta
-    ]
+    tensors = [tensor for tensor in module.parameters(recurse=False) if is_plain_float(tensor)]
     matrices = [tensor for tensor in tensors if tensor.ndim > 1]
     return [int(to_bits(tensor, torch.bfloat16).sum()) for tensor in matrices or tensors[:1]]
 
@@ -76,7 +72,7 @@ def compute_marks(module: Any) -> dict[str, list[int]]:
     """
     marks: dict[str, list[int]] = {}
     for name, tensor in module.named_parameters(recurse=False):
-        if is_plain_float(tensor) and not tensor.is_meta:
+        if is_plain_float(tensor):
             marks[name] = [
                 _hash_run(run) if tensor.dtype == dtype or tensor.itemsize > 2 else 0
                 for runs in _take_runs(tensor.detach())
@@ -109,6 +105,7 @@ def is_plain_float(tensor: Any) -> bool:
         and tensor.dtype in (*NARROW_DTYPES, torch.float32, torch.float64)
         and tensor.layout == torch.strided
         and tensor.numel()
+        and not tensor.is_meta
     )
 
 

@@ -7,6 +7,7 @@ path as it always does, which it would not if its inputs were simply cast to flo
 
 from __future__ import annotations
 
+import functools
 import sys
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -14,6 +15,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
+from torch._C import DispatchKey
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
@@ -39,6 +41,8 @@ class Widened(TorchDispatchMode):  # type: ignore[misc]
     of the result's dtype, or that of the most precise input behind the result if that is coarser.
     So a reference that calls `.float()` on 16-bit inputs rounds as much as a 16-bit kernel may.
     """
+
+    supports_higher_order_operators = True  # such as `flex_attention` and `cond`
 
     def __init__(self, dtype: Any = torch.float64, rounding_seed: int | None = None) -> None:
         super().__init__()
@@ -75,7 +79,11 @@ class Widened(TorchDispatchMode):  # type: ignore[misc]
 
     def add_edit(self, tensor: Any, edit: Callable[[Any], Any]) -> None:
         """Make ops see `edit(values)` for this tensor. It is recomputed for each op, to save memory."""
-        self._edits[tensor.untyped_storage()] = edit
+        # Several weights may lie in one storage, as those of a cuDNN RNN do.
+        start = tensor.storage_offset()
+        axes = zip(tensor.shape, tensor.stride(), strict=True)
+        offsets = range(start, start + 1 + sum((length - 1) * stride for length, stride in axes))
+        self._edits.setdefault(tensor.untyped_storage(), {})[offsets] = edit
 
     def wide(self, tensor: Any) -> Any:
         """Return a tensor's values in the wide type. Anything that is not widened is returned as is."""
@@ -94,13 +102,25 @@ class Widened(TorchDispatchMode):  # type: ignore[misc]
                 if not is_current.all() and not (is_current | shadow.isnan()).all():
                     self.narrow_ops.add(_EXTERNAL_KERNEL)
                 return torch.where(is_current, shadow, upcast)
-            edit = self._edits.get(tensor.untyped_storage())
-            return edit(upcast) if edit else upcast
+            for offsets, edit in self._edits.get(tensor.untyped_storage(), {}).items():
+                if tensor.storage_offset() in offsets:
+                    return edit(upcast)
+            return upcast
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if any(hasattr(subclass, "__tensor_flatten__") for subclass in types):
             return NotImplemented  # The subclass then runs ops on its parts, and those are widened.
+        if decomposition := _find_decomposition(op):
+            with self:
+                return decomposition(*args, **kwargs)
+        if isinstance(op, torch._ops.HigherOrderOperator):  # The ops inside it bypass this mode.
+            self.narrow_ops.add(op.name())
+            return op(*args, **kwargs)
+        return self._run_op(op, args, kwargs)
+
+    def _run_op(self, op: Any, args: Any, kwargs: Any) -> Any:
+        """Run one of torch's basic ops on the shadows of its operands."""
         if op.is_view or torch.Tag.inplace_view in op.tags:
             return op(*args, **kwargs)
         arguments = tree_leaves((args, kwargs))
@@ -277,6 +297,23 @@ class Widened(TorchDispatchMode):  # type: ignore[misc]
 def index_distinct_elements(tensor: Any) -> tuple[slice, ...]:
     """Return an index of the first element on each axis of stride 0. torch writes to no other."""
     return tuple(slice(None) if stride else slice(1) for stride in tensor.stride())
+
+
+@functools.cache
+def _find_decomposition(op: Any) -> Callable[..., Any] | None:
+    """Return the function that computes an op from simpler ones, if it is defined by one.
+
+    Autograd normally applies it, but not in inference mode. A `to` would then pass for a view.
+    """
+    if isinstance(op, torch._ops.HigherOrderOperator):
+        is_plain = op.name() == "flex_attention"  # The others refuse to run under a mode.
+        return op.py_kernels[DispatchKey.CompositeExplicitAutograd] if is_plain else None
+    is_composite = torch._C._dispatch_has_kernel(
+        op.name()
+    ) and torch._C._dispatch_has_kernel_for_dispatch_key(
+        op.name(), DispatchKey.CompositeImplicitAutograd
+    )
+    return op.decompose if is_composite else None
 
 
 def list_written_tensors(op: Any, args: Any, kwargs: Any) -> list[Any]:

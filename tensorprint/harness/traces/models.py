@@ -87,7 +87,8 @@ class TorchSide:
         )
         self._weight_dtype = None
         if weight is not None:
-            self._inputs = {name: x.to(weight.device) for name, x in self._inputs.items()}
+            if not weight.is_meta:
+                self._inputs = {name: x.to(weight.device) for name, x in self._inputs.items()}
             if weight.is_floating_point():
                 self._weight_dtype = weight.dtype
 
@@ -155,6 +156,9 @@ class TorchSide:
         if mode.narrow_dtypes:
             self.dtype = min(str(dtype).removeprefix("torch.") for dtype in mode.narrow_dtypes)
             self.why_unwidened = ", ".join(sorted(mode.narrow_ops))
+        # accelerate loads such a weight only for the call that uses it, so no edit can reach it.
+        if any(weight.is_meta for weight in self._module.parameters()):
+            self.why_unwidened = "its weights are offloaded"
         return trace
 
     def run_trial(

@@ -7,6 +7,7 @@ import torch
 import torch._refs.nn.functional as refs
 from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.flex_attention import flex_attention
 
 from tensorprint.harness import check_kernel
 
@@ -105,3 +106,23 @@ def test_a_reference_may_work_on_bits():
     result = check_kernel(truncated, truncated, [torch.linspace(1, 2, 64)])
     assert result.ok
     assert not check_kernel(lambda x: x, truncated, [torch.linspace(1, 2, 64)]).ok
+
+
+def test_flex_attention_as_the_reference():
+    def reference(q, k, v):
+        return flex_attention(q, k, v, lambda score, b, h, i, j: torch.where(i >= j, score, -1e9))
+
+    torch.manual_seed(0)
+    inputs = [torch.randn(1, 2, 48, 32).bfloat16() for _ in range(3)]
+    result = check_kernel(FUSED, reference, inputs)
+    assert result.ok and result.comparison.to_dict()["expected"]["dtype"] == "float64"
+    assert not check_kernel(F.scaled_dot_product_attention, reference, inputs, probe=False).ok
+
+
+def test_a_reference_in_inference_mode_stays_in_float64():
+    @torch.inference_mode()
+    def reference(x):
+        return x.exp().T.contiguous().float().log()
+
+    x = torch.randn(16, 64, generator=torch.Generator().manual_seed(0)).bfloat16()
+    assert check_kernel(lambda x: x.T.float(), reference, [x]).comparison.max_abs_error < 1e-12

@@ -1,6 +1,7 @@
 import copy
 import threading
 
+import accelerate
 import numpy as np
 import pytest
 import torch
@@ -8,6 +9,7 @@ from onnx import numpy_helper, parser, save
 from port_support import Apply, said
 from torch import nn
 from torch.nn import functional as F
+from torch.nn.attention.flex_attention import flex_attention
 
 import tensorprint as tp
 from benchmarks import llama_port
@@ -292,3 +294,66 @@ def test_a_step_that_is_given_a_slice(name, bug):
     reference = port.make_reference()
     result = check_port(port.make_port(reference, bug), reference, port.make_inputs())
     assert result.culprit == port.bugs[bug].culprit
+
+
+class Attend(nn.Module):
+    """Attention with a learned bias for each distance, by `flex_attention` or by plain ops."""
+
+    def __init__(self, uses_flex, sign=1):
+        super().__init__()
+        torch.manual_seed(0)
+        self.project, self.slope = nn.Linear(64, 96), nn.Parameter(torch.rand(1) / 20)
+        self.uses_flex, self.sign = uses_flex, sign
+
+    def forward(self, x):
+        q, k, v = self.project(x)[None, None].chunk(3, -1)
+        slope, positions = self.slope.detach() * self.sign, torch.arange(len(x))
+        if self.uses_flex:
+            return flex_attention(q, k, v, lambda score, b, h, i, j: score + slope[0] * (j - i))
+        return (q @ k.mT / 32**0.5 + slope * (positions - positions[:, None])).softmax(-1) @ v
+
+
+def test_flex_attention_is_widened():
+    result = check_port(Attend(True).bfloat16(), Attend(False), [X])
+    assert result.ok and result.sensitivity < 1e-4
+    assert check_port(Attend(True, 1.01).bfloat16(), Attend(False), [X]).culprit == ""
+
+
+def test_a_port_with_cond_is_judged_as_it_is():
+    port = ported(
+        torch.bfloat16, lambda x: torch.cond(x.sum().isfinite(), lambda: F.silu(x), lambda: -x)
+    )
+    result = check_port(port, network(), [X])
+    assert result.ok and "cannot be widened (cond)" in said(result)
+
+
+def test_inference_mode():
+    def activation(x):
+        return F.silu(x.float()).to(x.dtype).T.contiguous().T
+
+    with torch.inference_mode():
+        port = ported(torch.bfloat16, activation)
+        inside = check_port(port, network(), [X])
+    outside = check_port(port, network(), [X])
+    port.forward = torch.inference_mode()(port.forward)
+    for result in (inside, outside, check_port(port, network(), [X])):
+        assert result.ok and result.sensitivity < 1e-4
+
+
+def test_weights_that_share_one_storage_are_rounded_one_by_one():
+    reference, port = network(), ported(torch.bfloat16)
+    port[4] = reference[4]  # This layer keeps its float32 weights.
+    port[3].register_forward_hook(lambda _, args, output: output.float())
+    reference = copy.deepcopy(reference)
+    flat = nn.utils.parameters_to_vector(reference.parameters()).detach()
+    nn.utils.vector_to_parameters(flat, reference.parameters())
+    result = check_port(port, reference, [X])
+    assert result.ok and result.sensitivity < 1e-4
+
+
+def test_offloaded_weights_are_judged_as_they_are():
+    result = check_port(accelerate.cpu_offload(ported(torch.bfloat16), "cpu"), network(), [X])
+    assert result.ok and "cannot be widened (its weights are offloaded)" in said(result)
+    reference = accelerate.cpu_offload(network(), "cpu")
+    check_port(ported(torch.bfloat16), reference, [X]).assert_ok()
+    assert check_port(ported(torch.bfloat16, F.gelu), reference, [X]).culprit == "1"
