@@ -108,6 +108,8 @@ def check_pass(matching: Matching, outputs: OutputCheck, sensitivity: float) -> 
         nonzeros = np.count_nonzero(output.pair.read_float64()[0])
         if nonzeros and count_nans(output) == nonzeros:
             return Inconclusive("all NaN", (output.pair.actual.name,))
+        if not nonzeros and sensitivity > GROSS_ERROR:
+            return Inconclusive("all zero", (output.pair.actual.name,))
     if not (actual.roots and expected.roots) and _has_too_few_matches(matching):
         return Inconclusive("too few", (len(matching.matches), len(actual.activations)))
     for note in outputs.remarks:

@@ -10,7 +10,6 @@ import numpy as np
 from tensorprint import dtypes
 from tensorprint.harness.traces.compare import judge_runs, match_runs
 from tensorprint.harness.traces.difference import Difference
-from tensorprint.harness.traces.inconclusive import GROSS_ERROR
 from tensorprint.harness.traces.jitter import measure_changes, measure_jitter
 from tensorprint.harness.traces.models import PORT, TorchSide
 from tensorprint.harness.traces.padding import find_padding
@@ -55,9 +54,8 @@ def check_in_own_dtype(
 
     buffers = [name for name in port.buffer_names if name in plan.lost_digits[PORT]]
     if buffers:
-        jittered = port.run_widened(plan.make_jitter(PORT, 0, buffers))
-        effects = measure_changes(jittered, widened, padding)
-        if culprit := _find_magnified_rounding(widened, effects, rounding, port.dtype):
+        culprit = _find_magnified_rounding(port, plan, buffers, widened, rounding)
+        if culprit:
             own_buffers = [name for name in buffers if name.startswith(culprit.step.name)]
             experiment = experiment._replace(
                 found_by="jittering a buffer", buffers=tuple(own_buffers or buffers)
@@ -78,14 +76,14 @@ def is_clamped(trace: Trace, name: str, dtype: str) -> bool:
 
 
 def _compare_with_widened(port: TorchSide, narrow: Trace, widened: Trace) -> TraceRun:
-    """Compare the two runs, and blame no step for a slight error that it was handed."""
+    """Compare the two runs, and blame no step for an error that it was handed."""
     noise = KnownNoise(infers_dtypes=False)
     matching = match_runs(narrow, widened, noise)
     # In 16 bits a ReLU's gradient flips here and there, so gradients only have to be finite.
     run = judge_runs(matching, with_gradients=False)
     pairing = run.culprit and run.culprit.pairing
-    is_slight = pairing and pairing.error < GROSS_ERROR
-    if not is_slight and not (run.inconclusive and run.inconclusive.kind == "magnified"):
+    is_finite = pairing and pairing.error < np.inf
+    if not is_finite and not (run.inconclusive and run.inconclusive.kind == "magnified"):
         return run
     # Each step runs in float32 on what it was given in 16 bits, which shows the error it inherits.
     targets = Trace()
@@ -121,22 +119,35 @@ def _find_overflow(narrow: Trace, rounding: Mapping[str, Difference]) -> Culprit
 
 
 def _find_magnified_rounding(
+    port: TorchSide,
+    plan: WeightPlan,
+    buffers: list[str],
     widened: Trace,
-    effects: Mapping[str, Difference],
     rounding: Mapping[str, Difference],
-    dtype: str,
 ) -> Culprit | None:
-    """Return the first step that jittering the buffers moves far more than the port's rounding.
+    """Return the first step that jittering `buffers` moves far more than the port's other rounding.
 
     The error of a rounded `inv_freq` grows with the position; that of a batch norm's statistics
     does not.
     """
-    one_rounding = _ROUNDING_ERROR * dtypes.FLOAT_FORMATS[dtype].epsilon
-    for name, effect in effects.items():
-        if name not in rounding:
-            continue
-        if effect.rel_l2 > _MAX_BUFFER_EFFECT * max(rounding[name].rel_l2, one_rounding):
-            return _blame_producer(widened, name, effect.rel_l2)
+
+    def measure_effects(names: list[str]) -> dict[str, Difference]:
+        jittered = port.run_widened(plan.make_jitter(PORT, 0, names))
+        return measure_changes(jittered, widened, find_padding(widened))
+
+    one_rounding = _ROUNDING_ERROR * dtypes.FLOAT_FORMATS[port.dtype].epsilon
+    forward = {name for step in widened._steps for name in (*step.inputs, *step.outputs)}
+    moved = {
+        name: effect.rel_l2
+        for name, effect in measure_effects(buffers).items()
+        if name in forward and name in rounding
+        if effect.rel_l2 > _MAX_BUFFER_EFFECT * max(rounding[name].rel_l2, one_rounding)
+    }
+    # Pooling averages out the rounding of activations, but not that of weights or buffers.
+    of_weights = measure_effects(sorted(plan.lost_digits[PORT] - set(buffers))) if moved else {}
+    for name, error in moved.items():
+        if name in of_weights and error > _MAX_BUFFER_EFFECT * of_weights[name].rel_l2:
+            return _blame_producer(widened, name, error)
     return None
 
 

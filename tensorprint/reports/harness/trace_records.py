@@ -89,6 +89,7 @@ class Inconclusive(NamedTuple):
         "unpaired",  # no tensor of the port matches one of the reference
         "near tie",  # the runs diverge at a choice that rounding may have changed
         "all NaN",  # an output is NaN in both runs
+        "all zero",  # an output is 0 in both runs, whatever came before it
         "too few",  # too few tensors match to call the port right
         "ends",  # the recordings stop at different places
         "insensitive",  # a gross error would have passed for rounding

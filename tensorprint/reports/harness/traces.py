@@ -67,6 +67,10 @@ _INCONCLUSIVE_REASONS = {
     "all NaN": (
         "the output {0} is all NaN in both runs. tp.show(trace) names the step where that begins."
     ),
+    "all zero": (
+        "the output {0} is all zeros in both runs, which shows nothing. Does the last layer still"
+        " have its initial weights?"
+    ),
     "too few": "only {0} of {1} tensors could be paired, too few to vouch for the port.",
     "ends": (
         "the runs end in different tensors: the port's {0} is not the reference's result {1}."

@@ -1,4 +1,5 @@
 import copy
+import itertools
 import threading
 
 import accelerate
@@ -357,3 +358,22 @@ def test_offloaded_weights_are_judged_as_they_are():
     reference = accelerate.cpu_offload(network(), "cpu")
     check_port(ported(torch.bfloat16), reference, [X]).assert_ok()
     assert check_port(ported(torch.bfloat16, F.gelu), reference, [X]).culprit == "1"
+
+
+def test_an_output_of_zeros_is_named_as_the_reason_for_no_verdict():
+    reference = network()
+    for weight in reference[4].parameters():
+        nn.init.zeros_(weight)
+    result = check_port(copy.deepcopy(reference).bfloat16(), reference, [X])
+    assert not result.ok and "is all zeros in both runs" in said(result)
+
+
+def test_pooling_does_not_make_a_batch_norms_statistics_the_culprit():
+    torch.manual_seed(0)
+    layers = [
+        (nn.Conv2d(32, 32, 1), nn.BatchNorm2d(32, momentum=None), nn.SiLU()) for _ in range(6)
+    ]
+    reference = nn.Sequential(*itertools.chain(*layers), nn.AdaptiveAvgPool2d(1))
+    x = torch.randn(2, 32, 48, 48)
+    reference(x)
+    check_port(copy.deepcopy(reference).bfloat16().eval(), reference.eval(), [x]).assert_ok()
