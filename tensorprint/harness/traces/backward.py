@@ -93,9 +93,13 @@ class GradientCheck:
         partners = forward.get_partners(outputs[0])
         actual = backward.actual.look_up(backward.actual.steps[step].weight_grads)
         expected: list[Activation] = []
+        # Several steps may return the same values, as two norms with their initial weights do.
+        own = [x for x in outputs[0].returned_by if backward.actual.steps[x].weight_grads]
         for partner in partners:
-            names = (backward.expected.steps[index].weight_grads for index in partner.returned_by)
-            expected += backward.expected.look_up(next(filter(None, names), ()))
+            others = [x for x in partner.returned_by if backward.expected.steps[x].weight_grads]
+            position = own.index(step) if step in own and len(own) == len(others) else 0
+            for other in others[position : position + 1]:
+                expected += backward.expected.look_up(backward.expected.steps[other].weight_grads)
         # Fusing or splitting a layer keeps the number of weights for each element of the output.
         sizes = _total_size(actual) * _total_size(partners), _total_size(expected) * outputs[0].size
         return expected if sizes[0] == sizes[1] else []

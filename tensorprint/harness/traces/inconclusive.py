@@ -55,7 +55,9 @@ def check_fault(matching: Matching, fault: Fault) -> Inconclusive | None:
         return Inconclusive("unpaired")
     wrong = fault.activation
     if matching.has_coarse_tolerance(wrong) and (
-        wrong.format is None or _is_explained_by_rerouting(matching, fault)
+        wrong.format is None
+        or is_given_other_choices(matching, fault.step)
+        or _is_explained_by_rerouting(matching, fault)
     ):
         return Inconclusive("near tie", (wrong.name,))
     is_marginal = any(
@@ -177,6 +179,24 @@ def _is_cut_short(matching: Matching) -> bool:
     remaining = _count_nontrivial(expected[last_matched + 1 :])
     allowed = max(_MAX_UNTAPPED, _MAX_UNTAPPED_SHARE * len(expected))
     return matching.actual.is_flat and remaining > allowed
+
+
+def is_given_other_choices(matching: Matching, step: int | None) -> bool:
+    """Return whether a step takes indices of which a few differ from their namesakes.
+
+    It may sort its tokens by those indices, so that all of them seem wrong.
+    """
+    if step is None or not matching.shares_names:
+        return False
+    for name in matching.actual.steps[step].inputs:
+        actual, expected = (x.by_name.get(name) for x in (matching.actual, matching.expected))
+        if actual and expected and actual.format is None and actual.shape == expected.shape:
+            share = np.mean(actual.array != expected.array)
+            # Indices that are computed from no floats, such as positions, know no rounding.
+            is_chosen = actual.producer is not None and matching.actual.get_inputs(actual.producer)
+            if is_chosen and 0 < share <= _MAX_REROUTED_SHARE:
+                return True
+    return False
 
 
 def _is_explained_by_rerouting(matching: Matching, fault: Fault) -> bool:

@@ -10,6 +10,7 @@ import numpy as np
 from tensorprint import dtypes
 from tensorprint.harness.traces.compare import judge_runs, match_runs
 from tensorprint.harness.traces.difference import Difference
+from tensorprint.harness.traces.inconclusive import is_given_other_choices
 from tensorprint.harness.traces.jitter import measure_changes, measure_jitter
 from tensorprint.harness.traces.models import PORT, TorchSide
 from tensorprint.harness.traces.padding import find_padding
@@ -100,6 +101,8 @@ def _compare_with_widened(port: TorchSide, narrow: Trace, widened: Trace) -> Tra
         if matching.compute_error_ratio(pair) > _MAX_OWN_ERROR:
             if matching.tolerance_model.fits_quantised_input(activation, pair.difference):
                 continue  # The least change of such an input moves some codes by a whole step.
+            if is_given_other_choices(matching, activation.producer):
+                return run._replace(culprit=None, inconclusive=Inconclusive("near tie"))
             if run.culprit and run.culprit.tensor == activation.name:
                 return run
             culprit = _blame_producer(narrow, activation.name, pair.difference.rel_l2)

@@ -116,8 +116,7 @@ class WeightPlan:
         """Return the 16-bit dtype whose rounding may affect a tensor that shows no sign of it."""
         tensor = self._floats[side][name]
         if tensor.dtype in NARROW_DTYPES:
-            # A single number may round to a simple one by chance, as log(20) does to 3.
-            return tensor.dtype if tensor.numel() == 1 else None
+            return None
         # The other model may have rounded this weight before folding it, or the weights it came from.
         return self._weight_dtypes[1 - side] if isinstance(tensor, torch.nn.Parameter) else None
 

@@ -6,6 +6,7 @@ import accelerate
 import numpy as np
 import pytest
 import torch
+import transformers
 from onnx import numpy_helper, parser, save
 from port_support import Apply, said
 from torch import nn
@@ -374,6 +375,45 @@ def test_pooling_does_not_make_a_batch_norms_statistics_the_culprit():
         (nn.Conv2d(32, 32, 1), nn.BatchNorm2d(32, momentum=None), nn.SiLU()) for _ in range(6)
     ]
     reference = nn.Sequential(*itertools.chain(*layers), nn.AdaptiveAvgPool2d(1))
-    x = torch.randn(2, 32, 48, 48)
+    x = torch.randn(2, 32, 48, 48) + 2
     reference(x)
     check_port(copy.deepcopy(reference).bfloat16().eval(), reference.eval(), [x]).assert_ok()
+
+
+def test_two_norms_with_the_same_output_have_their_own_gradients():
+    config = transformers.GPTNeoXConfig(
+        vocab_size=99,
+        hidden_size=64,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        intermediate_size=64,
+    )
+    model, ids = transformers.GPTNeoXModel(config).eval(), torch.arange(24)[None]
+    check_port(model, copy.deepcopy(model), [ids], backward=True).assert_ok()
+
+
+def test_a_single_weight_that_rounds_to_a_simple_number():
+    reference = network()
+    reference[1] = nn.PReLU(init=0.2035)  # In bfloat16 it is 13/64.
+    result = check_port(copy.deepcopy(reference).bfloat16(), reference, [X])
+    assert result.ok and result.sensitivity < 1e-4
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_experts_that_sort_their_tokens_are_not_blamed_for_a_near_tie(seed):
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 3, "vocab_size": 300}
+    config = transformers.JambaConfig(
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        num_experts=4,
+        attn_layer_period=1,
+        attn_layer_offset=0,
+        expert_layer_period=1,
+        expert_layer_offset=0,
+        use_mamba_kernels=False,
+        use_cache=False,
+        **sizes,
+    )
+    torch.manual_seed(seed)
+    reference, ids = transformers.JambaModel(config).eval(), torch.randint(300, (2, 60))
+    check_port(copy.deepcopy(reference).bfloat16(), reference, [ids]).assert_ok()
