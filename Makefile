@@ -11,7 +11,7 @@ demo: .venv/core.stamp
 # The pretend device would pass for the accelerator in every other test, so it gets its own run.
 test: programs .venv/dev.stamp .venv/oracle.stamp
 	$(BIN)/python -m pytest -n auto --maxprocesses 4
-	$(BIN)/python -m pytest -n auto --maxprocesses 4 tests/devices/test_devices.py
+	$(BIN)/python -m pytest -n auto --maxprocesses 4 tests/devices/test_*.py
 
 # The core's tests, on a copy of the package whose core has the address and undefined-behaviour
 # sanitizers. Python itself is not built with them, so they are preloaded and leaks are not sought.

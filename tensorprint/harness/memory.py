@@ -317,8 +317,9 @@ class _GuardedBuffer:
         is_changed = (self._bytes.reshape(-1, _PATTERN_BYTES) != self._pattern).reshape(-1)
         for member in self._members:
             # The extra axis runs over the bytes of one element.
-            shape = (*member.values.shape, member.values.itemsize)
             strides = (*member.placement.strides, 1)
+            axes = zip((*member.values.shape, member.values.itemsize), strides, strict=True)
+            shape = [length if stride else 1 for length, stride in axes]
             offset = member.placement.address - self._start
             if self._is_torch:
                 is_changed.as_strided(shape, strides, offset).fill_(False)

@@ -79,6 +79,14 @@ const at::Tensor& resize(const at::Tensor& t, at::IntArrayRef size, Maybe<at::Me
   return t;
 }
 
+at::Tensor& set_storage(at::Tensor& t, c10::Storage storage, int64_t offset, at::IntArrayRef size,
+                        at::IntArrayRef stride) {
+  TORCH_CHECK(storage.device() == t.device(), "set_: the devices must match");
+  t.unsafeGetTensorImpl()->set_storage_keep_dtype(std::move(storage));
+  t.unsafeGetTensorImpl()->set_sizes_and_strides(size, stride, offset);
+  return t;
+}
+
 at::Tensor copy_and_resize(const at::Tensor& from, const at::Tensor& to) {
   return copy(from, resize(to, from.sizes(), {}), false);
 }
@@ -104,6 +112,7 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) {
   m.impl("_copy_from", copy);
   m.impl("_copy_from_and_resize", copy_and_resize);
   m.impl("resize_", resize);
+  m.impl("set_.source_Storage_storage_offset", set_storage);
   m.impl("as_strided", at::native::as_strided_tensorimpl);
   m.impl("view", at::native::view);
   m.impl("_reshape_alias", at::native::_reshape_alias);
