@@ -16,7 +16,9 @@ from tensorprint import dtypes
 from tensorprint.dtypes import Array, DType
 from tensorprint.errors import BadFileError, BadTypeError, BadValueError
 from tensorprint.harness.model import Input
+from tensorprint.harness.quantisation_error import estimate_matrix_error, estimate_packed_error
 from tensorprint.reports.harness.runs import describe_node
+from tensorprint.sources.base import ArraySource
 from tensorprint.sources.bits import Bits
 from tensorprint.sources.readers.files import import_optional, wrap_read_errors
 
@@ -114,7 +116,9 @@ class OnnxModel:
                     inputs=list(node.input),
                     outputs=outputs,
                     weights=sum(math.prod(tensor.dims) for tensor in matrices or weights),
-                    quantization_error=max(map(self._get_quantization_error, matrices), default=0),
+                    quantization_error=max(
+                        (self._estimate_error(x, node) for x in matrices), default=0
+                    ),
                 )
             )
         return nodes
@@ -168,12 +172,15 @@ class OnnxModel:
                 shape.append(dim.dim_param or f"{value.name}.{axis}")
         return Input(value.name, dtype, tuple(shape), is_optional)
 
-    def _get_quantization_error(self, initializer: Any) -> float:
+    def _estimate_error(self, initializer: Any, node: Any) -> float:
         """Return the relative error of weights that are stored in 8 bits or fewer, or else 0."""
         info = dtypes.info(self._to_numpy_dtype(initializer.data_type))
         if info.kind not in ("int", "float") or info.bits > 8:
             return 0
-        return info.format.epsilon / 2 if info.format else 2.0 ** (1 - info.bits)
+        for attribute in node.attribute:
+            if attribute.name == "bits":  # MatMulNBits packs several codes into a byte.
+                return estimate_packed_error(attribute.i)
+        return estimate_matrix_error(ArraySource(self._onnx.numpy_helper.to_array(initializer)))
 
     def _open_session(self, optimize: bool) -> Any:
         options = self._runtime.SessionOptions()

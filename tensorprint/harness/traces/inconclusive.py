@@ -7,9 +7,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from tensorprint import dtypes
 from tensorprint.dtypes import Array
 from tensorprint.harness.traces.activation import Activation
-from tensorprint.harness.traces.difference import measure_difference
+from tensorprint.harness.traces.difference import MEDIAN_ROW, measure_difference
 from tensorprint.harness.traces.gains import is_mostly_gain
 from tensorprint.harness.traces.graph import Graph
 from tensorprint.harness.traces.localize import Fault
@@ -54,6 +55,8 @@ def check_fault(matching: Matching, fault: Fault) -> Inconclusive | None:
     if not matching.matches and not is_related:
         return Inconclusive("unpaired")
     wrong = fault.activation
+    if _is_quantised_activation(matching, wrong):
+        return Inconclusive("codes", (wrong.name,))
     if matching.has_coarse_tolerance(wrong) and (
         wrong.format is None
         or is_given_other_choices(matching, fault.step)
@@ -66,6 +69,10 @@ def check_fault(matching: Matching, fault: Fault) -> Inconclusive | None:
     tolerance = matching.get_row_tolerance(wrong)
     # Under a tolerance of 100%, rounding has spoilt the run before this tensor.
     if (is_marginal and tolerance > GROSS_ERROR / 2) or tolerance > 1:
+        return Inconclusive("insensitive")
+    # With no counterpart, the only evidence is that the run ends wrong. Rounding may do that too.
+    errors = (x.difference.errors[MEDIAN_ROW] for pairs in matching.matches.values() for x in pairs)
+    if not fault.pairs and max(errors, default=0) > GROSS_ERROR:
         return Inconclusive("insensitive")
     return None
 
@@ -179,6 +186,15 @@ def _is_cut_short(matching: Matching) -> bool:
     remaining = _count_nontrivial(expected[last_matched + 1 :])
     allowed = max(_MAX_UNTAPPED, _MAX_UNTAPPED_SHARE * len(expected))
     return matching.actual.is_flat and remaining > allowed
+
+
+def _is_quantised_activation(matching: Matching, tensor: Activation) -> bool:
+    """Return whether it holds the integers that a step with quantised weights takes or returns."""
+    takers = (
+        tensor.consumers if tensor.source.dtype.itemsize == 1 else []
+    )  # Wider ones are indices.
+    steps = [matching.actual.steps[x] for x in (*takers, *tensor.returned_by)]
+    return dtypes.info(tensor.source.dtype).kind == "int" and any(x.weight_noise for x in steps)
 
 
 def is_given_other_choices(matching: Matching, step: int | None) -> bool:

@@ -276,11 +276,13 @@ class Suspects:
             is_matched = activation in self._matching.matches
             is_tap = not self._steps[activation.first_step].is_module
             is_fine = functools.partial(self._has_harmless_outputs, after=activation)
+            # A step that hands it on unchanged, as by adding a tiny epsilon, does not use it.
+            users = [step for step in activation.consumers if step not in activation.returned_by]
             is_harmless = activation not in self.wrong and (
                 is_matched
                 or (is_tap and later_matches >= RECOVERY_LENGTH)
                 or self.is_in_sound_step(activation)
-                or (bool(activation.consumers) and all(map(is_fine, activation.consumers)))
+                or (bool(users) and all(map(is_fine, users)))
             )
             if is_harmless:
                 self.harmless.add(activation)

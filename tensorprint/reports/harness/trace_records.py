@@ -95,6 +95,7 @@ class Inconclusive(NamedTuple):
         "insensitive",  # a gross error would have passed for rounding
         "magnified",  # a step errs a few times more than usual, as some correct ones do
         "quantised input",  # a layer with quantised weights errs as if its input were quantised
+        "codes",  # the first doubtful tensor holds quantised activations
         "TF32",  # the error is no larger than a GPU's TF32 arithmetic explains
         "random",  # a model draws random numbers
     ]

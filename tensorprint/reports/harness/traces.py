@@ -87,6 +87,10 @@ _INCONCLUSIVE_REASONS = {
         "the runs part at {0}, which errs by more than its quantised weights explain. That is to be"
         " expected if it quantises its input too. Run the port with unquantised activations."
     ),
+    "codes": (
+        "the port quantises its activations at {0}, and does not agree again within what its weights"
+        " explain. Run the port with unquantised activations."
+    ),
     "TF32": (
         "the runs part at {0}, but by no more than TF32 explains, in which a GPU may multiply"
         " float32. Try check_port, or record with TF32 off, or allow it with noise={1}."
