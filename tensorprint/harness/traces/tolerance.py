@@ -149,7 +149,6 @@ class ToleranceModel:
         # The effect of jitter is measured anew for each activation, so it is not inherited.
         errors = np.maximum(pair.difference.errors - self.get_jitter_allowance(pair), 0)
         self._errors[pair.actual] = errors
-        self._unmatched_quantisation.clear()
         self._history.append(errors)
         self._largest = np.maximum(self._largest, errors)
         if pair.difference.rel_l2:
@@ -158,6 +157,7 @@ class ToleranceModel:
             self.coarsest_rounding = max(self.coarsest_rounding, epsilon, quantisation_error)
             if quantisation_error > epsilon:
                 self.is_quantised = True
+        self._unmatched_quantisation.clear()
 
     def add_miss(self, activation: Activation) -> None:
         """Note an activation that matches nothing, whose step may still have added an error."""

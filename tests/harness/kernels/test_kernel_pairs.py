@@ -1,5 +1,7 @@
 """Correct pairs that the frameworks' makers wrote, and references in the styles that people write."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import pytest
@@ -126,3 +128,9 @@ def test_a_reference_in_inference_mode_stays_in_float64():
 
     x = torch.randn(16, 64, generator=torch.Generator().manual_seed(0)).bfloat16()
     assert check_kernel(lambda x: x.T.float(), reference, [x]).comparison.max_abs_error < 1e-12
+
+
+def test_a_partial_is_called_by_its_functions_name():
+    x = torch.linspace(-1, 1, 64)
+    result = check_kernel(functools.partial(F.softmax, dim=0), lambda x: x.softmax(0), [x])
+    assert str(result).startswith("Correct: softmax")

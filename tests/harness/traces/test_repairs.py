@@ -103,3 +103,10 @@ def test_the_reference_may_be_an_onnx_model(tmp_path):
     torch.onnx.export(reference, tuple(inputs), tmp_path / "reference.onnx", dynamo=False)
     port = case.make_port(reference, "sum_for_mean")
     assert CONFIRMATION in said(check_port(port, tmp_path / "reference.onnx", inputs))
+
+
+@pytest.mark.parametrize(
+    ("name", "bug"), [("beit", "no_attention_scale"), ("granite", "residual_scale_twice")]
+)
+def test_a_replacement_that_makes_up_for_a_later_fault_is_no_repair(name, bug):
+    assert judged(check_port, name, bug).culprit == PORTS[name].bugs[bug].culprit
