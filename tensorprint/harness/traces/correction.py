@@ -37,6 +37,7 @@ _MIN_SHARE = 0.5
 _MAX_NARROW_MISS = 2  # times the tolerance
 _MAX_USUAL_SHARE = 0.7  # Rounding takes up no more than this share of what is allowed for it.
 _MAX_UNDONE_ERROR = 1e-5  # A port in float32 passes with this error.
+_MAX_LAYER_SPREAD = 5  # Layers that quantise their inputs alike err alike, to within this factor.
 _MIN_SIGMAS = 3  # The share also has to be this many standard errors above 0.
 
 
@@ -113,7 +114,20 @@ class _StepCheck:
             for source in self._list_sources(name)
             if name not in self._scaled or source.name != name
             if model.fits_quantised_input(source, errors[name])
+            if self._is_like_earlier_layers(source, errors[name], errors)
         ]
+
+    def _is_like_earlier_layers(
+        self, output: Activation, error: Difference, errors: Mapping[str, Difference]
+    ) -> bool:
+        """Return False if the same layer in earlier blocks errs far less, for the input that it has."""
+        predict = self._matching.tolerance_model.estimate_input_quantisation
+        usual = [
+            errors[x.name].rel_l2 / predict(x)
+            for x in self._matching.actual.get_earlier_with_same_role(output)
+            if x.name in errors and predict(x)
+        ]
+        return not usual or error.rel_l2 <= _MAX_LAYER_SPREAD * max(usual) * predict(output)
 
     def _list_sources(self, name: str) -> list[Activation]:
         """Return a reset tensor, and those just before it that are not reset: its error is theirs."""

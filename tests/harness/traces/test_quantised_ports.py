@@ -1,5 +1,7 @@
 """Ports that were quantised by the libraries that people use."""
 
+import copy
+
 import bitsandbytes
 import pytest
 import torch
@@ -111,3 +113,16 @@ def test_the_estimate_of_a_weights_error_is_near_the_real_one(name):
     weight, original = quantised(name)[0].weight, network()[0].weight
     error = (weight.dequantize() - original).norm() / original.norm()
     assert 0.8 < estimate_quantisation_error(weight) / error.item() < 2.1
+
+
+def test_one_noisy_layer_among_exact_ones_has_no_excuse():
+    class Residual(nn.Linear):
+        def forward(self, x):
+            return x + super().forward(x)
+
+    torch.manual_seed(0)
+    reference = nn.Sequential(*(Residual(128, 128) for _ in range(24)))
+    port = copy.deepcopy(reference)
+    port[20].weight.data += 0.12 * port[20].weight.std() * torch.randn(128, 128)
+    WEIGHTS_ONLY["int8"](port)
+    assert check_port(port, reference, [WITH_OUTLIER]).culprit == "20"
