@@ -54,6 +54,7 @@ class Widened(TorchDispatchMode):  # type: ignore[misc]
         self._inherited_bits: Any = weakref.WeakKeyDictionary()
         self._edits: Any = weakref.WeakKeyDictionary()
         self._unwritten: Any = weakref.WeakSet()
+        self._written_unwidened: Any = weakref.WeakSet()
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -99,7 +100,8 @@ class Widened(TorchDispatchMode):  # type: ignore[misc]
             if shadow is not None:
                 # The shadow is stale where the tensor was written outside torch, as through NumPy.
                 is_current = shadow.to(tensor.dtype) == tensor
-                if not is_current.all() and not (is_current | shadow.isnan()).all():
+                is_explained = tensor.untyped_storage() in self._written_unwidened
+                if not (is_explained or is_current.all() or (is_current | shadow.isnan()).all()):
                     self.narrow_ops.add(_EXTERNAL_KERNEL)
                 return torch.where(is_current, shadow, upcast)
             for offsets, edit in self._edits.get(tensor.untyped_storage(), {}).items():
@@ -130,6 +132,10 @@ class Widened(TorchDispatchMode):  # type: ignore[misc]
         if "empty" in op.name():
             return self._track_allocation(op(*args, **kwargs))
         if not self._applies_to(arguments, operands) or _must_keep_dtype(op, args, kwargs):
+            # A random draw, or work on the bits, makes a shadow stale too.
+            self._written_unwidened.update(
+                x.untyped_storage() for x in targets if x.layout == torch.strided
+            )
             return op(*args, **kwargs)
 
         args, kwargs = _fill_dtype_dependent_defaults(op, args, kwargs)
@@ -308,12 +314,10 @@ def _find_decomposition(op: Any) -> Callable[..., Any] | None:
     if isinstance(op, torch._ops.HigherOrderOperator):
         is_plain = op.name() == "flex_attention"  # The others refuse to run under a mode.
         return op.py_kernels[DispatchKey.CompositeExplicitAutograd] if is_plain else None
-    is_composite = torch._C._dispatch_has_kernel(
-        op.name()
-    ) and torch._C._dispatch_has_kernel_for_dispatch_key(
-        op.name(), DispatchKey.CompositeImplicitAutograd
-    )
-    return op.decompose if is_composite else None
+    if not torch._C._dispatch_has_kernel(op.name()):
+        return None
+    key = DispatchKey.CompositeImplicitAutograd
+    return op.decompose if torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key) else None
 
 
 def list_written_tensors(op: Any, args: Any, kwargs: Any) -> list[Any]:

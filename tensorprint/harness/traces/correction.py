@@ -144,10 +144,8 @@ class _StepCheck:
         actual, expected = (Activation(name, trace._members[name], padding) for trace in traces)
         gain, chance = measure_gain(Pair(actual, expected))
         # A quantiser that clips, or whose codes are uneven, shrinks the weights by about this much.
-        shrinkage = (
-            2
-            * self._matching.actual.steps[self._noisy[name][0].actual.first_step].weight_noise ** 2
-        )
+        step = self._matching.actual.steps[self._noisy[name][0].actual.first_step]
+        shrinkage = 2 * step.weight_noise**2
         return gain > max(MIN_BFLOAT16_GAIN + shrinkage, chance)
 
     def judge(self, run: TraceRun) -> TraceRun:

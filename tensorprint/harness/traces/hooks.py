@@ -19,6 +19,7 @@ from tensorprint.harness import model_weights, quantised_weights
 from tensorprint.harness.tf32 import may_model_use_tf32
 from tensorprint.harness.traces.recorder import Recorder
 from tensorprint.harness.traces.trace import Step
+from tensorprint.sources.adapters.torch_memory import is_plain
 
 
 def add_hooks(recorder: Recorder, root: Any, prefix: str, cleanup: ExitStack) -> None:
@@ -166,7 +167,8 @@ def _will_get_gradient(value: Any) -> bool:
 
 def _is_finite(value: Any) -> bool:
     """Return False if `value` is a dense float tensor of 16 bits or more that holds NaN or inf."""
-    if not model_weights.is_plain_float(value):
+    is_float = torch.is_tensor(value) and value.is_floating_point() and value.itemsize > 1
+    if not is_float or value.layout != torch.strided or not is_plain(value):
         return True
     with torch._C._DisableTorchDispatch():
         return bool(value.detach().isfinite().all())

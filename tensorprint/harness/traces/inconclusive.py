@@ -190,9 +190,8 @@ def _is_cut_short(matching: Matching) -> bool:
 
 def _is_quantised_activation(matching: Matching, tensor: Activation) -> bool:
     """Return whether it holds the integers that a step with quantised weights takes or returns."""
-    takers = (
-        tensor.consumers if tensor.source.dtype.itemsize == 1 else []
-    )  # Wider ones are indices.
+    # Wider integers that such a step takes are indices.
+    takers = tensor.consumers if tensor.source.dtype.itemsize == 1 else []
     steps = [matching.actual.steps[x] for x in (*takers, *tensor.returned_by)]
     return dtypes.info(tensor.source.dtype).kind == "int" and any(x.weight_noise for x in steps)
 

@@ -134,3 +134,13 @@ def test_a_partial_is_called_by_its_functions_name():
     x = torch.linspace(-1, 1, 64)
     result = check_kernel(functools.partial(F.softmax, dim=0), lambda x: x.softmax(0), [x])
     assert str(result).startswith("Correct: softmax")
+
+
+def test_work_on_bits_in_place_is_no_kernel_outside_torch():
+    def truncated(x):
+        tripled = x * 3
+        tripled.view(torch.int32).bitwise_and_(-8192)
+        return tripled
+
+    result = check_kernel(lambda x: x * 2, truncated, [torch.linspace(1, 2, 64)], probe=False)
+    assert result.verdict == "wrong" and "outside torch" not in str(result)
