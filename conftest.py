@@ -11,6 +11,9 @@ from hypothesis import HealthCheck, configuration, settings
 import tensorprint as tp
 
 os.environ["XLA_FLAGS"] = "--xla_force_host_platform_device_count=4"  # for the sharding tests
+if "PYTEST_XDIST_WORKER" in os.environ:
+    # Each worker has one core, and torch's threads would spin while they wait for each other.
+    os.environ.setdefault("MKL_NUM_THREADS", "1")
 for variable in ("NO_COLOR", "FORCE_COLOR"):
     os.environ.pop(variable, None)
 
