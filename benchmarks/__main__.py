@@ -13,6 +13,7 @@ for name in sys.argv[1:] or [
     "kernels",
     "ports",
     "pretrained_ports",
+    "onnx_ports",
     "files",
     "text",
     "tosa",

@@ -8,8 +8,10 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_map
 
 from tensorprint.dtypes import Array
+from tensorprint.harness.op_parts import DECOMPOSITIONS, ReportResults
 from tensorprint.harness.widening import (
     Widened,
     index_distinct_elements,
@@ -27,9 +29,9 @@ class ModelState:
 
     def __init__(self, model: Any) -> None:
         self.draws_random_numbers = False
-        # Each module's `__dict__`, and the dicts, lists and sets in it, each with a shallow copy.
+        # Each module's `__dict__`, and the dicts, lists and sets in it, each with its contents.
         self._containers = [
-            (container, container.copy())
+            (container, _list_contents(container))
             for module in model.modules()
             for container in (vars(module), *vars(module).values())
             if isinstance(container, dict | list | set)
@@ -37,7 +39,7 @@ class ModelState:
         self._tensor_by_storage = {
             value.untyped_storage(): value
             for _, contents in self._containers
-            for value in (contents.values() if isinstance(contents, dict) else contents)
+            for value in contents
             if _is_dense_tensor(value)
         }
         self._saved_storages: dict[Any, Any] = {}
@@ -70,11 +72,9 @@ class ModelState:
 
     def _restore(self) -> None:
         for container, contents in self._containers:
-            container.clear()
-            if isinstance(container, list):
-                container.extend(contents)
-            else:
-                container.update(contents)
+            # An unchanged container may refuse writes, as the config of a diffusers model does.
+            if list(map(id, _list_contents(container))) != list(map(id, contents)):
+                _refill(container, contents)
         for storage, saved in self._saved_storages.items():
             storage.copy_(saved)
         for weight, requires_grad in self._requires_grad:
@@ -91,7 +91,13 @@ class WidenedModel(Widened):
         self.narrow_dtypes: set[Any] = set()  # the 16-bit dtypes that ops have returned
         # It is called with the name of each op that computes floats, and with its first result.
         self.on_result: Callable[[str, Any], None] = lambda op, result: None
+        self.reports_parts = False  # whether `on_result` also gets what arises inside fused ops
         self._created_storages: Any = weakref.WeakSet()
+
+    def note_dtype(self, result: Any) -> None:
+        """Add the dtype of something that the model has computed to `narrow_dtypes`, if it is narrow."""
+        if isinstance(result, torch.Tensor) and self._is_narrow(result.dtype):
+            self.narrow_dtypes.add(result.dtype)
 
     def overwrite(self, tensor: Any, change: Callable[[Array], Array]) -> None:
         """Replace a tensor's wide values by `change(values)`, if an op of this run created it."""
@@ -117,15 +123,21 @@ class WidenedModel(Widened):
             self._state.draws_random_numbers = True
         if op is torch.ops.aten._native_multi_head_attention.default:
             self._report_projections(args[:3], *args[5:7])
+        if self.reports_parts and op in DECOMPOSITIONS:
+            self._report_parts(op, *tree_map(self.wide, (args, kwargs)))
         result = super()._run_op(op, args, kwargs)
-        if isinstance(result, torch.Tensor) and self._is_narrow(result.dtype):
-            self.narrow_dtypes.add(result.dtype)
+        self.note_dtype(result)
         first = result[0] if isinstance(result, tuple) else result
         if _is_dense_tensor(first) and first.is_floating_point() and not op.is_view:
             if not op._schema.is_mutable and not _shares_storage(first, args):
                 self._created_storages.add(first.untyped_storage())
             self.on_result(op.overloadpacket.__name__, first)
         return result
+
+    def _report_parts(self, op: Any, args: Any, kwargs: Any) -> None:
+        name = op.overloadpacket.__name__
+        with ReportResults(lambda part, result: self.on_result(f"{name}.{part}", result)):
+            DECOMPOSITIONS[op](*args, **kwargs)
 
     def _report_projections(self, inputs: Any, weight: Any, bias: Any) -> None:
         """Compute q, k and v, which the single op of a MultiheadAttention never returns."""
@@ -134,6 +146,23 @@ class WidenedModel(Widened):
         ):
             if not x.is_nested:
                 self.on_result("linear", torch.nn.functional.linear(self.wide(x), *parts))
+
+
+def _list_contents(container: Any) -> list[Any]:
+    """Return the items of a list or a set, or the keys and then the values of a dict."""
+    return [*container, *container.values()] if isinstance(container, dict) else list(container)
+
+
+def _refill(container: Any, contents: list[Any]) -> None:
+    container.clear()
+    if isinstance(container, dict):
+        count = len(contents) // 2
+        for key, value in zip(contents[:count], contents[count:], strict=True):
+            container[key] = value
+    elif isinstance(container, list):
+        container.extend(contents)
+    else:
+        container.update(contents)
 
 
 def _shares_storage(result: Any, args: Any) -> bool:

@@ -113,7 +113,7 @@ class OnnxModel:
                 Node(
                     name=node.name or outputs[0],
                     op_type=node.op_type,
-                    inputs=list(node.input),
+                    inputs=_list_inputs(node),
                     outputs=outputs,
                     weights=sum(math.prod(tensor.dims) for tensor in matrices or weights),
                     quantization_error=max(
@@ -211,6 +211,13 @@ class OnnxModel:
             codes = dtypes.unpack_bits(codes, info.bits)[: math.prod(value.shape())]
         values: Array = codes.view(dtype).reshape(value.shape())
         return values
+
+
+def _list_inputs(node: Any) -> list[str]:
+    """Return the names that a node reads. The body of an If or a Loop reads some of its own accord."""
+    bodies = [attribute.g for attribute in node.attribute if attribute.HasField("g")]
+    inner = [name for body in bodies for part in body.node for name in _list_inputs(part)]
+    return [*node.input, *inner]
 
 
 def _is_narrow(runtime_type: str) -> bool:

@@ -108,6 +108,7 @@ def _compare_widened(
             continue
         if index == REFERENCE and with_intermediates:
             side.intermediate_sizes = {x.size for x in traces[PORT]._members.values()}
+            side.records_parts = isinstance(sides[PORT], OnnxSide)
         if plan.rounding[index] or side.intermediate_sizes:
             traces[index] = side.run_widened(plan.rounding[index])
         draws = [plan.make_jitter(index, seed) for seed in range(_JITTER_DRAWS)]
@@ -116,6 +117,8 @@ def _compare_widened(
         jitter_effects[index] = measure_jitter(runs, traces[index], find_padding(traces[index]))
     can_reset_port = bool(jittered) and jittered[0].side is sides[PORT]
     noise = KnownNoise(
+        # Widened ops round nothing to 16 bits, though a lookup returns a weight's 16-bit values.
+        infers_dtypes=any(side.why_unwidened for side in sides),
         is_checked_by_step=can_reset_port,
         actual_jitter=jitter_effects[PORT],
         expected_jitter=jitter_effects[REFERENCE],

@@ -11,7 +11,7 @@ from tensorprint import dtypes
 from tensorprint.comparison.by_value.views import WHOLE
 from tensorprint.dtypes import Array
 from tensorprint.harness.traces.activation import Activation
-from tensorprint.harness.traces.trace import Trace
+from tensorprint.harness.traces.trace import ONNX_GRAPH, Trace
 
 
 class Graph:
@@ -30,6 +30,7 @@ class Graph:
         self.steps = [step.to_backward() for step in trace._steps] if backward else trace._steps
         self.is_flat = not any(step.is_module for step in self.steps)  # only dumps or taps
         self.roots = [index for index, step in enumerate(self.steps) if step.is_root]
+        self.is_onnx = any(self.steps[root].kind == ONNX_GRAPH for root in self.roots)
         self.children: dict[int | None, list[int]] = defaultdict(list)
         for index, step in enumerate(self.steps):
             self.children[step.parent].append(index)
@@ -137,6 +138,13 @@ class Graph:
     def is_layer(self, step: int) -> bool:
         """Return whether a step has weights and calls no other step, like a linear layer or a norm."""
         return bool(self.steps[step].weights) and not self.children.get(step)
+
+    def is_quantised_activation(self, tensor: Activation) -> bool:
+        """Return whether it holds the integers that a step with quantised weights takes or returns."""
+        # Wider integers that such a step takes are indices.
+        takers = tensor.consumers if tensor.source.dtype.itemsize == 1 else []
+        steps = [self.steps[x] for x in (*takers, *tensor.returned_by)]
+        return dtypes.info(tensor.source.dtype).kind == "int" and any(x.weight_noise for x in steps)
 
     def shares_weights(self, step: int, other: Graph) -> bool:
         """Return whether a step has weights, and the other run has them too, in any layout."""

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tensorprint import dtypes
 from tensorprint.dtypes import Array
 from tensorprint.harness.traces.activation import Activation
 from tensorprint.harness.traces.difference import MEDIAN_ROW, measure_difference
@@ -55,7 +54,7 @@ def check_fault(matching: Matching, fault: Fault) -> Inconclusive | None:
     if not matching.matches and not is_related:
         return Inconclusive("unpaired")
     wrong = fault.activation
-    if _is_quantised_activation(matching, wrong):
+    if matching.actual.is_quantised_activation(wrong):
         return Inconclusive("codes", (wrong.name,))
     if matching.has_coarse_tolerance(wrong) and (
         wrong.format is None
@@ -186,14 +185,6 @@ def _is_cut_short(matching: Matching) -> bool:
     remaining = _count_nontrivial(expected[last_matched + 1 :])
     allowed = max(_MAX_UNTAPPED, _MAX_UNTAPPED_SHARE * len(expected))
     return matching.actual.is_flat and remaining > allowed
-
-
-def _is_quantised_activation(matching: Matching, tensor: Activation) -> bool:
-    """Return whether it holds the integers that a step with quantised weights takes or returns."""
-    # Wider integers that such a step takes are indices.
-    takers = tensor.consumers if tensor.source.dtype.itemsize == 1 else []
-    steps = [matching.actual.steps[x] for x in (*takers, *tensor.returned_by)]
-    return dtypes.info(tensor.source.dtype).kind == "int" and any(x.weight_noise for x in steps)
 
 
 def is_given_other_choices(matching: Matching, step: int | None) -> bool:

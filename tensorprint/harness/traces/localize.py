@@ -19,6 +19,7 @@ from tensorprint.harness.traces.graph import Graph
 from tensorprint.harness.traces.layouts import find_misordered, is_first_to_move_channels
 from tensorprint.harness.traces.lines import MIN_LINE_LENGTH, fit_lines
 from tensorprint.harness.traces.matching import Matching
+from tensorprint.harness.traces.nodes import NodeFlow
 from tensorprint.harness.traces.search import Pair, align_axes
 from tensorprint.harness.traces.suspects import GROSS_ERROR, Suspects
 from tensorprint.harness.traces.weights import WeightEvidence
@@ -68,13 +69,54 @@ class _Localizer:
     def find_fault(self) -> Fault | None:
         if not self._suspects.wrong:
             return None
+        if self._graph.is_onnx:
+            return self._blame_node(min(self._suspects.wrong, key=lambda x: x.index))
         wrong = self._suspects.find_first_wrong()
+        if unfinished := self._find_unfinished_namesake(wrong):
+            return unfinished
         fault = self._assign_blame(wrong)
         if fault.step == wrong.first_step and self._has_odd_weights(fault.step):
             fault = fault._replace(has_odd_weights=True)
         if fault.step is None or fault.is_misordered or fault.expected_input:
             return fault
         return fault._replace(unchecked=self._list_unchecked_steps(wrong, fault.step))
+
+    def _blame_node(self, known_wrong: Activation) -> Fault:
+        flow = NodeFlow(self._matching)
+        wrong = flow.find_first_wrong(known_wrong)
+        pairs = list(filter(None, [self._counterparts.find(wrong)]))
+        # An output that is right in itself is the wrong one for the graph to return.
+        is_misplaced = wrong in self._failed and self._matching.matches_whole(wrong)
+        if is_misplaced and self._is_intermediate_result(wrong):
+            return Fault(self._graph.roots[-1], wrong, pairs, previous_child=wrong.producer)
+        unchecked = flow.list_unchecked(wrong, is_gross=_is_gross(pairs))
+        fault = Fault(wrong.producer, wrong, pairs, unchecked=unchecked)
+        # The reference's step may take a tensor that the graph never computes, if it lacks a node.
+        for pair in pairs if not unchecked and wrong.is_output else ():
+            given = self._expected.get_inputs(pair.expected.first_step)[:1]
+            if given and self._matching.partners.isdisjoint(given):
+                return fault._replace(expected_input=given[0])
+        return fault
+
+    def _find_unfinished_namesake(self, wrong: Activation) -> Fault | None:
+        """Return a step whose result is only halfway through the reference's step of that name.
+
+        An example is a layer that lacks its LoRA adapter. A wrapper may prefix the names.
+        """
+        matching, expected = self._matching, self._expected
+        for result in self._graph.activations[: wrong.index]:
+            path = self._steps[result.first_step].path
+            if not result.is_output or result.is_trivial or path.replace(".", "").isdigit():
+                continue
+            for partner in matching.get_partners(result):
+                block = expected.find_enclosing_step(partner)
+                if block is None or not f".{expected.steps[block].path}".endswith(f".{path}"):
+                    continue
+                for output in expected.get_outputs(block)[:1]:
+                    is_lacking = output.size == result.size and output not in matching.partners
+                    if is_lacking and not self._suspects.is_in_sound_step(result):
+                        return Fault(result.first_step, result, [align_axes(result, output)])
+        return None
 
     def _list_unchecked_steps(self, wrong: Activation, blamed: int) -> tuple[int, ...]:
         """Return the producers of the suspects shortly before `wrong`, from the latest.

@@ -49,6 +49,12 @@ class Matching:
         """Return the reference's activations that `activation` matches."""
         return [pair.expected for pair in self.matches.get(activation, ())]
 
+    def matches_whole(self, activation: Activation) -> bool:
+        """Return whether it matches one tensor, and is not just several in some order."""
+        pairs = self.matches.get(activation, ())
+        joined = self._intermediate_search.find_reshaped(activation) if len(pairs) > 1 else ()
+        return len(pairs) == 1 or any(map(self.is_close, joined))
+
     def compute_error_ratio(self, pair: Pair, tolerance_of: Activation | None = None) -> float:
         """Return a pair's error divided by its tolerance, so that up to 1 is a match.
 

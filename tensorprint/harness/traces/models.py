@@ -25,7 +25,7 @@ from tensorprint.harness.tf32 import turn_off_tf32
 from tensorprint.harness.traces.padding import broadcast_padding, find_padding
 from tensorprint.harness.traces.recorder import Recorder
 from tensorprint.harness.traces.recording import record_with
-from tensorprint.harness.traces.trace import Step, Trace
+from tensorprint.harness.traces.trace import ONNX_GRAPH, Step, Trace
 from tensorprint.sources.resolve import is_tensor
 
 PORT, REFERENCE = 0, 1  # their places wherever the two sides are listed
@@ -69,6 +69,7 @@ class TorchSide:
         self.why_unwidened = ""  # what could not be computed in float32, if anything
         # A widened run also records each op's result that has one of these numbers of elements.
         self.intermediate_sizes: Collection[int] = ()
+        self.records_parts = False  # whether those include the results inside fused ops
         self._module = module
         self._backward = backward
         self._call = make_side("", module, by_keyword=isinstance(inputs, Mapping)).function
@@ -142,6 +143,7 @@ class TorchSide:
             # A dispatch mode reaches autograd's threads, but not those that the model starts.
             if threading.get_ident() != own_thread and not is_in_backward_pass():
                 mode.narrow_ops.add("it runs on several threads")
+                mode.note_dtype(tensor)
             if changes and name in changes:
                 mode.overwrite(tensor, changes[name])
             return mode.wide(tensor)
@@ -152,6 +154,7 @@ class TorchSide:
 
         recorder = Recorder(only, read_wide_values)
         mode.on_result = store_intermediate
+        mode.reports_parts = self.records_parts
         trace = self._run(inputs, recorder, mode.running())
         if mode.narrow_dtypes:
             self.dtype = min(str(dtype).removeprefix("torch.") for dtype in mode.narrow_dtypes)
@@ -269,7 +272,7 @@ class OnnxSide:
         results = self._model.with_every_layer()[0].run_backend(self._feeds, optimize=False)
         values = self._feeds | results
         recorder = Recorder()
-        root = Step("", "ONNX graph", is_root=True, mask="(root):attention_mask")
+        root = Step("", ONNX_GRAPH, is_root=True, mask="(root):attention_mask")
         recorder.enter(root, self._feeds)
         # For each value of the graph, the names that its tensors have in the trace.
         stored = {name: list(recorder.store(name, feed)) for name, feed in self._feeds.items()}

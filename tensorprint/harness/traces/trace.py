@@ -32,6 +32,7 @@ from tensorprint.sources.resolve import as_source, is_tensor
 from tensorprint.summary.inspection import inspect_tensor
 
 TRACE_VERSION = 1
+ONNX_GRAPH = "ONNX graph"  # the kind of the root step of an ONNX model
 MAX_BYTES_IN_MEMORY = 2**30  # Past this, a trace keeps its tensors in temporary files.
 
 

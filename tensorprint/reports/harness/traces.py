@@ -213,9 +213,10 @@ def _describe_fault(run: TraceRun, culprit: Culprit) -> list[str]:
         )
     if culprit.is_weight_shared:
         sentences.append("Another module has the same weight. Is it tied in one model only?")
-    if culprit.expected_input and culprit.next_child:
+    if culprit.expected_input:
+        taker = culprit.next_child or culprit.step
         sentences.append(
-            f"The reference gives the step that matches {_format_label(culprit.next_child)}"
+            f"The reference gives the step that matches {_format_label(taker)}"
             f" another input: {_format_label(culprit.expected_input)}."
         )
     subject = f"The tensor {culprit.tensor}"

@@ -1,3 +1,4 @@
+import collections
 import copy
 import itertools
 import threading
@@ -155,6 +156,26 @@ def test_both_models_are_left_as_they_were_also_after_an_error():
     assert torch.equal(x, X)
 
 
+def test_a_frozen_config_is_left_alone():
+    class Frozen(collections.OrderedDict):
+        """Like a diffusers config, it can be cleared, but not filled again."""
+
+        def update(self, *items):
+            raise TypeError("frozen")
+
+    port = ported(torch.bfloat16)
+    port.config, port.counts = Frozen(width=64), collections.Counter(calls=2)
+    port.register_forward_hook(lambda *_: port.counts.update(calls=1, more=1))
+    check_port(port, network(), [X]).assert_ok()
+    assert (port.config, port.counts) == ({"width": 64}, {"calls": 2})
+
+
+def test_an_embedding_among_the_outputs_is_judged_in_float32():
+    torch.manual_seed(0)
+    reference, ids = nn.Embedding(50, 64), torch.arange(24)
+    assert check_port(copy.deepcopy(reference).bfloat16(), reference, [ids]).sensitivity < 1e-4
+
+
 def test_an_rnn_gets_its_input_in_its_own_dtype():
     reference = nn.GRU(64, 32)
     check_port(copy.deepcopy(reference).bfloat16(), reference, [X]).assert_ok()
@@ -184,7 +205,8 @@ def test_a_module_on_another_thread():
             thread.start(), thread.join()
             return results[0]
 
-    assert check_port(Threaded(ported(torch.bfloat16)), network(), [X.bfloat16()]).ok
+    result = check_port(Threaded(ported(torch.bfloat16)), network(), [X.bfloat16()])
+    assert result.ok and "cannot be widened (it runs on several threads)" in said(result)
     assert check_port(Threaded(ported(torch.float32, F.gelu)), network(), [X]).culprit == "0.1"
 
 

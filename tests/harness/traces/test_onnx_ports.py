@@ -2,10 +2,12 @@
 
 import copy
 
+import onnx
 import pytest
 import torch
+from onnx import helper, numpy_helper, parser
 from onnxruntime.quantization import quantize_dynamic
-from port_support import said
+from port_support import Apply, said
 from torch import nn
 
 from tensorprint.harness import check_port
@@ -33,9 +35,64 @@ def test_a_late_bug_is_not_blamed_on_the_first_norm(tmp_path):
     port = copy.deepcopy(reference)
     check_port(export(port, tmp_path / "port.onnx"), reference, [X]).assert_ok()
     port[8].weight.data *= 1.01
-    assert check_port(export(port, tmp_path / "port.onnx"), reference, [X]).culprit.startswith(
-        "/8/"
+    assert check_port(export(port, tmp_path / "port.onnx"), reference, [X]).culprit == "/8/MatMul"
+
+
+@pytest.mark.parametrize(
+    ("layer", "weight", "node"),
+    [
+        (nn.Linear(64, 64), "weight", "/1/MatMul"),
+        (nn.Linear(64, 64), "bias", "/1/Add"),
+        (nn.LayerNorm(64), "weight", "/1/Mul"),
+        (nn.LayerNorm(64), "bias", "/1/Add_1"),
+        (nn.GroupNorm(4, 12), "weight", "/1/Mul"),
+        (nn.GroupNorm(4, 12), "bias", "/1/Add"),
+    ],
+)
+def test_the_very_node_of_a_layer_that_is_written_out(layer, weight, node, tmp_path):
+    reference = nn.Sequential(network()[0], layer, nn.GELU())
+    for values in layer.parameters():
+        nn.init.normal_(values)
+    port = copy.deepcopy(reference)
+    getattr(port[1], weight).data *= 1.05
+    assert check_port(export(port, tmp_path / "port.onnx"), reference, [X]).culprit == node
+
+
+def test_a_wrong_constant_is_blamed_on_the_node_that_reads_it(tmp_path):
+    reference = nn.Sequential(network()[0], nn.GELU(), nn.Tanh())
+    model = onnx.load(export(reference, tmp_path / "port.onnx"))
+    root_of_two = next(node for node in model.graph.node if node.op_type == "Constant")
+    wrong = numpy_helper.from_array(torch.tensor(1.4).numpy())
+    root_of_two.attribute[0].CopyFrom(helper.make_attribute("value", wrong))
+    assert check_port(model, reference, [X]).culprit == "/1/Div"
+
+
+def parse(nodes):
+    header = (
+        '<ir_version: 9, opset_import: ["" : 18]> graph (float[2, 12, 64] x) => (float[a, b, c] y)'
     )
+    return parser.parse_model(f"{header} {{ {nodes} }}")
+
+
+def test_parts_that_are_joined_in_the_wrong_order():
+    reference = nn.Sequential(Apply(lambda x: torch.cat([x.sin(), x.tanh()], -1)), nn.Softmax(-1))
+    nodes = "s = Sin(x) t = Tanh(x) joined = Concat<axis = -1>({}) y = Softmax(joined)"
+    check_port(parse(nodes.format("s, t")), reference, [X]).assert_ok()
+    assert check_port(parse(nodes.format("t, s")), reference, [X]).culprit == "joined"
+
+
+def test_a_missing_node_is_named():
+    reference = nn.Sequential(nn.Tanh(), nn.Sigmoid(), nn.Softplus())
+    result = check_port(parse("t = Tanh(x) y = Softplus(t)"), reference, [X])
+    assert result.culprit == "y" and "another input: module 1 (Sigmoid)" in said(result)
+
+
+def test_a_tensor_that_only_the_body_of_an_if_reads():
+    body = "branch () => (float[2, 12, 64] {0}) {{ {0} = Sigmoid(first) }}"
+    model = parse(f"""first = Sin(x)
+        always = Constant<value = bool {{1}}>()
+        y = If(always) <then_branch = {body.format("p")}, else_branch = {body.format("q")}>""")
+    assert check_port(model, nn.Sequential(nn.Tanh(), nn.Sigmoid()), [X]).culprit == "first"
 
 
 @pytest.mark.parametrize("per_channel", [False, True])

@@ -9,7 +9,7 @@ from torch import nn
 
 from benchmarks.ports import recorded
 from benchmarks.small_ports import PORTS
-from tensorprint.harness import compare_traces, record
+from tensorprint.harness import check_port, compare_traces, record
 
 pytestmark = pytest.mark.framework
 
@@ -270,3 +270,30 @@ def test_the_report_fits_a_narrow_terminal():
 )
 def test_a_right_step_near_the_fault_is_not_blamed(name, bug, dtype):
     assert judged(recorded, name, bug, dtype).culprit == PORTS[name].bugs[bug].culprit
+
+
+class WithAdapter(nn.Module):
+    def __init__(self, layer):
+        super().__init__()
+        self.base_layer, self.down, self.up = layer, nn.Linear(64, 4), nn.Linear(4, 64)
+
+    def forward(self, x):
+        return self.base_layer(x) + self.up(self.down(x)) / 20
+
+
+class Gate(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gate, self.value = nn.Linear(64, 64), nn.Linear(64, 64)
+
+    def forward(self, x):
+        return self.gate(x).sigmoid() * self.value(x)
+
+
+@pytest.mark.parametrize("judge", [check_port, recorded])
+def test_layers_that_lack_their_adapters(judge):
+    port = Gate()
+    reference = copy.deepcopy(port)
+    reference.gate, reference.value = WithAdapter(reference.gate), WithAdapter(reference.value)
+    for wrapped in (reference, nn.Sequential(reference)):
+        assert judge(port, wrapped, [torch.randn(24, 64)]).culprit == "gate"
