@@ -84,7 +84,7 @@ class Widened(TorchDispatchMode):  # type: ignore[misc]
         start = tensor.storage_offset()
         axes = zip(tensor.shape, tensor.stride(), strict=True)
         offsets = range(start, start + 1 + sum((length - 1) * stride for length, stride in axes))
-        self._edits.setdefault(tensor.untyped_storage(), {})[offsets] = edit
+        self._edits.setdefault(tensor.untyped_storage(), {})[offsets] = tensor, edit
 
     def wide(self, tensor: Any) -> Any:
         """Return a tensor's values in the wide type. Anything that is not widened is returned as is."""
@@ -104,7 +104,7 @@ class Widened(TorchDispatchMode):  # type: ignore[misc]
                 if not (is_explained or is_current.all() or (is_current | shadow.isnan()).all()):
                     self.narrow_ops.add(_EXTERNAL_KERNEL)
                 return torch.where(is_current, shadow, upcast)
-            for offsets, edit in self._edits.get(tensor.untyped_storage(), {}).items():
+            for offsets, (_, edit) in self._edits.get(tensor.untyped_storage(), {}).items():
                 if tensor.storage_offset() in offsets:
                     return edit(upcast)
             return upcast
@@ -113,7 +113,9 @@ class Widened(TorchDispatchMode):  # type: ignore[misc]
         kwargs = kwargs or {}
         if any(hasattr(subclass, "__tensor_flatten__") for subclass in types):
             return NotImplemented  # The subclass then runs ops on its parts, and those are widened.
-        if decomposition := _find_decomposition(op):
+        # A nested tensor has kernels of its own for such ops, and no sizes to decompose them by.
+        decomposition = _find_decomposition(op)
+        if decomposition and not any(getattr(x, "is_nested", False) for x in args):
             with self:
                 return decomposition(*args, **kwargs)
         if isinstance(op, torch._ops.HigherOrderOperator):  # The ops inside it bypass this mode.
@@ -129,6 +131,8 @@ class Widened(TorchDispatchMode):  # type: ignore[misc]
         operands = [argument for argument in arguments if isinstance(argument, torch.Tensor)]
         targets = list_written_tensors(op, args, kwargs)
         self._detect_external_writes(op, operands, targets)
+        for target in filter(self._is_dense_float, targets):
+            self._store_edits(target.untyped_storage())
         if "empty" in op.name():
             return self._track_allocation(op(*args, **kwargs))
         if not self._applies_to(arguments, operands) or _must_keep_dtype(op, args, kwargs):
@@ -153,6 +157,11 @@ class Widened(TorchDispatchMode):  # type: ignore[misc]
             return self._write_back(targets, wide_targets, wide_results, operands)
         result_dtypes = _find_result_dtypes(op, args, kwargs, arguments)
         return self._narrow_results(wide_results, result_dtypes, operands)
+
+    def _store_edits(self, storage: Any) -> None:
+        """Apply the edits of a storage for good, since they must not apply to what an op writes."""
+        for tensor, edit in self._edits.pop(storage, {}).values():
+            self._store(tensor, edit(self.wide(tensor)), ())
 
     def _track_allocation(self, tensor: Any) -> Any:
         """Remember that the result of an op such as `empty` is not written yet, and return it."""
@@ -241,6 +250,8 @@ class Widened(TorchDispatchMode):  # type: ignore[misc]
         if not isinstance(values, torch.Tensor) or dtype is None:
             return values
         if dtype not in self._wide_dtypes or not self._is_dense_float(values):
+            if self._is_narrow(dtype):
+                self.narrow_ops.add("a sparse or nested tensor")
             return values.to(dtype)
         if dtype == values.dtype and self._rounding_seed is None:
             return values

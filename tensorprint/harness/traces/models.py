@@ -106,7 +106,7 @@ class TorchSide:
         """Run with every op in float32. If that fails, retry with inputs in the weights' dtype."""
         try:
             return self.run_widened({})
-        except (RuntimeError, ValueError):  # An RNN raises the second.
+        except Exception:  # torch's modules refuse a dtype with errors of several types.
             cast_inputs = {
                 name: tensor.to(self._weight_dtype)
                 for name, tensor in self._inputs.items()
@@ -129,8 +129,8 @@ class TorchSide:
         `changes` overwrite the tensors that the run computes, by their names in the trace.
         `only` holds globs of the paths to record.
         """
-        from tensorprint.harness.model_state import WidenedModel
         from tensorprint.harness.traces.hooks import is_in_backward_pass
+        from tensorprint.harness.widened_model import WidenedModel
 
         mode = WidenedModel(self.state)
         inputs = self._copy_inputs()
@@ -140,6 +140,8 @@ class TorchSide:
         own_thread = threading.get_ident()
 
         def read_wide_values(name: str, tensor: Any) -> Any:
+            if framework_of(tensor) == "torch":  # Under `vmap`, the whole batch has the shadow.
+                tensor = sys.modules["torch"].func.debug_unwrap(tensor)
             # A dispatch mode reaches autograd's threads, but not those that the model starts.
             if threading.get_ident() != own_thread and not is_in_backward_pass():
                 mode.narrow_ops.add("it runs on several threads")
@@ -195,10 +197,13 @@ class TorchSide:
 
     def _run(self, inputs: Mapping[str, Any], recorder: Recorder, context: Any) -> Trace:
         """Record one forward pass inside `context`, and the backward pass if it was asked for."""
+        from tensorprint.harness.widened_model import turn_off_fast_attention
+
         recorder.step_templates = self._step_templates
         with self.state.restore_afterwards(), sys.modules["torch"].set_grad_enabled(self._backward):
             leaves = self._require_gradients(inputs) if self._backward else []
-            with turn_off_tf32(), record_with(recorder, [self._module]) as trace, context:
+            recording = record_with(recorder, [self._module])
+            with turn_off_tf32(), turn_off_fast_attention(), recording as trace, context:
                 # A model may change its input in place, which autograd forbids for a leaf.
                 inputs = {name: x.clone() if x.requires_grad else x for name, x in inputs.items()}
                 arguments = memory.substitute_tensors(self._arguments, self._given_tensors, inputs)

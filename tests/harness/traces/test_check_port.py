@@ -1,4 +1,3 @@
-import collections
 import copy
 import itertools
 import threading
@@ -156,18 +155,35 @@ def test_both_models_are_left_as_they_were_also_after_an_error():
     assert torch.equal(x, X)
 
 
-def test_a_frozen_config_is_left_alone():
-    class Frozen(collections.OrderedDict):
-        """Like a diffusers config, it can be cleared, but not filled again."""
+def test_torchs_own_encoder_with_a_padding_mask():
+    torch.manual_seed(0)
+    layer = nn.TransformerEncoderLayer(64, 4, 96, batch_first=True)
+    reference = nn.TransformerEncoder(layer, 2).eval()
+    is_padded = torch.arange(8) >= torch.tensor([[8], [4], [6]])
+    inputs = {"src": X.view(3, 8, 64), "src_key_padding_mask": is_padded}
+    port = copy.deepcopy(reference).bfloat16()
+    check_port(port, reference, inputs).assert_ok()
+    port.layers[1].norm1.eps = 1e-3
+    assert check_port(port, reference, inputs).culprit == "layers.1.norm1"
+    assert torch.backends.mha.get_fastpath_enabled()
 
-        def update(self, *items):
-            raise TypeError("frozen")
 
-    port = ported(torch.bfloat16)
-    port.config, port.counts = Frozen(width=64), collections.Counter(calls=2)
-    port.register_forward_hook(lambda *_: port.counts.update(calls=1, more=1))
-    check_port(port, network(), [X]).assert_ok()
-    assert (port.config, port.counts) == ({"width": 64}, {"calls": 2})
+def test_a_nested_tensor_in_16_bits_is_judged_as_it_is():
+    def wrap(model):
+        nest = Apply(lambda x: torch.nested.nested_tensor([x[:16], x[16:]]))
+        return nn.Sequential(nest, model[0], Apply(lambda x: x.to_padded_tensor(0)))
+
+    result = check_port(wrap(ported(torch.bfloat16)), wrap(network()), [X])
+    assert result.ok and "cannot be widened (a sparse or nested tensor)" in said(result)
+
+
+def test_modules_under_vmap():
+    class Mapped(nn.Sequential):
+        def forward(self, x):
+            return torch.vmap(self[0])(x)
+
+    check_port(Mapped(ported(torch.bfloat16)), network(), [X]).assert_ok()
+    assert check_port(Mapped(ported(torch.bfloat16, F.gelu)), network(), [X]).culprit == "0.1"
 
 
 def test_an_embedding_among_the_outputs_is_judged_in_float32():

@@ -1,0 +1,98 @@
+"""Running a whole torch model in float32, with access to the result of each op."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_map
+
+from tensorprint.dtypes import Array
+from tensorprint.harness.model_state import ModelState, is_dense_tensor
+from tensorprint.harness.op_parts import DECOMPOSITIONS, ReportResults
+from tensorprint.harness.widening import (
+    Widened,
+    index_distinct_elements,
+    is_random,
+    list_written_tensors,
+)
+
+
+@contextmanager
+def turn_off_fast_attention() -> Iterator[None]:
+    """Make torch's transformer layers run op by op, as they do in training or in an export.
+
+    Their fast path is a single op on nested tensors, which can be neither widened nor looked into.
+    """
+    was_enabled = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(was_enabled)
+
+
+class WidenedModel(Widened):
+    """A dispatch mode that computes in float32, and saves a model's tensors before ops write them."""
+
+    def __init__(self, state: ModelState) -> None:
+        super().__init__(torch.float32)
+        self._state = state
+        self.narrow_dtypes: set[Any] = set()  # the 16-bit dtypes that ops have returned
+        # It is called with the name of each op that computes floats, and with its first result.
+        self.on_result: Callable[[str, Any], None] = lambda op, result: None
+        self.reports_parts = False  # whether `on_result` also gets what arises inside fused ops
+        self._created_storages: Any = weakref.WeakSet()
+
+    def note_dtype(self, result: Any) -> None:
+        """Add the dtype of something that the model has computed to `narrow_dtypes`, if it is narrow."""
+        if isinstance(result, torch.Tensor) and self._is_narrow(result.dtype):
+            self.narrow_dtypes.add(result.dtype)
+
+    def overwrite(self, tensor: Any, change: Callable[[Array], Array]) -> None:
+        """Replace a tensor's wide values by `change(values)`, if an op of this run created it."""
+        if (
+            not self._is_dense_float(tensor)
+            or tensor.untyped_storage() not in self._created_storages
+        ):
+            return
+        with torch._C._DisableTorchDispatch():
+            values = torch.tensor(change(self.wide(tensor).detach().cpu().numpy()))
+            # Neither autograd nor inference mode objects to a write through a new alias.
+            alias = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+            alias.set_(
+                tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride()
+            )
+            distinct = index_distinct_elements(tensor)
+            self._store(alias[distinct], values[distinct].to(tensor.device), ())
+
+    def _run_op(self, op: Any, args: Any, kwargs: Any) -> Any:
+        for tensor in list_written_tensors(op, args, kwargs):
+            self._state.save(tensor)
+        if is_random(op, args, kwargs):
+            self._state.draws_random_numbers = True
+        if self.reports_parts and op in DECOMPOSITIONS:
+            self._report_parts(op, *tree_map(self.wide, (args, kwargs)))
+        result = super()._run_op(op, args, kwargs)
+        self.note_dtype(result)
+        first = result[0] if isinstance(result, tuple) else result
+        if is_dense_tensor(first) and first.is_floating_point() and not op.is_view:
+            if not op._schema.is_mutable and not _shares_storage(first, args):
+                self._created_storages.add(first.untyped_storage())
+            self.on_result(op.overloadpacket.__name__, first)
+        return result
+
+    def _report_parts(self, op: Any, args: Any, kwargs: Any) -> None:
+        name = op.overloadpacket.__name__
+        with ReportResults(lambda part, result: self.on_result(f"{name}.{part}", result)):
+            DECOMPOSITIONS[op](*args, **kwargs)
+
+
+def _shares_storage(result: Any, args: Any) -> bool:
+    """Return whether an op returned its first argument's memory, as `_unsafe_view` does."""
+    return any(
+        x.untyped_storage() is result.untyped_storage() for x in args[:1] if is_dense_tensor(x)
+    )
