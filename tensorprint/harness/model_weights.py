@@ -112,9 +112,8 @@ def is_plain_float(tensor: Any) -> bool:
 def infer_rounded_dtype(tensor: Any) -> Any:
     """Return the 16-bit dtype that a tensor's values were rounded to, however stored; or None."""
     if tensor.dtype in NARROW_DTYPES and tensor.numel() == 1:
-        return (
-            tensor.dtype
-        )  # It may have rounded to a simple number by chance, as log(20) does to 3.
+        # It may have rounded to a simple number by chance, as log(20) does to 3.
+        return tensor.dtype
     flat = tensor.detach().reshape(-1)
     sample = flat[:: max(len(flat) // _SAMPLE_SIZE, 1)].cpu().double()
     sample = sample[sample.isfinite()]

@@ -10,6 +10,7 @@ from tensorprint.sources.base import Source
 from tensorprint.sources.views import Reshaped, Transposed
 from tensorprint.summary.downsample import to_real_float64
 
+LARGEST_INT8 = 127
 _BLOCK_SIZE = 32  # weights that share one scale, as in GGUF
 _ROWS_READ = 16
 # The largest integer code of 4, 5 and 8 bits, with and without the most negative code.
@@ -18,7 +19,7 @@ _LARGEST_CODES = (7, 8, 15, 16, 127, 128)
 # rounded to 16 bits afterwards. Hundreds of weights are never all that near by chance.
 _GRID_TOLERANCE = 0.02
 _GRID_SHARE = dtypes.FLOAT_FORMATS["bfloat16"].epsilon
-_ROUNDING_IN_EPSILONS = 0.22  # the root mean square of the relative error of rounding to a float
+ROUNDING_IN_EPSILONS = 0.22  # the root mean square of the relative error of rounding to a float
 _MIN_DISTINCT_CODES = 8  # A matrix of bytes with fewer values is a mask.
 
 
@@ -47,7 +48,7 @@ def estimate_matrix_error(weight: Source) -> float:
     if dtype.format is None:
         return estimate_packed_error(8) if dtype.kind == "int" and dtype.bits <= 32 else 0
     if dtype.bits <= 8:
-        return dtype.format.epsilon * _ROUNDING_IN_EPSILONS
+        return dtype.format.epsilon * ROUNDING_IN_EPSILONS
     for oriented in (matrix, Transposed(matrix, (1, 0))):
         if oriented.shape[1] < _BLOCK_SIZE:
             continue

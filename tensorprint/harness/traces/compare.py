@@ -13,8 +13,9 @@ from tensorprint.errors import BadValueError
 from tensorprint.harness.tf32 import TF32_ERROR
 from tensorprint.harness.traces import backward, inconclusive, verdict
 from tensorprint.harness.traces.activation import read_cached
+from tensorprint.harness.traces.fault import Fault
 from tensorprint.harness.traces.graph import Graph
-from tensorprint.harness.traces.localize import Fault, find_fault
+from tensorprint.harness.traces.localize import find_fault
 from tensorprint.harness.traces.matching import Matching
 from tensorprint.harness.traces.outputs import (
     OutputCheck,

@@ -19,10 +19,10 @@ from tensorprint.harness.traces import verdict
 from tensorprint.harness.traces.activation import Activation
 from tensorprint.harness.traces.compare import judge_runs, match_runs
 from tensorprint.harness.traces.difference import ERROR_COUNT, MEDIAN_ROW, SCALE, Difference
+from tensorprint.harness.traces.fault import Fault
 from tensorprint.harness.traces.gains import MIN_BFLOAT16_GAIN, measure_gain
 from tensorprint.harness.traces.inconclusive import GROSS_ERROR
 from tensorprint.harness.traces.jitter import measure_changes, measure_jitter
-from tensorprint.harness.traces.localize import Fault
 from tensorprint.harness.traces.matching import Matching
 from tensorprint.harness.traces.models import Edits, TorchSide
 from tensorprint.harness.traces.outputs import measure_sensitivity

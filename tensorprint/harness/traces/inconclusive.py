@@ -10,9 +10,9 @@ import numpy as np
 from tensorprint.dtypes import Array
 from tensorprint.harness.traces.activation import Activation
 from tensorprint.harness.traces.difference import MEDIAN_ROW, measure_difference
+from tensorprint.harness.traces.fault import Fault
 from tensorprint.harness.traces.gains import is_mostly_gain
 from tensorprint.harness.traces.graph import Graph
-from tensorprint.harness.traces.localize import Fault
 from tensorprint.harness.traces.matching import Matching
 from tensorprint.harness.traces.outputs import OutputCheck, count_nans, pair_names
 from tensorprint.harness.traces.search import UNRELATED_DISTANCE, Pair

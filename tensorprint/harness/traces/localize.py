@@ -8,41 +8,26 @@ are the reference's activations that it matches.
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import NamedTuple
 
 import numpy as np
 
 from tensorprint.harness.traces.activation import Activation, to_real_float64
 from tensorprint.harness.traces.counterparts import Counterparts
 from tensorprint.harness.traces.difference import measure_difference
+from tensorprint.harness.traces.early_returns import (
+    find_early_return,
+    find_unfinished_namesake,
+    is_intermediate_result,
+)
+from tensorprint.harness.traces.fault import Fault, is_gross
 from tensorprint.harness.traces.graph import Graph
 from tensorprint.harness.traces.layouts import find_misordered, is_first_to_move_channels
 from tensorprint.harness.traces.lines import MIN_LINE_LENGTH, fit_lines
 from tensorprint.harness.traces.matching import Matching
-from tensorprint.harness.traces.nodes import NodeFlow
+from tensorprint.harness.traces.nodes import blame_node
 from tensorprint.harness.traces.search import Pair, align_axes
-from tensorprint.harness.traces.suspects import GROSS_ERROR, Suspects
+from tensorprint.harness.traces.suspects import Suspects
 from tensorprint.harness.traces.weights import WeightEvidence
-
-# Two blocks do the same job if their numbers of weights differ by less than this share, which
-# allows for norms that are folded in.
-_MAX_FOLDED_SHARE = 0.1
-
-
-class Fault(NamedTuple):
-    """Where a run goes wrong. Steps are given by their indices."""
-
-    step: int | None  # None if the fault lies outside all steps
-    activation: Activation
-    pairs: list[Pair]  # with what the activation should have been, if that is known
-    # For a fault in the step's own code: the children that run just before and just after it.
-    previous_child: int | None = None
-    next_child: int | None = None
-    is_misordered: bool = False  # whether the activation has the right values in a wrong layout
-    has_odd_weights: bool = False  # whether the step's weights are unlike the other layers'
-    expected_input: Activation | None = None  # what `next_child` should have been given
-    unchecked: tuple[int, ...] = ()  # other steps that could be to blame
-    repaired_name: str = ""  # the name under which replacing the activation made the run agree
 
 
 def find_fault(matching: Matching, failed: Mapping[Activation, Pair | None]) -> Fault | None:
@@ -70,9 +55,10 @@ class _Localizer:
         if not self._suspects.wrong:
             return None
         if self._graph.is_onnx:
-            return self._blame_node(min(self._suspects.wrong, key=lambda x: x.index))
+            first = min(self._suspects.wrong, key=lambda x: x.index)
+            return blame_node(self._matching, self._counterparts, first)
         wrong = self._suspects.find_first_wrong()
-        if unfinished := self._find_unfinished_namesake(wrong):
+        if unfinished := find_unfinished_namesake(self._matching, self._suspects, wrong):
             return unfinished
         fault = self._assign_blame(wrong)
         if fault.step == wrong.first_step and self._has_odd_weights(fault.step):
@@ -80,43 +66,6 @@ class _Localizer:
         if fault.step is None or fault.is_misordered or fault.expected_input:
             return fault
         return fault._replace(unchecked=self._list_unchecked_steps(wrong, fault.step))
-
-    def _blame_node(self, known_wrong: Activation) -> Fault:
-        flow = NodeFlow(self._matching)
-        wrong = flow.find_first_wrong(known_wrong)
-        pairs = list(filter(None, [self._counterparts.find(wrong)]))
-        # An output that is right in itself is the wrong one for the graph to return.
-        is_misplaced = wrong in self._failed and self._matching.matches_whole(wrong)
-        if is_misplaced and self._is_intermediate_result(wrong):
-            return Fault(self._graph.roots[-1], wrong, pairs, previous_child=wrong.producer)
-        unchecked = flow.list_unchecked(wrong, is_gross=_is_gross(pairs))
-        fault = Fault(wrong.producer, wrong, pairs, unchecked=unchecked)
-        # The reference's step may take a tensor that the graph never computes, if it lacks a node.
-        for pair in pairs if not unchecked and wrong.is_output else ():
-            given = self._expected.get_inputs(pair.expected.first_step)[:1]
-            if given and self._matching.partners.isdisjoint(given):
-                return fault._replace(expected_input=given[0])
-        return fault
-
-    def _find_unfinished_namesake(self, wrong: Activation) -> Fault | None:
-        """Return a step whose result is only halfway through the reference's step of that name.
-
-        An example is a layer that lacks its LoRA adapter. A wrapper may prefix the names.
-        """
-        matching, expected = self._matching, self._expected
-        for result in self._graph.activations[: wrong.index]:
-            path = self._steps[result.first_step].path
-            if not result.is_output or result.is_trivial or path.replace(".", "").isdigit():
-                continue
-            for partner in matching.get_partners(result):
-                block = expected.find_enclosing_step(partner)
-                if block is None or not f".{expected.steps[block].path}".endswith(f".{path}"):
-                    continue
-                for output in expected.get_outputs(block)[:1]:
-                    is_lacking = output.size == result.size and output not in matching.partners
-                    if is_lacking and not self._suspects.is_in_sound_step(result):
-                        return Fault(result.first_step, result, [align_axes(result, output)])
-        return None
 
     def _list_unchecked_steps(self, wrong: Activation, blamed: int) -> tuple[int, ...]:
         """Return the producers of the suspects shortly before `wrong`, from the latest.
@@ -143,7 +92,7 @@ class _Localizer:
             return Fault(wrong.producer, wrong, self._matching.matches[wrong])
         pairs = list(filter(None, [self._counterparts.find(wrong)]))
         is_final_output = wrong in self._failed and graph.roots and not graph.is_backward
-        if is_final_output and self._is_intermediate_result(wrong):
+        if is_final_output and is_intermediate_result(self._matching, wrong):
             # If the reference is then in the middle of a step, the port's step has left out the rest.
             if not any(x.consumers or x.returned_by for x in self._matching.get_partners(wrong)):
                 return Fault(wrong.producer, wrong, pairs)
@@ -165,9 +114,11 @@ class _Localizer:
         else:
             previous = graph.find_previous_sibling(next_child)
         fault = self._find_guilty_child(step, wrong, pairs)
-        if fault is None and _is_gross(pairs):
+        if fault is None and is_gross(pairs):
             # A gross error may come from an earlier tensor that matches, but is not the one needed.
-            fault = self._find_misordered(step, wrong) or self._find_early_return(step, previous)
+            fault = self._find_misordered(step, wrong) or find_early_return(
+                self._matching, step, previous
+            )
         return fault or Fault(step, wrong, pairs, previous, next_child)
 
     def _has_odd_weights(self, step: int) -> bool:
@@ -197,13 +148,6 @@ class _Localizer:
             if not is_right and self._explains_error(result, pairs):
                 return Fault(result.first_step, result, [])
         return None
-
-    def _is_intermediate_result(self, output: Activation) -> bool:
-        """Return whether the port's `output` matches a tensor that the reference does not return."""
-        expected = self._expected
-        expected_outputs = {x for root in expected.roots for x in expected.get_outputs(root)}
-        partners = self._matching.get_partners(output)
-        return bool(partners) and expected_outputs.isdisjoint(partners)
 
     def _has_suspect_input(self, step: int) -> bool:
         """Return whether the step's first input may be wrong through its parent's own code."""
@@ -250,7 +194,7 @@ class _Localizer:
         if not inputs or not graph.is_layer(step) or parent is None:
             return None
         given, layer = inputs[0], self._counterparts.find_same_layer(step)
-        if layer is None and len(pairs) == 1 and not _is_gross(pairs):
+        if layer is None and len(pairs) == 1 and not is_gross(pairs):
             # The step that made a close counterpart does the same job, wherever it runs.
             other = pairs[0].expected.first_step
             is_alike = self._expected.steps[other].weights == self._steps[step].weights
@@ -272,7 +216,7 @@ class _Localizer:
             return None
         if given not in self._matching.matches and not given.is_trivial:
             if not (
-                _is_gross(pairs) and is_first_to_move_channels(graph, self._counterparts, given)
+                is_gross(pairs) and is_first_to_move_channels(graph, self._counterparts, given)
             ):
                 return None
             return self._find_misordered(given.first_step, given) or Fault(
@@ -287,7 +231,7 @@ class _Localizer:
         previous = graph.find_previous_sibling(step)
         return (
             self._find_misordered(step, wrong)
-            or self._find_early_return(parent, previous)
+            or find_early_return(self._matching, parent, previous)
             or Fault(parent, wrong, pairs, previous, step, expected_input=needed[0])
         )
 
@@ -303,66 +247,6 @@ class _Localizer:
             if self._weights.are_copied(step) and self._expected.steps[consumer].checksums
             if not self._weights.are_used(consumer)
             for output in self._expected.get_outputs(consumer)[:1]
-        ]
-
-    def _find_early_return(self, step: int, previous_child: int | None) -> Fault | None:
-        """Return a fault if `step` works on what a block returned, and the reference's returns more."""
-        graph, matching, expected = self._graph, self._matching, self._expected
-        results = graph.get_inputs(step)[:1]
-        results += [] if previous_child is None else graph.get_outputs(previous_child)[:1]
-        for result in filter(matching.matches.__contains__, results):
-            for block in reversed(result.returned_by):
-                outputs = {
-                    other: output
-                    for other in self._find_same_blocks(block, step)
-                    for output in expected.get_outputs(other)[:1]
-                    if output.size == result.size
-                    if any(
-                        other <= x.first_step and x.index <= output.index
-                        for x in matching.get_partners(result)
-                    )
-                }
-                # Blocks that wrap one another have the same weights. The port's others tell which.
-                usual = self._list_usual_kinds(block)
-                needed = [x for other, x in outputs.items() if expected.steps[other].kind in usual]
-                if graph.children.get(block) and matching.partners.isdisjoint(outputs.values()):
-                    needed += outputs.values()
-                for output in needed:
-                    if output not in matching.partners:
-                        pair = align_axes(result, output)
-                        return Fault(block, result, [pair], graph.find_last_child(block))
-        return None
-
-    def _list_usual_kinds(self, block: int) -> set[str]:
-        """Return the classes of the reference that do the job of every earlier step of this class."""
-        kinds = [
-            {self._expected.steps[other].kind for x in partners for other in x.returned_by}
-            for earlier, step in enumerate(self._steps[:block])
-            if step.kind == self._steps[block].kind
-            for output in self._graph.get_outputs(earlier)[:1]
-            if (partners := self._matching.get_partners(output))
-        ]
-        return set.intersection(*kinds) if kinds else set()
-
-    def _find_same_blocks(self, block: int, rival: int) -> list[int]:
-        """Return the reference's steps that take the input of `block`, and have about its weights.
-
-        A step is left out if `rival` is the block's parent, and comes as near to its weights.
-        """
-        expected, weights = self._expected, self._steps[block].weights
-
-        def is_alike(other: int) -> bool:
-            gap, rival_gap = (
-                abs(expected.steps[other].weights - self._steps[x].weights) for x in (block, rival)
-            )
-            is_nearest = rival != self._steps[block].parent or gap < rival_gap
-            return gap < _MAX_FOLDED_SHARE * weights and is_nearest and other not in expected.roots
-
-        return [
-            other
-            for given in self._graph.get_inputs(block)[:1]
-            for partner in self._matching.get_partners(given)
-            for other in filter(is_alike, partner.consumers)
         ]
 
     def _find_misordered(self, step: int, wrong: Activation) -> Fault | None:
@@ -388,10 +272,6 @@ class _Localizer:
             if is_mostly_gone and self._matching.is_within_tolerance(rest, pairs[0].actual):
                 return True
         return False
-
-
-def _is_gross(pairs: list[Pair]) -> bool:
-    return not pairs or pairs[0].difference.rel_l2 > GROSS_ERROR
 
 
 def _get_inputs_or_indices(graph: Graph, step: int) -> list[Activation]:

@@ -10,6 +10,9 @@ from collections import defaultdict
 from collections.abc import Hashable
 
 from tensorprint.harness.traces.activation import Activation
+from tensorprint.harness.traces.counterparts import Counterparts
+from tensorprint.harness.traces.early_returns import is_intermediate_result
+from tensorprint.harness.traces.fault import Fault, is_gross
 from tensorprint.harness.traces.matching import Matching
 
 _SHAPE_READERS = ("Shape", "Size")
@@ -17,7 +20,26 @@ _SHAPE_READERS = ("Shape", "Size")
 _PARTIAL_READERS = ("Gather", "Slice", "Split", *_SHAPE_READERS)
 
 
-class NodeFlow:
+def blame_node(matching: Matching, counterparts: Counterparts, known_wrong: Activation) -> Fault:
+    """Return the fault from which `known_wrong` has its error."""
+    flow = _NodeFlow(matching)
+    wrong = flow.find_first_wrong(known_wrong)
+    pairs = list(filter(None, [counterparts.find(wrong)]))
+    is_output = matching.actual.roots[-1] in wrong.returned_by
+    if is_output and matching.matches_whole(wrong) and is_intermediate_result(matching, wrong):
+        # The node is right, but the graph ends too soon.
+        return Fault(matching.actual.roots[-1], wrong, pairs, previous_child=wrong.producer)
+    unchecked = flow.list_unchecked(wrong, is_far_off=is_gross(pairs))
+    fault = Fault(wrong.producer, wrong, pairs, unchecked=unchecked)
+    # If the graph lacks a node, the reference's step takes a tensor that the graph never computes.
+    if pairs and wrong.is_output and not unchecked:
+        given = matching.expected.get_inputs(pairs[0].expected.first_step)[:1]
+        if given and matching.partners.isdisjoint(given):
+            return fault._replace(expected_input=given[0])
+    return fault
+
+
+class _NodeFlow:
     """The dataflow of a port whose steps are the nodes of a graph."""
 
     def __init__(self, matching: Matching) -> None:
@@ -45,7 +67,7 @@ class NodeFlow:
         """Return the earliest source of `wrong` that the reference should have had too."""
         return next(filter(self._should_match, self._list_unsound_sources(wrong)), wrong)
 
-    def list_unchecked(self, wrong: Activation, *, is_gross: bool) -> tuple[int, ...]:
+    def list_unchecked(self, wrong: Activation, *, is_far_off: bool) -> tuple[int, ...]:
         """Return the other nodes that could have caused the error of `wrong`, from the latest."""
         sources = [
             x
@@ -57,7 +79,7 @@ class NodeFlow:
             x
             for x in self._get_operands(wrong)
             for pair in self._matching.matches.get(x, ())
-            if is_gross and (pair.is_permuted or pair.expected_view.run)
+            if is_far_off and (pair.is_permuted or pair.expected_view.run)
         ]
         nodes = {x.first_step for x in sources if x.is_output and x in self._variable}
         return tuple(sorted(nodes - {wrong.first_step}, reverse=True))

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from tensorprint import dtypes
+from tensorprint.harness.quantisation_error import ROUNDING_IN_EPSILONS
 from tensorprint.harness.traces.compare import judge_runs, match_runs
 from tensorprint.harness.traces.difference import Difference
 from tensorprint.harness.traces.inconclusive import is_given_other_choices
@@ -32,7 +33,6 @@ if TYPE_CHECKING:
 
 # A buffer is to blame if its rounding moves a tensor this many times as far as all other rounding.
 _MAX_BUFFER_EFFECT = 3
-_ROUNDING_ERROR = 0.2  # The root mean square of one rounding's relative error, in epsilons.
 _MAX_OWN_ERROR = 2  # times the tolerance, which allows for a step that is less exact than most
 _MIN_CLAMPED_SHARE = 0.98  # Models clamp to float16's largest value, or to 1000 less.
 
@@ -138,7 +138,7 @@ def _find_magnified_rounding(
         jittered = port.run_widened(plan.make_jitter(PORT, 0, names))
         return measure_changes(jittered, widened, find_padding(widened))
 
-    one_rounding = _ROUNDING_ERROR * dtypes.FLOAT_FORMATS[port.dtype].epsilon
+    one_rounding = ROUNDING_IN_EPSILONS * dtypes.FLOAT_FORMATS[port.dtype].epsilon
     forward = {name for step in widened._steps for name in (*step.inputs, *step.outputs)}
     moved = {
         name: effect.rel_l2

@@ -18,7 +18,7 @@ from tensorprint.comparison.by_value.views import WHOLE, axis_permutations
 from tensorprint.dtypes import Array
 from tensorprint.harness.traces import verdict
 from tensorprint.harness.traces.activation import Activation
-from tensorprint.harness.traces.localize import Fault
+from tensorprint.harness.traces.fault import Fault
 from tensorprint.harness.traces.matching import Matching
 from tensorprint.harness.traces.resets import can_be_reset
 from tensorprint.harness.traces.search import UNRELATED_DISTANCE, CandidateSearch, Pair, align_axes

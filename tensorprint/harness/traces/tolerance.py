@@ -5,6 +5,7 @@ Errors and tolerances are arrays that are indexed like `Difference.errors`.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -13,6 +14,7 @@ import numpy as np
 
 from tensorprint import dtypes
 from tensorprint.dtypes import Array
+from tensorprint.harness.quantisation_error import LARGEST_INT8
 from tensorprint.harness.traces.activation import Activation, to_real_float64
 from tensorprint.harness.traces.difference import ERROR_COUNT, MEDIAN_ROW, SCALE, Difference
 from tensorprint.harness.traces.graph import Graph
@@ -26,7 +28,7 @@ _RARE_GAINS = np.array([2, 2, 2, 6, 8])
 # Errors above these are never rounding, whatever came before: 60% for the median row.
 _CEILINGS = 0.6 * _GAINS / _GAINS[MEDIAN_ROW]
 # A step rounds an input, a weight and a result. Each adds 0.22 epsilons, and they add in quadrature.
-_ROUNDING_IN_EPSILONS = 0.4
+_STEP_ROUNDING_IN_EPSILONS = 0.4
 _MIN_ROUNDING = 3e-6  # Float32 sums of a few thousand terms differ by this when they are reordered.
 _SKIPPED_PER_STEP = 3  # This many unmatched tensors of the reference count as one more step.
 _RECENT_MATCHES = 8  # These stand in for inputs that were not recorded, such as a residual.
@@ -37,7 +39,6 @@ _JITTER_MARGIN = 4  # A few draws of the jitter underestimate its effect.
 # steps of correct ports, that error was at most 1.7 times the prediction.
 _OWN_JITTER_MARGIN = 2.5
 _MIN_STEADY_SIZE = 512  # elements
-_LARGEST_INPUT_CODE = 127
 _SCALE_SIGMAS = 4  # The common factor of n elements errs by their error over sqrt(n).
 
 
@@ -70,6 +71,8 @@ class ToleranceModel:
         self._actual = actual
         self._expected = expected
         self.noise = noise
+        # It reads the whole input, and several checks ask for it.
+        self.estimate_input_quantisation = functools.cache(self._estimate_input_quantisation)
         self._errors: dict[Activation, Array] = {}
         self._history: list[Array] = []
         self._largest = np.zeros(ERROR_COUNT)
@@ -95,7 +98,7 @@ class ToleranceModel:
         for, between the last match and this one. Each stands for more rounding.
         """
         rounding = max(
-            _ROUNDING_IN_EPSILONS * self.get_epsilon(pair),
+            _STEP_ROUNDING_IN_EPSILONS * self.get_epsilon(pair),
             self.get_quantisation_error(pair, skipped),
             self.estimate_input_quantisation(pair.actual) if self.noise.allows_rare_gains else 0,
             _MIN_ROUNDING,
@@ -117,7 +120,7 @@ class ToleranceModel:
             tolerance *= _RARE_GAINS
         return np.asarray(tolerance)
 
-    def estimate_input_quantisation(self, activation: Activation) -> float:
+    def _estimate_input_quantisation(self, activation: Activation) -> float:
         """Return the error that a layer with quantised weights adds if it quantises its input too."""
         graph = self._actual
         step = graph.steps[activation.first_step]
@@ -126,7 +129,7 @@ class ToleranceModel:
         for given in graph.get_inputs(activation.first_step)[:1]:
             # At worst one scale serves the whole tensor, so an outlier makes all steps coarse.
             values = np.abs(to_real_float64(given.array))
-            spacing = values.max() / _LARGEST_INPUT_CODE
+            spacing = values.max() / LARGEST_INT8
             return float(spacing / np.sqrt(12 * np.mean(values[values > 0] ** 2)))
         return 0
 

@@ -16,8 +16,8 @@ from tensorprint.comparison.rules import Tolerance
 from tensorprint.formatting.numbers import format_rounded_up
 from tensorprint.harness.traces.activation import Activation, to_real_float64
 from tensorprint.harness.traces.difference import MEDIAN_ROW
+from tensorprint.harness.traces.fault import Fault
 from tensorprint.harness.traces.graph import Graph
-from tensorprint.harness.traces.localize import Fault
 from tensorprint.harness.traces.matching import Matching
 from tensorprint.harness.traces.search import Pair
 from tensorprint.harness.traces.tolerance import ToleranceModel

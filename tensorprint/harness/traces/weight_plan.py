@@ -17,11 +17,11 @@ from tensorprint.harness.model_weights import (
     is_plain_float,
     to_bits,
 )
+from tensorprint.harness.quantisation_error import LARGEST_INT8
 from tensorprint.harness.traces.models import PORT, REFERENCE
 
 # A weight counts as a part of the other model's fused weight if this share of its lines is there.
 _MIN_SHARED_LINES = 0.3
-_LARGEST_INT8 = 127
 
 Edit = Callable[[Any], Any]  # from a weight's float32 values to the values that ops should see
 Tensors = Mapping[str, Any]
@@ -244,6 +244,6 @@ def _jitter(values: Any, *, epsilon: float, quantisation_error: float, seed: int
         largest = values.abs().amax(tuple(range(1, values.ndim)), keepdim=True)
         if values.ndim == 2:
             largest = torch.maximum(largest, values.abs().amax(0))
-        stretched_step = largest * max(1 / _LARGEST_INT8, quantisation_error / 2)
+        stretched_step = largest * max(1 / LARGEST_INT8, quantisation_error / 2)
         spacing = spacing + torch.maximum(usual_step, stretched_step)
     return values + (uniform - 0.5) * spacing

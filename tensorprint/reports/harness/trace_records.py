@@ -43,9 +43,7 @@ class Culprit(NamedTuple):
     pairing: Pairing | None = None
     counterpart: Label | None = None
     median_row_error: float = 0
-    reordered: bool = (
-        False  # whether the reference's tokens or channels were reordered to pair them
-    )
+    reordered: bool = False  # whether tokens or channels were reordered to pair the tensors
     has_odd_weights: bool = False  # whether its weights are unlike the other layers'
     matched_input: MatchedInput | None = None
     # For a fault in the step's own code: the children that run just before and just after it.
@@ -54,7 +52,7 @@ class Culprit(NamedTuple):
     # For right values in a wrong layout: the column ranges that are out of place, if known.
     misordered_columns: tuple[range, ...] | None = None
     is_weight_shared: bool = False  # whether the tensor is the gradient of a weight that is tied
-    expected_input: Label | None = None  # what the reference passes to its own `next_child`
+    expected_input: Label | None = None  # what the reference gives its `next_child`, or its node
     unchecked: tuple[Label, ...] = ()  # other steps that could be to blame
     is_repaired: bool = False  # whether the next tensors agree once `counterpart` replaces `tensor`
 
