@@ -106,7 +106,7 @@ def _judge_forward(matching: Matching) -> TraceRun:
         if not outputs.faults and inconclusive.may_be_magnified_rounding(matching, fault):
             return _judge_leniently(run, matching, fault)
         return _report_fault(run, matching, fault)
-    if outputs.faults:  # An output is missing or surplus.
+    if outputs.faults:  # An output is missing, surplus, or wrong inside an object.
         return run._replace(culprit=verdict.blame_step(matching.actual, matching.actual.roots[-1]))
     ends = outputs.passed
     if not ends and matching.matches:

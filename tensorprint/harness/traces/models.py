@@ -155,6 +155,7 @@ class TorchSide:
                 recorder.store_intermediate(op, result)
 
         recorder = Recorder(only, read_wide_values)
+        recorder.keeps_held_outputs = True
         mode.on_result = store_intermediate
         mode.reports_parts = self.records_parts
         trace = self._run(inputs, recorder, mode.running())

@@ -54,6 +54,27 @@ class OutputCheck:
             self._compare_call(actual.roots[-1], expected.roots[-1])
         elif actual.final_output and expected.final_output:
             self._compare_last_tensors(actual.final_output, expected.final_output)
+        if self.passed and not self.failed:
+            self._compare_held_outputs()
+
+    def _compare_held_outputs(self) -> None:
+        """Compare the tensors inside returned objects, such as a cache, where both runs have them.
+
+        A port is free to leave such an object out, or to build it in another way.
+        """
+        actual, expected = self._actual.trace, self._expected.trace
+        outputs = (output.activation for output in self.passed)
+        loosest = max(outputs, key=self._matching.get_row_tolerance)
+        uncompared = []
+        for name in filter(lambda x: expected._members[x].size, expected._held_outputs):
+            source = actual._members.get(name)
+            if source is None or source.shape != expected._members[name].shape:
+                uncompared.append(name)
+                continue
+            pair = Pair(*(_load_in_own_shape(x, name) for x in (self._actual, self._expected)))
+            if not self._matching.is_close(pair, loosest):
+                self.faults.append(OutputNote("differs", name, name))
+        self.remarks += [OutputNote("held", "", name) for name in uncompared[:1]]
 
     def _compare_call(self, actual_root: int, expected_root: int) -> None:
         """Compare all that one call of each model returned."""

@@ -22,6 +22,10 @@ def find_padding(*traces: Trace) -> Array | None:
         source = trace._members.get(name)
         if source is None or len(source.shape) != 2:
             continue
+        # A decoder's tokens are not the masked ones, and only their number tells the two apart.
+        decoder_inputs = (trace._members[x] for x in roots[0].inputs if ":decoder_input" in x)
+        if any(tokens.shape[:2] == source.shape for tokens in decoder_inputs):
+            return None
         mask = dtypes.widen(np.asarray(source.read(nditer.full_region(source.shape))))
         if np.unique(mask).tolist() == [0, 1]:
             return np.asarray(mask == 0)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,6 +33,7 @@ class Recorder:
         self.trace = Trace()
         # What is known of each module before it runs, by its path and its id.
         self.step_templates: dict[tuple[str, int], Step] = {}
+        self.keeps_held_outputs = False  # A decoding loop would copy its cache at each call.
         self._only = only
         self._read = read
         self._calls_by_name: Counter[str] = Counter()
@@ -77,10 +78,11 @@ class Recorder:
             output = trees.map_leaves(
                 output, lambda x: np.asarray(x) if trees.is_literal(x) else x, is_tensor
             )
-        # Look inside objects only if there is no bare tensor: a cache that is returned beside
-        # the tensors is not an output.
+        # Tensors inside objects are the outputs only if there is no bare tensor.
         tensors = self.store(name, output) or self.store(name, output, objects=step.is_root)
         step.outputs = list(tensors)
+        if step.is_root and self.keeps_held_outputs:
+            self.trace._held_outputs += self.store(name, output, objects=True, skipped=tensors)
         return step, tensors
 
     def store_intermediate(self, op: str, result: object) -> None:
@@ -89,10 +91,13 @@ class Recorder:
             stored = self.store(self._number_call(f"{name}:{op}()"), result)
             self.trace._intermediates |= dict.fromkeys(stored, index)
 
-    def store(self, name: str, tree: object, *, objects: bool = False) -> dict[str, Any]:
+    def store(
+        self, name: str, tree: object, *, objects: bool = False, skipped: Collection[str] = ()
+    ) -> dict[str, Any]:
         """Copy each tensor of `tree` into the trace, and return the tensors by their new names.
 
-        With `objects`, the attributes of arbitrary objects are searched too.
+        With `objects`, the attributes of arbitrary objects are searched too. Names in `skipped`
+        are left out.
         """
         tensors = {}
         for path, leaf in trees.leaves(tree, is_tensor, objects=objects).items():
@@ -104,6 +109,8 @@ class Recorder:
                 leaf_name = name + path
             else:
                 leaf_name = f"{name}.{path}"
+            if leaf_name in skipped:
+                continue
             source = as_source(self._read(leaf_name, leaf))
             if isinstance(source, Absent):
                 source.with_values(f"record cannot keep {leaf_name}, which")  # This raises.

@@ -94,6 +94,8 @@ class Trace(Mapping[str, Any], Remarked):
         self._steps: list[Step] = []
         # The results of single ops that `check_port` keeps, each with the step that ran the op.
         self._intermediates: dict[str, int] = {}
+        # The tensors inside objects that a model returns beside its outputs, such as a cache.
+        self._held_outputs: list[str] = []
         self._allows_tf32 = False  # whether a GPU may have multiplied float32 in TF32
         self._source_by_content: dict[Hashable, Source] = {}
         self._stored_bytes = 0

@@ -58,7 +58,7 @@ class Culprit(NamedTuple):
 
 
 class OutputNote(NamedTuple):
-    """A way in which a model's output differs from the reference's, other than in its values."""
+    """A way in which a model's output differs from the reference's, or was not compared."""
 
     kind: Literal[
         "missing",
@@ -67,6 +67,8 @@ class OutputNote(NamedTuple):
         "transposed",
         "swapped",
         "slice",
+        "differs",  # a tensor inside a returned object, which has no activation to blame
+        "held",  # such a tensor that only the reference has
         "last token",
         "stops early",
         "goes on",

@@ -44,6 +44,8 @@ _OUTPUT_NOTES = {
         "The port's output {actual} is the slice {holds} of the reference's: neither all of it,"
         " nor the last token."
     ),
+    "differs": "The port's output {actual} differs from the reference's.",
+    "held": "The port does not return {expected} in the reference's form, so that was not compared.",
     "last token": "Of the reference's output, only {expected} was compared.",
     "stops early": "The reference's result {expected} has no counterpart, and was not compared.",
     "goes on": (

@@ -455,3 +455,29 @@ def test_experts_that_sort_their_tokens_are_not_blamed_for_a_near_tie(seed):
     torch.manual_seed(seed)
     reference, ids = transformers.JambaModel(config).eval(), torch.randint(300, (2, 60))
     check_port(copy.deepcopy(reference).bfloat16(), reference, [ids]).assert_ok()
+
+
+def test_a_cache_that_is_returned_beside_the_output():
+    def spoil(module, args, output):
+        layer = output.past_key_values.layers[1]
+        layer.keys = layer.keys.flip(2)
+
+    reference, inputs = llama_port.tiny_reference(), {"input_ids": torch.arange(24)[None] * 5}
+    port = copy.deepcopy(reference).bfloat16()
+    assert "not compared" not in said(check_port(port, reference, inputs))
+    result = check_port(port, reference, inputs, port_inputs=inputs | {"use_cache": False})
+    assert result.ok and "so that was not compared" in said(result)
+    port.register_forward_hook(spoil)
+    result = check_port(port, reference, inputs)
+    assert result.culprit == "" and "layers[1].keys differs" in said(result)
+
+
+def test_an_encoders_padding_hides_none_of_the_decoders_tokens():
+    class Translator(nn.Sequential):
+        def forward(self, attention_mask, decoder_inputs_embeds):
+            return self[0](decoder_inputs_embeds)
+
+    mask = (torch.arange(12) < torch.tensor([[12], [6]])).long()
+    inputs = {"attention_mask": mask, "decoder_inputs_embeds": X.view(2, 12, 64)}
+    port = ported(torch.float32, lambda x: F.silu(x) * mask[..., None])
+    assert check_port(Translator(port), Translator(network()), inputs).culprit == "0.1"
