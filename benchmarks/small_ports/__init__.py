@@ -10,22 +10,22 @@ import pkgutil
 _HELPERS = ("layers", "port", "weights")
 # The newest ports. docs/performance.md has their scores from before any rule was tuned on them.
 NEWEST = (
-    "blip",
-    "convmixer",
-    "deepseek",
-    "demucs",
-    "ecapa",
-    "exaone",
-    "focalnet",
-    "funnel",
-    "hrnet",
-    "jamba",
-    "mpnet",
-    "nafnet",
-    "nystromformer",
-    "persimmon",
-    "res2net",
-    "tcn_forecaster",
+    "conv_tasnet",
+    "convbert",
+    "efficientformer",
+    "fnet",
+    "graphsage",
+    "mobileone",
+    "nemotron",
+    "patchtst",
+    "phi",
+    "sam_encoder",
+    "squeezebert",
+    "switch",
+    "van",
+    "wavlm",
+    "xcit",
+    "xlstm",
 )
 
 PORTS = {

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+
 from tensorprint.harness.traces.activation import Activation
 from tensorprint.harness.traces.fault import Fault
 from tensorprint.harness.traces.matching import Matching
@@ -21,27 +23,39 @@ def is_intermediate_result(matching: Matching, output: Activation) -> bool:
     return bool(partners) and expected_outputs.isdisjoint(partners)
 
 
-def find_unfinished_namesake(
-    matching: Matching, suspects: Suspects, wrong: Activation
-) -> Fault | None:
-    """Return a step whose result is only halfway through the reference's step of that name.
+def find_unfinished_step(matching: Matching, suspects: Suspects, wrong: Activation) -> Fault | None:
+    """Return a step whose result is only halfway through the reference's step for the same job.
 
-    An example is a layer that lacks its LoRA adapter. A wrapper may prefix the names.
+    An example is a layer that lacks its bias, or its LoRA adapter.
     """
-    graph, expected = matching.actual, matching.expected
-    for result in graph.activations[: wrong.index]:
-        path = graph.steps[result.first_step].path
-        if not result.is_output or result.is_trivial or path.replace(".", "").isdigit():
+    expected = matching.expected
+    for result in matching.actual.activations[: wrong.index]:
+        if not result.is_output or result.is_trivial or suspects.is_in_sound_step(result):
             continue
         for partner in matching.get_partners(result):
-            block = expected.find_enclosing_step(partner)
-            if block is None or not f".{expected.steps[block].path}".endswith(f".{path}"):
+            block = expected.find_enclosing_step(partner) if partner.is_output else partner.producer
+            if block is None or not _does_same_job(matching, result, block):
                 continue
             for output in expected.get_outputs(block)[:1]:
-                is_lacking = output.size == result.size and output not in matching.partners
-                if is_lacking and not suspects.is_in_sound_step(result):
+                if output.size == result.size and output not in matching.partners:
                     return Fault(result.first_step, result, [align_axes(result, output)])
     return None
+
+
+def _does_same_job(matching: Matching, result: Activation, other: int) -> bool:
+    """Return whether names or the layer before show that a step of the reference gives `result`."""
+    graph, expected = matching.actual, matching.expected
+    path = graph.steps[result.first_step].path
+    # A wrapper may prefix the names. Bare numbers agree by chance.
+    if f".{expected.steps[other].path}".endswith(f".{path}") and re.search(r"[^\d.]", path):
+        return True
+    return any(
+        expected.compute_step_role(step) == expected.compute_step_role(other)
+        for earlier in graph.get_earlier_with_same_role(result)[-1:]
+        for partner in matching.get_partners(earlier)
+        for step in partner.returned_by
+        if graph.is_layer(result.first_step)
+    )
 
 
 def find_early_return(matching: Matching, step: int, previous_child: int | None) -> Fault | None:

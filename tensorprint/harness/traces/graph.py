@@ -106,7 +106,10 @@ class Graph:
         # In a module's path a layer's number stands alone, unlike the 1 of `norm1`.
         layer_number = r"\b\d+\b" if step.is_module else r"\d+"
         parent_kind = "" if step.parent is None else self.steps[step.parent].kind
-        return re.sub(layer_number, "*", step.path), step.kind, step.weights, parent_kind
+        # The two layers of a feed-forward `Sequential` differ only in which of them widens.
+        sizes = [x.size for names in (step.inputs, step.outputs) for x in self.look_up(names[:1])]
+        widens = self.is_layer(index) and sizes != sorted(sizes, reverse=True)
+        return re.sub(layer_number, "*", step.path), step.kind, step.weights, parent_kind, widens
 
     def compute_role(self, activation: Activation) -> Hashable:
         """Return a key that is equal for activations at the same place in different layers."""

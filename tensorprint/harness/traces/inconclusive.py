@@ -248,8 +248,11 @@ def _find_rerouted_tokens(scores: Pair) -> Iterator[Array]:
 
 def _is_close_except_for(matching: Matching, pair: Pair, tokens: Array) -> bool:
     """Return whether `pair` is within its tolerance once the tokens in a mask are left out."""
-    if len(pair.actual.shape) == 2 and pair.actual.shape[0] < tokens.size:
-        return True  # This is one expert's batch, where a rerouted token shifts all later rows.
+    is_one_batch = len(pair.actual.shape) == 2 and pair.actual.shape[0] < tokens.size
+    if is_one_batch or len(pair.sources) > 1:
+        return (
+            True  # In the batches of one or more experts, a rerouted token shifts all later rows.
+        )
     if pair.size % tokens.size:
         return False
     actual, expected = (side.reshape(tokens.size, -1)[~tokens] for side in pair.read_float64())

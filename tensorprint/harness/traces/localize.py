@@ -16,7 +16,7 @@ from tensorprint.harness.traces.counterparts import Counterparts
 from tensorprint.harness.traces.difference import measure_difference
 from tensorprint.harness.traces.early_returns import (
     find_early_return,
-    find_unfinished_namesake,
+    find_unfinished_step,
     is_intermediate_result,
 )
 from tensorprint.harness.traces.fault import Fault, is_gross
@@ -58,7 +58,7 @@ class _Localizer:
             first = min(self._suspects.wrong, key=lambda x: x.index)
             return blame_node(self._matching, self._counterparts, first)
         wrong = self._suspects.find_first_wrong()
-        if unfinished := find_unfinished_namesake(self._matching, self._suspects, wrong):
+        if unfinished := find_unfinished_step(self._matching, self._suspects, wrong):
             return unfinished
         fault = self._assign_blame(wrong)
         if fault.step == wrong.first_step and self._has_odd_weights(fault.step):
@@ -173,7 +173,7 @@ class _Localizer:
         return self._weights.are_copied(step) and any(x in self._matching.matches for x in earlier)
 
     def _is_only_moved(self, activation: Activation, parent: int) -> bool:
-        """Return whether the parent's code merely rearranged or sliced a tensor to get it.
+        """Return whether the parent's code merely rearranged, sliced or zero-padded a tensor to get it.
 
         Examples are the patches of an image, and one time step of a projected sequence.
         """
@@ -182,7 +182,7 @@ class _Localizer:
         originals += [x for sibling in graph.children[parent] for x in graph.get_outputs(sibling)]
         values = to_real_float64(activation.array)
         return any(
-            np.isin(values, to_real_float64(original.array)).all()
+            np.isin(values[values != 0], to_real_float64(original.array)).all()
             for original in originals
             if original.index < activation.index
         )

@@ -68,6 +68,8 @@ class _RepairSearch:
         later = filter(can_be_reset, graph.activations[wrong.index :])
         unmatched = (x.name for x in later if x not in matching.matches)
         self._watched = list(itertools.islice(unmatched, _WATCHED_TENSORS))
+        label = culprit.counterpart
+        self._counterpart = matching.expected.by_name.get(label.name) if label else None
         self._needed = self._list_needed_inputs()
         self._positions = {name: index for index, name in enumerate(matching.expected.trace)}
         self._originals = [*matching.expected.activations, *matching.expected.intermediates]
@@ -140,7 +142,11 @@ class _RepairSearch:
             is_near = ahead in _NEARBY or other.index - matching.progress[tensor] in _NEARBY
             return is_near or other in (*needed, *partners) or (is_unused and not partners)
 
-        others = [x for x in self._originals if x.size == tensor.size and x.format]
+        # Given its own right result, a wrong step may well return it, as any kind of ReLU does.
+        result = self._counterpart if self._wrong.first_step in tensor.consumers else None
+        others = [
+            x for x in self._originals if x.size == tensor.size and x.format and x is not result
+        ]
         pairs = [align_axes(tensor, other) for other in filter(is_plausible, others)]
 
         def rank(pair: Pair) -> tuple[bool, float, int]:
@@ -157,8 +163,7 @@ class _RepairSearch:
 
     def _list_needed_inputs(self) -> list[Activation]:
         """Return the inputs of the reference's steps that compute the wrong tensor's counterpart."""
-        expected, label = self._matching.expected, self._culprit.counterpart
-        counterpart = expected.by_name.get(label.name) if label else None
+        expected, counterpart = self._matching.expected, self._counterpart
         if counterpart is None:
             return []
         steps = {counterpart.producer, expected.steps[counterpart.first_step].parent}

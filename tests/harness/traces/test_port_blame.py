@@ -297,3 +297,14 @@ def test_layers_that_lack_their_adapters(judge):
     reference.gate, reference.value = WithAdapter(reference.gate), WithAdapter(reference.value)
     for wrapped in (reference, nn.Sequential(reference)):
         assert judge(port, wrapped, [torch.randn(24, 64)]).culprit == "gate"
+
+
+@pytest.mark.parametrize(
+    ("name", "bug"),
+    [
+        pytest.param("convbert", "tap_bias_dropped", id="a layer that stops before its bias"),
+        pytest.param("wavlm", "weight_norm_axis", id="a layer whose input is only padded"),
+    ],
+)
+def test_a_layer_with_wrong_weights_is_told_from_the_code_around_it(name, bug):
+    assert judged(check_port, name, bug).culprit == PORTS[name].bugs[bug].culprit

@@ -19,16 +19,16 @@ from tensorprint.sources.base import ArraySource
 pytestmark = pytest.mark.framework
 
 
-# bfloat16 moves the outputs of these mixtures by 10% or more. Recordings give deepseek no verdict.
-UNSTEADY = ["deepseek", "jamba"]
+# In bfloat16 these mixtures send some tokens to other experts, so recordings give no verdict.
+REROUTED = ["deepseek", "switch"]
 
 
-@pytest.mark.parametrize("name", [name for name in PORTS if name != "deepseek"])
+@pytest.mark.parametrize("name", [name for name in PORTS if name not in REROUTED])
 def test_correct_ports_pass_in_bfloat16(name):
     judged(recorded, name, None, torch.bfloat16).assert_ok()
 
 
-@pytest.mark.parametrize("name", UNSTEADY)
+@pytest.mark.parametrize("name", [*REROUTED, "jamba"])
 def test_an_unsteady_port_gets_no_culprit_from_recordings_and_passes_check_port(name):
     assert judged(recorded, name, None, torch.bfloat16).culprit is None
     judged(check_port, name, None, torch.bfloat16).assert_ok()

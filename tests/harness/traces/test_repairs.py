@@ -52,6 +52,10 @@ def test_a_right_result_is_not_blamed_for_what_a_later_step_leaves_out(name, bug
     assert judged(check_port, name, bug).culprit == PORTS[name].bugs[bug].culprit
 
 
+def test_a_wrong_activation_is_not_repaired_by_giving_it_its_own_result():
+    assert judged(check_port, "switch", "leaky_relu").culprit == "levels.2.feed.1"
+
+
 def test_the_report_names_the_input_that_was_replaced():
     words = said(judged(check_port, "pvt", "context_before_norm"))
     assert "The tensor levels.1.2.shrink:in0 is" in words
