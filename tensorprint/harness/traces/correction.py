@@ -164,9 +164,17 @@ class _StepCheck:
                 judged = self._blame_own_error(corrected, wrong[0])
             if judged.culprit:
                 return judged._replace(is_corrected=True, gradients=None)
+        # No later step can make up for an output's error, and no earlier one has caused it.
+        if run.ok and self._has_output(self._suspects[:1]):
+            return run._replace(inconclusive=Inconclusive("magnified", (self._suspects[0],)))
         if run.culprit or self._suspects or sensitivity > min(GROSS_ERROR, run.sensitivity or 0):
             return run
         return run._replace(sensitivity=sensitivity, inconclusive=None)
+
+    def _has_output(self, names: list[str]) -> bool:
+        """Return whether the model returns any of these tensors."""
+        graph = self._matching.actual
+        return any(x.name in names for root in graph.roots for x in graph.get_outputs(root))
 
     def _confirm_suspects(self) -> list[str]:
         """Return the suspects whose errors are real, and which the rest of the port does not want.
@@ -220,8 +228,7 @@ class _StepCheck:
     def _is_undone(self, corrected: Matching, wrong: list[str]) -> bool:
         """Return whether later tensors show only the rounding of the `wrong` steps, as after a norm."""
         graph, model = corrected.actual, corrected.tolerance_model
-        is_output = any(x.name in wrong for root in graph.roots for x in graph.get_outputs(root))
-        if is_output or not self._scaled.isdisjoint(wrong):
+        if self._has_output(wrong) or not self._scaled.isdisjoint(wrong):
             return False
         errors = measure_changes(graph.trace, self._resets.targets, graph.padding)
         excess = [

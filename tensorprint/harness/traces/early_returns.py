@@ -33,29 +33,33 @@ def find_unfinished_step(matching: Matching, suspects: Suspects, wrong: Activati
         if not result.is_output or result.is_trivial or suspects.is_in_sound_step(result):
             continue
         for partner in matching.get_partners(result):
-            block = expected.find_enclosing_step(partner) if partner.is_output else partner.producer
-            if block is None or not _does_same_job(matching, result, block):
-                continue
-            for output in expected.get_outputs(block)[:1]:
+            block = _find_step_with_same_job(matching, result, partner)
+            for output in [] if block is None else expected.get_outputs(block)[:1]:
                 if output.size == result.size and output not in matching.partners:
                     return Fault(result.first_step, result, [align_axes(result, output)])
     return None
 
 
-def _does_same_job(matching: Matching, result: Activation, other: int) -> bool:
-    """Return whether names or the layer before show that a step of the reference gives `result`."""
+def _find_step_with_same_job(
+    matching: Matching, result: Activation, partner: Activation
+) -> int | None:
+    """Return the reference's step that holds `partner`, if it should have given `result`."""
     graph, expected = matching.actual, matching.expected
-    path = graph.steps[result.first_step].path
-    # A wrapper may prefix the names. Bare numbers agree by chance.
-    if f".{expected.steps[other].path}".endswith(f".{path}") and re.search(r"[^\d.]", path):
-        return True
-    return any(
-        expected.compute_step_role(step) == expected.compute_step_role(other)
+    if partner.is_output:
+        block, path = expected.find_enclosing_step(partner), graph.steps[result.first_step].path
+        # A wrapper may prefix the names. Bare numbers agree by chance.
+        has_same_name = block is not None and f".{expected.steps[block].path}".endswith(f".{path}")
+        return block if has_same_name and re.search(r"[^\d.]", path) else None
+    # `partner` may be the result of one op of a layer. The block before shows what is usual here.
+    layer = partner.first_step
+    usual = [
+        expected.compute_step_role(x.first_step)
         for earlier in graph.get_earlier_with_same_role(result)[-1:]
-        for partner in matching.get_partners(earlier)
-        for step in partner.returned_by
-        if graph.is_layer(result.first_step)
-    )
+        for x in matching.get_partners(earlier)
+        if x.is_output
+    ]
+    is_usual = expected.is_layer(layer) and expected.compute_step_role(layer) in usual
+    return layer if is_usual and not partner.consumers else None
 
 
 def find_early_return(matching: Matching, step: int, previous_child: int | None) -> Fault | None:

@@ -173,7 +173,7 @@ class _Localizer:
         return self._weights.are_copied(step) and any(x in self._matching.matches for x in earlier)
 
     def _is_only_moved(self, activation: Activation, parent: int) -> bool:
-        """Return whether the parent's code merely rearranged, sliced or zero-padded a tensor to get it.
+        """Return whether the parent's code merely rearranged or sliced a tensor to get it.
 
         Examples are the patches of an image, and one time step of a projected sequence.
         """
@@ -182,7 +182,7 @@ class _Localizer:
         originals += [x for sibling in graph.children[parent] for x in graph.get_outputs(sibling)]
         values = to_real_float64(activation.array)
         return any(
-            np.isin(values[values != 0], to_real_float64(original.array)).all()
+            np.isin(values, to_real_float64(original.array)).all()
             for original in originals
             if original.index < activation.index
         )

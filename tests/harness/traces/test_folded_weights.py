@@ -260,3 +260,7 @@ def test_dequantised_weights_are_recognised_in_bfloat16(largest_code):
     error = (dequantised - weight).norm() / weight.norm()
     assert estimate_quantisation_error(dequantised) == pytest.approx(error.item(), rel=0.3)
     assert estimate_quantisation_error(weight.bfloat16()) == 0
+
+
+def test_an_output_that_errs_by_itself_never_passes_for_the_noise_before_it():
+    assert not judged(check_port, "xlstm", "logits_not_capped", torch.bfloat16).ok
