@@ -5,7 +5,7 @@ import copy
 import numpy as np
 import pytest
 import torch
-from port_support import said
+from port_support import judged, said
 from torch import nn
 from torch.nn import functional as F
 from torch.nn.utils.fusion import fuse_linear_bn_eval
