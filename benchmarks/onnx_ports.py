@@ -10,6 +10,7 @@ import onnx
 import onnxruntime
 import torch
 from onnx import helper, numpy_helper
+from torch.utils._pytree import tree_leaves
 
 from benchmarks.small_ports import NEWEST, PORTS
 from tensorprint.harness import check_port
@@ -36,7 +37,7 @@ def export(model, inputs):
 
 
 def export_for_old_runtimes(model, inputs):
-    """In opset 14, a norm or a GELU takes several nodes, whose results the reference lacks."""
+    """In opset 14, a norm or a GELU takes several nodes."""
     torch.onnx.export(model, tuple(inputs), file := io.BytesIO(), dynamo=False, opset_version=14)
     return onnx.load_from_string(file.getvalue())
 
@@ -89,6 +90,10 @@ def run(model, inputs):
     return session.run(None, feeds)[0]
 
 
+def is_altered(output, right):
+    return not np.linalg.norm(output - right) <= MIN_EFFECT * np.linalg.norm(right)
+
+
 def plant_bugs(correct, inputs, seed):
     """Yield models with one changed node that alters the output, with the change and the node."""
     rng, right = random.Random(seed), run(correct, inputs)
@@ -104,8 +109,7 @@ def plant_bugs(correct, inputs, seed):
             output = run(model, inputs)
         except Exception:  # ONNX Runtime's errors have no common base.
             continue
-        limit = MIN_EFFECT * np.linalg.norm(right)
-        if output.shape == right.shape and not np.linalg.norm(output - right) <= limit:
+        if output.shape == right.shape and is_altered(output, right):
             yield model, change.__name__, node.name
 
 
@@ -115,8 +119,13 @@ def score(exporter, ports):
         reference, inputs = port.make_reference(), port.make_inputs()
         try:
             correct = exporter(reference, inputs)
-            run(correct, inputs)
+            output = run(correct, inputs)
         except Exception:  # Each exporter lacks some ops.
+            continue
+        with torch.no_grad():
+            expected = tree_leaves(reference(*inputs))[0].numpy()
+        if is_altered(output, expected):
+            print(f"{port.name} is exported wrongly: {check_port(correct, reference, inputs)!r}")
             continue
         counts.update(networks=1, passed=int(check_port(correct, reference, inputs).ok))
         bugs = plant_bugs(correct, inputs, port.name)
