@@ -71,8 +71,8 @@ class OutputCheck:
             if source is None or source.shape != expected._members[name].shape:
                 uncompared.append(name)
                 continue
-            pair = Pair(*(_load_in_own_shape(x, name) for x in (self._actual, self._expected)))
-            if not self._matching.is_close(pair, loosest):
+            held, needed = (_load_in_own_shape(x, name) for x in (self._actual, self._expected))
+            if not self._matching.is_close(Pair(held, needed), loosest):
                 self.faults.append(OutputNote("differs", name, name))
         self.remarks += [OutputNote("held", "", name) for name in uncompared[:1]]
 
