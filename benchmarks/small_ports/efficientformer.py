@@ -6,6 +6,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from benchmarks.small_ports.layers import Pooling
 from benchmarks.small_ports.port import Bug, Port
 from benchmarks.small_ports.weights import (
     copy_layer_norm,
@@ -30,15 +31,6 @@ class ConvNorm(nn.Module):
 
     def forward(self, x):
         return self.norm(self.conv(x))
-
-
-class Pooling(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.pool = nn.AvgPool2d(3, 1, 1, count_include_pad=False)
-
-    def forward(self, x):
-        return self.pool(x) - x
 
 
 class Meta4D(nn.Module):

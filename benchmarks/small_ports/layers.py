@@ -23,3 +23,12 @@ class Intermediate(nn.Module):
 
     def forward(self, x):
         return self.intermediate_act_fn(self.dense(x))
+
+
+class Pooling(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.pool = nn.AvgPool2d(3, 1, 1, count_include_pad=False)
+
+    def forward(self, x):
+        return self.pool(x) - x

@@ -4,6 +4,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from benchmarks.small_ports.layers import Pooling
 from benchmarks.small_ports.port import Bug, Port
 from benchmarks.small_ports.weights import (
     copy_conv,
@@ -26,15 +27,6 @@ class PatchEmbed(nn.Module):
 
     def forward(self, x):
         return self.proj(x)
-
-
-class Pooling(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.pool = nn.AvgPool2d(3, 1, 1, count_include_pad=False)
-
-    def forward(self, x):
-        return self.pool(x) - x
 
 
 class FeedForward(nn.Module):
