@@ -10,8 +10,8 @@ import numpy as np
 from tensorprint import dtypes
 from tensorprint.harness.quantisation_error import ROUNDING_IN_EPSILONS
 from tensorprint.harness.traces.compare import judge_runs, match_runs
-from tensorprint.harness.traces.difference import Difference
-from tensorprint.harness.traces.inconclusive import is_given_other_choices
+from tensorprint.harness.traces.difference import MEDIAN_ROW, Difference
+from tensorprint.harness.traces.inconclusive import GROSS_ERROR, is_given_other_choices
 from tensorprint.harness.traces.jitter import measure_changes, measure_jitter
 from tensorprint.harness.traces.models import PORT, TorchSide
 from tensorprint.harness.traces.padding import find_padding
@@ -33,6 +33,10 @@ if TYPE_CHECKING:
 
 # A buffer is to blame if its rounding moves a tensor this many times as far as all other rounding.
 _MAX_BUFFER_EFFECT = 3
+# In trained models, rounding to bfloat16 moves the output by up to 5%, and one step
+# magnifies it by up to 7 times.
+_MAX_OUTPUT_ERROR = 0.1
+_MAX_MAGNIFICATION = 20
 _MAX_OWN_ERROR = 2  # times the tolerance, which allows for a step that is less exact than most
 _MIN_CLAMPED_SHARE = 0.98  # Models clamp to float16's largest value, or to 1000 less.
 
@@ -55,17 +59,37 @@ def check_in_own_dtype(
 
     buffers = [name for name in port.buffer_names if name in plan.lost_digits[PORT]]
     if buffers:
-        culprit = _find_magnified_rounding(port, plan, buffers, widened, rounding)
+        culprit = _find_magnified_buffer(port, plan, buffers, widened, rounding)
         if culprit:
             own_buffers = [name for name in buffers if name.startswith(culprit.step.name)]
             experiment = experiment._replace(
-                found_by="jittering a buffer", buffers=tuple(own_buffers or buffers)
+                found_by="jittering a buffer", rounded=tuple(own_buffers or buffers)
             )
             return passed._replace(culprit=culprit, experiment=experiment)
-    outputs = [name for step in narrow._steps if step.is_root for name in step.outputs]
-    error = max((rounding[name].rel_l2 for name in outputs if name in rounding), default=0)
-    experiment = experiment._replace(is_narrow_run_inconclusive=not run.ok, narrow_error=error)
-    return passed._replace(experiment=experiment)
+    experiment = experiment._replace(is_narrow_run_inconclusive=not run.ok)
+    return _judge_output_error(narrow, rounding, passed, experiment)
+
+
+def _judge_output_error(
+    narrow: Trace, rounding: Mapping[str, Difference], passed: TraceRun, experiment: Experiment
+) -> TraceRun:
+    """Pass the port only if its output is near that in float32, though no step errs by itself."""
+    names = [name for step in narrow._steps if step.is_root for name in step.outputs]
+    outputs = [rounding[name] for name in names if name in rounding]
+    experiment = experiment._replace(narrow_error=max((x.rel_l2 for x in outputs), default=0))
+    run = passed._replace(experiment=experiment)
+    # A near tie may change any index, so the last floats stand in for outputs that are indices.
+    ends = outputs or list(rounding.values())[-1:]
+    is_off = any(x.rel_l2 > _MAX_OUTPUT_ERROR for x in ends)
+    if is_off and (name := _find_magnified_tensor(narrow, rounding, experiment.dtype)):
+        return run._replace(
+            culprit=_blame_producer(narrow, name, rounding[name]),
+            experiment=experiment._replace(found_by="magnified rounding", rounded=(name,)),
+        )
+    # A router's near ties put only a few rows off.
+    if any(x.errors[MEDIAN_ROW] > _MAX_OUTPUT_ERROR or x.rel_l2 > GROSS_ERROR for x in ends):
+        return run._replace(inconclusive=Inconclusive("imprecise", (experiment.dtype,)))
+    return run
 
 
 def is_clamped(trace: Trace, name: str, dtype: str) -> bool:
@@ -105,7 +129,7 @@ def _compare_with_widened(port: TorchSide, narrow: Trace, widened: Trace) -> Tra
                 return run._replace(culprit=None, inconclusive=Inconclusive("near tie"))
             if run.culprit and run.culprit.tensor == activation.name:
                 return run
-            culprit = _blame_producer(narrow, activation.name, pair.difference.rel_l2)
+            culprit = _blame_producer(narrow, activation.name, pair.difference)
             return run._replace(culprit=culprit, inconclusive=None, leaf=None)
     run = judge_runs(matching, with_gradients=False)
     if run.culprit:  # Its own error is within the margin.
@@ -117,11 +141,31 @@ def _find_overflow(narrow: Trace, rounding: Mapping[str, Difference]) -> Culprit
     """Return the first step that has NaN or inf where the widened run has none."""
     for name, difference in rounding.items():
         if difference.rel_l2 == np.inf:
-            return _blame_producer(narrow, name, np.inf)
+            return _blame_producer(narrow, name, difference)
     return None
 
 
-def _find_magnified_rounding(
+def _find_magnified_tensor(
+    narrow: Trace, rounding: Mapping[str, Difference], dtype: str
+) -> str | None:
+    """Return a tensor that is too coarse in `dtype`, as an angle is for the sine that takes it."""
+    largest = _get_one_rounding(dtype)
+    for name, difference in rounding.items():
+        if difference.errors[MEDIAN_ROW] > _MAX_MAGNIFICATION * largest:
+            steps = [step for step in narrow._steps if name in step.outputs][-1:]
+            inputs = [x for step in steps for x in step.inputs if x in rounding]
+            coarsest = narrow._members[max(inputs, key=lambda x: rounding[x].rel_l2, default=name)]
+            # Under its first name, it belongs to the step that made it.
+            return next(x for x in rounding if narrow._members[x] is coarsest)
+        largest = max(largest, difference.errors[MEDIAN_ROW])
+    return None
+
+
+def _get_one_rounding(dtype: str) -> float:
+    return ROUNDING_IN_EPSILONS * dtypes.FLOAT_FORMATS[dtype].epsilon
+
+
+def _find_magnified_buffer(
     port: TorchSide,
     plan: WeightPlan,
     buffers: list[str],
@@ -138,23 +182,23 @@ def _find_magnified_rounding(
         jittered = port.run_widened(plan.make_jitter(PORT, 0, names))
         return measure_changes(jittered, widened, find_padding(widened))
 
-    one_rounding = ROUNDING_IN_EPSILONS * dtypes.FLOAT_FORMATS[port.dtype].epsilon
+    one_rounding = _get_one_rounding(port.dtype)
     forward = {name for step in widened._steps for name in (*step.inputs, *step.outputs)}
     moved = {
-        name: effect.rel_l2
+        name: effect
         for name, effect in measure_effects(buffers).items()
         if name in forward and name in rounding
         if effect.rel_l2 > _MAX_BUFFER_EFFECT * max(rounding[name].rel_l2, one_rounding)
     }
     # Pooling averages out the rounding of activations, but not that of weights or buffers.
     of_weights = measure_effects(sorted(plan.lost_digits[PORT] - set(buffers))) if moved else {}
-    for name, error in moved.items():
-        if name in of_weights and error > _MAX_BUFFER_EFFECT * of_weights[name].rel_l2:
-            return _blame_producer(widened, name, error)
+    for name, effect in moved.items():
+        if name in of_weights and effect.rel_l2 > _MAX_BUFFER_EFFECT * of_weights[name].rel_l2:
+            return _blame_producer(widened, name, effect)
     return None
 
 
-def _blame_producer(trace: Trace, name: str, error: float) -> Culprit:
+def _blame_producer(trace: Trace, name: str, difference: Difference) -> Culprit:
     """Return the step that produced the tensor `name` as the culprit."""
     steps = trace._steps
     index = max(
@@ -169,6 +213,7 @@ def _blame_producer(trace: Trace, name: str, error: float) -> Culprit:
         number=index + 1,
         tensor=name,
         is_output=name in steps[index].outputs,
-        pairing=Pairing(name, name, error, ok=False),
+        pairing=Pairing(name, name, difference.rel_l2, ok=False),
         counterpart=Label(name),
+        median_row_error=difference.errors[MEDIAN_ROW],
     )

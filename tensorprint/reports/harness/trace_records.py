@@ -94,6 +94,7 @@ class Inconclusive(NamedTuple):
         "ends",  # the recordings stop at different places
         "insensitive",  # a gross error would have passed for rounding
         "magnified",  # a step errs a few times more than usual, as some correct ones do
+        "imprecise",  # the port is right in float32, and far off in its own dtype
         "quantised input",  # a layer with quantised weights errs as if its input were quantised
         "codes",  # the first doubtful tensor holds quantised activations
         "TF32",  # the error is no larger than a GPU's TF32 arithmetic explains
@@ -109,9 +110,11 @@ class Experiment(NamedTuple):
     """
 
     dtype: str  # the narrowest type in which the port computes
-    found_by: Literal["widening", "a clamp", "running as it is", "jittering a buffer"] = "widening"
+    found_by: Literal[
+        "widening", "a clamp", "running as it is", "jittering a buffer", "magnified rounding"
+    ] = "widening"
     unwidened: tuple[tuple[str, str], ...] = ()  # "port" or "reference", and what prevented it
-    buffers: tuple[str, ...] = ()  # the buffers whose rounding is to blame
+    rounded: tuple[str, ...] = ()  # the buffers, or the tensor, whose rounding is to blame
     is_narrow_run_inconclusive: bool = False  # whether the port in its own dtype got no verdict
     narrow_error: float = 0  # of its outputs in its own dtype, against those in float32
 

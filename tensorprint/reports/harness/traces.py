@@ -85,6 +85,10 @@ _INCONCLUSIVE_REASONS = {
         "the runs part at {0}, which is either slightly wrong or magnifies rounding errors, as"
         " sharp attention does. {advice}"
     ),
+    "imprecise": (
+        "the port is right in float32, but far off in {0}, and no one step is to blame. Run more of"
+        " it in float32."
+    ),
     "quantised input": (
         "the runs part at {0}, which errs by more than its quantised weights explain. That is to be"
         " expected if it quantises its input too. Run the port with unquantised activations."
@@ -275,11 +279,12 @@ def _describe_experiment(run: TraceRun, experiment: Experiment) -> list[str]:
     ]
     dtype = experiment.dtype
     port_ran_in_float32 = dtype == "float32" or "port" not in dict(experiment.unwidened)
-    if run.culprit and experiment.found_by == "jittering a buffer":
-        buffers = text.join_items(experiment.buffers, _MAX_LISTED)
+    if experiment.rounded:
+        noun = "buffer" if experiment.found_by == "jittering a buffer" else "tensor"
+        names = text.join_items(experiment.rounded, _MAX_LISTED)
         sentences.append(
-            f"It is right in float32, wrong in {dtype}: that is the effect of rounding the buffer"
-            f" {buffers}, and far more than its other rounding. Keep that in float32."
+            f"It is right in float32, wrong in {dtype}: that is the effect of rounding the {noun}"
+            f" {names}, and far more than its other rounding. Keep that in float32."
         )
     elif run.culprit and experiment.found_by == "running as it is":
         contrast = f"right in float32, wrong in {dtype}"
@@ -299,7 +304,7 @@ def _describe_experiment(run: TraceRun, experiment: Experiment) -> list[str]:
         )
     elif run.ok and port_ran_in_float32 and dtype != "float32":
         sentences.append(f"That is in float32. In {dtype}, no step errs by more than rounding.")
-    if run.ok and experiment.narrow_error and dtype != "float32":
+    if experiment.narrow_error and dtype != "float32":
         error = format_relative_error(experiment.narrow_error)
         sentences.append(f"Rounding to {dtype} moves the output by {error}.")
     return sentences

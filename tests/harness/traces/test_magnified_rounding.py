@@ -142,3 +142,38 @@ def test_a_slightly_wrong_gradient_is_found_beyond_a_flip():
     port, reference = tied_network(3e-7), tied_network(-3e-7)
     port[1] = Apply(lambda x: torch.tanh(x) + 1e-3 * (x - x.detach()))
     assert check_port(port, reference, [X], backward=True).culprit == "1"
+
+
+class Waves(nn.Module):
+    """Multiplies each token by the cosines of its position's angles."""
+
+    def __init__(self, dtype_of_angles):
+        super().__init__()
+        torch.manual_seed(0)
+        frequencies = 1e4 ** -torch.linspace(0, 1, 64)
+        self.angles = Apply(
+            lambda x: (torch.arange(len(x))[:, None] * frequencies).to(dtype_of_angles(x))
+        )
+        self.cosine, self.layer = Apply(torch.cos), nn.Linear(64, 64)
+
+    def forward(self, x):
+        return self.layer(x * self.cosine(self.angles(x)).to(x))
+
+
+@pytest.mark.parametrize("head", [nn.Identity(), Apply(lambda x: x.argmax(-1))])
+def test_a_cast_is_blamed_where_a_later_step_magnifies_it(head):
+    x = torch.randn(1024, 64, generator=generator(1))
+    reference = nn.Sequential(Waves(lambda x: torch.float32), head)
+    assert check_port(copy.deepcopy(reference).bfloat16(), reference, [x]).ok
+    result = check_port(nn.Sequential(Waves(lambda x: x.dtype), head).bfloat16(), reference, [x])
+    assert result.culprit == "0.angles"
+    assert "wrong in bfloat16: that is the effect of rounding the tensor 0.angles" in said(result)
+    assert "some of its rows" not in said(result)
+
+
+def test_rounding_that_builds_up_in_the_output_is_no_pass():
+    reference = nn.Sequential(*(Apply(lambda x: torch.sin(3 * x)) for _ in range(12)))
+    reference.insert(0, nn.Linear(64, 64))
+    result = check_port(copy.deepcopy(reference).bfloat16(), reference, [X])
+    assert (result.ok, result.culprit) == (False, None)
+    assert "right in float32, but far off in bfloat16" in said(result)
