@@ -40,7 +40,7 @@ def _save_tensor(archive: zipfile.ZipFile, member: str, name: str, leaf: object)
     """Write one tensor, and its mask if it has one. Return its entry in the manifest."""
     source = as_leaf_source(leaf).with_values()
     if source.dtype.hasobject:  # Objects are saved as text, since pickles are never read back.
-        objects = np.asarray(source.read(nditer.full_region(source.shape))).astype(object)
+        objects = np.asarray(source.read_whole()).astype(object)
         source = ArraySource(np.array([str(x) for x in objects.ravel()], str).reshape(source.shape))
     entry = {"name": name, "member": member}
     stored_dtype = source.dtype

@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from tensorprint import nditer
 from tensorprint.api.calls import ignore_caller_settings
 from tensorprint.descriptor import Layout, to_integers
 from tensorprint.dtypes import Array, DType
@@ -92,7 +91,7 @@ class LoadedTensor(SourceWrapper):
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         if copy is False:
             raise BadValueError("a tensor in a file has to be copied to become an array")
-        values = self._source.read(nditer.full_region(self.shape))
+        values = self._source.read_whole()
         # A read from a plain file gives a fresh array. Other sources may return their own memory,
         # so that is copied.
         return np.array(values, dtype, copy=None if self._source.portable else True)

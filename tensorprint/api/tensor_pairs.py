@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from tensorprint import dtypes, nditer
+from tensorprint import dtypes
 from tensorprint.comparison.options import CompareOptions, TensorPair, prepare
 from tensorprint.comparison.rules import default_tolerance
 from tensorprint.reduce.rule import EXACT_INTEGER_LIMIT
@@ -46,7 +46,7 @@ def _read_integers_as_floats(actual: Source, expected: Source) -> Source:
     """
     if actual.dtype.kind not in "iu" or dtypes.info(expected.dtype).format is None:
         return actual
-    values = actual.read(nditer.full_region(actual.shape))
+    values = actual.read_whole()
     is_exact = max(int(values.max(initial=0)), -int(values.min(initial=0))) <= EXACT_INTEGER_LIMIT
     wide = np.dtype(np.float64 if is_exact else np.longdouble)
     as_floats = Computed(lambda part: part.astype(wide), wide, actual)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import numpy as np
 
-from tensorprint import nditer
 from tensorprint.comparison.comparators import EQUAL_VALUES
 from tensorprint.dtypes import Array
 from tensorprint.formatting import text
@@ -53,4 +52,4 @@ def _compare_coordinates(actual: Source, expected: Source) -> str | None:
 
 def _read_labels(coordinate: object) -> Array:
     source = as_source(coordinate)
-    return source.read(nditer.full_region(source.shape))
+    return source.read_whole()

@@ -102,11 +102,7 @@ def _load_if_small(source: Source) -> Source:
         is_small = source.size <= EXHAUSTIVE_SIZE
     else:
         is_small = source.size * source.dtype.itemsize <= _LOAD_WHOLE_BYTES
-    return (
-        ArraySource(np.asarray(source.read(nditer.full_region(source.shape))))
-        if is_small
-        else source
-    )
+    return ArraySource(np.asarray(source.read_whole())) if is_small else source
 
 
 def _cost_of_take(source: Source, positions: Array) -> int:

@@ -18,9 +18,10 @@ from tensorprint.errors import BadFileError, BadTypeError, BadValueError
 from tensorprint.harness.model import Input
 from tensorprint.harness.quantisation_error import estimate_matrix_error, estimate_packed_error
 from tensorprint.reports.harness.runs import describe_node
-from tensorprint.sources.base import ArraySource
+from tensorprint.sources.base import ArraySource, Source
 from tensorprint.sources.bits import Bits
 from tensorprint.sources.readers.files import import_optional, wrap_read_errors
+from tensorprint.sources.readers.onnx import open_external_data
 
 # Parts of ONNX Runtime's names for the types that NumPy lacks.
 _NARROW_TYPE_NAMES = ("bfloat16", "float8", "float4", "int4", "int2")
@@ -31,10 +32,22 @@ def load(path: Path) -> OnnxModel:
     """Read a model from an .onnx file."""
     onnx = import_optional("onnx", "onnx", f"running {path}")
     with wrap_read_errors(path, "read as an ONNX model"):
-        proto = onnx.load(path, format="protobuf")
+        proto = onnx.load(path, format="protobuf", load_external_data=False)
+        external = open_external_data(onnx, proto, path)
     if not proto.graph.output:
         raise BadFileError(f"{path} is not an ONNX model: it has no graph with outputs")
-    return OnnxModel(proto)
+    # A message cannot be serialised past 2 GB, so the matrices stay outside it. ONNX Runtime needs
+    # the rest inside: shapes and axes, the weights of subgraphs, and those that nothing reads.
+    used = {name for node in proto.graph.node for name in _list_inputs(node)}
+    matrices = [x for x in proto.graph.initializer if len(x.dims) > 1 and x.name in used]
+    matrix_ids = set(map(id, matrices))
+    external_weights = {}
+    for tensor, source in external:
+        if id(tensor) in matrix_ids:
+            external_weights[tensor.name] = source
+        else:
+            tensor.CopyFrom(onnx.numpy_helper.from_array(source.read_whole(), tensor.name))
+    return OnnxModel(proto, external_weights)
 
 
 class Node(NamedTuple):
@@ -49,15 +62,16 @@ class Node(NamedTuple):
 
 
 class OnnxModel:
-    """The `Model` for an `onnx.ModelProto`."""
+    """The `Model` for an `onnx.ModelProto`, and for those of its weights that lie in other files."""
 
     backend = "ONNX Runtime"
     interpreter = "onnx's reference evaluator"
 
-    def __init__(self, proto: Any) -> None:
+    def __init__(self, proto: Any, external_weights: Mapping[str, Source] | None = None) -> None:
         self._onnx = import_optional("onnx", "onnx", "running an ONNX model")
         self._runtime = import_optional("onnxruntime", "onnx", "running an ONNX model")
         self._proto = proto
+        self._external_weights = external_weights or {}
         graph = proto.graph
         with_defaults = {tensor.name for tensor in graph.initializer}
         self.inputs = [
@@ -71,7 +85,7 @@ class OnnxModel:
         self._fetched_names = list(self.output_names)
 
     def apply_preprocessor(self, preprocessor: Callable[[Any], Any]) -> OnnxModel:
-        proto = copy.deepcopy(self._proto)
+        proto = self._copy_with_weights()
         returned = preprocessor(proto)
         if not isinstance(returned, type(proto) | None):
             raise BadTypeError(
@@ -96,7 +110,7 @@ class OnnxModel:
         for name in node_of_output:
             if name not in self._fetched_names:
                 proto.graph.output.append(self._onnx.ValueInfoProto(name=name))
-        model = OnnxModel(proto)
+        model = OnnxModel(proto, self._external_weights)
         model._fetched_names = list(dict.fromkeys([*node_of_output, *self._fetched_names]))
         model.output_names = self.output_names
         return model, node_of_output
@@ -124,7 +138,11 @@ class OnnxModel:
         return nodes
 
     def run_backend(self, feeds: Mapping[str, Array], optimize: bool) -> dict[str, Any]:
-        session = self._open_session(optimize)
+        weights = {
+            name: _pack_sub_byte_values(np.ascontiguousarray(source.read_whole()))
+            for name, source in self._external_weights.items()
+        }
+        session = self._open_session(weights, optimize)
         output_types = {output.name: output.type for output in session.get_outputs()}
         narrow_names = [name for name in self._fetched_names if _is_narrow(output_types[name])]
         ordinary_names = [name for name in self._fetched_names if name not in narrow_names]
@@ -151,8 +169,18 @@ class OnnxModel:
         reference = import_optional("onnx.reference", "onnx", "running an ONNX model")
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            arrays = reference.ReferenceEvaluator(self._proto).run(self._fetched_names, dict(feeds))
+            evaluator = reference.ReferenceEvaluator(self._copy_with_weights())
+            arrays = evaluator.run(self._fetched_names, dict(feeds))
         return dict(zip(self._fetched_names, arrays, strict=True))
+
+    def _copy_with_weights(self) -> Any:
+        """Return a copy of the message that holds the external weights too."""
+        proto = copy.deepcopy(self._proto)
+        for tensor in proto.graph.initializer:
+            if source := self._external_weights.get(tensor.name):
+                values = source.read_whole()
+                tensor.CopyFrom(self._onnx.numpy_helper.from_array(values, tensor.name))
+        return proto
 
     def _read_input(self, value: Any, is_optional: bool) -> Input:
         """Convert a `ValueInfoProto`. An axis with no length and no name gets a name of its own."""
@@ -180,13 +208,19 @@ class OnnxModel:
         for attribute in node.attribute:
             if attribute.name == "bits":  # MatMulNBits packs several codes into a byte.
                 return estimate_packed_error(attribute.i)
-        return estimate_matrix_error(ArraySource(self._onnx.numpy_helper.to_array(initializer)))
+        return estimate_matrix_error(
+            self._external_weights.get(initializer.name)
+            or ArraySource(self._onnx.numpy_helper.to_array(initializer))
+        )
 
-    def _open_session(self, optimize: bool) -> Any:
+    def _open_session(self, weights: Mapping[str, Array], optimize: bool) -> Any:
         options = self._runtime.SessionOptions()
         options.log_severity_level = _LOG_ONLY_FATAL_ERRORS  # The others arrive as exceptions.
         if not optimize:
             options.graph_optimization_level = self._runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        if weights:
+            values = list(map(self._to_ort_value, weights.values()))
+            options.add_external_initializers(list(weights), values)
         return self._runtime.InferenceSession(
             self._proto.SerializeToString(), options, providers=["CPUExecutionProvider"]
         )

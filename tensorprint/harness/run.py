@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorprint import dtypes, nditer
+from tensorprint import dtypes
 from tensorprint.comparison.options import CompareOptions
 from tensorprint.comparison.rules import Rule
 from tensorprint.dtypes import Array
@@ -188,7 +188,7 @@ def _read_given_feeds(model: Model, inputs: Any, dims: Mapping[str, int], seed: 
     if not check.ok:
         raise BadValueError(f"the inputs do not fit the model: {describe_faults(check._rows)}")
     values = {
-        declared.name: np.array(_read_whole(sources[declared.name]), order="C") for declared in used
+        declared.name: np.array(sources[declared.name].read_whole(), order="C") for declared in used
     }
     return Feeds(values, {}, check.unused)
 
@@ -208,12 +208,8 @@ def _name_given_inputs(model: Model, inputs: Any, seed: int) -> dict[str, Any]:
 def _open_feed(name: str, tensor: Any) -> Source:
     source = as_source(tensor).with_values(f"input {name!r}")
     if source.dtype.kind in "UT":  # Models declare strings with the dtype `object`.
-        return ArraySource(_read_whole(source).astype(object))
+        return ArraySource(source.read_whole().astype(object))
     return source
-
-
-def _read_whole(source: Source) -> Array:
-    return source.read(nditer.full_region(source.shape))
 
 
 def _make_spec(declared: Input, lengths: Mapping[str, int]) -> TensorSpec:

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from tensorprint import dtypes, nditer
+from tensorprint import dtypes
 from tensorprint.comparison.comparators import EQUAL_VALUES
 from tensorprint.dtypes import Array
 from tensorprint.sources.resolve import as_leaf_source
@@ -27,7 +27,7 @@ def framework_of(tensor: object) -> Framework:
 def to_host(tensor: object) -> Array:
     """Return a NumPy copy of any tensor, in its own dtype."""
     source = as_leaf_source(tensor).with_values()
-    return np.array(source.read(nditer.full_region(source.shape)))
+    return np.array(source.read_whole())
 
 
 def to_torch(values: Array) -> Any:

@@ -130,6 +130,9 @@ class Source:
         """Return the elements of a region in native byte order, perhaps as a masked array."""
         raise NotImplementedError
 
+    def read_whole(self) -> Array:
+        return self.read(nditer.full_region(self.shape))
+
     def read_many(self, regions: Sequence[Region]) -> list[Array]:
         """Read several regions. A subclass overrides this if one trip is cheaper than several."""
         return [self.read(region) for region in regions]

@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from tensorprint import nditer
 from tensorprint.errors import BadTypeError
 from tensorprint.sources.base import Absent, ArraySource, Source
 from tensorprint.sources.literals import from_literal
@@ -167,7 +166,7 @@ def _read_if_tensor(item: object) -> object:
     if not is_tensor(item):
         return item
     source = as_source(item)
-    return item if isinstance(source, Absent) else source.read(nditer.full_region(source.shape))
+    return item if isinstance(source, Absent) else source.read_whole()
 
 
 def _find_converter(value: object) -> Callable[[Any], object] | None:

@@ -53,7 +53,7 @@ class Rounding(Source):
         tensor_maximum = _BlockMaxima(original, tuple(max(length, 1) for length in self.shape))
 
         def limit_blocks(maxima: Array) -> Array:
-            floor = _NEGLIGIBLE * tensor_maximum.read_all().max(initial=0)
+            floor = _NEGLIGIBLE * tensor_maximum.read_whole().max(initial=0)
             with np.errstate(all="ignore"):
                 return np.asarray(np.maximum(maxima * of_range + least, floor), self.dtype)
 
@@ -90,7 +90,7 @@ class _BlockMaxima(Source):
         self.thread_safe, self.is_lazy = inner.thread_safe, inner.is_lazy
         self._cache: Array | None = None
 
-    def read_all(self) -> Array:
+    def read_whole(self) -> Array:
         """Return the maxima of all blocks, which are computed only once."""
         if self._cache is None:
             self._cache = self._compute(nditer.full_region(self.shape))
@@ -98,7 +98,7 @@ class _BlockMaxima(Source):
 
     def read(self, region: Region) -> Array:
         if math.prod(self._block) > _MAX_UNCACHED_BLOCK:
-            return nditer.view_region(self.read_all(), region)
+            return nditer.view_region(self.read_whole(), region)
         maxima = self._compute(tuple(slice(part.start, part.stop) for part in region))
         return nditer.view_region(maxima, tuple(slice(None, None, part.step) for part in region))
 

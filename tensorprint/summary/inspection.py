@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Literal, NamedTuple
 
-from tensorprint import dtypes, nditer
+from tensorprint import dtypes
 from tensorprint.nditer import Index
 from tensorprint.sources.base import Absent, ArraySource, Source
 from tensorprint.sources.unreadable import mark_unreadable
@@ -86,7 +86,7 @@ def inspect_tensor(
     try:
         values = source.with_values()
         if 0 < reading_cost(source) <= 1 and depth == "all":  # Read it once for all the passes.
-            values = ArraySource(values.read(nditer.full_region(values.shape)))
+            values = ArraySource(values.read_whole())
         stats = TensorStats._of(source, statistics(values))
         if not source.size or dtypes.info(values.dtype).kind == "text":
             return Inspection(source, stats)

@@ -7,7 +7,7 @@ import math
 
 import numpy as np
 
-from tensorprint import dtypes, nditer
+from tensorprint import dtypes
 from tensorprint.comparison.by_value.views import WHOLE, View, sample_indices
 from tensorprint.dtypes import Array
 from tensorprint.harness.traces.padding import broadcast_padding
@@ -102,7 +102,7 @@ def _compress(values: Array) -> Array:
 
 
 def _read(source: Source) -> Array:
-    return np.asarray(source.read(nditer.full_region(source.shape))).reshape(source.shape or (1,))
+    return np.asarray(source.read_whole()).reshape(source.shape or (1,))
 
 
 # Whoever compares traces clears this cache at the end, so that it does not pin their tensors.

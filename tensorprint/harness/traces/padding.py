@@ -26,7 +26,7 @@ def find_padding(*traces: Trace) -> Array | None:
         decoder_inputs = (trace._members[x] for x in roots[0].inputs if ":decoder_input" in x)
         if any(tokens.shape[:2] == source.shape for tokens in decoder_inputs):
             return None
-        mask = dtypes.widen(np.asarray(source.read(nditer.full_region(source.shape))))
+        mask = dtypes.widen(np.asarray(source.read_whole()))
         if np.unique(mask).tolist() == [0, 1]:
             return np.asarray(mask == 0)
     return None

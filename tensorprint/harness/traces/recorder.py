@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorprint import nditer, trees
+from tensorprint import trees
 from tensorprint.harness.traces.trace import Step, Trace
 from tensorprint.sources.base import Absent
 from tensorprint.sources.resolve import as_source, is_tensor
@@ -114,7 +114,7 @@ class Recorder:
             source = as_source(self._read(leaf_name, leaf))
             if isinstance(source, Absent):
                 source.with_values(f"record cannot keep {leaf_name}, which")  # This raises.
-            values = source.read(nditer.full_region(source.shape))
+            values = source.read_whole()
             with self._lock:
                 tensors[self.trace._add(leaf_name, values)] = leaf
         return tensors

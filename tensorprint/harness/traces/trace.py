@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorprint import nditer, trees
+from tensorprint import trees
 from tensorprint.api.dumps import write_dump
 from tensorprint.api.loading import LoadedTensor
 from tensorprint.descriptor import Layout
@@ -177,7 +177,7 @@ class Trace(Mapping[str, Any], Remarked):
             raise UnknownNameError(f"the trace has no tensor named {name!r}{suggestion}")
         source = self._members[name]
         if isinstance(source, ArraySource):
-            return source.read(nditer.full_region(source.shape))
+            return source.read_whole()
         return LoadedTensor(source)
 
     def __iter__(self) -> Iterator[str]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 
-from tensorprint import dtypes, nditer
+from tensorprint import dtypes
 from tensorprint.config import TensorPrintConfig
 from tensorprint.formatting import html, text
 from tensorprint.formatting.axes import Axes
@@ -113,7 +113,7 @@ def _is_few_integers(source: Source) -> bool:
 
 
 def _write_vector(source: Source, config: TensorPrintConfig, options: ShowOptions) -> str:
-    values = source.read(nditer.full_region(source.shape)).reshape(-1)
+    values = source.read_whole().reshape(-1)
     is_float = dtypes.info(source.dtype).format is not None
     if is_float and not options.sets(config, "float_format", "float_precision"):
         texts = ScaledFormat.fit(config, values).texts(values)

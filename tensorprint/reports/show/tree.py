@@ -8,7 +8,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 
-from tensorprint import dtypes, nditer
+from tensorprint import dtypes
 from tensorprint.config import TensorPrintConfig
 from tensorprint.formatting import text
 from tensorprint.formatting.cells import CellFormat
@@ -84,7 +84,7 @@ def _inspect_leaf(
 def _format_values(source: Source, config: TensorPrintConfig, options: ShowOptions) -> str:
     if source.size == 1:
         return header.format_first_value(source, config).text
-    values = source.read(nditer.full_region(source.shape)).reshape(-1)
+    values = source.read_whole().reshape(-1)
     is_float = dtypes.info(source.dtype).format is not None
     if is_float and not options.sets(config, "float_format", "float_precision"):
         return " ".join(ScaledFormat.fit(config, values).texts(values))

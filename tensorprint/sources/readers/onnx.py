@@ -62,16 +62,30 @@ def read_message(path: Path) -> Contents:
 def external_files(path: Path) -> set[Path]:
     """Return the external data files that a model refers to, whether or not they exist."""
     onnx = import_optional("onnx", "onnx", f"reading {path}")
-    files = set()
     with wrap_read_errors(path, "read as .onnx"):
         model = onnx.load(path, format="protobuf", load_external_data=False)
-        for _, tensor in _walk_model(onnx, model):
-            is_sparse = isinstance(tensor, onnx.SparseTensorProto)
-            for part in (tensor.values, tensor.indices) if is_sparse else (tensor,):
-                if part.data_location == onnx.TensorProto.EXTERNAL:
-                    entries = part.external_data
-                    files |= {path.parent / e.value for e in entries if e.key == "location"}
-    return files
+        return {
+            path.parent / entry.value
+            for tensor in _walk_external_tensors(onnx, model)
+            for entry in tensor.external_data
+            if entry.key == "location"
+        }
+
+
+def open_external_data(onnx: Any, model: Any, path: Path) -> list[tuple[Any, Source]]:
+    """Return each message of a model whose values lie in another file, with their source."""
+    return [
+        (tensor, _open_tensor(onnx, tensor, path, f"{path}, initializer {tensor.name!r}"))
+        for tensor in _walk_external_tensors(onnx, model)
+    ]
+
+
+def _walk_external_tensors(onnx: Any, model: Any) -> Iterator[Any]:
+    for _, tensor in _walk_model(onnx, model):
+        is_sparse = isinstance(tensor, onnx.SparseTensorProto)
+        for part in (tensor.values, tensor.indices) if is_sparse else (tensor,):
+            if part.data_location == onnx.TensorProto.EXTERNAL:
+                yield part
 
 
 def _open_model(onnx: Any, model: Any, path: Path) -> Archive:

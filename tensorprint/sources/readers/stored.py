@@ -162,7 +162,7 @@ class StoredSource(Source):
         layout = Layout(dtype, (*self.shape[:-1], self.shape[-1] * 8 // bits))
         if self.strides == nditer.row_major_strides(self.shape):
             return StoredSource(self._store, layout, self._offset, bits)
-        row_major = self.read(nditer.full_region(self.shape)).tobytes()
+        row_major = self.read_whole().tobytes()
         return StoredSource(MemoryStore(row_major), layout, 0, bits)
 
     def read(self, region: Region) -> Array:

@@ -10,7 +10,8 @@ from onnxruntime.quantization import quantize_dynamic
 from port_support import Apply, said
 from torch import nn
 
-from tensorprint.harness import check_port
+from tensorprint.harness import check_port, run_model
+from tensorprint.harness.run import open_model
 
 pytestmark = [pytest.mark.framework, pytest.mark.filterwarnings("ignore::DeprecationWarning")]
 
@@ -102,3 +103,32 @@ def test_quantised_activations_draw_no_culprit(tmp_path, per_channel):
     result = check_port(path, reference, [X])
     assert (result.ok, result.culprit) == (False, None)
     assert "the port quantises its activations at" in said(result)
+
+
+def save_with_external_data(model, path):
+    """Save a model as a hub's cache holds it: each file is a link into a store elsewhere."""
+    store = path.parent / "store"
+    store.mkdir()
+    onnx.save(model, store / path.name, save_as_external_data=True, size_threshold=0)
+    for file in store.iterdir():
+        (path.parent / file.name).symlink_to(file)
+    return path
+
+
+@pytest.mark.parametrize("is_quantised", [False, True])
+def test_external_weights_are_read_through_links(is_quantised, tmp_path):
+    reference = network()
+    path = export(reference, tmp_path / "whole.onnx")
+    if is_quantised:
+        quantize_dynamic(path, path)
+    model = onnx.load(path)
+    model.graph.initializer.append(numpy_helper.from_array(X.numpy(), "unused"))
+    split = save_with_external_data(model, tmp_path / "split.onnx")
+    assert said(check_port(split, reference, [X])) == said(check_port(path, reference, [X]))
+    assert said(run_model(split, [X])) == said(run_model(path, [X]))
+
+
+def test_external_matrices_stay_out_of_the_message_which_may_not_pass_2_gb(tmp_path):
+    model = onnx.load(export(network(), tmp_path / "whole.onnx"))
+    opened = open_model(save_with_external_data(model, tmp_path / "split.onnx"))
+    assert opened.with_every_layer()[0]._proto.ByteSize() < 64 * 64 * 4
