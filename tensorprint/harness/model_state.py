@@ -12,7 +12,9 @@ from typing import Any
 import numpy as np
 import torch
 
-# Batch norm updates its statistics without declaring the write, and so does NumPy. Buffers and
+from tensorprint.errors import BadValueError
+
+# Some of torch's kernels write to a buffer without declaring it, and so does NumPy. Buffers and
 # arrays of up to this many elements are saved in advance; other tensors when an op declares a write.
 _MAX_EAGERLY_SAVED = 2**16
 _MUTABLE_CONTAINERS = (dict, list, set, deque)
@@ -23,6 +25,11 @@ class ModelState:
 
     def __init__(self, model: Any) -> None:
         self.draws_random_numbers = False
+        for name, weight in (*model.named_parameters(), *model.named_buffers()):
+            if torch.nn.parameter.is_lazy(weight):
+                raise BadValueError(f"the lazy weight {name} has no values yet; load them first")
+        # A lazy module changes its class at its first call.
+        self._classes = [(module, type(module)) for module in model.modules()]
         parts = _list_parts(model)
         self._containers = [
             (x, _list_contents(x)) for x in parts if isinstance(x, _MUTABLE_CONTAINERS)
@@ -67,6 +74,9 @@ class ModelState:
             # An unchanged container may refuse writes, as the config of a diffusers model does.
             if list(map(id, _list_contents(container))) != list(map(id, contents)):
                 _refill(container, contents)
+        for module, own_class in self._classes:
+            if type(module) is not own_class:
+                module.__class__ = own_class
         for generator, state in self._generators:
             generator.set_state(state)
         for array, values in self._arrays:

@@ -49,6 +49,7 @@ def estimate_quantisation_error(tensor: Any) -> float:
 def _find_codes(tensor: Any) -> Any:
     """Return the largest tensor that a subclass wraps, as those of torchao and quanto do."""
     if hasattr(tensor, "__tensor_flatten__"):
-        parts = [_find_codes(getattr(tensor, name)) for name in tensor.__tensor_flatten__()[0]]
+        members = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
+        parts = [_find_codes(member) for member in members if torch.is_tensor(member)]
         return max(parts, key=lambda part: part.numel() * part.itemsize, default=tensor)
     return torch.int_repr(tensor) if tensor.is_quantized else tensor

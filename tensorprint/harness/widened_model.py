@@ -8,10 +8,13 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map
 
+from tensorprint import trees
 from tensorprint.dtypes import Array
 from tensorprint.harness.model_state import ModelState, is_dense_tensor
+from tensorprint.harness.model_weights import NARROW_DTYPES
 from tensorprint.harness.op_parts import DECOMPOSITIONS, ReportResults
 from tensorprint.harness.widening import (
     Widened,
@@ -19,6 +22,9 @@ from tensorprint.harness.widening import (
     is_random,
     list_written_tensors,
 )
+
+_RANKING_OPS = ("topk", "sort", "argmax", "argmin", "kthvalue")
+_CONSTRUCTORS = (torch.tensor, torch.as_tensor, torch.asarray, torch.Tensor.new_tensor)
 
 
 @contextmanager
@@ -44,8 +50,19 @@ class WidenedModel(Widened):
         self.narrow_dtypes: set[Any] = set()  # the 16-bit dtypes that ops have returned
         # It is called with the name of each op that computes floats, and with its first result.
         self.on_result: Callable[[str, Any], None] = lambda op, result: None
+        self.on_ranking: Callable[[], None] = lambda: None  # called when 16-bit values are ranked
         self.reports_parts = False  # whether `on_result` also gets what arises inside fused ops
         self._created_storages: Any = weakref.WeakSet()
+        self._written_storages: Any = weakref.WeakSet()
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        with super().running(), _WideConstants(self):
+            yield
+
+    def is_written(self, tensor: Any) -> bool:
+        """Return whether an op of this run has written to a tensor."""
+        return is_dense_tensor(tensor) and tensor.untyped_storage() in self._written_storages
 
     def note_dtype(self, result: Any) -> None:
         """Add the dtype of something that the model has computed to `narrow_dtypes`, if it is narrow."""
@@ -72,8 +89,12 @@ class WidenedModel(Widened):
     def _run_op(self, op: Any, args: Any, kwargs: Any) -> Any:
         for tensor in list_written_tensors(op, args, kwargs):
             self._state.save(tensor)
+            if is_dense_tensor(tensor):
+                self._written_storages.add(tensor.untyped_storage())
         if is_random(op, args, kwargs):
             self._state.draws_random_numbers = True
+        if op.overloadpacket.__name__ in _RANKING_OPS and self._is_narrow(args[0].dtype):
+            self.on_ranking()
         if self.reports_parts and op in DECOMPOSITIONS:
             self._report_parts(op, *tree_map(self.wide, (args, kwargs)))
         result = super()._run_op(op, args, kwargs)
@@ -89,6 +110,26 @@ class WidenedModel(Widened):
         name = op.overloadpacket.__name__
         with ReportResults(lambda part, result: self.on_result(f"{name}.{part}", result)):
             DECOMPOSITIONS[op](*args, **kwargs)
+
+
+class _WideConstants(TorchFunctionMode):  # type: ignore[misc]
+    """Keeps the digits of Python's numbers, which `torch.tensor` rounds before any op sees them."""
+
+    def __init__(self, mode: Widened) -> None:
+        super().__init__()
+        self._mode = mode
+
+    def __torch_function__(self, call: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        result = call(*args, **kwargs)
+        if call not in _CONSTRUCTORS or result.dtype not in NARROW_DTYPES:
+            return result
+        position = int(call is torch.Tensor.new_tensor)
+        if len(args) == position + 1 and trees.is_literal(args[position]):
+            with torch._C._DisableTorchDispatch():
+                values = torch.tensor(args[position], dtype=torch.float32, device=result.device)
+                self._mode.add_input(result, values)
+        return result
 
 
 def _shares_storage(result: Any, args: Any) -> bool:

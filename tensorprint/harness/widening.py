@@ -152,11 +152,22 @@ class Widened(TorchDispatchMode):  # type: ignore[misc]
             results = op(*args, **kwargs)  # If this raises too, the error is the caller's.
             self.narrow_ops.add(op.name())
             return results
-        if targets:
-            wide_targets = list_written_tensors(op, wide_args, wide_kwargs)
-            return self._write_back(targets, wide_targets, wide_results, operands)
-        result_dtypes = _find_result_dtypes(op, args, kwargs, arguments)
-        return self._narrow_results(wide_results, result_dtypes, operands)
+        wide_targets = list_written_tensors(op, wide_args, wide_kwargs)
+        written = dict(zip(map(id, wide_targets), targets, strict=True))
+        results, structure = tree_flatten(wide_results)
+        # An op that returns only what it wrote to is not run again for its dtypes.
+        is_in_place = targets and all(id(x) in written or x is None for x in results)
+        dtypes = [None] if is_in_place else _find_result_dtypes(op, args, kwargs, arguments)
+        for target, wide_target in zip(targets, wide_targets, strict=True):
+            self._store(target, wide_target, operands)
+        for position, result in enumerate(results):
+            # An op such as `split_with_sizes_copy` returns any number of tensors, all of one dtype.
+            dtype = dtypes[min(position, len(dtypes) - 1)]
+            is_target = id(result) in written
+            results[position] = (
+                written[id(result)] if is_target else self._narrow(result, dtype, operands)
+            )
+        return tree_unflatten(results, structure)
 
     def _store_edits(self, storage: Any) -> None:
         """Apply the edits of a storage for good, since they must not apply to what an op writes."""
@@ -216,34 +227,6 @@ class Widened(TorchDispatchMode):  # type: ignore[misc]
         if isinstance(argument, torch.dtype):
             return self._wide_dtypes.get(argument, argument)
         return self.wide(argument)
-
-    def _write_back(
-        self,
-        targets: Sequence[Any],
-        wide_targets: Sequence[Any],
-        wide_results: Any,
-        operands: Sequence[Any],
-    ) -> Any:
-        """Copy what an in-place op wrote to the caller's tensors, and return its results as those."""
-        target_by_id = {}
-        for target, wide_target in zip(targets, wide_targets, strict=True):
-            self._store(target, wide_target, operands)
-            target_by_id[id(wide_target)] = target
-        return tree_map_only(
-            torch.Tensor, lambda result: target_by_id.get(id(result), result), wide_results
-        )
-
-    def _narrow_results(
-        self, wide_results: Any, result_dtypes: list[Any], operands: Sequence[Any]
-    ) -> Any:
-        """Return an op's wide results in the dtypes that the caller expects."""
-        flat_results, structure = tree_flatten(wide_results)
-        narrow_results = []
-        for position, result in enumerate(flat_results):
-            # An op such as `split_with_sizes_copy` returns any number of tensors, all of one dtype.
-            dtype = result_dtypes[min(position, len(result_dtypes) - 1)]
-            narrow_results.append(self._narrow(result, dtype, operands))
-        return tree_unflatten(narrow_results, structure)
 
     def _narrow(self, values: Any, dtype: Any, operands: Sequence[Any]) -> Any:
         """Return a tensor of `dtype` whose shadow holds `values`."""
@@ -332,8 +315,9 @@ def _find_decomposition(op: Any) -> Callable[..., Any] | None:
 
 
 def list_written_tensors(op: Any, args: Any, kwargs: Any) -> list[Any]:
-    """Return the arguments that an op writes to, according to its schema."""
-    if not op._schema.is_mutable:
+    """Return the arguments that an op writes to."""
+    is_batch_norm = op is torch.ops.aten.native_batch_norm.default
+    if not (op._schema.is_mutable or is_batch_norm):
         return []
     arguments = _bind_arguments(op, args, kwargs)
     written = [
@@ -341,6 +325,8 @@ def list_written_tensors(op: Any, args: Any, kwargs: Any) -> list[Any]:
         for parameter in op._schema.arguments
         if parameter.alias_info and parameter.alias_info.is_write
     ]
+    if is_batch_norm and arguments["training"]:  # Its schema does not declare this.
+        written = [arguments["running_mean"], arguments["running_var"]]
     return [leaf for leaf in tree_leaves(written) if isinstance(leaf, torch.Tensor)]
 
 
@@ -368,6 +354,10 @@ def _find_result_dtypes(op: Any, args: Any, kwargs: Any, arguments: Sequence[Any
     """Return the dtypes of the op's own results. It is run once for each combination of types."""
     key = (op, torch.get_default_dtype(), *map(_get_promotion_key, arguments))
     if key not in _result_dtypes_cache:
+        written = set(map(id, list_written_tensors(op, args, kwargs)))
+        args, kwargs = tree_map_only(
+            torch.Tensor, lambda x: x.clone() if id(x) in written else x, (args, kwargs)
+        )
         results = tree_leaves(op(*args, **kwargs))
         _result_dtypes_cache[key] = [getattr(result, "dtype", None) for result in results]
     return _result_dtypes_cache[key]

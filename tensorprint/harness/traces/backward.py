@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from tensorprint.harness.traces.lines import LineSearch
 from tensorprint.harness.traces.matching import Matching
 from tensorprint.harness.traces.search import Pair, align_axes
 from tensorprint.harness.traces.weights import WeightEvidence
+from tensorprint.reports.harness.trace_records import GradientGap
 
 # A bias before a softmax or a norm has a true gradient of 0, so its computed one is pure rounding.
 # It is skipped if its norm is below this many epsilons of the gradient that its step receives.
@@ -22,7 +24,7 @@ _MIN_EPSILON = 1e-5  # Long float32 sums err by more than one float32 epsilon.
 
 
 class GradientCheck:
-    """The verdict on the final gradients: those of the weights and of the first activation."""
+    """The verdict on the final gradients: those of the weights, the inputs and the first activation."""
 
     def __init__(self, forward: Matching, backward: Matching) -> None:
         self._forward = forward
@@ -31,13 +33,15 @@ class GradientCheck:
         self.wrong: dict[Activation, Pair | None] = {}
         # The paths of the steps whose weights the reference holds in another form, or not at all.
         self.unchecked: list[str] = []
-        self._check_first_activation()
+        self._check_first_activations()
+        compared = set(backward.partners)
         weights = WeightEvidence(forward.actual, forward.expected)
         for index, step in enumerate(forward.actual.steps):
             if not step.weight_grads:
                 continue
             # A weight that the port has derived from the reference's has another gradient.
             candidates = [] if weights.are_derived(index) else self._find_candidates(index)
+            compared.update(candidates)
             for gradient in self._list_telling_gradients(index):
                 if candidates and self._can_be_found(gradient, candidates):
                     alike = [x for x in candidates if x.shape == gradient.shape]
@@ -49,16 +53,24 @@ class GradientCheck:
                         del self.wrong[gradient]
                 elif gradient not in backward.matches and step.path not in self.unchecked:
                     self.unchecked.append(step.path)
+        self.unchecked = self.unchecked or [
+            step.path
+            for index, step in enumerate(backward.expected.steps)
+            if not compared.issuperset(_list_clear_gradients(backward, backward.expected, index))
+        ]
 
-    def _check_first_activation(self) -> None:
-        """Check the first activation that matched going forward, and has a gradient in both runs."""
+    def _check_first_activations(self) -> None:
+        """Check the inputs, or else the first activation that matched and has both gradients."""
+        is_first = True
         for activation, pairs in self._forward.matches.items():
+            if not is_first and (activation.producer is not None or activation.is_trivial):
+                continue
             actual = _get_gradients(self._backward.actual, [activation])
             expected = _get_gradients(self._backward.expected, [x.expected for x in pairs])
             if actual and expected:
                 is_alike = all(x.actual_view == x.expected_view == WHOLE for x in pairs)
                 self._check(actual[-1], expected, is_alike)
-                return
+                is_first = False
 
     def _check(self, gradient: Activation, candidates: list[Activation], is_alike: bool) -> None:
         """Require a match with one of `candidates`: as they lie if `is_alike`, else with permuted axes."""
@@ -108,14 +120,19 @@ class GradientCheck:
         """Yield the gradients of a step's weights, without those that are pure rounding."""
         graph = self._backward.actual
         outputs = self._forward.actual.get_outputs(step)[:1]
-        received = max(map(_compute_norm, graph.get_inputs(step)), default=0)
-        epsilon = max(self._backward.tolerance_model.coarsest_rounding, _MIN_EPSILON)
+        clear = _list_clear_gradients(self._backward, graph, step)
         for gradient in graph.look_up(graph.steps[step].weight_grads):
             is_bias = len(gradient.shape) == 1 or any(gradient.size <= x.shape[-1] for x in outputs)
-            if _compute_norm(gradient) > (
-                _CANCELLED_EPSILONS * epsilon * received if is_bias else 0
-            ):
+            if gradient in clear or (not is_bias and _compute_norm(gradient)):
                 yield gradient
+
+
+def _list_clear_gradients(backward: Matching, graph: Graph, step: int) -> list[Activation]:
+    """Return the gradients of a step's weights that are too large to be pure rounding."""
+    gradients = graph.look_up(graph.steps[step].weight_grads)
+    received = max(map(_compute_norm, graph.get_inputs(step) if gradients else ()), default=0)
+    epsilon = max(backward.tolerance_model.coarsest_rounding, _MIN_EPSILON)
+    return [x for x in gradients if _compute_norm(x) > _CANCELLED_EPSILONS * epsilon * received]
 
 
 def _matches_in_any_order(
@@ -126,7 +143,8 @@ def _matches_in_any_order(
     if lines and backward.is_close(lines):
         return True
     is_vector = len(gradient.shape) == 1
-    parts = [x.array.ravel() for x in candidates if (len(x.shape) == 1) == is_vector]
+    holds_all = gradient.size == _total_size(candidates)  # as a flat parameter of FSDP does
+    parts = [x.array.ravel() for x in candidates if holds_all or (len(x.shape) == 1) == is_vector]
     # Ignoring the order hides much of an error, so it is only evidence if the tolerance is tight.
     if not parts or backward.has_coarse_tolerance(gradient):
         return False
@@ -137,15 +155,66 @@ def _matches_in_any_order(
     return pool.size == values.size and measure_difference(values, pool).rel_l2 <= tolerance
 
 
-def find_detaching_step(forward: Matching, backward: Matching) -> int | None:
-    """Return the step past which the port passes no gradient although the reference does."""
-    step = None
+class OneSidedGradient(NamedTuple):
+    """A step of the port at which only one of the models has a gradient."""
+
+    step: int
+    kind: GradientGap
+
+
+def find_one_sided_gradient(forward: Matching, backward: Matching) -> OneSidedGradient | None:
+    """Return the last step where one model has a gradient, and the other none or only zeros."""
+    detaching_step = None
     for activation in forward.matches:
         if _get_gradients(backward.actual, [activation]):
             break
         if _get_gradients(backward.expected, forward.get_partners(activation)):
-            step = activation.producer
-    return step
+            detaching_step = activation.producer
+    if detaching_step is not None:
+        return OneSidedGradient(detaching_step, "cut")
+    for activation in reversed(forward.matches):
+        partners = [] if activation.is_trivial else forward.get_partners(activation)
+        for partner in partners:
+            port, reference = (backward.actual, activation), (backward.expected, partner)
+            if _is_unreached_input(*port) and _has_gradient(*reference):
+                return OneSidedGradient(activation.first_step, "cut")
+            if _is_unreached_input(*reference) and _has_gradient(*port):
+                return OneSidedGradient(activation.first_step, "uncut")
+            if (step := _find_unreached_weights(backward, port, reference)) is not None:
+                return OneSidedGradient(step, "lost")
+            if _find_unreached_weights(backward, reference, port) is not None:
+                steps = [x for x in activation.returned_by if backward.actual.steps[x].weight_grads]
+                return OneSidedGradient(steps[0], "surplus")
+    return None
+
+
+def _is_unreached_input(backward: Graph, activation: Activation) -> bool:
+    is_unreached = activation.name in backward.steps[activation.first_step].unreached
+    return is_unreached and not _get_gradients(backward, [activation])
+
+
+def _has_gradient(backward: Graph, activation: Activation) -> bool:
+    return any(map(_compute_norm, _get_gradients(backward, [activation])))
+
+
+def _find_unreached_weights(
+    backward: Matching, own: tuple[Graph, Activation], other: tuple[Graph, Activation]
+) -> int | None:
+    """Return a step that has weights with no gradient, if the other model's does have more.
+
+    Each side is a backward pass, and an activation that the steps in question return.
+    """
+    graph, steps = own[0], own[1].returned_by
+    norms = {x: list(map(_compute_norm, graph.look_up(graph.steps[x].weight_grads))) for x in steps}
+    for step in steps:
+        if any(x not in graph.trace._members for x in graph.steps[step].unreached) or not all(
+            norms[step]
+        ):
+            needed = sum(
+                len(_list_clear_gradients(backward, other[0], x)) for x in other[1].returned_by
+            )
+            return step if sum(map(np.count_nonzero, norms.values())) < needed else None
+    return None
 
 
 def _get_gradients(backward: Graph, activations: list[Activation]) -> list[Activation]:

@@ -57,10 +57,16 @@ def check_port(
     )
     with np.errstate(all="ignore"):
         run = _run_experiments(sides)
-    for role, side in zip(_ROLES, sides, strict=True):
-        if run.culprit and isinstance(side, TorchSide) and side.state.draws_random_numbers:
-            reason = Inconclusive("random", (role,))
-            run = run._replace(culprit=None, leaf=None, inconclusive=reason)
+        for role, side in zip(_ROLES, sides, strict=True):
+            if run.ok or not isinstance(side, TorchSide):
+                continue
+            if run.culprit and side.state.draws_random_numbers:
+                run = run._replace(
+                    culprit=None, leaf=None, inconclusive=Inconclusive("random", (role,))
+                )
+            elif not side.is_repeatable():
+                reason = Inconclusive("unrepeatable", (role,))
+                run = run._replace(culprit=None, leaf=None, inconclusive=reason, experiment=None)
     return TraceComparison._of(run)
 
 

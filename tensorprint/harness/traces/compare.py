@@ -23,7 +23,7 @@ from tensorprint.harness.traces.outputs import (
     count_nans,
     measure_sensitivity,
 )
-from tensorprint.harness.traces.padding import find_padding
+from tensorprint.harness.traces.padding import find_paddings
 from tensorprint.harness.traces.result import TraceComparison
 from tensorprint.harness.traces.tolerance import KnownNoise
 from tensorprint.harness.traces.trace import Trace
@@ -77,8 +77,8 @@ def compare_runs(
 @ignore_caller_settings
 def match_runs(actual: Trace, expected: Trace, noise: KnownNoise) -> Matching:
     """Match the tensors of two forward passes."""
-    padding = find_padding(actual, expected)
-    return Matching(Graph(actual, padding), Graph(expected, padding), noise)
+    paddings = find_paddings(actual, expected)
+    return Matching(Graph(actual, paddings[0]), Graph(expected, paddings[1]), noise)
 
 
 @ignore_caller_settings
@@ -106,8 +106,11 @@ def _judge_forward(matching: Matching) -> TraceRun:
         if not outputs.faults and inconclusive.may_be_magnified_rounding(matching, fault):
             return _judge_leniently(run, matching, fault)
         return _report_fault(run, matching, fault)
-    if outputs.faults:  # An output is missing, surplus, or wrong inside an object.
-        return run._replace(culprit=verdict.blame_step(matching.actual, matching.actual.roots[-1]))
+    if outputs.faults:  # An output is missing or surplus, or a side result is wrong.
+        steps, buffer = matching.actual.steps, outputs.faults[0].actual.removeprefix("buffer ")
+        owners = [index for index, step in enumerate(steps) if step.contains(buffer)]
+        step = max(owners or matching.actual.roots[-1:], key=lambda x: (len(steps[x].path), x))
+        return run._replace(culprit=verdict.blame_step(matching.actual, step))
     ends = outputs.passed
     if not ends and matching.matches:
         # Where a run stops early, its last match stands in for its output.
@@ -121,6 +124,7 @@ def _judge_forward(matching: Matching) -> TraceRun:
         inconclusive=inconclusive.check_pass(matching, outputs, sensitivity),
         sensitivity=sensitivity,
         remarks=tuple(outputs.remarks),
+        unmatched_taps=verdict.list_unmatched_taps(matching),
         nans=sum(map(count_nans, outputs.passed)),
     )
 
@@ -142,8 +146,8 @@ def _judge_backward(forward_run: TraceRun, forward: Matching) -> TraceRun:
     forward_error = float(np.quantile(errors, _FORWARD_ERROR_QUANTILE))
     noise = forward.tolerance_model.noise
     matching = Matching(
-        Graph(forward.actual.trace, forward.actual.padding, backward=True),
-        Graph(forward.expected.trace, forward.expected.padding, backward=True),
+        Graph(forward.actual.trace, forward.actual.paddings, backward=True),
+        Graph(forward.expected.trace, forward.expected.paddings, backward=True),
         noise._replace(per_step=max(noise.per_step, forward_error, _MIN_GRADIENT_ERROR)),
     )
     run = verdict.summarize_matches(matching)._replace(gradients="wrong")
@@ -157,12 +161,15 @@ def _judge_backward(forward_run: TraceRun, forward: Matching) -> TraceRun:
         ):
             return run._replace(inconclusive=Inconclusive("near tie", (fault.activation.name,)))
         return _report_fault(run, matching, fault)
-    detaching_step = backward.find_detaching_step(forward, matching)
-    if detaching_step is not None:
-        culprit = verdict.blame_step(matching.actual, detaching_step)
-        return run._replace(culprit=culprit, gradients="cut")
+    if gap := backward.find_one_sided_gradient(forward, matching):
+        return run._replace(
+            culprit=verdict.blame_step(matching.actual, gap.step), gradients=gap.kind
+        )
     return forward_run._replace(
         pairs=forward_run.pairs + run.pairs,
+        precision=forward_run.precision
+        if forward.tolerance_model.coarsest_rounding
+        else run.precision,
         tensors=forward_run.tensors + run.tensors,
         gradients="agree",
         unchecked_gradients=tuple(gradients.unchecked),

@@ -127,8 +127,11 @@ def _zero_shared_fills(actual: Array, expected: Array) -> tuple[Array, Array]:
     is_finite = np.isfinite(actual.sum() + expected.sum())
     if is_finite and max(actual.min(), expected.min()) > FILL_THRESHOLD:
         return actual, expected
+    is_fill = _find_fills(actual) & _find_fills(expected)
+    # A fill repeats, unlike the log-likelihoods of long sequences, which may be as low.
+    repeats = any(2 * np.unique(side[is_fill]).size <= is_fill.sum() for side in (actual, expected))
     is_ignored = (
-        (_find_fills(actual) & _find_fills(expected))
+        (is_fill & repeats)
         | (np.isnan(actual) & np.isnan(expected))
         | (np.isinf(actual) & (actual == expected))
     )

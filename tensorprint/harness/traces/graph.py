@@ -11,6 +11,7 @@ from tensorprint import dtypes
 from tensorprint.comparison.by_value.views import WHOLE
 from tensorprint.dtypes import Array
 from tensorprint.harness.traces.activation import Activation
+from tensorprint.harness.traces.padding import Paddings
 from tensorprint.harness.traces.trace import ONNX_GRAPH, Trace
 
 
@@ -23,9 +24,10 @@ class Graph:
     is a call of a whole model.
     """
 
-    def __init__(self, trace: Trace, padding: Array | None, *, backward: bool = False) -> None:
+    def __init__(self, trace: Trace, paddings: Paddings, *, backward: bool = False) -> None:
         self.trace = trace
-        self.padding = padding
+        self.paddings = paddings
+        self.padding = paddings[0] if len(paddings) == 1 else None  # if there is one call
         self.is_backward = backward
         self.steps = [step.to_backward() for step in trace._steps] if backward else trace._steps
         self.is_flat = not any(step.is_module for step in self.steps)  # only dumps or taps
@@ -34,6 +36,7 @@ class Graph:
         self.children: dict[int | None, list[int]] = defaultdict(list)
         for index, step in enumerate(self.steps):
             self.children[step.parent].append(index)
+        self._padding_by_name = self._assign_paddings()
         self.activations: list[Activation] = []
         # The results of single ops. Each has the index of the activation before it.
         self.intermediates: list[Activation] = []
@@ -45,6 +48,18 @@ class Graph:
             by_role[self.compute_role(activation)].append(activation)
         # For each activation, those at the same place in every layer, itself included.
         self.same_role = {activation: group for group in by_role.values() for activation in group}
+
+    def _assign_paddings(self) -> dict[str, Array | None]:
+        """Return, for the tensors of each call of a model, the padding of that call."""
+        by_step: dict[int | None, Array | None] = dict(zip(self.roots, self.paddings, strict=False))
+        by_name: dict[str, Array | None] = {}
+        for index, step in enumerate(self.steps):
+            padding = by_step.setdefault(index, by_step.get(step.parent, self.padding))
+            by_name |= dict.fromkeys((*step.inputs, *step.outputs), padding)
+        return by_name
+
+    def _get_padding(self, name: str) -> Array | None:
+        return self._padding_by_name.get(name, self.padding)
 
     def _add_activations(self) -> None:
         """Create an activation for each distinct numeric tensor, and connect it to its steps."""
@@ -62,7 +77,7 @@ class Graph:
             is_used = name in returned_by or name in consumers
             if not is_used or not source.size or dtypes.info(source.dtype).kind == "text":
                 continue
-            activation = Activation(name, source, self.padding, len(self.activations))
+            activation = Activation(name, source, self._get_padding(name), len(self.activations))
             activation = self.by_name[name] = self._merge(activation, by_content)
             if activation.name == name:
                 self.activations.append(activation)
@@ -120,6 +135,10 @@ class Graph:
     def look_up(self, names: Iterable[str]) -> list[Activation]:
         """Return the activations that have these names, skipping names that have none."""
         return [self.by_name[name] for name in names if name in self.by_name]
+
+    def load_in_own_shape(self, name: str) -> Activation:
+        """Return a tensor in the shape that it has under `name`. The graph merges reshaped copies."""
+        return Activation(name, self.trace._members[name], self._get_padding(name))
 
     def get_inputs(self, step: int) -> list[Activation]:
         """Return a step's inputs, without masks, indices and constants."""

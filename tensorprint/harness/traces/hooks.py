@@ -50,6 +50,7 @@ def add_hooks(recorder: Recorder, root: Any, prefix: str, cleanup: ExitStack) ->
         if weight.requires_grad and not torch.nn.parameter.is_lazy(weight):
             hook = functools.partial(_store_weight_gradient, recorder, name)
             cleanup.callback(weight.register_hook(hook).remove)
+    cleanup.callback(_note_unreached_weights, recorder, root, prefix)
 
 
 def pass_copies(module: Any, *, of_outputs: bool) -> Any:
@@ -102,9 +103,9 @@ def _before_forward(
         raise BadValueError(
             "record cannot read tensors while a CUDA graph is captured; run it eagerly"
         )
-    if not recorder.is_inside_step():
+    if not recorder.list_running_paths():
         recorder.trace._allows_tf32 |= may_model_use_tf32(module)
-    step = dataclasses.replace(template, grads={}, weight_grads=[])
+    step = dataclasses.replace(template, grads={}, weight_grads=[], unreached=[])
     inputs: dict[Any, Any] = dict(enumerate(args))
     inputs |= kwargs
     # A fresh view receives the gradient from this step alone, not from all users of the tensor.
@@ -117,6 +118,7 @@ def _before_forward(
     tensors = recorder.enter(step, inputs)
     _watch_gradients(recorder, step, tensors, cleanup)
     if step.is_root:
+        step.unreached = [name for name, tensor in tensors.items() if _will_get_gradient(tensor)]
         mask = _get_attention_mask(module, args, kwargs)
         step.mask = next((name for name, tensor in tensors.items() if tensor is mask), "")
     if not views:
@@ -182,6 +184,7 @@ def _watch_gradients(
     def store_gradient(name: str, gradient: Any) -> None:
         for gradient_name in recorder.store(f"grad of {name}", gradient):
             step.grads[name] = gradient_name
+            step.unreached = [other for other in step.unreached if other != name]
 
     for name, tensor in tensors.items():
         if _will_get_gradient(tensor):
@@ -189,11 +192,30 @@ def _watch_gradients(
 
 
 def _store_weight_gradient(recorder: Recorder, name: str, gradient: Any) -> None:
-    """Store a weight's gradient under the innermost step that contains the weight.
+    if step := _find_holder(recorder, name):
+        step.weight_grads += recorder.store(f"grad of {name}", gradient)
+
+
+def _note_unreached_weights(recorder: Recorder, root: Any, prefix: str) -> None:
+    """List the weights that the backward pass has given no gradient."""
+    if not any(step.grads for step in recorder.trace._steps):
+        return
+    # FSDP computes with views of a flat weight, and not with the weights that it shows.
+    weights = root.named_parameters(prefix=prefix)
+    names = [name for name, weight in weights if not hasattr(weight, "_fsdp_flattened")]
+    unreached = [name for name in names if f"grad of {name}" not in recorder.trace._members]
+    # Whoever records may have asked for the gradients of the inputs alone.
+    for name in unreached if recorder.is_whole_call or len(unreached) < len(names) else ():
+        if step := _find_holder(recorder, name):
+            step.unreached.append(name)
+
+
+def _find_holder(recorder: Recorder, weight: str) -> Step | None:
+    """Return the innermost step that contains a weight, if the weight is to be recorded.
 
     That need not be the weight's own module, since a parent may use a weight without calling it.
     """
-    holders = [step for step in recorder.trace._steps if step.is_module and step.contains(name)]
-    innermost = max(holders, key=lambda step: len(step.path), default=None)
-    if innermost is not None and recorder.is_selected(name.rpartition(".")[0]):
-        innermost.weight_grads += recorder.store(f"grad of {name}", gradient)
+    if not recorder.is_selected(weight.rpartition(".")[0]):
+        return None
+    holders = [step for step in recorder.trace._steps if step.is_module and step.contains(weight)]
+    return max(holders, key=lambda step: len(step.path), default=None)

@@ -28,14 +28,20 @@ _MAX_UNTAPPED = 3
 _MAX_UNTAPPED_SHARE = 0.25
 _MAX_REROUTED_SHARE = 0.34  # Near ties can send at most this share of tokens to other experts.
 _MAX_TOP_K = 8
+# A channel of an output is far off if this share of its elements are, and it has this many.
+_MOST_ELEMENTS = 0.75
+_MIN_CHANNEL_LENGTH = 16
+# Float32 sums err by this share of a tensor's large values, which lie at this quantile.
+_MIN_TELLING_SHARE = 3e-6
+_LARGE_QUANTILE = 0.9
 _MIN_ROUTER_NARROWING = 4  # A token has at least this many times more channels than scores.
 
 
 def check_recordings(matching: Matching) -> Inconclusive | None:
     """Return why the two recordings cannot be compared at all, if they cannot."""
-    for side, graph in (("actual", matching.actual), ("expected", matching.expected)):
+    for side, graph in (("port", matching.actual), ("reference", matching.expected)):
         if not graph.activations or (graph.roots and graph.final_output is None):
-            return Inconclusive("empty", (side,))
+            return Inconclusive("no output" if graph.roots else "empty", (side,))
     calls = (_count_calls(matching.actual), _count_calls(matching.expected))
     if all(calls) and calls[0] != calls[1]:
         return Inconclusive("calls", calls)
@@ -45,7 +51,10 @@ def check_recordings(matching: Matching) -> Inconclusive | None:
 def check_fault(matching: Matching, fault: Fault) -> Inconclusive | None:
     """Return why the port may not be to blame for `fault`, if there is a reason."""
     for roots in zip(matching.actual.roots, matching.expected.roots, strict=False):
-        if names := _find_different_input(matching, *roots):
+        # The inputs of later calls may differ through the fault, as generated tokens do.
+        if roots[0] <= fault.activation.first_step and (
+            names := _find_different_input(matching, *roots)
+        ):
             return Inconclusive("inputs", names)
     is_related = any(
         pair.distance < UNRELATED_DISTANCE or pair.expected.name == pair.actual.name
@@ -118,6 +127,11 @@ def check_pass(matching: Matching, outputs: OutputCheck, sensitivity: float) -> 
             return Inconclusive("all NaN", (output.pair.actual.name,))
         if not nonzeros and sensitivity > GROSS_ERROR:
             return Inconclusive("all zero", (output.pair.actual.name,))
+        channel = _find_small_wrong_channel(output.pair)
+        if channel is not None and sensitivity <= GROSS_ERROR:
+            return Inconclusive("small channel", (output.pair.actual.name, channel))
+    if name := _find_tap_of_other_size(matching):
+        return Inconclusive("sizes", (name,))
     if not (actual.roots and expected.roots) and _has_too_few_matches(matching):
         return Inconclusive("too few", (len(matching.matches), len(actual.activations)))
     for note in outputs.remarks:
@@ -128,6 +142,32 @@ def check_pass(matching: Matching, outputs: OutputCheck, sensitivity: float) -> 
         if ends_too_early or ends_too_late:
             return Inconclusive("ends", (note.actual, note.expected))
     return Inconclusive("insensitive") if sensitivity > GROSS_ERROR else None
+
+
+def _find_small_wrong_channel(output: Pair) -> int | None:
+    """Return a channel that is mostly far off, but too small to fail, as scores beside boxes are."""
+    actual, expected = output.read_float64()
+    magnitudes = np.abs(np.nan_to_num(expected, posinf=0, neginf=0))
+    # A value below this may be a zero with its rounding error.
+    floor = _MIN_TELLING_SHARE * np.quantile(magnitudes, _LARGE_QUANTILE)
+    is_off = (np.abs(actual - expected) > GROSS_ERROR * magnitudes) & (magnitudes > floor)
+    for axis in sorted({1, actual.ndim - 1}) if actual.ndim > 1 else ():
+        shares = np.moveaxis(is_off, axis, 0).reshape(actual.shape[axis], -1)
+        if shares.shape[1] >= _MIN_CHANNEL_LENGTH and shares.mean(1).max() > _MOST_ELEMENTS:
+            return int(shares.mean(1).argmax())
+    return None
+
+
+def _find_tap_of_other_size(matching: Matching) -> str | None:
+    """Return a tap or a dump that matches nothing, and cannot be compared with its namesake."""
+    actual, expected = matching.actual, matching.expected
+    names = [name for step in actual.steps if not step.is_module for name in step.outputs]
+    for name in names if matching.shares_names else ():
+        namesake = expected.trace._members.get(name)
+        is_matched = actual.by_name.get(name) in matching.matches
+        if namesake and not is_matched and namesake.size != actual.trace._members[name].size:
+            return name
+    return None
 
 
 def _count_calls(graph: Graph) -> int:
@@ -147,7 +187,11 @@ def _find_different_input(
             continue
         actual = matching.actual.by_name.get(actual_name)
         expected = matching.expected.by_name.get(expected_name)
-        if actual is None or expected is None or actual.size != expected.size:
+        if actual is None or expected is None:
+            continue
+        if actual.size != expected.size:
+            if actual_name == expected_name and actual_root != matching.actual.roots[0]:
+                return actual_name, expected_name  # Only one of the models decodes with a cache.
             continue
         if (actual.format is None) != (expected.format is None):
             continue

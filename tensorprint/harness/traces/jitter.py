@@ -10,6 +10,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from tensorprint import dtypes
 from tensorprint.dtypes import Array
 from tensorprint.harness.traces.activation import Activation, read_cached, to_real_float64
 from tensorprint.harness.traces.difference import (
@@ -38,7 +39,7 @@ def measure_changes(
     differences = {}
     for name, source in changed._members.items():
         other = baseline._members.get(name)
-        is_float = source.dtype.kind not in "biu"
+        is_float = dtypes.info(source.dtype).format is not None
         if other is not None and other.shape == source.shape and source.size and is_float:
             differences[name] = measure(source, other)
     read_cached.cache_clear()

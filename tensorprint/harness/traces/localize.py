@@ -89,7 +89,11 @@ class _Localizer:
         graph = self._graph
         if wrong in self._matching.matches and wrong not in self._failed:
             # Only a layer with a slight gain or one wrong channel is wrong although it matches.
-            return Fault(wrong.producer, wrong, self._matching.matches[wrong])
+            # So is a tap that matches another tensor than its namesake.
+            is_tap = not self._steps[wrong.first_step].is_module
+            namesake = self._counterparts.find_by_name(wrong) if is_tap else None
+            pairs = [namesake] if namesake else self._matching.matches[wrong]
+            return Fault(wrong.producer, wrong, pairs)
         pairs = list(filter(None, [self._counterparts.find(wrong)]))
         is_final_output = wrong in self._failed and graph.roots and not graph.is_backward
         if is_final_output and is_intermediate_result(self._matching, wrong):

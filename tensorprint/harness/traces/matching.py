@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Callable
 
 import numpy as np
@@ -141,7 +142,11 @@ class Matching:
                 self.tolerance_model.add_match(pair)
 
     def _do_names_agree(self) -> bool:
-        """Return whether most matches have the same name in both runs, or there are no matches."""
+        """Return whether taps have the very same names, or most matches have one name in both runs."""
+        names = set(self.actual.trace)
+        are_numbers = len({re.sub(r"\d+", "", name) for name in names}) == 1
+        if self.actual.is_flat and names == set(self.expected.trace) and not are_numbers:
+            return True
         matched = [activation for activation in self.matches if not activation.is_trivial]
         same_name = [
             activation

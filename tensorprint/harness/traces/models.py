@@ -6,8 +6,8 @@ import functools
 import os
 import sys
 import threading
-from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import nullcontext, suppress
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
 import numpy as np
@@ -22,6 +22,7 @@ from tensorprint.harness.onnx_model import OnnxModel
 from tensorprint.harness.run import make_feeds, open_model
 from tensorprint.harness.tensors import framework_of, to_host, to_torch
 from tensorprint.harness.tf32 import turn_off_tf32
+from tensorprint.harness.traces.jitter import measure_changes
 from tensorprint.harness.traces.padding import broadcast_padding, find_padding
 from tensorprint.harness.traces.recorder import Recorder
 from tensorprint.harness.traces.recording import record_with
@@ -34,6 +35,7 @@ Edits = Mapping[str, Callable[[Any], Any]]
 
 # The upstream gradient consists of multiples of 1/32, which every 16-bit dtype holds exactly.
 _GRADIENT_STEPS = 32
+_MAX_RERUN_ERROR = 1e-4  # A GPU may add float32 terms in another order each time.
 
 
 class _TrialComplete(Exception):
@@ -64,9 +66,12 @@ class TorchSide:
         from tensorprint.harness.model_state import ModelState  # This imports torch.
 
         self.state = ModelState(module)
-        # The first widened run sets these two.
+        # The first widened run sets these three.
         self.dtype = "float32"  # or the narrower dtype in which the model computes
         self.why_unwidened = ""  # what could not be computed in float32, if anything
+        self.ranking_paths: set[str] = (
+            set()
+        )  # of the steps that rank 16-bit values, which often tie
         # A widened run also records each op's result that has one of these numbers of elements.
         self.intermediate_sizes: Collection[int] = ()
         self.records_parts = False  # whether those include the results inside fused ops
@@ -74,6 +79,7 @@ class TorchSide:
         self._backward = backward
         self._call = make_side("", module, by_keyword=isinstance(inputs, Mapping)).function
         self._step_templates: dict[tuple[str, int], Step] = {}
+        self._first_outputs = Trace()
         self._arguments = materialize_inputs(inputs, 0)
         self._given_tensors = memory.collect_tensors(self._arguments, objects=True)
         self._inputs = {
@@ -103,7 +109,13 @@ class TorchSide:
         return [name for name, _ in self._module.named_buffers()]
 
     def run_first(self) -> Trace:
-        """Run with every op in float32. If that fails, retry with inputs in the weights' dtype."""
+        """Run with every op in float32, and keep the outputs for `is_repeatable`."""
+        trace = self._run_with_fitting_inputs()
+        self._first_outputs._members = {x: trace._members[x] for x in trace._steps[0].outputs}
+        return trace
+
+    def _run_with_fitting_inputs(self) -> Trace:
+        """Try the inputs as they are given, and then in the weights' dtype."""
         try:
             return self.run_widened({})
         except Exception:  # torch's modules refuse a dtype with errors of several types.
@@ -116,6 +128,13 @@ class TorchSide:
                 raise
         self._inputs |= cast_inputs
         return self.run_widened({})
+
+    def is_repeatable(self) -> bool:
+        """Return whether the model's outputs are still those of its first run."""
+        if self.why_unwidened:  # A kernel may add 16-bit terms in any order.
+            return True
+        changes = measure_changes(self.run_widened({}, only=[""]), self._first_outputs, None)
+        return all(change.rel_l2 < _MAX_RERUN_ERROR for change in changes.values())
 
     def run_unchanged(self) -> Trace:
         """Run the model as it is, in its own dtype."""
@@ -155,10 +174,20 @@ class TorchSide:
                 recorder.store_intermediate(op, result)
 
         recorder = Recorder(only, read_wide_values)
-        recorder.keeps_held_outputs = True
+        recorder.is_whole_call = not changes
         mode.on_result = store_intermediate
+        if not only:
+            mode.on_ranking = lambda: self.ranking_paths.update(recorder.list_running_paths()[-1:])
         mode.reports_parts = self.records_parts
-        trace = self._run(inputs, recorder, mode.running())
+
+        @contextmanager
+        def running() -> Iterator[None]:
+            with mode.running():
+                yield
+                if recorder.is_whole_call:
+                    self._store_written(recorder, tensors, inputs, mode.is_written)
+
+        trace = self._run(inputs, recorder, running())
         if mode.narrow_dtypes:
             self.dtype = min(str(dtype).removeprefix("torch.") for dtype in mode.narrow_dtypes)
             self.why_unwidened = ", ".join(sorted(mode.narrow_ops))
@@ -192,6 +221,21 @@ class TorchSide:
         with pass_copies(module, of_outputs=name in steps[name].outputs), suppress(Exception):
             self.run_widened(edits, changes, [steps[x].path for x in changes])
         return results
+
+    def _store_written(
+        self,
+        recorder: Recorder,
+        before: Mapping[str, Any],
+        inputs: Mapping[str, Any],
+        is_written: Callable[[Any], bool],
+    ) -> None:
+        """Store the inputs and buffers that a run has written to, or replaced."""
+        labelled = {f"argument {name}": x for name, x in inputs.items() if is_written(x)}
+        for name, buffer in self._module.named_buffers():
+            if buffer is not before.get(name) or is_written(buffer):
+                labelled[f"buffer {name}"] = buffer
+        for label, tensor in labelled.items():
+            recorder.trace._written += recorder.store(label, tensor)
 
     def _copy_inputs(self) -> dict[str, Any]:
         return {name: memory.copy_tensor(tensor) for name, tensor in self._inputs.items()}

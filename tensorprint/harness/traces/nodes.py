@@ -26,13 +26,14 @@ def blame_node(matching: Matching, counterparts: Counterparts, known_wrong: Acti
     wrong = flow.find_first_wrong(known_wrong)
     pairs = list(filter(None, [counterparts.find(wrong)]))
     is_output = matching.actual.roots[-1] in wrong.returned_by
-    if is_output and matching.matches_whole(wrong) and is_intermediate_result(matching, wrong):
-        # The node is right, but the graph ends too soon.
-        return Fault(matching.actual.roots[-1], wrong, pairs, previous_child=wrong.producer)
+    if is_output and matching.matches_whole(wrong):
+        # The node is right, but the graph ends too soon, or lists its outputs in another order.
+        previous = wrong.producer if is_intermediate_result(matching, wrong) else None
+        return Fault(matching.actual.roots[-1], wrong, pairs, previous_child=previous)
     unchecked = flow.list_unchecked(wrong, is_far_off=is_gross(pairs))
     fault = Fault(wrong.producer, wrong, pairs, unchecked=unchecked)
     # If the graph lacks a node, the reference's step takes a tensor that the graph never computes.
-    if pairs and wrong.is_output and not unchecked:
+    if pairs and pairs[0].expected.is_output and wrong.is_output and not unchecked:
         given = matching.expected.get_inputs(pairs[0].expected.first_step)[:1]
         if given and matching.partners.isdisjoint(given):
             return fault._replace(expected_input=given[0])

@@ -15,8 +15,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tensorprint import dtypes
 from tensorprint.comparison.by_value.views import WHOLE, View
 from tensorprint.dtypes import Array
+from tensorprint.harness.traces import side_results
 from tensorprint.harness.traces.activation import Activation
 from tensorprint.harness.traces.difference import MEDIAN_ROW, measure_difference
 from tensorprint.harness.traces.graph import Graph
@@ -44,6 +46,8 @@ class OutputCheck:
         self.faults: list[OutputNote] = []  # what is wrong, other than values that are off
         self.remarks: list[OutputNote] = []  # what was not compared
         self._matching = matching
+        self._compared_held: set[str] = set()
+        self._token_counts: set[int] | None = None  # Taps and dumps do not show them.
         self._actual = actual = matching.actual
         self._expected = expected = matching.expected
         if actual.roots and len(actual.roots) == len(expected.roots):
@@ -55,58 +59,71 @@ class OutputCheck:
         elif actual.final_output and expected.final_output:
             self._compare_last_tensors(actual.final_output, expected.final_output)
         if self.passed and not self.failed:
-            self._compare_held_outputs()
+            self._compare_side_results()
 
-    def _compare_held_outputs(self) -> None:
-        """Compare the tensors inside returned objects, such as a cache, where both runs have them.
-
-        A port is free to leave such an object out, or to build it in another way.
-        """
-        actual, expected = self._actual.trace, self._expected.trace
+    def _compare_side_results(self) -> None:
         outputs = (output.activation for output in self.passed)
         loosest = max(outputs, key=self._matching.get_row_tolerance)
-        uncompared = []
-        for name in filter(lambda x: expected._members[x].size, expected._held_outputs):
-            source = actual._members.get(name)
-            if source is None or source.shape != expected._members[name].shape:
-                uncompared.append(name)
-                continue
-            held, needed = (_load_in_own_shape(x, name) for x in (self._actual, self._expected))
-            if not self._matching.is_close(Pair(held, needed), loosest):
-                self.faults.append(OutputNote("differs", name, name))
-        self.remarks += [OutputNote("held", "", name) for name in uncompared[:1]]
+        for note in (
+            *side_results.compare_held(self._matching, loosest, self._compared_held),
+            *side_results.compare_written(self._matching, loosest),
+        ):
+            if note.kind in ("differs", "left wrong"):
+                self.faults.append(note)
+            elif all(other.kind != note.kind for other in self.remarks):
+                self.remarks.append(note)
 
     def _compare_call(self, actual_root: int, expected_root: int) -> None:
         """Compare all that one call of each model returned."""
         actual, expected = self._actual, self._expected
+        self._token_counts = _list_token_counts(expected, expected_root)
         names = pair_names(actual.steps[actual_root].outputs, expected.steps[expected_root].outputs)
         for actual_name, expected_name in names:
-            if actual_name is None:
-                self.faults.append(OutputNote("missing", "", expected_name or ""))
-            elif expected_name is None:
-                # An extra output is harmless if the reference computes the same values.
-                extra = actual.by_name.get(actual_name)
-                if extra is not None and extra not in self._matching.matches:
-                    self.faults.append(OutputNote("surplus", actual_name, ""))
+            if actual_name is None or expected_name is None:
+                self._compare_unpaired(actual_name or "", expected_name or "")
             elif actual_name in actual.by_name and expected_name in expected.by_name:
                 self._compare_output(actual_name, expected_name)
-            else:
-                # An empty tensor, or one of text, has no activation. Only its shape is compared.
-                shapes = [
-                    actual.trace._members[actual_name].shape,
-                    expected.trace._members[expected_name].shape,
-                ]
-                if shapes[0] != shapes[1]:
+            else:  # An empty tensor, or one of text, has no activation.
+                ours = actual.trace._members[actual_name]
+                theirs = expected.trace._members[expected_name]
+                if ours.shape != theirs.shape:
+                    shapes = [ours.shape, theirs.shape]
                     self.faults.append(OutputNote("shape", actual_name, expected_name, shapes))
+                elif not np.array_equal(ours.read_whole(), theirs.read_whole()):
+                    self.faults.append(OutputNote("differs", actual_name, expected_name))
+
+    def _compare_unpaired(self, actual_name: str, expected_name: str) -> None:
+        """Judge an output that only one model has. The other may hold it in a returned object."""
+        actual, expected = self._actual, self._expected
+        if extra := actual.by_name.get(actual_name):
+            if held := side_results.find_held_namesake(actual_name, actual, expected):
+                self._compared_held.add(held)
+                pair = Pair(actual.load_in_own_shape(actual_name), expected.load_in_own_shape(held))
+                if not self._matching.is_close(pair, extra):
+                    self.faults.append(OutputNote("differs", actual_name, held))
+            elif (
+                extra not in self._matching.matches
+            ):  # It is harmless if the reference computes it.
+                self.faults.append(OutputNote("surplus", actual_name, ""))
+        elif expected_name:
+            held = side_results.find_held_namesake(expected_name, expected, actual)
+            if held is None or not self.passed:
+                self.faults.append(OutputNote("missing", "", expected_name))
+                return
+            pair = Pair(actual.load_in_own_shape(held), expected.load_in_own_shape(expected_name))
+            if not self._matching.is_close(pair, self.passed[0].activation):
+                self.faults.append(OutputNote("differs", held, expected_name))
 
     def _compare_output(self, actual_name: str, expected_name: str) -> None:
         """Compare one output of each model, and add it to `passed` or to `failed`."""
         activation = self._actual.by_name[actual_name]
-        actual = _load_in_own_shape(self._actual, actual_name)
-        expected = _load_in_own_shape(self._expected, expected_name)
-        pair = _pair_by_position(actual, expected)
+        actual = self._actual.load_in_own_shape(actual_name)
+        expected = self._expected.load_in_own_shape(expected_name)
+        pair = _pair_by_position(actual, expected, self._token_counts)
         is_last_token = pair is not None and pair.expected_view.run is not None
-        if pair and self._matching.is_close(pair, activation):
+        # Whole numbers have to be equal, even if the port holds them as floats.
+        is_rounded = pair and expected.format is None and pair.difference.rel_l2
+        if pair and not is_rounded and self._matching.is_close(pair, activation):
             self.passed.append(PassedOutput(pair, activation))
             if is_last_token:
                 compared = expected_name + pair.expected_view.subscript()
@@ -183,18 +200,25 @@ def pair_names(actual: list[str], expected: list[str]) -> Iterator[tuple[str | N
     return itertools.zip_longest(actual, expected)
 
 
-def _load_in_own_shape(graph: Graph, name: str) -> Activation:
-    """Return a tensor in the shape that it has under `name`. The graph merges reshaped copies."""
-    return Activation(name, graph.trace._members[name], graph.padding)
+def _list_token_counts(graph: Graph, root: int) -> set[int]:
+    """Return the lengths that the token axis of each input would have."""
+    sources = (graph.trace._members[name] for name in graph.steps[root].inputs)
+    shapes = (x.shape[:-1] if dtypes.info(x.dtype).format else x.shape for x in sources)
+    return {shape[-1] for shape in shapes if shape}
 
 
-def _pair_by_position(actual: Activation, expected: Activation) -> Pair | None:
+def _pair_by_position(
+    actual: Activation, expected: Activation, token_counts: set[int] | None
+) -> Pair | None:
     """Pair two outputs element by element, or return None if their shapes do not allow it.
 
     Axes of length 1 are ignored, and the port may keep only the last token.
     """
     views = [WHOLE]
-    if len(expected.shape) > 1:
+    # The last row of an image is no token, and nor is the last sample of a batch.
+    if len(expected.shape) == 3 or (
+        len(expected.shape) == 2 and (token_counts is None or expected.shape[0] in token_counts)
+    ):
         token_axis = len(expected.shape) - 2
         tokens = expected.shape[token_axis]
         views.append(View(token_axis, range(tokens - 1, tokens)))

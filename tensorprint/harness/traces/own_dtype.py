@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
@@ -9,6 +10,7 @@ import numpy as np
 
 from tensorprint import dtypes
 from tensorprint.harness.quantisation_error import ROUNDING_IN_EPSILONS
+from tensorprint.harness.traces.activation import to_real_float64
 from tensorprint.harness.traces.compare import judge_runs, match_runs
 from tensorprint.harness.traces.difference import MEDIAN_ROW, Difference
 from tensorprint.harness.traces.inconclusive import GROSS_ERROR, is_given_other_choices
@@ -37,6 +39,10 @@ _MAX_BUFFER_EFFECT = 3
 # magnifies it by up to 7 times.
 _MAX_OUTPUT_ERROR = 0.1
 _MAX_MAGNIFICATION = 20
+# A small share of a rounding error is magnified just as much, but it breaks hardly any near tie.
+_NUDGE = 1 / 64
+_MAX_TRIED_TENSORS = 4  # Each takes a run.
+_MIN_GRADIENT_SHARE = 1e-4  # of the largest one. A smaller gradient may be a 0 with rounding error.
 _MAX_OWN_ERROR = 2  # times the tolerance, which allows for a step that is less exact than most
 _MIN_CLAMPED_SHARE = 0.98  # Models clamp to float16's largest value, or to 1000 less.
 
@@ -52,8 +58,12 @@ def check_in_own_dtype(
     run = _compare_with_widened(port, narrow, widened)
     padding = find_padding(widened)
     rounding = {} if run.culprit else measure_changes(narrow, widened, padding)
-    if overflow := _find_overflow(narrow, rounding):
-        run = run._replace(culprit=overflow, inconclusive=None)
+    if name := _find_overflow(rounding) or _find_vanished_gradient(narrow, widened, rounding):
+        run = run._replace(
+            culprit=_blame_producer(narrow, name, rounding[name]),
+            inconclusive=None,
+            gradients="wrong" if _is_gradient(name) else None,
+        )
     if run.culprit:
         return run._replace(experiment=experiment._replace(found_by="running as it is"))
 
@@ -67,29 +77,43 @@ def check_in_own_dtype(
             )
             return passed._replace(culprit=culprit, experiment=experiment)
     experiment = experiment._replace(is_narrow_run_inconclusive=not run.ok)
-    return _judge_output_error(narrow, rounding, passed, experiment)
+    return _judge_output_error(port, (narrow, widened), rounding, passed, experiment)
 
 
 def _judge_output_error(
-    narrow: Trace, rounding: Mapping[str, Difference], passed: TraceRun, experiment: Experiment
+    port: TorchSide,
+    runs: tuple[Trace, Trace],
+    rounding: Mapping[str, Difference],
+    passed: TraceRun,
+    experiment: Experiment,
 ) -> TraceRun:
     """Pass the port only if its output is near that in float32, though no step errs by itself."""
-    names = [name for step in narrow._steps if step.is_root for name in step.outputs]
+    narrow, widened = runs
+    names = narrow._steps[0].outputs
     outputs = [rounding[name] for name in names if name in rounding]
     experiment = experiment._replace(narrow_error=max((x.rel_l2 for x in outputs), default=0))
     run = passed._replace(experiment=experiment)
     # A near tie may change any index, so the last floats stand in for outputs that are indices.
     ends = outputs or list(rounding.values())[-1:]
     is_off = any(x.rel_l2 > _MAX_OUTPUT_ERROR for x in ends)
-    if is_off and (name := _find_magnified_tensor(narrow, rounding, experiment.dtype)):
+    if is_off and (name := _find_coarse_tensor(port, narrow, widened, rounding)):
         return run._replace(
             culprit=_blame_producer(narrow, name, rounding[name]),
             experiment=experiment._replace(found_by="magnified rounding", rounded=(name,)),
         )
     # A router's near ties put only a few rows off.
-    if any(x.errors[MEDIAN_ROW] > _MAX_OUTPUT_ERROR or x.rel_l2 > GROSS_ERROR for x in ends):
+    is_far_off = any(
+        x.errors[MEDIAN_ROW] > _MAX_OUTPUT_ERROR or x.rel_l2 > GROSS_ERROR for x in ends
+    )
+    if is_far_off or any(_differs_widely(narrow, widened, x) for x in names if x not in rounding):
         return run._replace(inconclusive=Inconclusive("imprecise", (experiment.dtype,)))
     return run
+
+
+def _differs_widely(narrow: Trace, widened: Trace, name: str) -> bool:
+    """Return whether more of an output's integers differ than a few near ties would explain."""
+    ours, wide = np.asarray(narrow[name]), np.asarray(widened.get(name))
+    return ours.shape != wide.shape or int(np.sum(ours != wide)) > GROSS_ERROR * ours.size
 
 
 def is_clamped(trace: Trace, name: str, dtype: str) -> bool:
@@ -104,7 +128,7 @@ def _compare_with_widened(port: TorchSide, narrow: Trace, widened: Trace) -> Tra
     """Compare the two runs, and blame no step for an error that it was handed."""
     noise = KnownNoise(infers_dtypes=False)
     matching = match_runs(narrow, widened, noise)
-    # In 16 bits a ReLU's gradient flips here and there, so gradients only have to be finite.
+    # In 16 bits a ReLU's gradient flips here and there, so gradients are judged only coarsely.
     run = judge_runs(matching, with_gradients=False)
     pairing = run.culprit and run.culprit.pairing
     is_finite = pairing and pairing.error < np.inf
@@ -125,7 +149,9 @@ def _compare_with_widened(port: TorchSide, narrow: Trace, widened: Trace) -> Tra
         if matching.compute_error_ratio(pair) > _MAX_OWN_ERROR:
             if matching.tolerance_model.fits_quantised_input(activation, pair.difference):
                 continue  # The least change of such an input moves some codes by a whole step.
-            if is_given_other_choices(matching, activation.producer):
+            step = activation.producer
+            ranks = step is not None and narrow._steps[step].path in port.ranking_paths
+            if ranks or is_given_other_choices(matching, step):
                 return run._replace(culprit=None, inconclusive=Inconclusive("near tie"))
             if run.culprit and run.culprit.tensor == activation.name:
                 return run
@@ -137,28 +163,51 @@ def _compare_with_widened(port: TorchSide, narrow: Trace, widened: Trace) -> Tra
     return run
 
 
-def _find_overflow(narrow: Trace, rounding: Mapping[str, Difference]) -> Culprit | None:
-    """Return the first step that has NaN or inf where the widened run has none."""
-    for name, difference in rounding.items():
-        if difference.rel_l2 == np.inf:
-            return _blame_producer(narrow, name, difference)
-    return None
+def _find_overflow(rounding: Mapping[str, Difference]) -> str | None:
+    """Return the first tensor that has NaN or inf where the widened run has none."""
+    return next((name for name, error in rounding.items() if error.rel_l2 == np.inf), None)
 
 
-def _find_magnified_tensor(
-    narrow: Trace, rounding: Mapping[str, Difference], dtype: str
+def _find_vanished_gradient(
+    narrow: Trace, widened: Trace, rounding: Mapping[str, Difference]
 ) -> str | None:
-    """Return a tensor that is too coarse in `dtype`, as an angle is for the sine that takes it."""
-    largest = _get_one_rounding(dtype)
-    for name, difference in rounding.items():
-        if difference.errors[MEDIAN_ROW] > _MAX_MAGNIFICATION * largest:
-            steps = [step for step in narrow._steps if name in step.outputs][-1:]
-            inputs = [x for step in steps for x in step.inputs if x in rounding]
-            coarsest = narrow._members[max(inputs, key=lambda x: rounding[x].rel_l2, default=name)]
-            # Under its first name, it belongs to the step that made it.
-            return next(x for x in rounding if narrow._members[x] is coarsest)
-        largest = max(largest, difference.errors[MEDIAN_ROW])
+    """Return the first gradient that is mostly lost, as through an overflow inside a step."""
+    largest = 0.0
+    for name in filter(_is_gradient, rounding):
+        own, wide = (
+            float(np.linalg.norm(to_real_float64(np.asarray(x[name])))) for x in (narrow, widened)
+        )
+        largest = max(largest, wide)
+        if own < wide / 2 and wide > _MIN_GRADIENT_SHARE * largest:
+            return name
     return None
+
+
+def _find_coarse_tensor(
+    port: TorchSide, narrow: Trace, widened: Trace, rounding: Mapping[str, Difference]
+) -> str | None:
+    """Return a tensor whose rounding the next step magnifies, as a sine does that of an angle."""
+    names = list(rounding)
+    errors = np.array([rounding[name].errors[MEDIAN_ROW] for name in names])
+    before = np.maximum.accumulate([_get_one_rounding(port.dtype), *errors[:-1]])
+    for position in np.flatnonzero(errors > _MAX_MAGNIFICATION * before)[:1]:
+        magnified = names[position]
+        # Under its first name, a tensor belongs to the step that made it.
+        first_names = {narrow._members[name]: name for name in reversed(names[:position])}
+        sources = [narrow._members[name] for name in names[:position] if rounding[name].rel_l2]
+        for source in list(dict.fromkeys(reversed(sources)))[:_MAX_TRIED_TENSORS]:
+            name = first_names[source]
+            error = to_real_float64(source.read_whole()) - np.asarray(widened[name])
+            nudge = functools.partial(np.add, _NUDGE * error, dtype=np.float32)
+            nudged = port.run_widened({}, {name: nudge})
+            effect = measure_changes(nudged, widened, find_padding(widened)).get(magnified)
+            if effect and effect.errors[MEDIAN_ROW] > _NUDGE * errors[position] / 2:
+                return name
+    return None
+
+
+def _is_gradient(name: str) -> bool:
+    return name.startswith("grad of ")
 
 
 def _get_one_rounding(dtype: str) -> float:
@@ -200,12 +249,8 @@ def _find_magnified_buffer(
 
 def _blame_producer(trace: Trace, name: str, difference: Difference) -> Culprit:
     """Return the step that produced the tensor `name` as the culprit."""
-    steps = trace._steps
-    index = max(
-        index
-        for index, step in enumerate(steps)
-        if name in (*step.inputs, *step.outputs, *step.grads.values(), *step.weight_grads)
-    )
+    steps = [x.to_backward() if _is_gradient(name) else x for x in trace._steps]
+    index = max(index for index, step in enumerate(steps) if name in (*step.inputs, *step.outputs))
     if name in steps[index].inputs:
         index = steps[index].parent or 0
     return Culprit(

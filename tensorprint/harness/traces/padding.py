@@ -6,30 +6,47 @@ import numpy as np
 
 from tensorprint import dtypes, nditer
 from tensorprint.dtypes import Array
-from tensorprint.harness.traces.trace import Trace
+from tensorprint.harness.traces.trace import Step, Trace
+
+# For each call of a model: a `[batch, tokens]` mask that is True at padded tokens, if it has any.
+Paddings = list["Array | None"]
 
 
-def find_padding(*traces: Trace) -> Array | None:
-    """Return a `[batch, tokens]` mask that is True where the model's `attention_mask` is 0.
+def find_padding(trace: Trace) -> Array | None:
+    """Return the padding of a trace that holds one call of a model."""
+    return next(iter(_list_paddings(trace)), None)
 
-    It comes from the first trace that holds exactly one call of a model, with such a mask.
-    """
-    for trace in traces:
-        roots = [step for step in trace._steps if step.is_root]
-        if len(roots) != 1:
-            continue
-        name = roots[0].mask or f"{roots[0].path or '(root)'}:attention_mask"
-        source = trace._members.get(name)
-        if source is None or len(source.shape) != 2:
-            continue
-        # A decoder's tokens are not the masked ones, and only their number tells the two apart.
-        decoder_inputs = (trace._members[x] for x in roots[0].inputs if ":decoder_input" in x)
-        if any(tokens.shape[:2] == source.shape for tokens in decoder_inputs):
-            return None
-        mask = dtypes.widen(np.asarray(source.read_whole()))
-        if np.unique(mask).tolist() == [0, 1]:
-            return np.asarray(mask == 0)
-    return None
+
+def find_paddings(actual: Trace, expected: Trace) -> tuple[Paddings, Paddings]:
+    """Return the paddings of two runs. A run that shows none, as of taps, takes the other's."""
+    first, second = _list_paddings(actual), _list_paddings(expected)
+    if len(first) == len(second):
+        merged = [x if x is not None else y for x, y in zip(first, second, strict=True)]
+        return merged, merged
+    return _borrow(first, second), _borrow(second, first)
+
+
+def _borrow(own: Paddings, other: Paddings) -> Paddings:
+    return other if len(other) == 1 and all(padding is None for padding in own) else own
+
+
+def _list_paddings(trace: Trace) -> Paddings:
+    return [_read_padding(trace, step) for step in trace._steps if step.is_root]
+
+
+def _read_padding(trace: Trace, root: Step) -> Array | None:
+    """Return where the `attention_mask` of a call is 0, if that marks padding."""
+    source = trace._members.get(root.mask or f"{root.path or '(root)'}:attention_mask")
+    if source is None or len(source.shape) != 2:
+        return None
+    # A decoder's tokens are not the masked ones, and only their number tells the two apart.
+    decoder_inputs = (trace._members[x] for x in root.inputs if ":decoder_input" in x)
+    if any(tokens.shape[:2] == source.shape for tokens in decoder_inputs):
+        return None
+    mask = dtypes.widen(np.asarray(source.read_whole()))
+    # In torch's own convention True marks the padding, so the longest sequence is all False.
+    is_inverted = not mask.any(1).all() and not mask.all(1).any()
+    return np.asarray(mask == 0) if np.unique(mask).tolist() == [0, 1] and not is_inverted else None
 
 
 def broadcast_padding(padding: Array | None, shape: nditer.Shape) -> Array | None:

@@ -20,6 +20,11 @@ class _RunningStep(NamedTuple):
     name: str  # such as "blocks.0", or "blocks.0#2" for a second call
 
 
+def _convert_plain_value(value: object) -> object:
+    """Make a tensor of numbers or a string, which count as results of a whole model or a tap."""
+    return np.asarray(value) if isinstance(value, str) or trees.is_literal(value) else value
+
+
 class Recorder:
     """Builds a trace from calls of `enter` and `leave`, which may come from several threads.
 
@@ -33,7 +38,9 @@ class Recorder:
         self.trace = Trace()
         # What is known of each module before it runs, by its path and its id.
         self.step_templates: dict[tuple[str, int], Step] = {}
-        self.keeps_held_outputs = False  # A decoding loop would copy its cache at each call.
+        # Whether it records one call, with all its results. A decoding loop would copy its cache
+        # at each call.
+        self.is_whole_call = False
         self._only = only
         self._read = read
         self._calls_by_name: Counter[str] = Counter()
@@ -44,9 +51,10 @@ class Recorder:
         """Return whether the module or tap at `path` is to be recorded."""
         return not self._only or any(trees.matches_glob(path, glob) for glob in self._only)
 
-    def is_inside_step(self) -> bool:
-        """Return whether this thread is running a step."""
-        return bool(self._stack_by_thread.get(threading.get_ident()))
+    def list_running_paths(self) -> list[str]:
+        """Return the paths of the steps that this thread is running, from the outermost."""
+        stack = self._stack_by_thread.get(threading.get_ident(), [])
+        return [self.trace._steps[index].path for index, _ in stack]
 
     def enter(self, step: Step, inputs: Mapping[Any, object]) -> dict[str, Any]:
         """Start a step, and return its input tensors by their names in the trace.
@@ -74,14 +82,11 @@ class Recorder:
         index, name = stack.pop()
         step = self.trace._steps[index]
         if step.is_root or not step.is_module:
-            # A plain number counts as a result of a whole model, or of a tap.
-            output = trees.map_leaves(
-                output, lambda x: np.asarray(x) if trees.is_literal(x) else x, is_tensor
-            )
+            output = trees.map_leaves(output, _convert_plain_value, is_tensor)
         # Tensors inside objects are the outputs only if there is no bare tensor.
         tensors = self.store(name, output) or self.store(name, output, objects=step.is_root)
         step.outputs = list(tensors)
-        if step.is_root and self.keeps_held_outputs:
+        if step.is_root and self.is_whole_call:
             self.trace._held_outputs += self.store(name, output, objects=True, skipped=tensors)
         return step, tensors
 

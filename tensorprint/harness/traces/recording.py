@@ -110,7 +110,7 @@ def _store_tap(name: str, allows_tf32: bool, value: object) -> bool:
     for recorder in _open_recorders:
         if recorder.is_selected(name):
             # A recorded model's weights tell more than a tensor can.
-            recorder.trace._allows_tf32 |= allows_tf32 and not recorder.is_inside_step()
+            recorder.trace._allows_tf32 |= allows_tf32 and not recorder.list_running_paths()
             recorder.enter(Step(name), {})
             recorder.leave(value)
     return True

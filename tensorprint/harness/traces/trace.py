@@ -59,6 +59,8 @@ class Step:
     # The name of the gradient of each input and output that has one.
     grads: dict[str, str] = dataclasses.field(default_factory=dict)
     weight_grads: list[str] = dataclasses.field(default_factory=list)
+    # Its weights, and a root's differentiable inputs, that the backward pass did not reach.
+    unreached: list[str] = dataclasses.field(default_factory=list)
     # For each of its own weights, hashes of short runs of values, which show the weight's layout.
     weight_marks: dict[str, list[int]] = dataclasses.field(default_factory=dict)
 
@@ -96,6 +98,8 @@ class Trace(Mapping[str, Any], Remarked):
         self._intermediates: dict[str, int] = {}
         # The tensors inside objects that a model returns beside its outputs, such as a cache.
         self._held_outputs: list[str] = []
+        # What the call wrote to, as it left it. The names are like "argument x" and "buffer y".
+        self._written: list[str] = []
         self._allows_tf32 = False  # whether a GPU may have multiplied float32 in TF32
         self._source_by_content: dict[Hashable, Source] = {}
         self._stored_bytes = 0

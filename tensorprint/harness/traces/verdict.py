@@ -41,8 +41,15 @@ def summarize_matches(matching: Matching) -> TraceRun:
         tensors=len(graph.activations),
         pairs=tuple(_make_pairing(pairs, ok=True) for pairs in matching.matches.values()),
         precision=_name_precision(matching.tolerance_model),
-        is_padded=graph.padding is not None,
+        is_padded=any(padding is not None for padding in graph.paddings),
     )
+
+
+def list_unmatched_taps(matching: Matching) -> tuple[str, ...]:
+    """Return the taps and dumps that match nothing. Any of them may be a result of its own."""
+    graph = matching.actual
+    unmatched = (x for x in graph.activations if x not in matching.matches)
+    return tuple(x.name for x in unmatched if not graph.steps[x.first_step].is_module)
 
 
 def blame_step(graph: Graph, step: int) -> Culprit:

@@ -52,7 +52,7 @@ class WeightEvidence:
 
     def are_derived(self, step: int) -> bool:
         """Return whether a step has weights, and the reference has not even a part of the first."""
-        marks = list(filter(None, next(iter(self._actual.steps[step].weight_marks.values()), ())))
+        marks = next(iter(self._actual.steps[step].weight_marks.values()), [])
         is_known = self.are_copied(step) or any(mark in self._places for mark in marks)
         return bool(marks) and not is_known
 

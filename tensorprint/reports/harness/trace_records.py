@@ -7,6 +7,10 @@ from typing import Literal, NamedTuple
 
 from tensorprint.reports.comparison.records import Leaf
 
+# The port passes no gradient to an input ("cut") or a weight ("lost") where the reference does, or
+# the other way round ("uncut" and "surplus").
+GradientGap = Literal["cut", "uncut", "lost", "surplus"]
+
 
 class Pairing(NamedTuple):
     """A tensor of the port, and the tensor of the reference that it corresponds to."""
@@ -67,8 +71,11 @@ class OutputNote(NamedTuple):
         "transposed",
         "swapped",
         "slice",
-        "differs",  # a tensor inside a returned object, which has no activation to blame
-        "held",  # such a tensor that only the reference has
+        "differs",  # text, or a tensor inside a returned object, which has no activation to blame
+        "held",  # a tensor inside a returned object that only the reference has
+        "left wrong",  # an input or a buffer that both models write to
+        "unwritten",  # one that only the reference writes to
+        "overwritten",  # an input that only the port writes to
         "last token",
         "stops early",
         "goes on",
@@ -84,12 +91,15 @@ class Inconclusive(NamedTuple):
 
     kind: Literal[
         "empty",  # a run has no tensors
+        "no output",  # a model returns no tensor, or only empty ones
         "calls",  # the models were called different numbers of times
         "inputs",  # the models were given different inputs
         "unpaired",  # no tensor of the port matches one of the reference
         "near tie",  # the runs diverge at a choice that rounding may have changed
         "all NaN",  # an output is NaN in both runs
         "all zero",  # an output is 0 in both runs, whatever came before it
+        "small channel",  # a channel of an output is far off, but below the rounding of the others
+        "sizes",  # a tap and its namesake have different sizes
         "too few",  # too few tensors match to call the port right
         "ends",  # the recordings stop at different places
         "insensitive",  # a gross error would have passed for rounding
@@ -99,6 +109,7 @@ class Inconclusive(NamedTuple):
         "codes",  # the first doubtful tensor holds quantised activations
         "TF32",  # the error is no larger than a GPU's TF32 arithmetic explains
         "random",  # a model draws random numbers
+        "unrepeatable",  # a model gives another result when it runs again
     ]
     details: tuple[str | int, ...] = ()  # the names or counts that the report mentions
 
@@ -130,11 +141,12 @@ class TraceRun(NamedTuple):
     inconclusive: Inconclusive | None = None
     output_faults: tuple[OutputNote, ...] = ()
     remarks: tuple[OutputNote, ...] = ()  # what was left uncompared, although the port agrees
+    unmatched_taps: tuple[str, ...] = ()
     sensitivity: float | None = None
     nans: int = 0  # elements of the outputs that are NaN in both runs
     is_padded: bool = False  # whether an attention_mask excluded any positions
-    # "cut": a step detaches the gradient. "one side": only one of the runs has gradients.
-    gradients: Literal["agree", "wrong", "cut", "one side"] | None = None
+    # "one side": only one of the runs has gradients at all.
+    gradients: Literal["agree", "wrong", "one side"] | GradientGap | None = None
     # The steps whose weights' gradients were not compared.
     unchecked_gradients: tuple[str, ...] = ()
     experiment: Experiment | None = None
@@ -147,7 +159,7 @@ class TraceRun(NamedTuple):
 
     @property
     def has_wrong_gradients(self) -> bool:
-        return self.gradients in ("wrong", "cut")
+        return self.gradients not in (None, "agree", "one side")
 
 
 class NonfiniteOrigin(NamedTuple):

@@ -44,7 +44,12 @@ _OUTPUT_NOTES = {
         "The port's output {actual} is the slice {holds} of the reference's: neither all of it,"
         " nor the last token."
     ),
-    "differs": "The port's output {actual} differs from the reference's.",
+    "differs": "The port's output {actual} differs from the reference's {expected}.",
+    "left wrong": "The port leaves other values in its {actual} than the reference does.",
+    "unwritten": (
+        "The reference writes to its {expected}, and the port has no such result to compare."
+    ),
+    "overwritten": "The port writes to its {actual}, which the reference leaves as it is.",
     "held": "The port does not return {expected} in the reference's form, so that was not compared.",
     "last token": "Of the reference's output, only {expected} was compared.",
     "stops early": "The reference's result {expected} has no counterpart, and was not compared.",
@@ -53,7 +58,17 @@ _OUTPUT_NOTES = {
     ),
 }
 _INCONCLUSIVE_REASONS = {
-    "empty": "{0} holds no tensor as a result. Was the model called inside `with record(...)`?",
+    "empty": "the {0}'s run holds no tensor. Was the model called inside `with record(...)`?",
+    "no output": "the {0} returns no tensor, or only empty ones.",
+    "small channel": (
+        "channel {1} of the output {0} is far off, but so much smaller than the others that"
+        " rounding could explain it. {advice}"
+    ),
+    "sizes": "the port's {0} has another size than the reference's, and matches no part of it.",
+    "unrepeatable": (
+        "the {0} gives another result each time that it runs. Does it keep state in a global, a"
+        " closure or `__slots__`, where that cannot be restored?"
+    ),
     "calls": (
         "the port was called {0} times and the reference {1}. Record the same calls of both;"
         " decoding with a cache does not line up with one full pass."
@@ -86,8 +101,8 @@ _INCONCLUSIVE_REASONS = {
         " sharp attention does. {advice}"
     ),
     "imprecise": (
-        "the port is right in float32, but far off in {0}, and no one step is to blame. Run more of"
-        " it in float32."
+        "the port is right in float32, but far off in {0}, and no one step is to blame. Rounding may"
+        " build up, or break near ties. Run more of it in float32."
     ),
     "quantised input": (
         "the runs part at {0}, which errs by more than its quantised weights explain. That is to be"
@@ -105,6 +120,19 @@ _INCONCLUSIVE_REASONS = {
         "the {0} draws random numbers, as dropout does, and the outputs differ. Call .eval() on it."
     ),
 }
+_GRADIENT_GAPS = {
+    "cut": "It passes no gradient on to its input, where the reference does.",
+    "uncut": "It passes a gradient on to its input, where the reference passes none.",
+    "lost": (
+        "A weight of it gets no gradient, or only zeros, where the reference's gets one. Is it"
+        " frozen or detached?"
+    ),
+    "surplus": (
+        "A weight of it gets a gradient, where the reference's gets none. Does the reference freeze"
+        " it, or detach its result?"
+    ),
+}
+
 _NONFINITE_ORIGINS = {
     "model input": "NaN or inf is already in {name}.",
     "gradient": "NaN or inf first arises in {step}, in the backward pass: in {name}.",
@@ -178,6 +206,9 @@ def _describe_pass(run: TraceRun) -> list[str]:
             sentence += " check_port sees finer."
         sentences.append(sentence)
     sentences += map(_describe_output, run.remarks)
+    if run.unmatched_taps:
+        names = text.join_items(run.unmatched_taps, _MAX_LISTED)
+        sentences.append(f"Nothing in the reference matches {names}, so that was not compared.")
     if run.is_padded:
         sentences.append("The padding that attention_mask marks was set aside.")
     if run.nans:
@@ -189,7 +220,7 @@ def _describe_pass(run: TraceRun) -> list[str]:
             labels = (_format_label(Label(path)) for path in run.unchecked_gradients)
             sentences.append(
                 f"Those of the weights of {text.join_items(labels, _MAX_LISTED)} were not compared:"
-                " the reference does not hold them in that form."
+                " the other model does not hold them in that form."
             )
     elif run.gradients == "one side":
         sentences.append("Only one run has gradients, so none was compared.")
@@ -200,8 +231,8 @@ def _describe_fault(run: TraceRun, culprit: Culprit) -> list[str]:
     """Return the sentences on where the culprit is, what it was given and what it produced."""
     sentences = [_describe_place(culprit, run.steps)]
     sentences += map(_describe_output, run.output_faults[:_MAX_LISTED])
-    if run.gradients == "cut":
-        return [*sentences, "It passes no gradient on to its input, where the reference does."]
+    if run.gradients in _GRADIENT_GAPS:
+        return [*sentences, _GRADIENT_GAPS[run.gradients]]
     if culprit.unchecked:
         others = text.join_items(map(_format_label, culprit.unchecked), _MAX_LISTED)
         sentences.append(f"The cause may also be a step that could not be checked: {others}.")

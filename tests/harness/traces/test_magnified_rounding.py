@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from port_support import Apply, said
+from port_support import Apply, Net, said
 from torch import nn
 from torch.nn import functional as F
 
@@ -177,3 +177,31 @@ def test_rounding_that_builds_up_in_the_output_is_no_pass():
     result = check_port(copy.deepcopy(reference).bfloat16(), reference, [X])
     assert (result.ok, result.culprit) == (False, None)
     assert "right in float32, but far off in bfloat16" in said(result)
+
+
+def test_near_ties_that_reorder_the_output_get_no_culprit():
+    pick = Apply(lambda x: x[x[:, 0].sigmoid().argsort(descending=True)[:256]])
+    reference = Net(lambda net, x: net.pick(net.body(x)), pick=pick)
+    x = torch.randn(2048, 64, generator=generator(1))
+    result = check_port(copy.deepcopy(reference).bfloat16(), reference, [x])
+    assert (result.ok, result.culprit) == (False, None)
+
+
+def test_a_count_that_is_rounded_is_no_pass():
+    reference = Net(lambda net, x: (net.body(x), torch.ones_like(x[..., 0]).sum(1).long()))
+    port = copy.deepcopy(reference).bfloat16()
+    assert check_port(port, reference, [X[None]]).ok
+    assert not check_port(port, reference, [torch.randn(2, 301, 64)]).ok
+
+
+@pytest.mark.parametrize("make", [torch.tensor, torch.as_tensor])
+def test_constants_that_forward_makes_in_16_bits_are_widened(make):
+    def forward(net, x):
+        scaled = (x - make([0.485] * 64, dtype=x.dtype)) / x.new_tensor(0.229)
+        return net.second(net.act(net.first(scaled)))
+
+    reference = Net(forward, act=nn.GELU())
+    port = copy.deepcopy(reference).bfloat16()
+    check_port(port, reference, [X]).assert_ok()
+    port.act = nn.GELU("tanh")
+    assert check_port(port, reference, [X]).culprit == "act"

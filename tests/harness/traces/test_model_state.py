@@ -94,3 +94,22 @@ def test_a_weight_that_a_run_overwrites_is_rounded_only_once(make_layer, x):
     result = check_port(copy.deepcopy(reference).bfloat16(), reference, [x])
     assert result.ok and result.sensitivity < 1e-4
     tp.assert_equal(reference.state_dict(), before)
+
+
+def test_a_lazy_model():
+    reference = nn.Sequential(nn.Linear(64, 32), nn.Tanh())
+    port = nn.Sequential(nn.LazyLinear(32), nn.Tanh())
+    with pytest.raises(ValueError, match=r"the lazy weight 0\.weight has no values"):
+        check_port(port, reference, [X])
+    port.load_state_dict(reference.state_dict())
+    check_port(port, reference, [X]).assert_ok()
+    assert torch.equal(port(X), reference(X))
+
+
+def test_state_that_is_out_of_reach_gets_no_culprit():
+    def build():
+        calls = []
+        return Stateful(None, lambda state: grow(calls))
+
+    result = check_port(build().bfloat16(), build(), [X])
+    assert (result.ok, result.culprit) == (False, None) and "another result" in str(result)

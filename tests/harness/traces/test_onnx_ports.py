@@ -7,7 +7,7 @@ import pytest
 import torch
 from onnx import helper, numpy_helper, parser
 from onnxruntime.quantization import quantize_dynamic
-from port_support import Apply, said
+from port_support import Apply, Net, said
 from torch import nn
 
 from tensorprint.harness import check_port, run_model
@@ -132,3 +132,9 @@ def test_external_matrices_stay_out_of_the_message_which_may_not_pass_2_gb(tmp_p
     model = onnx.load(export(network(), tmp_path / "whole.onnx"))
     opened = open_model(save_with_external_data(model, tmp_path / "split.onnx"))
     assert opened.with_every_layer()[0]._proto.ByteSize() < 64 * 64 * 4
+
+
+def test_outputs_in_another_order_are_blamed_on_the_graph(tmp_path):
+    port = nn.Sequential(Net(lambda net, x: (net.second(x), net.first(x))))
+    reference = Net(lambda net, x: (net.first(x), net.second(x)))
+    assert check_port(export(port, tmp_path / "port.onnx"), reference, [X]).culprit == ""

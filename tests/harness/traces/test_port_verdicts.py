@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from port_support import Apply, said
+from port_support import Apply, Net, said
 from torch import nn
 from torch.nn import functional as F
 
@@ -65,6 +65,17 @@ def shown(trace):
         ),
         (lambda y: (y, y.argmin(-1)), lambda y: (y, y.argmax(-1)), "goes wrong"),
         (lambda y: (y, 2.0), lambda y: (y, 3.0), "goes wrong"),
+        (lambda y: (y, "cat"), lambda y: (y, "dog"), "output (root)[1] differs"),
+        (lambda y: (y.argmax(-1) + 2**25).float(), lambda y: y.argmax(-1) + 2**25, "goes wrong"),
+        (
+            lambda y: y[0, 0] - 2e5 * y[0, 0].eq(y[0, 0, 0]),
+            lambda y: y[0, 0] - 1e5 * y[0, 0].eq(y[0, 0, 0]),
+            "goes wrong",
+        ),
+        # Neither the last sample of a batch, nor the last row of an image, is a last token.
+        (lambda y: y.view(2, -1)[-1], lambda y: y.view(2, -1), "has the shape [832]"),
+        (lambda y: y.view(1, 13, 8, 16)[:, :, -1], lambda y: y.view(1, 13, 8, 16), "nor the last"),
+        (lambda y: None, None, "returns no tensor"),
         (lambda y: y * torch.nan, lambda y: -y * torch.nan, "all NaN"),
     ],
 )
@@ -103,6 +114,35 @@ def test_twice_the_sensitivity_never_passes_beside_any_large_value(ending, dtype
             ).to(dtype)
 
         assert not judged(network(spoilt).to(dtype), network(ending))[0].ok
+
+
+def test_the_last_token_of_an_unbatched_output_and_very_low_values_pass():
+    assert judged(network(lambda y: y[0, -1]), network(lambda y: y[0]))[0].ok
+    assert judged(*(network(lambda y: (y.sum(-1) - 2e5, "cat")) for _ in range(2)))[0].ok
+
+
+def test_boxes_do_not_hide_the_scores_beside_them():
+    def detector(squash):
+        return network(lambda y: torch.cat([y[..., :4] * 100 + 300, squash(y[..., 4:8])], -1))
+
+    def run(model):
+        return model(torch.arange(40)[None])
+
+    assert judged(detector(torch.sigmoid).bfloat16(), detector(torch.sigmoid), run)[0].ok
+    result, report = judged(detector(lambda y: y).bfloat16(), detector(torch.sigmoid), run)
+    assert not result.ok and "so much smaller than the others" in report
+
+
+def test_taps_are_held_to_their_names():
+    x, q, k = np.random.default_rng(0).standard_normal((3, 16, 64))
+    expected = {"x": x, "q": q, "k": k, "out": x * q}
+    result = compare_traces(expected | {"q": k, "k": q}, expected)
+    assert result.culprit == "q" and "% off the reference's q" in said(result)
+    for name, values in (("q", q[:7] * 3), ("out", x[:0])):
+        result = compare_traces(expected | {name: values}, expected)
+        assert not result.ok and f"the port's {name} has another size" in said(result)
+    renamed = compare_traces({"a": x, "b": q + 1, "c": k, "d": x * q}, expected)
+    assert "Nothing in the reference matches b" in said(renamed)
 
 
 def test_one_wrong_channel_and_a_scale_show_in_bfloat16():
@@ -184,6 +224,60 @@ def test_other_inputs_blame_no_step():
             str(result).split()
         )
     assert compare_traces(decode(0), decode(0)).ok
+
+
+def generated(model, **options):
+    prompt = {"input_ids": IDS.repeat(2, 1) + 1, "max_new_tokens": 8, "do_sample": False}
+    return traced(model, lambda model: model.generate(**prompt, **options))
+
+
+def test_a_bug_is_named_although_it_changes_the_generated_tokens():
+    port = gpt(initializer_range=0.3)
+    port.transformer.h[1].mlp.act = nn.Tanh()
+    actual, expected = generated(port), generated(gpt(initializer_range=0.3))
+    assert not np.array_equal(actual["(root)#8:input_ids"], expected["(root)#8:input_ids"])
+    assert compare_traces(actual, expected).culprit == "transformer.h.1.mlp.act"
+
+
+def test_each_call_has_its_own_padding():
+    def run(model):
+        for padded in (slice(3), slice(9, None)):
+            mask = torch.ones_like(IDS)
+            mask[:, padded] = 0
+            model(IDS, attention_mask=mask)
+
+    class Masked(nn.Module):
+        def __init__(self, is_spoilt):
+            super().__init__()
+            self.body, self.is_spoilt = network(), is_spoilt
+
+        def forward(self, ids, attention_mask):
+            return self.body(ids) + self.is_spoilt(attention_mask)[..., None]
+
+    reference = Masked(torch.zeros_like)
+    assert judged(Masked(lambda mask: 1 - mask), reference, run)[0].ok
+    assert not judged(Masked(lambda mask: (torch.arange(13) < 3) * mask), reference, run)[0].ok
+
+
+def test_a_mask_in_which_true_marks_the_padding_hides_nothing():
+    def run(model):
+        model(IDS.repeat(2, 1), attention_mask=torch.arange(13) >= torch.tensor([[13], [9]]))
+
+    def build(kept):
+        def forward(net, ids, attention_mask):
+            return net.steps(ids) * kept(attention_mask)[..., None]
+
+        return Net(forward, steps=network())
+
+    assert not judged(build(lambda mask: mask), build(torch.ones_like), run)[0].ok
+
+
+def test_generating_with_and_without_a_cache_gets_no_culprit():
+    torch.manual_seed(0)
+    sizes = {"d_model": 64, "d_kv": 16, "d_ff": 96, "num_layers": 2, "num_heads": 4}
+    config = transformers.T5Config(vocab_size=99, decoder_start_token_id=0, **sizes)
+    model = transformers.T5ForConditionalGeneration(config).eval()
+    assert compare_traces(generated(model, use_cache=False), generated(model)).culprit is None
 
 
 def test_padding_is_set_aside():

@@ -1,0 +1,114 @@
+"""Gradients that only one of the models has, or that vanish in 16 bits."""
+
+import copy
+
+import pytest
+import torch
+from port_support import Apply, Net, said
+from torch import nn
+from torch.nn import functional as F
+
+from benchmarks.small_ports.weights import generator
+from tensorprint.harness import check_port, compare_traces, record
+
+pytestmark = pytest.mark.framework
+
+X, Y = torch.randn(2, 2, 16, 64, generator=generator(1))
+
+
+class Gain(nn.Module):
+    """Multiplies by a weight, whose gradient goes through `spoil`."""
+
+    def __init__(self, spoil=lambda gradient: gradient):
+        super().__init__()
+        self.weight, self.spoil = nn.Parameter(torch.ones(64)), spoil
+
+    def forward(self, x):
+        class Multiply(torch.autograd.Function):
+            forward = staticmethod(lambda context, x, weight: x * weight)
+            backward = staticmethod(
+                lambda context, grad: (grad * self.weight, self.spoil((grad * x).sum((0, 1))))
+            )
+
+        return Multiply.apply(x, self.weight)
+
+
+def differentiated(port, reference, inputs=(X,)):
+    return check_port(port, reference, list(inputs), backward=True)
+
+
+def recorded_backward(port, reference):
+    traces = []
+    for model in (port, reference):
+        with record(model) as trace:
+            model(X).square().sum().backward()
+        traces.append(trace)
+    return compare_traces(*traces)
+
+
+@pytest.mark.parametrize("judge", [differentiated, recorded_backward])
+@pytest.mark.parametrize("spoil", [lambda gradient: None, torch.zeros_like])
+def test_a_backward_that_gives_a_weight_nothing(spoil, judge):
+    def build(gain):
+        return Net(lambda net, x: net.second(net.gain(net.first(x).tanh())), gain=gain)
+
+    judge(build(Gain()), build(Gain())).assert_ok()
+    result = judge(build(Gain(spoil)), build(Gain()))
+    assert result.culprit == "gain" and "gets no gradient" in said(result)
+
+
+def test_a_model_whose_only_weight_gets_no_gradient():
+    assert differentiated(Gain(lambda gradient: None), Gain()).culprit == ""
+
+
+def test_a_layer_that_is_frozen_in_one_model():
+    trained = Net(Net.body)
+    frozen = copy.deepcopy(trained)
+    frozen.second.requires_grad_(False)
+    differentiated(frozen, copy.deepcopy(frozen)).assert_ok()
+    assert differentiated(frozen, trained).culprit == "second"
+    result = differentiated(trained, frozen)
+    assert result.culprit == "second" and "where the reference's gets none" in said(result)
+
+
+def test_weights_that_are_read_past_autograd():
+    port = Net(lambda net, x: F.linear(net.first(x), net.second.weight.data, net.second.bias.data))
+    assert differentiated(port, Net(lambda net, x: net.second(net.first(x)))).culprit == ""
+
+
+def test_a_weight_that_only_the_port_has_and_never_uses():
+    differentiated(Net(Net.body, unused=nn.Linear(4, 4)), Net(Net.body)).assert_ok()
+
+
+@pytest.mark.parametrize(
+    "wrong",
+    [
+        lambda net, x, y: net.body(x.detach()) * y,
+        lambda net, x, y: net.body(x) * y.detach(),
+        lambda net, x, y: net.body(x) * (2 * y - y.detach()),
+    ],
+)
+def test_the_gradient_of_every_input(wrong):
+    right = Net(lambda net, x, y: net.body(x) * y)
+    assert differentiated(Net(wrong), right, [X, Y]).culprit == ""
+    assert differentiated(right, Net(wrong), [X, Y]).culprit == ""
+
+
+def test_a_backward_that_overflows_to_zero_in_float16():
+    class Norm(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x):
+            context.save_for_backward(x)
+            return F.rms_norm(x.float(), (64,), eps=0).to(x)
+
+        @staticmethod
+        def backward(context, grad):
+            (x,) = context.saved_tensors
+            factor = x.square().mean(-1, keepdim=True).rsqrt()
+            return factor * (grad - x * factor * (grad * x * factor).mean(-1, keepdim=True))
+
+    reference = Net(lambda net, x: net.second(net.norm(net.first(x))), norm=Apply(Norm.apply))
+    port = copy.deepcopy(reference).half()
+    differentiated(port, reference).assert_ok()
+    result = differentiated(port, reference, [X * 400])
+    assert result.culprit == "norm" and "right in float32, wrong in float16" in said(result)

@@ -1,0 +1,64 @@
+"""What a call leaves beside its outputs: the tensors that it writes to, and a returned cache."""
+
+import copy
+import types
+
+import pytest
+import torch
+from port_support import Net, said
+from torch import nn
+
+from benchmarks.small_ports.weights import generator
+from tensorprint.harness import check_port
+
+pytestmark = [pytest.mark.framework, pytest.mark.filterwarnings("ignore::DeprecationWarning")]
+
+X = torch.randn(2, 16, 64, generator=generator(1))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_running_statistics_of_a_batch_norm(dtype):
+    reference = Net(lambda net, x: net.norm(net.body(x) + 1), norm=nn.BatchNorm1d(16))
+    port = copy.deepcopy(reference).to(dtype)
+    assert "buffer" not in said(check_port(port, reference, [X]))
+    port.norm.momentum = 0.9  # Flax means the share that is kept, and torch the share that is new.
+    result = check_port(port, reference, [X])
+    assert result.culprit == "norm" and "its buffer norm.running_mean" in said(result)
+    assert not port.norm.running_mean.any()
+
+
+def writing(start, arrange=lambda keys: keys):
+    def forward(net, x, cache):
+        cache[:, start : start + 16] = arrange(net.first(x))
+        return net.body(x)
+
+    return Net(forward)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_cache_that_is_passed_in(dtype):
+    inputs = [X, torch.zeros(2, 32, 64)]
+    check_port(writing(0).to(dtype), writing(0), inputs).assert_ok()
+    check_port(writing(0, lambda keys: keys.flip(-1)).to(dtype), writing(0), inputs).assert_ok()
+    result = check_port(writing(1).to(dtype), writing(0), inputs)
+    assert result.culprit == "" and "other values in its argument input 1" in said(result)
+    assert not inputs[1].any()
+
+
+def test_a_pass_names_an_input_that_only_one_model_writes_to():
+    in_place, pure = Net(lambda net, x: x.add_(net.body(x))), Net(lambda net, x: x + net.body(x))
+    assert "The port writes to its argument input 0" in said(check_port(in_place, pure, [X]))
+    assert "The reference writes to its argument" in said(check_port(pure, in_place, [X]))
+
+
+@pytest.mark.parametrize(("words", "is_right"), [("key value", True), ("value key", False)])
+def test_an_export_returns_the_tensors_of_a_cache(words, is_right, tmp_path):
+    def with_cache(net, x):
+        layer = types.SimpleNamespace(keys=net.first(x), values=net.second(x))
+        return {"logits": net.body(x), "cache": types.SimpleNamespace(layers=[layer])}
+
+    flat, path = Net(lambda net, x: (net.body(x), net.first(x), net.second(x))), tmp_path / "m.onnx"
+    names = ["logits", *(f"present.0.{word}" for word in words.split())]
+    torch.onnx.export(nn.Sequential(flat), (X,), path, dynamo=False, output_names=names)
+    assert check_port(path, Net(with_cache), [X]).ok == is_right
+    assert check_port(Net(with_cache), path, [X]).ok == is_right
