@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Hashable
 
+from tensorprint.comparison.by_value.views import View
 from tensorprint.harness.traces.activation import Activation
 from tensorprint.harness.traces.counterparts import Counterparts
 from tensorprint.harness.traces.early_returns import is_intermediate_result
@@ -50,10 +51,10 @@ class _NodeFlow:
         for tensor in reversed(graph.activations):
             if matching.matches_whole(tensor) or self._feeds_sound(tensor):
                 self._sound.add(tensor)
-        # For each place in the graph's repeated structure, whether its sound tensors match.
-        self._match_by_role: dict[Hashable, list[bool]] = defaultdict(list)
+        # For each place in the graph's repeated structure, how its sound tensors match.
+        self._match_by_role: dict[Hashable, list[list[View]]] = defaultdict(list)
         for tensor in self._sound:
-            self._match_by_role[self._compute_role(tensor)].append(tensor in matching.matches)
+            self._match_by_role[self._compute_role(tensor)].append(self._list_parts(tensor))
         self._variable: set[Activation] = set()  # not computed from weights alone
         self._data: set[Activation] = set()  # computed from the inputs' values, not their shapes
         for tensor in graph.activations:
@@ -93,10 +94,16 @@ class _NodeFlow:
         if tensor.is_trivial:
             return graph.is_quantised_activation(tensor)
         if elsewhere := self._match_by_role[self._compute_role(tensor)]:
-            return any(elsewhere)
+            parts = self._list_parts(tensor)
+            return any(elsewhere) and not (parts and parts in elsewhere)
         # The reference takes a part of a tensor as a view, which is not recorded.
         is_part = graph.steps[tensor.first_step].kind in _PARTIAL_READERS
         return not (is_part and graph.get_inputs(tensor.first_step))
+
+    def _list_parts(self, tensor: Activation) -> list[View]:
+        """Return the parts of a tensor that match, in the order of the reference's run."""
+        pairs = sorted(self._matching.matches.get(tensor, ()), key=lambda x: x.expected.index)
+        return [pair.actual_view for pair in pairs]
 
     def _feeds_sound(self, tensor: Activation) -> bool:
         graph = self._graph
