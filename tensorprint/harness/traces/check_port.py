@@ -16,13 +16,15 @@ from tensorprint.harness.traces.compare import compare_runs, judge_runs, match_r
 from tensorprint.harness.traces.correction import JitteredSide, sharpen_verdict
 from tensorprint.harness.traces.jitter import measure_jitter
 from tensorprint.harness.traces.matching import Matching
-from tensorprint.harness.traces.models import PORT, REFERENCE, OnnxSide, TorchSide, open_side
+from tensorprint.harness.traces.onnx_side import OnnxSide
 from tensorprint.harness.traces.own_dtype import check_in_own_dtype, is_clamped
 from tensorprint.harness.traces.padding import find_padding
 from tensorprint.harness.traces.repair import blame_by_repair
 from tensorprint.harness.traces.resets import Resets, can_be_reset, collect_targets
 from tensorprint.harness.traces.result import TraceComparison
+from tensorprint.harness.traces.sides import PORT, REFERENCE, open_side
 from tensorprint.harness.traces.tolerance import KnownNoise
+from tensorprint.harness.traces.torch_side import TorchSide
 from tensorprint.harness.traces.trace import Trace
 from tensorprint.reports.harness.trace_records import (
     Experiment,

@@ -11,7 +11,7 @@ import numpy as np
 from tensorprint.api.calls import ignore_caller_settings
 from tensorprint.errors import BadValueError
 from tensorprint.harness.tf32 import TF32_ERROR
-from tensorprint.harness.traces import backward, inconclusive, verdict
+from tensorprint.harness.traces import backward, inconclusive, near_ties, verdict
 from tensorprint.harness.traces.activation import read_cached
 from tensorprint.harness.traces.fault import Fault
 from tensorprint.harness.traces.graph import Graph
@@ -157,7 +157,7 @@ def _judge_backward(forward_run: TraceRun, forward: Matching) -> TraceRun:
         error = max((pair.difference.rel_l2 for pair in fault.pairs), default=1)
         if error < inconclusive.GROSS_ERROR and (
             matching.has_coarse_tolerance(fault.activation)
-            or inconclusive.may_have_flipped(forward, fault.step)
+            or near_ties.may_have_flipped(forward, fault.step)
         ):
             return run._replace(inconclusive=Inconclusive("near tie", (fault.activation.name,)))
         return _report_fault(run, matching, fault)

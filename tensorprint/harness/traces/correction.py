@@ -24,11 +24,11 @@ from tensorprint.harness.traces.gains import MIN_BFLOAT16_GAIN, measure_gain
 from tensorprint.harness.traces.inconclusive import GROSS_ERROR
 from tensorprint.harness.traces.jitter import measure_changes, measure_jitter
 from tensorprint.harness.traces.matching import Matching
-from tensorprint.harness.traces.models import Edits, TorchSide
 from tensorprint.harness.traces.outputs import measure_sensitivity
 from tensorprint.harness.traces.resets import Resets, can_be_reset, collect_targets
 from tensorprint.harness.traces.search import Pair, align_axes
 from tensorprint.harness.traces.tolerance import KnownNoise, ToleranceModel
+from tensorprint.harness.traces.torch_side import Edits, TorchSide
 from tensorprint.harness.traces.trace import Trace
 from tensorprint.reports.harness.trace_records import Inconclusive, TraceRun
 

@@ -13,13 +13,15 @@ from tensorprint.harness.quantisation_error import ROUNDING_IN_EPSILONS
 from tensorprint.harness.traces.activation import to_real_float64
 from tensorprint.harness.traces.compare import judge_runs, match_runs
 from tensorprint.harness.traces.difference import MEDIAN_ROW, Difference
-from tensorprint.harness.traces.inconclusive import GROSS_ERROR, is_given_other_choices
+from tensorprint.harness.traces.inconclusive import GROSS_ERROR
 from tensorprint.harness.traces.jitter import measure_changes, measure_jitter
-from tensorprint.harness.traces.models import PORT, TorchSide
+from tensorprint.harness.traces.near_ties import is_given_other_choices
 from tensorprint.harness.traces.padding import find_padding
 from tensorprint.harness.traces.resets import Resets
 from tensorprint.harness.traces.search import Pair
+from tensorprint.harness.traces.sides import PORT
 from tensorprint.harness.traces.tolerance import KnownNoise
+from tensorprint.harness.traces.torch_side import TorchSide
 from tensorprint.harness.traces.trace import Trace
 from tensorprint.reports.harness.trace_records import (
     Culprit,

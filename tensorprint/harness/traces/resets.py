@@ -14,9 +14,9 @@ import numpy as np
 from tensorprint.dtypes import Array
 from tensorprint.harness.traces.activation import Activation
 from tensorprint.harness.traces.difference import FILL_THRESHOLD
-from tensorprint.harness.traces.models import Edits, TorchSide
 from tensorprint.harness.traces.padding import broadcast_padding
 from tensorprint.harness.traces.search import Pair
+from tensorprint.harness.traces.torch_side import Edits, TorchSide
 from tensorprint.harness.traces.trace import Trace
 
 

@@ -18,7 +18,7 @@ from tensorprint.harness.model_weights import (
     to_bits,
 )
 from tensorprint.harness.quantisation_error import LARGEST_INT8
-from tensorprint.harness.traces.models import PORT, REFERENCE
+from tensorprint.harness.traces.sides import PORT, REFERENCE
 
 # A weight counts as a part of the other model's fused weight if this share of its lines is there.
 _MIN_SHARED_LINES = 0.3

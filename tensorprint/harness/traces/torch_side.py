@@ -1,9 +1,8 @@
-"""One side of `check_port`: a torch module or an ONNX model with its inputs, which can be traced."""
+"""A torch module as one side of `check_port`, and the ways in which it can be run."""
 
 from __future__ import annotations
 
 import functools
-import os
 import sys
 import threading
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -12,24 +11,21 @@ from typing import Any
 
 import numpy as np
 
-from tensorprint import dtypes, trees
+from tensorprint import trees
 from tensorprint.dtypes import Array
-from tensorprint.errors import BadTypeError, BadValueError
+from tensorprint.errors import BadValueError
 from tensorprint.harness import memory
 from tensorprint.harness.inputs import materialize_inputs
 from tensorprint.harness.kernels.calling import make_side
-from tensorprint.harness.onnx_model import OnnxModel
-from tensorprint.harness.run import make_feeds, open_model
 from tensorprint.harness.tensors import framework_of, to_host, to_torch
 from tensorprint.harness.tf32 import turn_off_tf32
 from tensorprint.harness.traces.jitter import measure_changes
 from tensorprint.harness.traces.padding import broadcast_padding, find_padding
 from tensorprint.harness.traces.recorder import Recorder
 from tensorprint.harness.traces.recording import record_with
-from tensorprint.harness.traces.trace import ONNX_GRAPH, Step, Trace
+from tensorprint.harness.traces.trace import Step, Trace
 from tensorprint.sources.resolve import is_tensor
 
-PORT, REFERENCE = 0, 1  # their places wherever the two sides are listed
 # Functions that change the values of tensors, by the tensors' names.
 Edits = Mapping[str, Callable[[Any], Any]]
 
@@ -40,23 +36,6 @@ _MAX_RERUN_ERROR = 1e-4  # A GPU may add float32 terms in another order each tim
 
 class _TrialComplete(Exception):
     """Ends a run as soon as it has given all the tensors that are needed."""
-
-
-def open_side(model: Any, inputs: Any, role: str, backward: bool) -> TorchSide | OnnxSide:
-    """Prepare a model for tracing. `role` is "port" or "reference", for error messages."""
-    if isinstance(model, getattr(sys.modules.get("torch.nn"), "Module", ())):
-        return TorchSide(model, inputs, backward)
-    could_be_onnx = isinstance(model, str | os.PathLike) or type(model).__name__ == "ModelProto"
-    opened = open_model(model) if could_be_onnx else None
-    if not isinstance(opened, OnnxModel):
-        raise BadTypeError(
-            f"the {role} must be a torch module or an ONNX model, not {type(model).__name__}"
-        )
-    if backward:
-        raise BadValueError(
-            f"backward=True needs two torch modules, and the {role} is an ONNX model"
-        )
-    return OnnxSide(opened, inputs)
 
 
 class TorchSide:
@@ -291,54 +270,3 @@ def _run_backward(output: Any, leaves: list[Any], trace: Trace) -> None:
             values = values * ~is_padded
         upstream.append(torch.tensor(values).to(tensor))
     torch.autograd.grad(outputs, leaves, upstream, allow_unused=True)
-
-
-class OnnxSide:
-    """An ONNX model with its inputs. Each node of its graph is a step."""
-
-    why_unwidened = "it is an ONNX model"
-
-    def __init__(self, model: OnnxModel, inputs: Any) -> None:
-        self.dtype = "float32"  # `run_first` sets the narrower dtype, if the model has one.
-        self._model = model
-        by_keyword = isinstance(inputs, Mapping)
-        arrays = {key: to_host(tensor) for key, tensor in materialize_inputs(inputs, 0).items()}
-        required = [spec.name for spec in model.inputs if not spec.is_optional]
-        float_dtypes = {
-            spec.name: spec.dtype for spec in model.inputs if dtypes.info(spec.dtype).format
-        }
-        for name, key in zip(list(arrays) if by_keyword else required, arrays, strict=False):
-            if name in float_dtypes and dtypes.info(arrays[key].dtype).format:
-                arrays[key] = dtypes.widen(arrays[key]).astype(float_dtypes[name])
-        given = arrays if by_keyword else list(arrays.values())
-        self._feeds = make_feeds(model, given, {}, 0).values
-
-    def collect_tensors(self) -> dict[str, Any]:
-        """Return no tensors, since an ONNX model's weights cannot be edited as it runs."""
-        return {}
-
-    def run_first(self) -> Trace:
-        """Run the model as it is, with every node's outputs exposed."""
-        results = self._model.with_every_layer()[0].run_backend(self._feeds, optimize=False)
-        values = self._feeds | results
-        recorder = Recorder()
-        root = Step("", ONNX_GRAPH, is_root=True, mask="(root):attention_mask")
-        recorder.enter(root, self._feeds)
-        # For each value of the graph, the names that its tensors have in the trace.
-        stored = {name: list(recorder.store(name, feed)) for name, feed in self._feeds.items()}
-        for node in self._model.list_nodes():
-            stored |= {name: list(recorder.store(name, values[name])) for name in node.outputs}
-            step = Step(
-                node.name,
-                node.op_type,
-                parent=0,
-                inputs=[name for value in node.inputs for name in stored.get(value, ())],
-                outputs=[name for value in node.outputs for name in stored[value]],
-                weights=node.weights,
-                weight_noise=node.quantization_error,
-            )
-            recorder.trace._steps.append(step)
-        recorder.leave({name: values[name] for name in self._model.output_names})
-        used = {dtypes.info(source.dtype).name for source in recorder.trace._members.values()}
-        self.dtype = min(used & {"bfloat16", "float16"}, default="float32")
-        return recorder.trace
