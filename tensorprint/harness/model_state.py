@@ -25,6 +25,8 @@ class ModelState:
 
     def __init__(self, model: Any) -> None:
         self.draws_random_numbers = False
+        self.is_changed_by_runs = False
+        self.overwrites_weights = False  # as opposed to filling a cache, which starts as zeros
         for name, weight in (*model.named_parameters(), *model.named_buffers()):
             if torch.nn.parameter.is_lazy(weight):
                 raise BadValueError(f"the lazy weight {name} has no values yet; load them first")
@@ -42,19 +44,21 @@ class ModelState:
         ]
         # Code that casts or moves a weight gives it other memory, so keep a view of the old one.
         self._tensors = [(x, x.data) for x in parts if is_dense_tensor(x)]
-        self._storages = {tensor.untyped_storage() for tensor, _ in self._tensors}
+        self._unwritten_storages = {tensor.untyped_storage() for tensor, _ in self._tensors}
         self._saved_storages: dict[Any, Any] = {}
         self._requires_grad = [(weight, weight.requires_grad) for weight in model.parameters()]
         for buffer in model.buffers():
             if is_dense_tensor(buffer) and buffer.numel() <= _MAX_EAGERLY_SAVED:
-                self.save(buffer)
+                self._saved_storages[buffer.untyped_storage()] = buffer.untyped_storage().clone()
 
     def save(self, tensor: Any) -> None:
-        """Copy the storage of `tensor`, if it belongs to the model and has not been copied yet."""
-        if is_dense_tensor(tensor):
-            storage = tensor.untyped_storage()
-            if storage in self._storages and storage not in self._saved_storages:
-                self._saved_storages[storage] = storage.clone()
+        """Before a write to `tensor`, copy its storage if that belongs to the model."""
+        storage = tensor.untyped_storage() if is_dense_tensor(tensor) else None
+        if storage is not None and storage in self._unwritten_storages:
+            self._unwritten_storages.remove(storage)
+            self._saved_storages.setdefault(storage, storage.clone())
+            self.is_changed_by_runs = True
+            self.overwrites_weights |= tensor.is_floating_point() and bool((tensor != 0).any())
 
     @contextmanager
     def restore_afterwards(self) -> Iterator[None]:
@@ -73,6 +77,7 @@ class ModelState:
         for container, contents in self._containers:
             # An unchanged container may refuse writes, as the config of a diffusers model does.
             if list(map(id, _list_contents(container))) != list(map(id, contents)):
+                self.is_changed_by_runs = True
                 _refill(container, contents)
         for module, own_class in self._classes:
             if type(module) is not own_class:
@@ -84,6 +89,7 @@ class ModelState:
                 array[...] = values
         for tensor, data in self._tensors:
             if tensor.untyped_storage() is not data.untyped_storage():
+                self.is_changed_by_runs = True
                 tensor.data = data
         for storage, saved in self._saved_storages.items():
             storage.copy_(saved)

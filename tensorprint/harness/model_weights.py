@@ -82,6 +82,18 @@ def compute_marks(module: Any) -> dict[str, list[int]]:
     return marks
 
 
+def compute_products(weight: Any, gradient: Any) -> list[list[float]]:
+    """Return the sums, and then the norms, of a gradient times some functions of its weight.
+
+    No change of layout affects them, unless the gradient is laid out unlike its weight.
+    """
+    with torch._C._DisableTorchDispatch():
+        values, gradient = weight.detach().float(), gradient.detach().to_dense().float()
+        factors = (values, values.abs(), values * values.abs())
+        figures = [(float(x.sum()), float(x.norm())) for x in map(gradient.mul, factors)]
+    return [list(column) for column in zip(*figures, strict=True)]
+
+
 def _take_runs(tensor: Any) -> list[Any]:
     """Return the starts of evenly spaced rows and columns, or evenly spaced runs of a vector."""
     tensor = tensor.squeeze()

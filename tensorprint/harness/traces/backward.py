@@ -20,6 +20,10 @@ from tensorprint.reports.harness.trace_records import GradientGap
 # A bias before a softmax or a norm has a true gradient of 0, so its computed one is pure rounding.
 # It is skipped if its norm is below this many epsilons of the gradient that its step receives.
 _CANCELLED_EPSILONS = 16
+# A gradient's inner product with its weight may err by this many tolerances, and by at least this
+# share of its size, since one model may have rounded the weight.
+_PRODUCT_MARGIN = 4
+_MIN_PRODUCT_ERROR = 0.02
 _MIN_EPSILON = 1e-5  # Long float32 sums err by more than one float32 epsilon.
 
 
@@ -51,6 +55,8 @@ class GradientCheck:
                     may_be_reordered = gradient in self.wrong and not is_alike
                     if may_be_reordered and _matches_in_any_order(backward, gradient, candidates):
                         del self.wrong[gradient]
+                    if not (is_alike or self._is_laid_out_like_its_weight(gradient, candidates)):
+                        self.wrong.setdefault(gradient, None)
                 elif gradient not in backward.matches and step.path not in self.unchecked:
                     self.unchecked.append(step.path)
         self.unchecked = self.unchecked or [
@@ -80,6 +86,22 @@ class GradientCheck:
         pairs = [pair_up(gradient, x) for x in candidates if x.size == gradient.size]
         if not any(map(self._backward.is_close, pairs)):
             self.wrong[gradient] = min(pairs, key=lambda x: x.difference.rel_l2, default=None)
+
+    def _is_laid_out_like_its_weight(
+        self, gradient: Activation, candidates: list[Activation]
+    ) -> bool:
+        """Return False if a fused or transposed matrix has the right gradients in the wrong places."""
+        actual, expected = self._backward.actual, self._backward.expected
+        own = actual.steps[gradient.first_step].weight_products.get(gradient.name)
+        products = {x: expected.steps[x.first_step].weight_products.get(x.name) for x in candidates}
+        others = {x: product[0] for x, product in products.items() if product}
+        if own is None or _total_size(list(others)) != gradient.size:
+            return True
+        share = max(
+            _MIN_PRODUCT_ERROR, _PRODUCT_MARGIN * self._backward.get_row_tolerance(gradient)
+        )
+        errors = np.abs(own[0] - np.sum(list(others.values()), axis=0))
+        return bool((errors <= share * np.abs(own).max(0)).all())
 
     def _can_be_found(self, gradient: Activation, candidates: list[Activation]) -> bool:
         """Return False for a small fused or split bias, which a coarse tolerance lets match anything."""

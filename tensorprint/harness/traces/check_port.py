@@ -6,6 +6,7 @@ A widened run computes every op in float32. `jitter.py` says what a jittered run
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -29,6 +30,7 @@ from tensorprint.harness.traces.trace import Trace
 from tensorprint.reports.harness.trace_records import (
     Experiment,
     Inconclusive,
+    OutputNote,
     TraceRun,
 )
 
@@ -59,6 +61,8 @@ def check_port(
     )
     with np.errstate(all="ignore"):
         run = _run_experiments(sides)
+        if run.ok:
+            run = _judge_second_call(run, sides)
         for role, side in zip(_ROLES, sides, strict=True):
             if run.ok or not isinstance(side, TorchSide):
                 continue
@@ -70,6 +74,19 @@ def check_port(
                 reason = Inconclusive("unrepeatable", (role,))
                 run = run._replace(culprit=None, leaf=None, inconclusive=reason, experiment=None)
     return TraceComparison._of(run)
+
+
+def _judge_second_call(passed: TraceRun, sides: Sequence[TorchSide | OnnxSide]) -> TraceRun:
+    """Compare two calls in a row, if both models remember something of the first."""
+    remember = [isinstance(side, TorchSide) and side.start_calling_twice() for side in sides]
+    if all(remember):
+        run = _run_experiments(sides)
+        return passed if run.ok else run
+    port = sides[PORT]
+    if remember[PORT] and isinstance(port, TorchSide) and port.state.overwrites_weights:
+        return passed._replace(inconclusive=Inconclusive("overwrites"))
+    notes = [OutputNote("remembers", role, "") for role in itertools.compress(_ROLES, remember)]
+    return passed._replace(remarks=(*passed.remarks, *notes))
 
 
 def _run_experiments(sides: Sequence[TorchSide | OnnxSide]) -> TraceRun:
@@ -89,6 +106,8 @@ def _run_experiments(sides: Sequence[TorchSide | OnnxSide]) -> TraceRun:
         if side.why_unwidened
     )
     experiment = Experiment(port.dtype, unwidened=unwidened)
+    if plan and plan.rounding[REFERENCE] and port.dtype == "float32":
+        experiment = experiment._replace(has_rounded_weights=True)
     if run.culprit and is_clamped(traces[PORT], run.culprit.tensor, port.dtype):
         experiment = experiment._replace(found_by="a clamp")
     run = run._replace(experiment=experiment)

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import math
 import numbers
+import os
 from typing import Any
 
 import numpy as np
 
 from tensorprint.api.calls import ignore_caller_settings
+from tensorprint.api.loading import load
 from tensorprint.errors import BadValueError
 from tensorprint.harness.tf32 import TF32_ERROR
 from tensorprint.harness.traces import backward, inconclusive, near_ties, verdict
@@ -39,9 +41,9 @@ _MIN_GRADIENT_ERROR = 2e-5
 def compare_traces(actual: Any, expected: Any, *, noise: float = 0) -> TraceComparison:
     """Compare two runs' outputs, and name the first step that errs by more than rounding explains.
 
-    Each run is a `Trace`, a saved trace, or any ordered collection of tensors. `noise` is the
-    relative error that one correct step may add. Give it where the dtypes do not show that error,
-    as with dumps of a quantised model.
+    Each run is a `Trace`, the path of a saved trace or of dumps, or any ordered collection of
+    tensors. `noise` is the relative error that one correct step may add. Give it where the dtypes
+    do not show that error, as with dumps of a quantised model.
 
     >>> x = np.linspace(1, 2, 64)
     >>> compare_traces({"a": x, "b": x**2, "c": x**3}, [x, x**2, x**4]).culprit
@@ -49,8 +51,9 @@ def compare_traces(actual: Any, expected: Any, *, noise: float = 0) -> TraceComp
     """
     if not isinstance(noise, numbers.Real) or not 0 <= noise < 1:
         raise BadValueError(f"noise={noise!r} is not allowed; use a share from 0 to below 1")
-    traces = (Trace._of(actual), Trace._of(expected))
-    run = compare_runs(*traces, KnownNoise(per_step=float(noise)))
+    runs = (load(x) if isinstance(x, str | os.PathLike) else x for x in (actual, expected))
+    traces = tuple(map(Trace._of, runs))
+    run = compare_runs(traces[0], traces[1], KnownNoise(per_step=float(noise)))
     if not run.ok and noise < TF32_ERROR and any(trace._allows_tf32 for trace in traces):
         run = _allow_for_tf32(run, *traces)
     return TraceComparison._of(run)
@@ -107,8 +110,8 @@ def _judge_forward(matching: Matching) -> TraceRun:
             return _judge_leniently(run, matching, fault)
         return _report_fault(run, matching, fault)
     if outputs.faults:  # An output is missing or surplus, or a side result is wrong.
-        steps, buffer = matching.actual.steps, outputs.faults[0].actual.removeprefix("buffer ")
-        owners = [index for index, step in enumerate(steps) if step.contains(buffer)]
+        steps, name = matching.actual.steps, outputs.faults[0].actual.removeprefix("buffer ")
+        owners = [i for i, step in enumerate(steps) if step.contains(name) or name in step.outputs]
         step = max(owners or matching.actual.roots[-1:], key=lambda x: (len(steps[x].path), x))
         return run._replace(culprit=verdict.blame_step(matching.actual, step))
     ends = outputs.passed
@@ -167,9 +170,6 @@ def _judge_backward(forward_run: TraceRun, forward: Matching) -> TraceRun:
         )
     return forward_run._replace(
         pairs=forward_run.pairs + run.pairs,
-        precision=forward_run.precision
-        if forward.tolerance_model.coarsest_rounding
-        else run.precision,
         tensors=forward_run.tensors + run.tensors,
         gradients="agree",
         unchecked_gradients=tuple(gradients.unchecked),

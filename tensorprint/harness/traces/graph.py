@@ -7,6 +7,8 @@ import re
 from collections import defaultdict
 from collections.abc import Hashable, Iterable
 
+import numpy as np
+
 from tensorprint import dtypes
 from tensorprint.comparison.by_value.views import WHOLE
 from tensorprint.dtypes import Array
@@ -27,7 +29,8 @@ class Graph:
     def __init__(self, trace: Trace, paddings: Paddings, *, backward: bool = False) -> None:
         self.trace = trace
         self.paddings = paddings
-        self.padding = paddings[0] if len(paddings) == 1 else None  # if there is one call
+        is_uniform = paddings and all(np.array_equal(x, paddings[0]) for x in paddings)  # type: ignore[arg-type]
+        self.padding = paddings[0] if is_uniform else None  # if all calls have the same
         self.is_backward = backward
         self.steps = [step.to_backward() for step in trace._steps] if backward else trace._steps
         self.is_flat = not any(step.is_module for step in self.steps)  # only dumps or taps

@@ -48,7 +48,7 @@ def add_hooks(recorder: Recorder, root: Any, prefix: str, cleanup: ExitStack) ->
         cleanup.callback(module.register_forward_hook(after, always_call=True).remove)
     for name, weight in root.named_parameters(prefix=prefix):
         if weight.requires_grad and not torch.nn.parameter.is_lazy(weight):
-            hook = functools.partial(_store_weight_gradient, recorder, name)
+            hook = functools.partial(_store_weight_gradient, recorder, name, weight)
             cleanup.callback(weight.register_hook(hook).remove)
     cleanup.callback(_note_unreached_weights, recorder, root, prefix)
 
@@ -105,7 +105,9 @@ def _before_forward(
         )
     if not recorder.list_running_paths():
         recorder.trace._allows_tf32 |= may_model_use_tf32(module)
-    step = dataclasses.replace(template, grads={}, weight_grads=[], unreached=[])
+    step = dataclasses.replace(
+        template, grads={}, weight_grads=[], weight_products={}, unreached=[]
+    )
     inputs: dict[Any, Any] = dict(enumerate(args))
     inputs |= kwargs
     # A fresh view receives the gradient from this step alone, not from all users of the tensor.
@@ -191,9 +193,14 @@ def _watch_gradients(
             cleanup.callback(tensor.register_hook(functools.partial(store_gradient, name)).remove)
 
 
-def _store_weight_gradient(recorder: Recorder, name: str, gradient: Any) -> None:
-    if step := _find_holder(recorder, name):
-        step.weight_grads += recorder.store(f"grad of {name}", gradient)
+def _store_weight_gradient(recorder: Recorder, name: str, weight: Any, gradient: Any) -> None:
+    step = _find_holder(recorder, name)
+    if step is None:
+        return
+    for stored in recorder.store(f"grad of {name}", gradient):
+        step.weight_grads.append(stored)
+        if weight.ndim > 1 and model_weights.is_plain_float(weight):
+            step.weight_products[stored] = model_weights.compute_products(weight, gradient)
 
 
 def _note_unreached_weights(recorder: Recorder, root: Any, prefix: str) -> None:

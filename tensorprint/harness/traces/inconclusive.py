@@ -25,9 +25,11 @@ _MIN_MATCHED_SHARE = 0.25
 # this share of the run.
 _MAX_UNTAPPED = 3
 _MAX_UNTAPPED_SHARE = 0.25
-# A channel of an output is far off if this share of its elements are, and it has this many.
+# A channel of an output is far off if most of its elements err by this many times the sensitivity,
+# each for its own size, and it has enough of them.
+_SMALL_CHANNEL_MARGIN = 16
 _MOST_ELEMENTS = 0.75
-_MIN_CHANNEL_LENGTH = 16
+_MIN_CHANNEL_LENGTH = 8
 # Float32 sums err by this share of a tensor's large values, which lie at this quantile.
 _MIN_TELLING_SHARE = 3e-6
 _LARGE_QUANTILE = 0.9
@@ -111,14 +113,18 @@ def check_pass(matching: Matching, outputs: OutputCheck, sensitivity: float) -> 
             return Inconclusive("all NaN", (output.pair.actual.name,))
         if not nonzeros and sensitivity > GROSS_ERROR:
             return Inconclusive("all zero", (output.pair.actual.name,))
-        channel = _find_small_wrong_channel(output.pair)
+        channel = _find_small_wrong_channel(output.pair, sensitivity)
         if channel is not None and sensitivity <= GROSS_ERROR:
             return Inconclusive("small channel", (output.pair.actual.name, channel))
     if name := _find_tap_of_other_size(matching):
         return Inconclusive("sizes", (name,))
     if not (actual.roots and expected.roots) and _has_too_few_matches(matching):
         return Inconclusive("too few", (len(matching.matches), len(actual.activations)))
+    if name := _find_uncompared_output(matching):
+        return Inconclusive("models", (name,))
     for note in outputs.remarks:
+        if note.kind == "reordered":
+            return Inconclusive("reordered", (note.actual,))
         ends_too_early = note.kind == "stops early" and (actual.roots or _is_cut_short(matching))
         ends_too_late = note.kind == "goes on" and (
             expected.roots or actual.final_output in matching.matches
@@ -128,13 +134,14 @@ def check_pass(matching: Matching, outputs: OutputCheck, sensitivity: float) -> 
     return Inconclusive("insensitive") if sensitivity > GROSS_ERROR else None
 
 
-def _find_small_wrong_channel(output: Pair) -> int | None:
+def _find_small_wrong_channel(output: Pair, sensitivity: float) -> int | None:
     """Return a channel that is mostly far off, but too small to fail, as scores beside boxes are."""
     actual, expected = output.read_float64()
     magnitudes = np.abs(np.nan_to_num(expected, posinf=0, neginf=0))
     # A value below this may be a zero with its rounding error.
     floor = _MIN_TELLING_SHARE * np.quantile(magnitudes, _LARGE_QUANTILE)
-    is_off = (np.abs(actual - expected) > GROSS_ERROR * magnitudes) & (magnitudes > floor)
+    limit = min(_SMALL_CHANNEL_MARGIN * sensitivity, GROSS_ERROR)
+    is_off = (np.abs(actual - expected) > limit * magnitudes) & (magnitudes > floor)
     for axis in sorted({1, actual.ndim - 1}) if actual.ndim > 1 else ():
         shares = np.moveaxis(is_off, axis, 0).reshape(actual.shape[axis], -1)
         if shares.shape[1] >= _MIN_CHANNEL_LENGTH and shares.mean(1).max() > _MOST_ELEMENTS:
@@ -151,6 +158,19 @@ def _find_tap_of_other_size(matching: Matching) -> str | None:
         is_matched = actual.by_name.get(name) in matching.matches
         if namesake and not is_matched and namesake.size != actual.trace._members[name].size:
             return name
+    return None
+
+
+def _find_uncompared_output(matching: Matching) -> str | None:
+    """Return an output that goes nowhere, if the runs hold different numbers of models."""
+    graphs = (matching.actual, matching.expected)
+    if len(graphs[0].roots) == len(graphs[1].roots) or not all(x.roots for x in graphs):
+        return None
+    for graph, matched in zip(graphs, (matching.matches, matching.partners), strict=True):
+        for root in graph.roots[:-1]:
+            outputs = graph.get_outputs(root)
+            if outputs and not any(x in matched or x.consumers for x in outputs):
+                return outputs[0].name
     return None
 
 

@@ -21,10 +21,10 @@ from tensorprint.dtypes import Array
 from tensorprint.harness.traces import side_results
 from tensorprint.harness.traces.activation import Activation
 from tensorprint.harness.traces.difference import MEDIAN_ROW, measure_difference
-from tensorprint.harness.traces.graph import Graph
 from tensorprint.harness.traces.matching import Matching
 from tensorprint.harness.traces.search import Pair, align_axes
 from tensorprint.reports.harness.trace_records import OutputNote
+from tensorprint.sources.base import Source
 
 _SENSITIVITY_STEP = 1.1  # the ratio between one error that is tried and the next
 
@@ -47,7 +47,7 @@ class OutputCheck:
         self.remarks: list[OutputNote] = []  # what was not compared
         self._matching = matching
         self._compared_held: set[str] = set()
-        self._token_counts: set[int] | None = None  # Taps and dumps do not show them.
+        self._inputs: list[Source] | None = None  # of the reference, unless it is taps or dumps
         self._actual = actual = matching.actual
         self._expected = expected = matching.expected
         if actual.roots and len(actual.roots) == len(expected.roots):
@@ -60,6 +60,28 @@ class OutputCheck:
             self._compare_last_tensors(actual.final_output, expected.final_output)
         if self.passed and not self.failed:
             self._compare_side_results()
+        if matching.shares_names and not self.failed:
+            self._compare_taps()
+        if not actual.roots and not actual.is_flat:
+            self.remarks.append(OutputNote("no root", "", ""))
+
+    def _compare_taps(self) -> None:
+        """Hold each tap that matches something to its namesake, if that has just its shape."""
+        actual, expected = self._actual, self._expected
+        for name in (x for step in actual.steps if not step.is_module for x in step.outputs):
+            activation = actual.by_name.get(name)
+            if activation not in self._matching.matches or name not in expected.by_name:
+                continue
+            pair = Pair(actual.load_in_own_shape(name), expected.load_in_own_shape(name))
+            lengths = _squeeze(pair.actual.shape)
+            if pair.actual.size < pair.expected.size:
+                self.remarks.append(OutputNote("part", name, name))
+            elif pair.actual.shape == pair.expected.shape:
+                # Axes of equal length may be swapped by convention.
+                if len(set(lengths)) < len(lengths):
+                    pair = align_axes(pair.actual, pair.expected)
+                if activation and not self._matching.is_close(pair, activation):
+                    self.faults.append(OutputNote("differs", name, name))
 
     def _compare_side_results(self) -> None:
         outputs = (output.activation for output in self.passed)
@@ -76,7 +98,7 @@ class OutputCheck:
     def _compare_call(self, actual_root: int, expected_root: int) -> None:
         """Compare all that one call of each model returned."""
         actual, expected = self._actual, self._expected
-        self._token_counts = _list_token_counts(expected, expected_root)
+        self._inputs = [expected.trace._members[x] for x in expected.steps[expected_root].inputs]
         names = pair_names(actual.steps[actual_root].outputs, expected.steps[expected_root].outputs)
         for actual_name, expected_name in names:
             if actual_name is None or expected_name is None:
@@ -105,6 +127,9 @@ class OutputCheck:
                 extra not in self._matching.matches
             ):  # It is harmless if the reference computes it.
                 self.faults.append(OutputNote("surplus", actual_name, ""))
+            elif all(note.kind != "extra" for note in self.remarks):
+                holds = self._matching.get_partners(extra)[0].name
+                self.remarks.append(OutputNote("extra", actual_name, holds))
         elif expected_name:
             held = side_results.find_held_namesake(expected_name, expected, actual)
             if held is None or not self.passed:
@@ -119,7 +144,7 @@ class OutputCheck:
         activation = self._actual.by_name[actual_name]
         actual = self._actual.load_in_own_shape(actual_name)
         expected = self._expected.load_in_own_shape(expected_name)
-        pair = _pair_by_position(actual, expected, self._token_counts)
+        pair = _pair_by_position(actual, expected, _find_token_axis(expected, self._inputs))
         is_last_token = pair is not None and pair.expected_view.run is not None
         # Whole numbers have to be equal, even if the port holds them as floats.
         is_rounded = pair and expected.format is None and pair.difference.rel_l2
@@ -128,6 +153,14 @@ class OutputCheck:
             if is_last_token:
                 compared = expected_name + pair.expected_view.subscript()
                 self.remarks.append(OutputNote("last token", actual_name, compared))
+            elif actual.padding is not None:
+                whole = dataclasses.replace(
+                    pair,
+                    actual=Activation(actual_name, actual.source, None),
+                    expected=Activation(expected_name, expected.source, None),
+                )
+                if not self._matching.is_close(whole, activation):
+                    self.remarks.append(OutputNote("padding", actual_name, expected_name))
             return
         counterpart = self._expected.by_name[expected_name]
         self.failed[activation] = None
@@ -200,26 +233,29 @@ def pair_names(actual: list[str], expected: list[str]) -> Iterator[tuple[str | N
     return itertools.zip_longest(actual, expected)
 
 
-def _list_token_counts(graph: Graph, root: int) -> set[int]:
-    """Return the lengths that the token axis of each input would have."""
-    sources = (graph.trace._members[name] for name in graph.steps[root].inputs)
-    shapes = (x.shape[:-1] if dtypes.info(x.dtype).format else x.shape for x in sources)
-    return {shape[-1] for shape in shapes if shape}
+def _find_token_axis(output: Activation, inputs: list[Source] | None) -> int | None:
+    """Return the axis of an output that holds tokens, and not samples or the rows of an image."""
+    rank = len(output.shape)
+    if rank not in (2, 3):
+        return None
+    if inputs is None:
+        return rank - 2
+    ids = [x.shape for x in inputs if not dtypes.info(x.dtype).format]
+    vectors = [x.shape[:-1] for x in inputs if dtypes.info(x.dtype).format]
+    # A model that takes ids may add tokens of its own, as for an image.
+    is_token_axis = (rank == 3 and ids) or output.shape[-2:-1] in [x[-1:] for x in ids + vectors]
+    return rank - 2 if is_token_axis else None
 
 
 def _pair_by_position(
-    actual: Activation, expected: Activation, token_counts: set[int] | None
+    actual: Activation, expected: Activation, token_axis: int | None
 ) -> Pair | None:
     """Pair two outputs element by element, or return None if their shapes do not allow it.
 
     Axes of length 1 are ignored, and the port may keep only the last token.
     """
     views = [WHOLE]
-    # The last row of an image is no token, and nor is the last sample of a batch.
-    if len(expected.shape) == 3 or (
-        len(expected.shape) == 2 and (token_counts is None or expected.shape[0] in token_counts)
-    ):
-        token_axis = len(expected.shape) - 2
+    if token_axis is not None:
         tokens = expected.shape[token_axis]
         views.append(View(token_axis, range(tokens - 1, tokens)))
     for view in views:

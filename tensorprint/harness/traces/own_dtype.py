@@ -10,9 +10,9 @@ import numpy as np
 
 from tensorprint import dtypes
 from tensorprint.harness.quantisation_error import ROUNDING_IN_EPSILONS
-from tensorprint.harness.traces.activation import to_real_float64
+from tensorprint.harness.traces.activation import MIN_TELLING_SIZE, to_real_float64
 from tensorprint.harness.traces.compare import judge_runs, match_runs
-from tensorprint.harness.traces.difference import MEDIAN_ROW, Difference
+from tensorprint.harness.traces.difference import MEDIAN_ROW, SCALE, Difference
 from tensorprint.harness.traces.inconclusive import GROSS_ERROR
 from tensorprint.harness.traces.jitter import measure_changes, measure_jitter
 from tensorprint.harness.traces.near_ties import is_given_other_choices
@@ -45,6 +45,7 @@ _MAX_MAGNIFICATION = 20
 _NUDGE = 1 / 64
 _MAX_TRIED_TENSORS = 4  # Each takes a run.
 _MIN_GRADIENT_SHARE = 1e-4  # of the largest one. A smaller gradient may be a 0 with rounding error.
+_MAX_GRADIENT_SCALE_ERROR = 0.5  # In correct ports, it was at most half of this.
 _MAX_OWN_ERROR = 2  # times the tolerance, which allows for a step that is less exact than most
 _MIN_CLAMPED_SHARE = 0.98  # Models clamp to float16's largest value, or to 1000 less.
 
@@ -60,7 +61,7 @@ def check_in_own_dtype(
     run = _compare_with_widened(port, narrow, widened)
     padding = find_padding(widened)
     rounding = {} if run.culprit else measure_changes(narrow, widened, padding)
-    if name := _find_overflow(rounding) or _find_vanished_gradient(narrow, widened, rounding):
+    if name := _find_overflow(rounding) or _find_lost_gradient(widened, rounding):
         run = run._replace(
             culprit=_blame_producer(narrow, name, rounding[name]),
             inconclusive=None,
@@ -131,7 +132,9 @@ def _compare_with_widened(port: TorchSide, narrow: Trace, widened: Trace) -> Tra
     noise = KnownNoise(infers_dtypes=False)
     matching = match_runs(narrow, widened, noise)
     # In 16 bits a ReLU's gradient flips here and there, so gradients are judged only coarsely.
-    run = judge_runs(matching, with_gradients=False)
+    run = judge_runs(matching, with_gradients=port.dtype == "float32")
+    if run.has_wrong_gradients:
+        return run
     pairing = run.culprit and run.culprit.pairing
     is_finite = pairing and pairing.error < np.inf
     if not is_finite and not (run.inconclusive and run.inconclusive.kind == "magnified"):
@@ -170,17 +173,14 @@ def _find_overflow(rounding: Mapping[str, Difference]) -> str | None:
     return next((name for name, error in rounding.items() if error.rel_l2 == np.inf), None)
 
 
-def _find_vanished_gradient(
-    narrow: Trace, widened: Trace, rounding: Mapping[str, Difference]
-) -> str | None:
-    """Return the first gradient that is mostly lost, as through an overflow inside a step."""
+def _find_lost_gradient(widened: Trace, rounding: Mapping[str, Difference]) -> str | None:
+    """Return the first gradient that has lost its scale, as through an overflow inside a step."""
     largest = 0.0
     for name in filter(_is_gradient, rounding):
-        own, wide = (
-            float(np.linalg.norm(to_real_float64(np.asarray(x[name])))) for x in (narrow, widened)
-        )
-        largest = max(largest, wide)
-        if own < wide / 2 and wide > _MIN_GRADIENT_SHARE * largest:
+        values = to_real_float64(np.asarray(widened[name]))
+        largest = max(largest, norm := float(np.linalg.norm(values)))
+        is_telling = values.size >= MIN_TELLING_SIZE and norm > _MIN_GRADIENT_SHARE * largest
+        if is_telling and rounding[name].errors[SCALE] > _MAX_GRADIENT_SCALE_ERROR:
             return name
     return None
 

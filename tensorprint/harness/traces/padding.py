@@ -21,9 +21,16 @@ def find_paddings(actual: Trace, expected: Trace) -> tuple[Paddings, Paddings]:
     """Return the paddings of two runs. A run that shows none, as of taps, takes the other's."""
     first, second = _list_paddings(actual), _list_paddings(expected)
     if len(first) == len(second):
-        merged = [x if x is not None else y for x, y in zip(first, second, strict=True)]
+        merged = list(map(_merge, first, second))
         return merged, merged
     return _borrow(first, second), _borrow(second, first)
+
+
+def _merge(first: Array | None, second: Array | None) -> Array | None:
+    """Return the tokens that both runs take for padding, or that the only one with a mask does."""
+    if first is None or second is None or first.shape != second.shape:
+        return second if first is None else first
+    return np.asarray(first & second)
 
 
 def _borrow(own: Paddings, other: Paddings) -> Paddings:

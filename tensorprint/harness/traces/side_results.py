@@ -37,12 +37,17 @@ def compare_held(matching: Matching, loosest: Activation, done: set[str]) -> Ite
 def compare_written(matching: Matching, loosest: Activation) -> Iterator[OutputNote]:
     """Compare the inputs and buffers that both models have written to."""
     actual, expected = matching.actual.trace._written, matching.expected.trace._written
+    # A cache that is passed in may be returned too.
+    held = {id(matching.expected.trace._members[x]) for x in matching.expected.trace._held_outputs}
     for name in expected:
+        if id(matching.expected.trace._members[name]) in held:
+            continue
         pair = _pair_namesakes(matching, name)
         if pair is None:
             yield OutputNote("unwritten", "", name)
-        elif not (matching.is_close(pair, loosest) or _has_other_channels(matching, pair, loosest)):
-            yield OutputNote("left wrong", name, name)
+        elif not matching.is_close(pair, loosest):
+            is_reordered = _has_other_channels(matching, pair, loosest)
+            yield OutputNote("reordered" if is_reordered else "left wrong", name, name)
     for name in actual:
         if name.startswith("argument ") and name not in expected:
             yield OutputNote("overwritten", name, "")
@@ -76,6 +81,6 @@ def _pair_namesakes(matching: Matching, name: str) -> Pair | None:
 
 
 def _has_other_channels(matching: Matching, pair: Pair, loosest: Activation) -> bool:
-    """Return whether only the order on the last axis differs, as with another rotary layout."""
+    """Return whether only the order on the last axis differs, which may be a layout or a bug."""
     difference = measure_difference(*map(np.sort, pair.read_float64()))
     return len(pair.actual.shape) > 1 and matching.is_within_tolerance(difference, loosest)

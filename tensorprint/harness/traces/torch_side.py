@@ -5,8 +5,8 @@ from __future__ import annotations
 import functools
 import sys
 import threading
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import numpy as np
@@ -56,6 +56,7 @@ class TorchSide:
         self.records_parts = False  # whether those include the results inside fused ops
         self._module = module
         self._backward = backward
+        self._calls_twice = False
         self._call = make_side("", module, by_keyword=isinstance(inputs, Mapping)).function
         self._step_templates: dict[tuple[str, int], Step] = {}
         self._first_outputs = Trace()
@@ -112,8 +113,21 @@ class TorchSide:
         """Return whether the model's outputs are still those of its first run."""
         if self.why_unwidened:  # A kernel may add 16-bit terms in any order.
             return True
-        changes = measure_changes(self.run_widened({}, only=[""]), self._first_outputs, None)
-        return all(change.rel_l2 < _MAX_RERUN_ERROR for change in changes.values())
+        return not _differ(self.run_widened({}, only=[""]), self._first_outputs)
+
+    def start_calling_twice(self) -> bool:
+        """Make each run call the model twice. Return whether the second call's result is another."""
+        self._calls_twice, self._backward = True, False
+        if not self.state.is_changed_by_runs:
+            return False
+        try:
+            trace = self.run_widened({}, only=[""])
+        except Exception:  # A cache may be full, or no longer fit the mask.
+            return False
+        second = Trace()
+        for names in zip(*(step.outputs for step in trace._steps), strict=False):
+            second._members[names[0]] = trace._members[names[-1]]
+        return _differ(second, trace)
 
     def run_unchanged(self) -> Trace:
         """Run the model as it is, in its own dtype."""
@@ -158,15 +172,7 @@ class TorchSide:
         if not only:
             mode.on_ranking = lambda: self.ranking_paths.update(recorder.list_running_paths()[-1:])
         mode.reports_parts = self.records_parts
-
-        @contextmanager
-        def running() -> Iterator[None]:
-            with mode.running():
-                yield
-                if recorder.is_whole_call:
-                    self._store_written(recorder, tensors, inputs, mode.is_written)
-
-        trace = self._run(inputs, recorder, running())
+        trace = self._run(inputs, recorder, mode.running(), None if changes else mode.is_written)
         if mode.narrow_dtypes:
             self.dtype = min(str(dtype).removeprefix("torch.") for dtype in mode.narrow_dtypes)
             self.why_unwidened = ", ".join(sorted(mode.narrow_ops))
@@ -201,26 +207,20 @@ class TorchSide:
             self.run_widened(edits, changes, [steps[x].path for x in changes])
         return results
 
-    def _store_written(
-        self,
-        recorder: Recorder,
-        before: Mapping[str, Any],
-        inputs: Mapping[str, Any],
-        is_written: Callable[[Any], bool],
-    ) -> None:
-        """Store the inputs and buffers that a run has written to, or replaced."""
-        labelled = {f"argument {name}": x for name, x in inputs.items() if is_written(x)}
-        for name, buffer in self._module.named_buffers():
-            if buffer is not before.get(name) or is_written(buffer):
-                labelled[f"buffer {name}"] = buffer
-        for label, tensor in labelled.items():
-            recorder.trace._written += recorder.store(label, tensor)
-
     def _copy_inputs(self) -> dict[str, Any]:
         return {name: memory.copy_tensor(tensor) for name, tensor in self._inputs.items()}
 
-    def _run(self, inputs: Mapping[str, Any], recorder: Recorder, context: Any) -> Trace:
-        """Record one forward pass inside `context`, and the backward pass if it was asked for."""
+    def _run(
+        self,
+        inputs: Mapping[str, Any],
+        recorder: Recorder,
+        context: Any,
+        is_written: Callable[[Any], bool] | None = None,
+    ) -> Trace:
+        """Record the model's calls inside `context`, and the backward pass if it was asked for.
+
+        With `is_written`, also store the arguments and buffers that the last call changed.
+        """
         from tensorprint.harness.widened_model import turn_off_fast_attention
 
         recorder.step_templates = self._step_templates
@@ -228,13 +228,30 @@ class TorchSide:
             leaves = self._require_gradients(inputs) if self._backward else []
             recording = record_with(recorder, [self._module])
             with turn_off_tf32(), turn_off_fast_attention(), recording as trace, context:
+                if self._calls_twice:
+                    self._call(
+                        self._make_arguments({name: x.clone() for name, x in inputs.items()})
+                    )
                 # A model may change its input in place, which autograd forbids for a leaf.
                 inputs = {name: x.clone() if x.requires_grad else x for name, x in inputs.items()}
-                arguments = memory.substitute_tensors(self._arguments, self._given_tensors, inputs)
+                arguments = self._make_arguments(inputs)
+                before = self._collect_state(arguments)
                 output = self._call(arguments)
+                for name, tensor in self._collect_state(arguments).items() if is_written else ():
+                    if tensor is not before.get(name) or (is_written and is_written(tensor)):
+                        trace._written += recorder.store(name, tensor)
                 if self._backward:
                     _run_backward(output, leaves, trace)
         return trace
+
+    def _make_arguments(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        return memory.substitute_tensors(self._arguments, self._given_tensors, inputs)
+
+    def _collect_state(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the tensors in which a call may leave results: its arguments, and the buffers."""
+        given = memory.collect_tensors(arguments, objects=True)
+        state = {f"argument {name}": tensor for name, tensor in given.items()}
+        return state | {f"buffer {name}": x for name, x in self._module.named_buffers()}
 
     def _require_gradients(self, inputs: Mapping[str, Any]) -> list[Any]:
         """Return the float inputs and the trainable weights, with `requires_grad` set on them.
@@ -247,8 +264,13 @@ class TorchSide:
         return [leaf.requires_grad_() for leaf in leaves]
 
 
+def _differ(first: Trace, second: Trace) -> bool:
+    changes = measure_changes(first, second, None).values()
+    return any(change.rel_l2 > _MAX_RERUN_ERROR for change in changes)
+
+
 def _is_differentiable(tensor: Any) -> bool:
-    return bool(tensor.is_floating_point() and tensor.itemsize > 1)
+    return bool((tensor.is_floating_point() and tensor.itemsize > 1) or tensor.is_complex())
 
 
 def _run_backward(output: Any, leaves: list[Any], trace: Trace) -> None:
@@ -264,7 +286,11 @@ def _run_backward(output: Any, leaves: list[Any], trace: Trace) -> None:
     upstream = []
     for seed, tensor in enumerate(outputs):
         normal = np.random.default_rng(seed).standard_normal(tuple(tensor.shape))
-        values = np.rint(_GRADIENT_STEPS * normal) / _GRADIENT_STEPS
+        # A 0 would hide all of a scalar output, and a real number the imaginary part.
+        steps = np.rint(_GRADIENT_STEPS * normal)
+        values = np.where(steps == 0, 1, steps / _GRADIENT_STEPS) * (
+            1 + 0.5j if tensor.is_complex() else 1
+        )
         is_padded = broadcast_padding(padding, tuple(tensor.shape))
         if is_padded is not None:
             values = values * ~is_padded

@@ -59,6 +59,8 @@ class Step:
     # The name of the gradient of each input and output that has one.
     grads: dict[str, str] = dataclasses.field(default_factory=dict)
     weight_grads: list[str] = dataclasses.field(default_factory=list)
+    # For the gradient of each matrix, what `model_weights.compute_products` gives.
+    weight_products: dict[str, list[list[float]]] = dataclasses.field(default_factory=dict)
     # Its weights, and a root's differentiable inputs, that the backward pass did not reach.
     unreached: list[str] = dataclasses.field(default_factory=list)
     # For each of its own weights, hashes of short runs of values, which show the weight's layout.

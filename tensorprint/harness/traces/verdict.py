@@ -115,8 +115,10 @@ def _name_precision(model: ToleranceModel) -> str:
     """Return the word for the coarsest rounding among the matches, such as "bfloat16"."""
     if model.is_quantised:
         return "quantised"
+    # If the forward pass is exact, any error is that of the gradients.
+    rounding = model.coarsest_rounding or dtypes.FLOAT_FORMATS["float32"].epsilon
     for name, float_format in dtypes.FLOAT_FORMATS.items():
-        if float_format.epsilon >= model.coarsest_rounding:
+        if float_format.epsilon >= rounding:
             is_wide = name in ("float32", "float64")
             return "its weights'" if is_wide and model.has_jittered_weights else name
     return "8-bit"

@@ -76,6 +76,12 @@ class OutputNote(NamedTuple):
         "left wrong",  # an input or a buffer that both models write to
         "unwritten",  # one that only the reference writes to
         "overwritten",  # an input that only the port writes to
+        "reordered",  # one that both write to, in different orders
+        "remembers",  # only one model gives another result at its second call
+        "extra",  # a surplus output whose values the reference has
+        "padding",  # an output that differs only at padded tokens
+        "part",  # a tap that is smaller than its namesake
+        "no root",  # the port's outputs were not recorded
         "last token",
         "stops early",
         "goes on",
@@ -100,6 +106,9 @@ class Inconclusive(NamedTuple):
         "all zero",  # an output is 0 in both runs, whatever came before it
         "small channel",  # a channel of an output is far off, but below the rounding of the others
         "sizes",  # a tap and its namesake have different sizes
+        "models",  # one of several models has no counterpart
+        "reordered",  # both models write the same values to a tensor, in different orders
+        "overwrites",  # only the port changes its own weights, and so its result
         "too few",  # too few tensors match to call the port right
         "ends",  # the recordings stop at different places
         "insensitive",  # a gross error would have passed for rounding
@@ -127,6 +136,7 @@ class Experiment(NamedTuple):
     unwidened: tuple[tuple[str, str], ...] = ()  # "port" or "reference", and what prevented it
     rounded: tuple[str, ...] = ()  # the buffers, or the tensor, whose rounding is to blame
     is_narrow_run_inconclusive: bool = False  # whether the port in its own dtype got no verdict
+    has_rounded_weights: bool = False  # whether a float32 port holds weights or inputs in 16 bits
     narrow_error: float = 0  # of its outputs in its own dtype, against those in float32
 
 

@@ -51,6 +51,11 @@ _OUTPUT_NOTES = {
     ),
     "overwritten": "The port writes to its {actual}, which the reference leaves as it is.",
     "held": "The port does not return {expected} in the reference's form, so that was not compared.",
+    "remembers": "Only the {actual} gives another result when it is called again.",
+    "extra": "The port also returns {actual}, which holds the reference's {expected}.",
+    "padding": "The port's output {actual} differs from the reference's at padded tokens.",
+    "part": "The port's {actual} is only a part of the reference's.",
+    "no root": "The port's outputs were not recorded, so they were not compared.",
     "last token": "Of the reference's output, only {expected} was compared.",
     "stops early": "The reference's result {expected} has no counterpart, and was not compared.",
     "goes on": (
@@ -63,6 +68,18 @@ _INCONCLUSIVE_REASONS = {
     "small channel": (
         "channel {1} of the output {0} is far off, but so much smaller than the others that"
         " rounding could explain it. {advice}"
+    ),
+    "models": (
+        "the runs hold different numbers of models, and the output {0} has no counterpart. Record"
+        " the same models."
+    ),
+    "reordered": (
+        "both models leave the same values in the {0}, but in different orders. Check a later call"
+        " that reads them."
+    ),
+    "overwrites": (
+        "the first call agrees, but the port overwrites a weight or a buffer, so that its second"
+        " call gives another result. The reference's does not."
     ),
     "sizes": "the port's {0} has another size than the reference's, and matches no part of it.",
     "unrepeatable": (
@@ -335,6 +352,12 @@ def _describe_experiment(run: TraceRun, experiment: Experiment) -> list[str]:
         )
     elif run.ok and port_ran_in_float32 and dtype != "float32":
         sentences.append(f"That is in float32. In {dtype}, no step errs by more than rounding.")
+    if run.ok and run.gradients == "agree" and dtype != "float32":
+        sentences.append(f"In {dtype}, gradients are checked only for gross errors.")
+    if run.ok and experiment.has_rounded_weights:
+        sentences.append(
+            "The port's weights or inputs have been rounded to 16 bits, so the reference's were too."
+        )
     if experiment.narrow_error and dtype != "float32":
         error = format_relative_error(experiment.narrow_error)
         sentences.append(f"Rounding to {dtype} moves the output by {error}.")

@@ -6,6 +6,8 @@ import pytest
 import torch
 from port_support import Apply, Net, said
 from torch import nn
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.aot_autograd import make_boxed_func
 from torch.nn import functional as F
 
 from benchmarks.small_ports.weights import generator
@@ -112,3 +114,37 @@ def test_a_backward_that_overflows_to_zero_in_float16():
     differentiated(port, reference).assert_ok()
     result = differentiated(port, reference, [X * 400])
     assert result.culprit == "norm" and "right in float32, wrong in float16" in said(result)
+
+
+def test_the_backward_pass_of_a_compiled_port():
+    def swap_op(graph, _):
+        for node in graph.graph.nodes:
+            if "tanh_backward" in str(node.target):
+                node.target = torch.ops.aten.sigmoid_backward.default
+        graph.recompile()
+        return make_boxed_func(graph.forward)
+
+    def compiled(compiler):
+        backend = aot_autograd(fw_compiler=keep, bw_compiler=compiler)
+        return torch.compile(Net(Net.body), backend=backend)
+
+    def keep(graph, _):
+        return make_boxed_func(graph.forward)
+
+    differentiated(compiled(keep), Net(Net.body)).assert_ok()
+    assert "gradient goes wrong" in said(differentiated(compiled(swap_op), Net(Net.body)))
+
+
+def test_every_scalar_and_each_imaginary_part_gets_an_upstream_gradient():
+    def losses(last):
+        return Net(lambda net, x: [*net.first(x)[0, 0, :7], last(net.second(x).sum())])
+
+    def doubled(x):
+        return 2 * x - x.detach()
+
+    assert not differentiated(losses(doubled), losses(torch.clone)).ok
+    port, reference = (
+        Net(lambda net, x, f=f: torch.complex(net.first(x), f(net.second(x))))
+        for f in (doubled, torch.clone)
+    )
+    assert not differentiated(port, reference).ok

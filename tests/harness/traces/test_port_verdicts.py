@@ -145,6 +145,45 @@ def test_taps_are_held_to_their_names():
     assert "Nothing in the reference matches b" in said(renamed)
 
 
+def test_a_tap_that_repeats_a_modules_output_or_is_scrambled():
+    def tapping(finish):
+        return traced(network(), lambda model: tap("probabilities", finish(model(IDS))))
+
+    expected = tapping(lambda y: y.softmax(-1))
+    assert compare_traces(tapping(lambda y: y), expected).culprit == "probabilities"
+    logits, last = np.random.default_rng(0).standard_normal((2, 16, 64))
+    dumps = {"logits": logits, "norm": last}
+    assert compare_traces(dumps | {"logits": logits.T.reshape(16, 64)}, dumps).culprit == "logits"
+
+
+def test_a_model_that_only_one_run_holds():
+    image, text = network(torch.tanh), network(torch.sin)
+    with record(image, text) as expected:
+        image(IDS + 1), text(IDS)
+    result = compare_traces(traced(text), expected)
+    assert not result.ok and "different numbers of models" in said(result)
+
+
+def test_a_pass_says_what_it_left_out(tmp_path):
+    with record(model := network(), only="[01]") as partial:
+        model(IDS)
+    partial.save(path := tmp_path / "partial.npz")
+    assert "outputs were not recorded" in said(compare_traces(path, str(path)))
+    assert "also returns (root)[1]" in judged(network(lambda y: (y, y)), network())[1]
+
+
+def test_a_mask_of_the_port_hides_none_of_the_references_tokens():
+    def run(length):
+        def forward(net, ids, attention_mask):
+            return net.steps(ids) * attention_mask[..., None]
+
+        mask = (torch.arange(13) < length).long()[None]
+        return traced(Net(forward, steps=network()), lambda model: model(IDS, attention_mask=mask))
+
+    assert compare_traces(run(11), run(11)).ok
+    assert not compare_traces(run(6), run(11)).ok
+
+
 def test_one_wrong_channel_and_a_scale_show_in_bfloat16():
     port = network()
     port[3].weight.data[5] *= 1.3
@@ -255,7 +294,8 @@ def test_each_call_has_its_own_padding():
             return self.body(ids) + self.is_spoilt(attention_mask)[..., None]
 
     reference = Masked(torch.zeros_like)
-    assert judged(Masked(lambda mask: 1 - mask), reference, run)[0].ok
+    result, report = judged(Masked(lambda mask: 1 - mask), reference, run)
+    assert result.ok and "differs from the reference's at padded tokens" in report
     assert not judged(Masked(lambda mask: (torch.arange(13) < 3) * mask), reference, run)[0].ok
 
 

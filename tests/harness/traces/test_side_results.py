@@ -5,7 +5,7 @@ import types
 
 import pytest
 import torch
-from port_support import Net, said
+from port_support import Apply, Net, said
 from torch import nn
 
 from benchmarks.small_ports.weights import generator
@@ -39,10 +39,53 @@ def writing(start, arrange=lambda keys: keys):
 def test_a_cache_that_is_passed_in(dtype):
     inputs = [X, torch.zeros(2, 32, 64)]
     check_port(writing(0).to(dtype), writing(0), inputs).assert_ok()
-    check_port(writing(0, lambda keys: keys.flip(-1)).to(dtype), writing(0), inputs).assert_ok()
+    reordered = check_port(writing(0, lambda keys: keys.flip(-1)).to(dtype), writing(0), inputs)
+    assert (reordered.ok, reordered.culprit) == (False, None)
     result = check_port(writing(1).to(dtype), writing(0), inputs)
     assert result.culprit == "" and "other values in its argument input 1" in said(result)
     assert not inputs[1].any()
+
+
+def test_state_that_is_replaced_in_an_argument():
+    def keeping(frame):
+        def forward(net, x, state):
+            state["frame"] = net.first(x)[:, frame]
+            return net.body(x)
+
+        return Net(forward)
+
+    check_port(keeping(-1), keeping(-1), [X, {}]).assert_ok()
+    assert check_port(keeping(0), keeping(-1), [X, {}]).culprit == ""
+
+
+class Streaming(nn.Module):
+    def __init__(self, frame, name):
+        super().__init__()
+        self.frame, self.name, self.memory = frame, name, {}
+
+    def forward(self, x):
+        y = x.sin() + self.memory.get(self.name, 0)
+        self.memory[self.name] = y[:, self.frame, None]
+        return y
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_what_a_model_remembers_is_judged_by_a_second_call(dtype):
+    def build(stream):
+        return Net(lambda net, x: net.second(net.stream(net.first(x))), stream=stream)
+
+    reference = build(Streaming(-1, "last"))
+    check_port(build(Streaming(-1, "kept")).to(dtype), reference, [X]).assert_ok()
+    result = check_port(build(Streaming(0, "kept")).to(dtype), reference, [X])
+    assert result.culprit == "stream" and "its call 2" in said(result)
+    forgetful = check_port(build(Apply(torch.sin)).to(dtype), reference, [X])
+    assert forgetful.ok and "Only the reference gives another result" in said(forgetful)
+
+
+def test_a_port_that_spoils_its_own_weights():
+    port = Net(lambda net, x: x @ net.first.weight.mul_(2))
+    result = check_port(port, Net(lambda net, x: x @ (net.first.weight * 2)), [X])
+    assert not result.ok and "overwrites a weight" in said(result)
 
 
 def test_a_pass_names_an_input_that_only_one_model_writes_to():

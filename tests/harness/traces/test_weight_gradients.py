@@ -97,3 +97,22 @@ def test_a_reordered_gradient_of_an_input_in_another_layout_fails():
     check_port(port, reference, [x], **options).assert_ok()
     port[0] = Apply(ReverseGradient.apply)
     assert check_port(port, reference, [x], **options).culprit == "0"
+
+
+@pytest.mark.parametrize("spoil", [None, torch.t, lambda gradient: gradient.roll(32, 1)])
+def test_a_gradient_has_the_layout_of_its_weight(spoil):
+    class Transposed(nn.Module):
+        def __init__(self, layer):
+            super().__init__()
+            self.weight = nn.Parameter(layer.weight.data.T.contiguous())
+
+        def forward(self, x):
+            return x @ self.weight
+
+    torch.manual_seed(0)
+    reference = nn.Sequential(nn.Linear(64, 64, bias=False), nn.Tanh())
+    port = nn.Sequential(Transposed(reference[0]), nn.Tanh())
+    if spoil:
+        port[0].weight.register_hook(lambda gradient: spoil(gradient).contiguous())
+    result = check_port(port, reference, [torch.randn(24, 64)], backward=True)
+    assert (result.ok, result.culprit) == ((False, "0") if spoil else (True, None))
