@@ -88,10 +88,13 @@ class ModelState:
             if array.tobytes() != values.tobytes():
                 array[...] = values
         for tensor, data in self._tensors:
-            if tensor.untyped_storage() is not data.untyped_storage():
+            is_moved = tensor.untyped_storage() is not data.untyped_storage()
+            if is_moved or tensor.shape != data.shape:  # An observer resizes its buffers.
                 self.is_changed_by_runs = True
                 tensor.data = data
         for storage, saved in self._saved_storages.items():
+            if storage.nbytes() != saved.nbytes():
+                storage.resize_(saved.nbytes())
             storage.copy_(saved)
         for weight, requires_grad in self._requires_grad:
             if weight.requires_grad != requires_grad:  # torch refuses it for an inference tensor.

@@ -114,7 +114,9 @@ def _judge_forward(matching: Matching) -> TraceRun:
         owners = [i for i, step in enumerate(steps) if step.contains(name) or name in step.outputs]
         step = max(owners or matching.actual.roots[-1:], key=lambda x: (len(steps[x].path), x))
         return run._replace(culprit=verdict.blame_step(matching.actual, step))
-    ends = outputs.passed
+    # A constant 0 beside other outputs, such as an unused loss, has no sensitivity.
+    ends = [x for x in outputs.passed if x.activation.size > 1 or x.activation.array.any()]
+    ends = ends or outputs.passed
     if not ends and matching.matches:
         # Where a run stops early, its last match stands in for its output.
         last = next(reversed(matching.matches))

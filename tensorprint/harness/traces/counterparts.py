@@ -78,9 +78,8 @@ class Counterparts:
 
     def find_by_name(self, activation: Activation) -> Pair | None:
         """Return the tensor of the same name and size, if the two runs use the same names."""
-        if not self._matching.shares_names:
-            return None
-        return _pair_with_first(activation, self._expected.look_up(activation.names))
+        names = filter(self._matching.is_name_binding, activation.names)
+        return _pair_with_first(activation, self._expected.look_up(names))
 
     def find_same_layer(self, step: int) -> int | None:
         """Return the reference's step that does the job of `step`, a layer with weights."""

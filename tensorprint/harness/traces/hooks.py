@@ -111,10 +111,11 @@ def _before_forward(
     inputs: dict[Any, Any] = dict(enumerate(args))
     inputs |= kwargs
     # A fresh view receives the gradient from this step alone, not from all users of the tensor.
+    # It gets none if the step changes it in place, so a whole model keeps its own inputs.
     views = {
         id(value): value.view_as(value)
         for value in inputs.values()
-        if _will_get_gradient(value) and value.layout == torch.strided
+        if not step.is_root and _will_get_gradient(value) and value.layout == torch.strided
     }
     inputs = {key: views.get(id(value), value) for key, value in inputs.items()}
     tensors = recorder.enter(step, inputs)

@@ -153,7 +153,7 @@ def _find_tap_of_other_size(matching: Matching) -> str | None:
     """Return a tap or a dump that matches nothing, and cannot be compared with its namesake."""
     actual, expected = matching.actual, matching.expected
     names = [name for step in actual.steps if not step.is_module for name in step.outputs]
-    for name in names if matching.shares_names else ():
+    for name in filter(matching.is_name_binding, names):
         namesake = expected.trace._members.get(name)
         is_matched = actual.by_name.get(name) in matching.matches
         if namesake and not is_matched and namesake.size != actual.trace._members[name].size:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
+from collections import Counter
 from collections.abc import Callable
 
 import numpy as np
@@ -45,6 +46,20 @@ class Matching:
         for activation in actual.activations:
             self._match(activation)
         self.shares_names = self._do_names_agree()
+        # A name that the runs tap different numbers of times does not say which tap is meant.
+        counts = [
+            Counter(x.path for x in run.steps if not x.is_module) for run in (actual, expected)
+        ]
+        self._ambiguous_names = {
+            name
+            for step in actual.steps
+            if 0 < counts[1][step.path] != counts[0][step.path] > 0
+            for name in step.outputs
+        }
+
+    def is_name_binding(self, name: str) -> bool:
+        """Return whether a tensor of the port stands for the reference's of the same name."""
+        return self.shares_names and name not in self._ambiguous_names
 
     def get_partners(self, activation: Activation) -> list[Activation]:
         """Return the reference's activations that `activation` matches."""

@@ -60,7 +60,7 @@ class OutputCheck:
             self._compare_last_tensors(actual.final_output, expected.final_output)
         if self.passed and not self.failed:
             self._compare_side_results()
-        if matching.shares_names and not self.failed:
+        if not self.failed:
             self._compare_taps()
         if not actual.roots and not actual.is_flat:
             self.remarks.append(OutputNote("no root", "", ""))
@@ -68,7 +68,8 @@ class OutputCheck:
     def _compare_taps(self) -> None:
         """Hold each tap that matches something to its namesake, if that has just its shape."""
         actual, expected = self._actual, self._expected
-        for name in (x for step in actual.steps if not step.is_module for x in step.outputs):
+        names = (x for step in actual.steps if not step.is_module for x in step.outputs)
+        for name in filter(self._matching.is_name_binding, names):
             activation = actual.by_name.get(name)
             if activation not in self._matching.matches or name not in expected.by_name:
                 continue

@@ -158,6 +158,8 @@ def _compare_with_widened(port: TorchSide, narrow: Trace, widened: Trace) -> Tra
             ranks = step is not None and narrow._steps[step].path in port.ranking_paths
             if ranks or is_given_other_choices(matching, step):
                 return run._replace(culprit=None, inconclusive=Inconclusive("near tie"))
+            if activation.size == 1 and pair.difference.rel_l2 > 1:  # It may be a sum that cancels.
+                return run._replace(culprit=None, inconclusive=Inconclusive("magnified"))
             if run.culprit and run.culprit.tensor == activation.name:
                 return run
             culprit = _blame_producer(narrow, activation.name, pair.difference)

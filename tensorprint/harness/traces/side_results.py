@@ -11,6 +11,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from tensorprint.comparison.by_value.name_parts import parse_name
+from tensorprint.dtypes import Array
 from tensorprint.harness.traces.activation import Activation
 from tensorprint.harness.traces.difference import measure_difference
 from tensorprint.harness.traces.graph import Graph
@@ -37,6 +38,10 @@ def compare_held(matching: Matching, loosest: Activation, done: set[str]) -> Ite
 def compare_written(matching: Matching, loosest: Activation) -> Iterator[OutputNote]:
     """Compare the inputs and buffers that both models have written to."""
     actual, expected = matching.actual.trace._written, matching.expected.trace._written
+
+    def is_close(ours: Array, theirs: Array) -> bool:
+        return matching.is_within_tolerance(measure_difference(ours, theirs), loosest)
+
     # A cache that is passed in may be returned too.
     held = {id(matching.expected.trace._members[x]) for x in matching.expected.trace._held_outputs}
     for name in expected:
@@ -45,8 +50,13 @@ def compare_written(matching: Matching, loosest: Activation) -> Iterator[OutputN
         pair = _pair_namesakes(matching, name)
         if pair is None:
             yield OutputNote("unwritten", "", name)
-        elif not matching.is_close(pair, loosest):
-            is_reordered = _has_other_channels(matching, pair, loosest)
+            continue
+        ours, theirs = pair.read_float64()
+        # The slots of a cache that the reference leaves at 0 may hold anything.
+        if not is_close(np.where(theirs == 0, 0, ours), theirs):
+            # A model may keep its buffers in any layout, and its keys in another rotary one.
+            axis = None if name.startswith("buffer ") else -1
+            is_reordered = ours.ndim > 1 and is_close(np.sort(ours, axis), np.sort(theirs, axis))
             yield OutputNote("reordered" if is_reordered else "left wrong", name, name)
     for name in actual:
         if name.startswith("argument ") and name not in expected:
@@ -78,9 +88,3 @@ def _pair_namesakes(matching: Matching, name: str) -> Pair | None:
     if not (sources[0] and sources[1]) or sources[0].shape != sources[1].shape:
         return None
     return Pair(graphs[0].load_in_own_shape(name), graphs[1].load_in_own_shape(name))
-
-
-def _has_other_channels(matching: Matching, pair: Pair, loosest: Activation) -> bool:
-    """Return whether only the order on the last axis differs, which may be a layout or a bug."""
-    difference = measure_difference(*map(np.sort, pair.read_float64()))
-    return len(pair.actual.shape) > 1 and matching.is_within_tolerance(difference, loosest)

@@ -55,7 +55,7 @@ class TorchSide:
         self.intermediate_sizes: Collection[int] = ()
         self.records_parts = False  # whether those include the results inside fused ops
         self._module = module
-        self._backward = backward
+        self._backward = self._differentiates_inputs = backward
         self._calls_twice = False
         self._call = make_side("", module, by_keyword=isinstance(inputs, Mapping)).function
         self._step_templates: dict[tuple[str, int], Step] = {}
@@ -90,7 +90,14 @@ class TorchSide:
 
     def run_first(self) -> Trace:
         """Run with every op in float32, and keep the outputs for `is_repeatable`."""
-        trace = self._run_with_fitting_inputs()
+        try:
+            trace = self._run_with_fitting_inputs()
+        except RuntimeError:
+            if not self._backward:
+                raise
+            # A model may set `requires_grad` on a view of its input, as wav2vec2 does.
+            self._differentiates_inputs = False
+            trace = self._run_with_fitting_inputs()
         self._first_outputs._members = {x: trace._members[x] for x in trace._steps[0].outputs}
         return trace
 
@@ -260,7 +267,8 @@ class TorchSide:
         """
         weights = list(filter(_is_differentiable, self._module.parameters()))
         trainable = [weight for weight in weights if weight.requires_grad] or weights
-        leaves = [*trainable, *filter(_is_differentiable, inputs.values())]
+        given = inputs.values() if self._differentiates_inputs else ()
+        leaves = [*trainable, *filter(_is_differentiable, given)]
         return [leaf.requires_grad_() for leaf in leaves]
 
 

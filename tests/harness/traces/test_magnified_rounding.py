@@ -205,3 +205,8 @@ def test_constants_that_forward_makes_in_16_bits_are_widened(make):
     check_port(port, reference, [X]).assert_ok()
     port.act = nn.GELU("tanh")
     assert check_port(port, reference, [X]).culprit == "act"
+
+
+def test_a_sum_that_cancels_gets_no_culprit():
+    reference = Net(lambda net, x: (net.body(x), F.layer_norm(net.first(x), (64,)).mean()))
+    assert check_port(copy.deepcopy(reference).bfloat16(), reference, [X]).culprit is None

@@ -148,3 +148,16 @@ def test_every_scalar_and_each_imaginary_part_gets_an_upstream_gradient():
         for f in (doubled, torch.clone)
     )
     assert not differentiated(port, reference).ok
+
+
+def test_a_model_that_changes_its_input_in_place_or_sets_requires_grad_on_it():
+    pure, in_place = (Net(lambda net, x, f=f: net.body(f(x))) for f in (torch.relu, torch.relu_))
+    differentiated(pure, in_place).assert_ok()
+    assert not differentiated(Net(lambda net, x: net.body(x.detach().relu())), in_place).ok
+
+    def forward(net, x):
+        view = x[None]
+        view.requires_grad = True
+        return net.body(view)
+
+    differentiated(Net(forward), Net(forward)).assert_ok()

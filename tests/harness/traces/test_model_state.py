@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.ao import quantization
 
 import tensorprint as tp
 from tensorprint.harness import check_port
@@ -113,3 +114,13 @@ def test_state_that_is_out_of_reach_gets_no_culprit():
 
     result = check_port(build().bfloat16(), build(), [X])
     assert (result.ok, result.culprit) == (False, None) and "another result" in str(result)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_observers_that_resize_their_buffers():
+    model = nn.Sequential(quantization.QuantStub(), nn.Linear(64, 32), nn.ReLU())
+    model.qconfig = quantization.get_default_qat_qconfig("x86")
+    reference = quantization.prepare_qat(model)
+    port, before = copy.deepcopy(reference), copy.deepcopy(reference.state_dict())
+    check_port(port, reference, [X]).assert_ok()
+    tp.assert_equal(port.state_dict(), before)

@@ -118,7 +118,7 @@ def test_twice_the_sensitivity_never_passes_beside_any_large_value(ending, dtype
 
 def test_the_last_token_of_an_unbatched_output_and_very_low_values_pass():
     assert judged(network(lambda y: y[0, -1]), network(lambda y: y[0]))[0].ok
-    assert judged(*(network(lambda y: (y.sum(-1) - 2e5, "cat")) for _ in range(2)))[0].ok
+    assert judged(*(network(lambda y: (y.sum(-1) - 2e5, "cat", 0.0)) for _ in range(2)))[0].ok
 
 
 def test_boxes_do_not_hide_the_scores_beside_them():
@@ -154,6 +154,18 @@ def test_a_tap_that_repeats_a_modules_output_or_is_scrambled():
     logits, last = np.random.default_rng(0).standard_normal((2, 16, 64))
     dumps = {"logits": logits, "norm": last}
     assert compare_traces(dumps | {"logits": logits.T.reshape(16, 64)}, dumps).culprit == "logits"
+
+
+def test_a_name_that_is_tapped_less_often_binds_nothing():
+    x, first, second, y = np.random.default_rng(0).standard_normal((4, 16, 64))
+
+    def tapping(*layers):
+        with record() as trace:
+            tap("x", x), [tap("h", layer) for layer in layers], tap("y", y), tap("z", -y)
+        return trace
+
+    assert compare_traces(tapping(second), tapping(first, second)).ok
+    assert compare_traces(tapping(second, first), tapping(first, second)).culprit == "h"
 
 
 def test_a_model_that_only_one_run_holds():

@@ -46,6 +46,11 @@ def test_a_cache_that_is_passed_in(dtype):
     assert not inputs[1].any()
 
 
+def test_the_unused_slots_of_a_cache_may_hold_anything():
+    zeros, stale = torch.zeros(2, 32, 64), torch.full((2, 32, 64), torch.nan)
+    check_port(writing(0), writing(0), [X, zeros], port_inputs=[X, stale]).assert_ok()
+
+
 def test_state_that_is_replaced_in_an_argument():
     def keeping(frame):
         def forward(net, x, state):
