@@ -129,7 +129,6 @@ def _judge_forward(matching: Matching) -> TraceRun:
         inconclusive=inconclusive.check_pass(matching, outputs, sensitivity),
         sensitivity=sensitivity,
         remarks=tuple(outputs.remarks),
-        unmatched_taps=verdict.list_unmatched_taps(matching),
         nans=sum(map(count_nans, outputs.passed)),
     )
 

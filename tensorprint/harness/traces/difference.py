@@ -59,7 +59,10 @@ def measure_difference(actual: Array, expected: Array) -> Difference:
         (actual - expected) / largest, expected / largest, magnitudes / largest
     )
     residual_squares, squares = residuals**2, values**2
-    row_errors = np.sort(_relative_errors(residual_squares.sum(1), squares.sum(1), len(shape)))
+    row_residuals, row_squares = residual_squares.sum(1), squares.sum(1)
+    # Padded rows are 0 on both sides, and would pull the median down.
+    is_used = (row_residuals + row_squares > 0) | (not row_squares.any())
+    row_errors = np.sort(_relative_errors(row_residuals[is_used], row_squares[is_used], len(shape)))
     last_row = len(row_errors) - 1
     total = squares.sum() or 1e-300
     errors = [

@@ -55,7 +55,8 @@ class Graph:
     def _assign_paddings(self) -> dict[str, Array | None]:
         """Return, for the tensors of each call of a model, the padding of that call."""
         by_step: dict[int | None, Array | None] = dict(zip(self.roots, self.paddings, strict=False))
-        by_name: dict[str, Array | None] = {}
+        first = self.paddings[0] if self.paddings else None
+        by_name: dict[str, Array | None] = dict.fromkeys(self.trace._held_outputs, first)
         for index, step in enumerate(self.steps):
             padding = by_step.setdefault(index, by_step.get(step.parent, self.padding))
             by_name |= dict.fromkeys((*step.inputs, *step.outputs), padding)

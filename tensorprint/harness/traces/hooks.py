@@ -213,7 +213,7 @@ def _note_unreached_weights(recorder: Recorder, root: Any, prefix: str) -> None:
     names = [name for name, weight in weights if not hasattr(weight, "_fsdp_flattened")]
     unreached = [name for name in names if f"grad of {name}" not in recorder.trace._members]
     # Whoever records may have asked for the gradients of the inputs alone.
-    for name in unreached if recorder.is_whole_call or len(unreached) < len(names) else ():
+    for name in unreached if recorder.expects_all_gradients or len(unreached) < len(names) else ():
         if step := _find_holder(recorder, name):
             step.unreached.append(name)
 

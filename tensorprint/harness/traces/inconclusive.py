@@ -116,15 +116,13 @@ def check_pass(matching: Matching, outputs: OutputCheck, sensitivity: float) -> 
         channel = _find_small_wrong_channel(output.pair, sensitivity)
         if channel is not None and sensitivity <= GROSS_ERROR:
             return Inconclusive("small channel", (output.pair.actual.name, channel))
-    if name := _find_tap_of_other_size(matching):
-        return Inconclusive("sizes", (name,))
     if not (actual.roots and expected.roots) and _has_too_few_matches(matching):
         return Inconclusive("too few", (len(matching.matches), len(actual.activations)))
     if name := _find_uncompared_output(matching):
         return Inconclusive("models", (name,))
     for note in outputs.remarks:
-        if note.kind == "reordered":
-            return Inconclusive("reordered", (note.actual,))
+        if note.kind == "reordered" or note.kind == "sizes":
+            return Inconclusive(note.kind, (note.actual,))
         ends_too_early = note.kind == "stops early" and (actual.roots or _is_cut_short(matching))
         ends_too_late = note.kind == "goes on" and (
             expected.roots or actual.final_output in matching.matches
@@ -146,18 +144,6 @@ def _find_small_wrong_channel(output: Pair, sensitivity: float) -> int | None:
         shares = np.moveaxis(is_off, axis, 0).reshape(actual.shape[axis], -1)
         if shares.shape[1] >= _MIN_CHANNEL_LENGTH and shares.mean(1).max() > _MOST_ELEMENTS:
             return int(shares.mean(1).argmax())
-    return None
-
-
-def _find_tap_of_other_size(matching: Matching) -> str | None:
-    """Return a tap or a dump that matches nothing, and cannot be compared with its namesake."""
-    actual, expected = matching.actual, matching.expected
-    names = [name for step in actual.steps if not step.is_module for name in step.outputs]
-    for name in filter(matching.is_name_binding, names):
-        namesake = expected.trace._members.get(name)
-        is_matched = actual.by_name.get(name) in matching.matches
-        if namesake and not is_matched and namesake.size != actual.trace._members[name].size:
-            return name
     return None
 
 

@@ -16,6 +16,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tensorprint import dtypes
+from tensorprint.comparison.by_value.name_parts import parse_name
 from tensorprint.comparison.by_value.views import WHOLE, View
 from tensorprint.dtypes import Array
 from tensorprint.harness.traces import side_results
@@ -23,6 +24,7 @@ from tensorprint.harness.traces.activation import Activation
 from tensorprint.harness.traces.difference import MEDIAN_ROW, measure_difference
 from tensorprint.harness.traces.matching import Matching
 from tensorprint.harness.traces.search import Pair, align_axes
+from tensorprint.harness.traces.taps import compare_taps
 from tensorprint.reports.harness.trace_records import OutputNote
 from tensorprint.sources.base import Source
 
@@ -58,43 +60,23 @@ class OutputCheck:
             self._compare_call(actual.roots[-1], expected.roots[-1])
         elif actual.final_output and expected.final_output:
             self._compare_last_tensors(actual.final_output, expected.final_output)
-        if self.passed and not self.failed:
-            self._compare_side_results()
         if not self.failed:
-            self._compare_taps()
-        if not actual.roots and not actual.is_flat:
-            self.remarks.append(OutputNote("no root", "", ""))
+            self._compare_other_results()
+        # One example of each kind is enough.
+        self.remarks = list({note.kind: note for note in reversed(self.remarks)}.values())[::-1]
 
-    def _compare_taps(self) -> None:
-        """Hold each tap that matches something to its namesake, if that has just its shape."""
-        actual, expected = self._actual, self._expected
-        names = (x for step in actual.steps if not step.is_module for x in step.outputs)
-        for name in filter(self._matching.is_name_binding, names):
-            activation = actual.by_name.get(name)
-            if activation not in self._matching.matches or name not in expected.by_name:
-                continue
-            pair = Pair(actual.load_in_own_shape(name), expected.load_in_own_shape(name))
-            lengths = _squeeze(pair.actual.shape)
-            if pair.actual.size < pair.expected.size:
-                self.remarks.append(OutputNote("part", name, name))
-            elif pair.actual.shape == pair.expected.shape:
-                # Axes of equal length may be swapped by convention.
-                if len(set(lengths)) < len(lengths):
-                    pair = align_axes(pair.actual, pair.expected)
-                if activation and not self._matching.is_close(pair, activation):
-                    self.faults.append(OutputNote("differs", name, name))
-
-    def _compare_side_results(self) -> None:
-        outputs = (output.activation for output in self.passed)
-        loosest = max(outputs, key=self._matching.get_row_tolerance)
-        for note in (
-            *side_results.compare_held(self._matching, loosest, self._compared_held),
-            *side_results.compare_written(self._matching, loosest),
-        ):
-            if note.kind in ("differs", "left wrong"):
-                self.faults.append(note)
-            elif all(other.kind != note.kind for other in self.remarks):
-                self.remarks.append(note)
+    def _compare_other_results(self) -> None:
+        """Compare the taps, and what the calls leave beside their outputs."""
+        matching = self._matching
+        notes = list(compare_taps(matching))
+        if outputs := [output.activation for output in self.passed]:
+            loosest = max(outputs, key=matching.get_row_tolerance)
+            notes += side_results.compare_held(matching, loosest, self._compared_held)
+            notes += side_results.compare_written(matching, loosest)
+        if not self._actual.roots and not self._actual.is_flat:
+            notes.append(OutputNote("no root", "", ""))
+        for note in notes:
+            (self.faults if note.kind in ("differs", "left wrong") else self.remarks).append(note)
 
     def _compare_call(self, actual_root: int, expected_root: int) -> None:
         """Compare all that one call of each model returned."""
@@ -122,13 +104,11 @@ class OutputCheck:
             if held := side_results.find_held_namesake(actual_name, actual, expected):
                 self._compared_held.add(held)
                 pair = Pair(actual.load_in_own_shape(actual_name), expected.load_in_own_shape(held))
-                if not self._matching.is_close(pair, extra):
+                if not side_results.is_near(self._matching, pair.difference, extra):
                     self.faults.append(OutputNote("differs", actual_name, held))
-            elif (
-                extra not in self._matching.matches
-            ):  # It is harmless if the reference computes it.
+            elif extra not in self._matching.matches:
                 self.faults.append(OutputNote("surplus", actual_name, ""))
-            elif all(note.kind != "extra" for note in self.remarks):
+            else:  # It is harmless, since the reference computes it too.
                 holds = self._matching.get_partners(extra)[0].name
                 self.remarks.append(OutputNote("extra", actual_name, holds))
         elif expected_name:
@@ -137,7 +117,7 @@ class OutputCheck:
                 self.faults.append(OutputNote("missing", "", expected_name))
                 return
             pair = Pair(actual.load_in_own_shape(held), expected.load_in_own_shape(expected_name))
-            if not self._matching.is_close(pair, self.passed[0].activation):
+            if not side_results.is_near(self._matching, pair.difference, self.passed[0].activation):
                 self.faults.append(OutputNote("differs", held, expected_name))
 
     def _compare_output(self, actual_name: str, expected_name: str) -> None:
@@ -220,7 +200,7 @@ class OutputCheck:
 
 
 def pair_names(actual: list[str], expected: list[str]) -> Iterator[tuple[str | None, str | None]]:
-    """Pair two steps' inputs or outputs by key if they have any key in common, else by position.
+    """Pair two steps' inputs or outputs by key, or by the words of their keys, or else by position.
 
     A name that has no partner is paired with None.
     """
@@ -231,6 +211,16 @@ def pair_names(actual: list[str], expected: list[str]) -> Iterator[tuple[str | N
     if actual_by_key.keys() & expected_by_key.keys():
         keys = expected_by_key | actual_by_key
         return ((actual_by_key.get(key), expected_by_key.get(key)) for key in keys)
+    # An export may call `start_logits` just `start`.
+    words = {key: set(parse_name(key).words) for key in actual_by_key | expected_by_key}
+    alike = [
+        (actual_by_key[ours], expected_by_key[theirs])
+        for ours, theirs in itertools.product(actual_by_key, expected_by_key)
+        if words[ours] and words[theirs]
+        if words[ours] <= words[theirs] or words[theirs] <= words[ours]
+    ]
+    if len(actual) == len(expected) == len(alike) == len(dict(alike)) == len({x for _, x in alike}):
+        return iter(alike)
     return itertools.zip_longest(actual, expected)
 
 

@@ -38,9 +38,7 @@ class Recorder:
         self.trace = Trace()
         # What is known of each module before it runs, by its path and its id.
         self.step_templates: dict[tuple[str, int], Step] = {}
-        # Whether it records one call, with all its results. A decoding loop would copy its cache
-        # at each call.
-        self.is_whole_call = False
+        self.expects_all_gradients = False  # whether a backward pass asks for those of all weights
         self._only = only
         self._read = read
         self._calls_by_name: Counter[str] = Counter()
@@ -86,7 +84,7 @@ class Recorder:
         # Tensors inside objects are the outputs only if there is no bare tensor.
         tensors = self.store(name, output) or self.store(name, output, objects=step.is_root)
         step.outputs = list(tensors)
-        if step.is_root and self.is_whole_call:
+        if step.is_root and "#" not in name:  # A decoding loop would copy its cache at each call.
             self.trace._held_outputs += self.store(name, output, objects=True, skipped=tensors)
         return step, tensors
 

@@ -13,25 +13,32 @@ import numpy as np
 from tensorprint.comparison.by_value.name_parts import parse_name
 from tensorprint.dtypes import Array
 from tensorprint.harness.traces.activation import Activation
-from tensorprint.harness.traces.difference import measure_difference
+from tensorprint.harness.traces.difference import Difference, measure_difference
 from tensorprint.harness.traces.graph import Graph
 from tensorprint.harness.traces.matching import Matching
 from tensorprint.harness.traces.search import Pair
+from tensorprint.harness.traces.suspects import GROSS_ERROR
 from tensorprint.reports.harness.trace_records import OutputNote
 
 
-def compare_held(matching: Matching, loosest: Activation, done: set[str]) -> Iterator[OutputNote]:
-    """Compare the tensors in returned objects, but for those that are `done`.
+def is_near(matching: Matching, difference: Difference, output: Activation) -> bool:
+    """Judge a side result by an output's tolerance. In 16 bits, only a gross error fails.
 
-    They get the tolerance of the output `loosest`.
+    There a cache may hold a step's magnified rounding, which the output no longer shows.
     """
+    is_slight = matching.has_coarse_tolerance(output) and difference.rel_l2 < GROSS_ERROR
+    return is_slight or matching.is_within_tolerance(difference, output)
+
+
+def compare_held(matching: Matching, loosest: Activation, done: set[str]) -> Iterator[OutputNote]:
+    """Compare the tensors in returned objects, but for those that are `done`."""
     for name in matching.expected.trace._held_outputs:
         if name in done or not matching.expected.trace._members[name].size:
             continue
         pair = _pair_namesakes(matching, name)
         if pair is None:
             yield OutputNote("held", "", name)
-        elif not matching.is_close(pair, loosest):
+        elif not is_near(matching, pair.difference, loosest):
             yield OutputNote("differs", name, name)
 
 
@@ -40,7 +47,7 @@ def compare_written(matching: Matching, loosest: Activation) -> Iterator[OutputN
     actual, expected = matching.actual.trace._written, matching.expected.trace._written
 
     def is_close(ours: Array, theirs: Array) -> bool:
-        return matching.is_within_tolerance(measure_difference(ours, theirs), loosest)
+        return is_near(matching, measure_difference(ours, theirs), loosest)
 
     # A cache that is passed in may be returned too.
     held = {id(matching.expected.trace._members[x]) for x in matching.expected.trace._held_outputs}

@@ -174,7 +174,7 @@ class TorchSide:
                 recorder.store_intermediate(op, result)
 
         recorder = Recorder(only, read_wide_values)
-        recorder.is_whole_call = not changes
+        recorder.expects_all_gradients = True
         mode.on_result = store_intermediate
         if not only:
             mode.on_ranking = lambda: self.ranking_paths.update(recorder.list_running_paths()[-1:])

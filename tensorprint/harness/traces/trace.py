@@ -98,7 +98,7 @@ class Trace(Mapping[str, Any], Remarked):
         self._steps: list[Step] = []
         # The results of single ops that `check_port` keeps, each with the step that ran the op.
         self._intermediates: dict[str, int] = {}
-        # The tensors inside objects that a model returns beside its outputs, such as a cache.
+        # The tensors inside objects that a first call returns beside its outputs, such as a cache.
         self._held_outputs: list[str] = []
         # What the call wrote to, as it left it. The names are like "argument x" and "buffer y".
         self._written: list[str] = []
@@ -123,6 +123,8 @@ class Trace(Mapping[str, Any], Remarked):
         if isinstance(members, Archive) and members.run is not None:
             trace._steps = _load_steps(members.run, members)
             trace._allows_tf32 = bool(members.run.get("allows_tf32"))
+            held = members.run.get("held_outputs", ())
+            trace._held_outputs = [name for name in trace._members if name in held]
         else:
             trace._steps = [Step(name, outputs=[name]) for name in trace._members]
         return trace
@@ -130,7 +132,12 @@ class Trace(Mapping[str, Any], Remarked):
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the trace as an .npz file that `tp.load` opens and `compare_traces` accepts."""
         steps = [dataclasses.asdict(step) for step in self._steps]
-        run = {"version": TRACE_VERSION, "steps": steps, "allows_tf32": self._allows_tf32}
+        run = {
+            "version": TRACE_VERSION,
+            "steps": steps,
+            "allows_tf32": self._allows_tf32,
+            "held_outputs": self._held_outputs,
+        }
         write_dump(Path(path), self._members, {"trace": run})
 
     def _add(self, name: str, values: Array) -> str:

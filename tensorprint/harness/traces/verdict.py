@@ -45,13 +45,6 @@ def summarize_matches(matching: Matching) -> TraceRun:
     )
 
 
-def list_unmatched_taps(matching: Matching) -> tuple[str, ...]:
-    """Return the taps and dumps that match nothing. Any of them may be a result of its own."""
-    graph = matching.actual
-    unmatched = (x for x in graph.activations if x not in matching.matches)
-    return tuple(x.name for x in unmatched if not graph.steps[x.first_step].is_module)
-
-
 def blame_step(graph: Graph, step: int) -> Culprit:
     """Return a step as the culprit, with no tensor as evidence."""
     path = graph.steps[step].path

@@ -81,6 +81,8 @@ class OutputNote(NamedTuple):
         "extra",  # a surplus output whose values the reference has
         "padding",  # an output that differs only at padded tokens
         "part",  # a tap that is smaller than its namesake
+        "sizes",  # one that matches nothing, and has another size than its namesake
+        "unmatched",  # the taps that match nothing
         "no root",  # the port's outputs were not recorded
         "last token",
         "stops early",
@@ -151,7 +153,6 @@ class TraceRun(NamedTuple):
     inconclusive: Inconclusive | None = None
     output_faults: tuple[OutputNote, ...] = ()
     remarks: tuple[OutputNote, ...] = ()  # what was left uncompared, although the port agrees
-    unmatched_taps: tuple[str, ...] = ()
     sensitivity: float | None = None
     nans: int = 0  # elements of the outputs that are NaN in both runs
     is_padded: bool = False  # whether an attention_mask excluded any positions

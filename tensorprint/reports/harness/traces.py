@@ -55,6 +55,7 @@ _OUTPUT_NOTES = {
     "extra": "The port also returns {actual}, which holds the reference's {expected}.",
     "padding": "The port's output {actual} differs from the reference's at padded tokens.",
     "part": "The port's {actual} is only a part of the reference's.",
+    "unmatched": "Nothing in the reference matches {actual}, so that was not compared.",
     "no root": "The port's outputs were not recorded, so they were not compared.",
     "last token": "Of the reference's output, only {expected} was compared.",
     "stops early": "The reference's result {expected} has no counterpart, and was not compared.",
@@ -223,9 +224,6 @@ def _describe_pass(run: TraceRun) -> list[str]:
             sentence += " check_port sees finer."
         sentences.append(sentence)
     sentences += map(_describe_output, run.remarks)
-    if run.unmatched_taps:
-        names = text.join_items(run.unmatched_taps, _MAX_LISTED)
-        sentences.append(f"Nothing in the reference matches {names}, so that was not compared.")
     if run.is_padded:
         sentences.append("The padding that attention_mask marks was set aside.")
     if run.nans:

@@ -11,6 +11,7 @@ from torch.nn import functional as F
 from benchmarks.ports import recorded
 from benchmarks.small_ports.weights import generator, scale_output
 from tensorprint.harness import check_port, compare_traces, record
+from tensorprint.harness.traces.difference import MEDIAN_ROW, measure_difference
 
 pytestmark = pytest.mark.framework
 
@@ -210,3 +211,16 @@ def test_constants_that_forward_makes_in_16_bits_are_widened(make):
 def test_a_sum_that_cancels_gets_no_culprit():
     reference = Net(lambda net, x: (net.body(x), F.layer_norm(net.first(x), (64,)).mean()))
     assert check_port(copy.deepcopy(reference).bfloat16(), reference, [X]).culprit is None
+
+
+def test_padded_rows_do_not_lower_the_median_error():
+    expected = X.double().numpy() * (torch.arange(48) < 12).numpy()[:, None]
+    assert measure_difference(expected * 1.01, expected).errors[MEDIAN_ROW] == pytest.approx(0.01)
+
+
+@pytest.mark.parametrize(("tokens", "is_right"), [(2, True), (48, False)])
+def test_a_slight_factor_may_be_chance_in_a_few_tokens(tokens, is_right):
+    x = torch.randn(tokens, 512, generator=generator(1))
+    expected = {"x": x, "y": x.sin()}
+    actual = {"x": x.half(), "y": (x.sin() * 1.0011).half()}
+    assert compare_traces(actual, expected).ok == is_right

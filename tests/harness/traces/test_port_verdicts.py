@@ -5,6 +5,7 @@ import io
 import os
 import subprocess
 import sys
+import types
 
 import numpy as np
 import pytest
@@ -166,6 +167,21 @@ def test_a_name_that_is_tapped_less_often_binds_nothing():
 
     assert compare_traces(tapping(second), tapping(first, second)).ok
     assert compare_traces(tapping(second, first), tapping(first, second)).culprit == "h"
+
+
+def test_outputs_are_paired_by_the_words_of_their_keys():
+    reference = network(lambda y: {"start_logits": y, "end_logits": -y})
+    assert judged(network(lambda y: {"end": -y, "start": y}), reference)[0].ok
+    assert not judged(network(lambda y: {"end": y, "start": -y}), reference)[0].ok
+
+
+def test_a_returned_cache_is_recorded_and_saved(tmp_path):
+    def ending(sign):
+        return lambda y: (y, types.SimpleNamespace(keys=sign * y.sin()))
+
+    traced(network(ending(1))).save(path := tmp_path / "reference.npz")
+    assert compare_traces(traced(network(ending(1))), path).ok
+    assert "(root)[1].keys differs" in said(compare_traces(traced(network(ending(-1))), path))
 
 
 def test_a_model_that_only_one_run_holds():
