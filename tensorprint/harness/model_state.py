@@ -86,6 +86,7 @@ class ModelState:
             generator.set_state(state)
         for array, values in self._arrays:
             if array.tobytes() != values.tobytes():
+                self.is_changed_by_runs = True
                 array[...] = values
         for tensor, data in self._tensors:
             is_moved = tensor.untyped_storage() is not data.untyped_storage()

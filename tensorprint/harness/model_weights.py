@@ -8,6 +8,7 @@ import math
 import zlib
 from typing import Any
 
+import numpy as np
 import torch
 
 from tensorprint.dtypes import Array
@@ -15,6 +16,7 @@ from tensorprint.dtypes import Array
 NARROW_DTYPES = (torch.bfloat16, torch.float16)
 
 _SAMPLE_SIZE = 256
+_CHUNK_SIZE = 2**20  # elements, so that no temporary is as large as a weight
 # A mantissa that is a multiple of this, as in 1 or 0.75, is no evidence of rounding.
 _SIMPLE_MANTISSA = 2**-4
 # Marks are taken where a weight could be cut into halves, thirds or quarters.
@@ -87,11 +89,16 @@ def compute_products(weight: Any, gradient: Any) -> list[list[float]]:
 
     No change of layout affects them, unless the gradient is laid out unlike its weight.
     """
+    sums, squares = np.zeros((2, 3))
+    rows = max(_CHUNK_SIZE * len(weight) // weight.numel(), 1)
     with torch._C._DisableTorchDispatch():
-        values, gradient = weight.detach().float(), gradient.detach().to_dense().float()
-        factors = (values, values.abs(), values * values.abs())
-        figures = [(float(x.sum()), float(x.norm())) for x in map(gradient.mul, factors)]
-    return [list(column) for column in zip(*figures, strict=True)]
+        chunks = (x.detach().to_dense().split(rows) for x in (weight, gradient))
+        for weights, gradients in zip(*chunks, strict=True):
+            values = weights.float()
+            products = torch.stack([values, values.abs(), values * values.abs()]) * gradients
+            sums += products.flatten(1).sum(1).tolist()
+            squares += products.flatten(1).square().sum(1).tolist()
+    return [sums.tolist(), np.sqrt(squares).tolist()]
 
 
 def _take_runs(tensor: Any) -> list[Any]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -44,9 +44,10 @@ def turn_off_fast_attention() -> Iterator[None]:
 class WidenedModel(Widened):
     """A dispatch mode that computes in float32, and saves a model's tensors before ops write them."""
 
-    def __init__(self, state: ModelState) -> None:
+    def __init__(self, state: ModelState, *, widens_constants: bool) -> None:
         super().__init__(torch.float32)
         self._state = state
+        self._widens_constants = widens_constants
         self.narrow_dtypes: set[Any] = set()  # the 16-bit dtypes that ops have returned
         # It is called with the name of each op that computes floats, and with its first result.
         self.on_result: Callable[[str, Any], None] = lambda op, result: None
@@ -57,7 +58,7 @@ class WidenedModel(Widened):
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        with super().running(), _WideConstants(self):
+        with super().running(), _WideConstants(self) if self._widens_constants else nullcontext():
             yield
 
     def is_written(self, tensor: Any) -> bool:

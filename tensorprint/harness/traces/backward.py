@@ -226,17 +226,26 @@ def _find_unreached_weights(
 
     Each side is a backward pass, and an activation that the steps in question return.
     """
-    graph, steps = own[0], own[1].returned_by
-    norms = {x: list(map(_compute_norm, graph.look_up(graph.steps[x].weight_grads))) for x in steps}
-    for step in steps:
-        if any(x not in graph.trace._members for x in graph.steps[step].unreached) or not all(
-            norms[step]
-        ):
-            needed = sum(
-                len(_list_clear_gradients(backward, other[0], x)) for x in other[1].returned_by
-            )
-            return step if sum(map(np.count_nonzero, norms.values())) < needed else None
-    return None
+    (graph, activation), (other_graph, partner) = own, other
+    counts = {step: _count_gradients(graph, step) for step in activation.returned_by}
+    lacking = [step for step, (_, missing) in counts.items() if missing]
+    if not lacking:
+        return None
+    present, missing = np.sum(list(counts.values()), axis=0)
+    steps = partner.returned_by
+    clear = sum(len(_list_clear_gradients(backward, other_graph, step)) for step in steps)
+    total = sum(sum(_count_gradients(other_graph, step)) for step in steps)
+    # Either count alone may differ because one model fuses its weights, or has an unused one.
+    return lacking[0] if present < clear and missing > total - clear else None
+
+
+def _count_gradients(backward: Graph, index: int) -> tuple[int, int]:
+    """Return how many of a step's weights have a gradient other than 0, and how many have not."""
+    step = backward.steps[index]
+    present = sum(_compute_norm(x) > 0 for x in backward.look_up(step.weight_grads))
+    # An input that was not reached is a tensor of the trace, unlike a weight.
+    unreached = sum(name not in backward.trace._members for name in step.unreached)
+    return present, len(step.weight_grads) - present + unreached
 
 
 def _get_gradients(backward: Graph, activations: list[Activation]) -> list[Activation]:

@@ -6,7 +6,6 @@ A widened run computes every op in float32. `jitter.py` says what a jittered run
 from __future__ import annotations
 
 import functools
-import itertools
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -59,8 +58,14 @@ def check_port(
         open_side(port, inputs if port_inputs is None else port_inputs, "port", backward),
         open_side(reference, inputs, "reference", backward),
     )
+    modules = [side for side in sides if isinstance(side, TorchSide)]
+    # Two models in one dtype round their constants alike, and one may hold the rounded number.
+    if len(modules) == 2 and modules[0].weight_dtype == modules[1].weight_dtype:
+        modules[0].widens_constants = modules[1].widens_constants = False
     with np.errstate(all="ignore"):
         run = _run_experiments(sides)
+        if backward and not all(side.differentiates_inputs for side in modules):
+            run = run._replace(remarks=(*run.remarks, OutputNote("no input gradients", "", "")))
         if run.ok:
             run = _judge_second_call(run, sides)
         for role, side in zip(_ROLES, sides, strict=True):
@@ -78,14 +83,22 @@ def check_port(
 
 def _judge_second_call(passed: TraceRun, sides: Sequence[TorchSide | OnnxSide]) -> TraceRun:
     """Compare two calls in a row, if both models remember something of the first."""
-    remember = [isinstance(side, TorchSide) and side.start_calling_twice() for side in sides]
-    if all(remember):
-        run = _run_experiments(sides)
-        return passed if run.ok else run
-    port = sides[PORT]
-    if remember[PORT] and isinstance(port, TorchSide) and port.state.overwrites_weights:
-        return passed._replace(inconclusive=Inconclusive("overwrites"))
-    notes = [OutputNote("remembers", role, "") for role in itertools.compress(_ROLES, remember)]
+    calls = [side.try_second_call() if isinstance(side, TorchSide) else "repeats" for side in sides]
+    port, reference = sides
+    if isinstance(port, TorchSide):
+        if isinstance(reference, TorchSide) and calls == ["remembers", "remembers"]:
+            with port.calling_twice(), reference.calling_twice():
+                run = _run_experiments(sides)
+            return passed if run.ok else run
+        if calls == ["raises", "remembers"]:
+            return passed._replace(inconclusive=Inconclusive("raises"))
+        if calls[PORT] == "remembers" and port.state.overwrites_weights:
+            return passed._replace(inconclusive=Inconclusive("overwrites"))
+    notes = [
+        OutputNote(call, role, "")
+        for role, call in zip(_ROLES, calls, strict=True)
+        if call != "repeats" and calls[PORT] != calls[REFERENCE]
+    ]
     return passed._replace(remarks=(*passed.remarks, *notes))
 
 

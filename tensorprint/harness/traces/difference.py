@@ -23,6 +23,7 @@ _UPPER_QUANTILE = 0.9
 _MIN_ROW_LENGTH = 32  # Over fewer elements, the error of a row is mostly chance.
 _MIN_CHANNEL_LENGTH = 8
 FILL_THRESHOLD = -6e4  # Masks fill with less: float16's lowest value, or -1e9 and the like.
+_LOWEST_RESULT = -1e8  # Anything lower is a fill, even if it occurs only once.
 _FILL_TOLERANCE = 0.99  # A fill is at least this share of the most extreme value.
 _OUTLIER_RATIO = 10  # An outlier is this many times the upper quantile of its row.
 _UNEVEN_RATIO = 8  # Rounding never makes a tenth of the rows this much worse than the median row.
@@ -132,9 +133,10 @@ def _zero_shared_fills(actual: Array, expected: Array) -> tuple[Array, Array]:
         return actual, expected
     is_fill = _find_fills(actual) & _find_fills(expected)
     # A fill repeats, unlike the log-likelihoods of long sequences, which may be as low.
-    repeats = any(2 * np.unique(side[is_fill]).size <= is_fill.sum() for side in (actual, expected))
+    fills = (actual[is_fill], expected[is_fill])
+    is_mask = any(2 * np.unique(x).size <= x.size or (x < _LOWEST_RESULT).all() for x in fills)
     is_ignored = (
-        (is_fill & repeats)
+        (is_fill & is_mask)
         | (np.isnan(actual) & np.isnan(expected))
         | (np.isinf(actual) & (actual == expected))
     )

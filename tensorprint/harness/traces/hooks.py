@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
+import numpy as np
 import torch
 from torch.nn.utils.parametrize import ParametrizationList
 from torch.utils._pytree import tree_map_only
@@ -201,7 +202,9 @@ def _store_weight_gradient(recorder: Recorder, name: str, weight: Any, gradient:
     for stored in recorder.store(f"grad of {name}", gradient):
         step.weight_grads.append(stored)
         if weight.ndim > 1 and model_weights.is_plain_float(weight):
-            step.weight_products[stored] = model_weights.compute_products(weight, gradient)
+            products = model_weights.compute_products(weight, gradient)
+            if np.isfinite(products).all():  # JSON has no NaN.
+                step.weight_products[stored] = products
 
 
 def _note_unreached_weights(recorder: Recorder, root: Any, prefix: str) -> None:

@@ -233,8 +233,10 @@ def _find_token_axis(output: Activation, inputs: list[Source] | None) -> int | N
         return rank - 2
     ids = [x.shape for x in inputs if not dtypes.info(x.dtype).format]
     vectors = [x.shape[:-1] for x in inputs if dtypes.info(x.dtype).format]
-    # A model that takes ids may add tokens of its own, as for an image.
-    is_token_axis = (rank == 3 and ids) or output.shape[-2:-1] in [x[-1:] for x in ids + vectors]
+    # A model that takes a sequence may add tokens, as for an image, or merge some.
+    takes_sequence = any(0 < len(shape) < 3 for shape in ids + vectors)
+    has_input_length = output.shape[-2:-1] in [shape[-1:] for shape in ids + vectors]
+    is_token_axis = has_input_length or (rank == 3 and takes_sequence)
     return rank - 2 if is_token_axis else None
 
 

@@ -12,7 +12,7 @@ from tensorprint import dtypes
 from tensorprint.harness.quantisation_error import ROUNDING_IN_EPSILONS
 from tensorprint.harness.traces.activation import MIN_TELLING_SIZE, to_real_float64
 from tensorprint.harness.traces.compare import judge_runs, match_runs
-from tensorprint.harness.traces.difference import MEDIAN_ROW, SCALE, Difference
+from tensorprint.harness.traces.difference import MEDIAN_ROW, SCALE, WORST_ROW, Difference
 from tensorprint.harness.traces.inconclusive import GROSS_ERROR
 from tensorprint.harness.traces.jitter import measure_changes, measure_jitter
 from tensorprint.harness.traces.near_ties import is_given_other_choices
@@ -46,6 +46,7 @@ _NUDGE = 1 / 64
 _MAX_TRIED_TENSORS = 4  # Each takes a run.
 _MIN_GRADIENT_SHARE = 1e-4  # of the largest one. A smaller gradient may be a 0 with rounding error.
 _MAX_GRADIENT_SCALE_ERROR = 0.5  # In correct ports, it was at most half of this.
+_MIN_CHOICE_RATIO = 8  # Rounding never makes a row this much worse than the median one.
 _MAX_OWN_ERROR = 2  # times the tolerance, which allows for a step that is less exact than most
 _MIN_CLAMPED_SHARE = 0.98  # Models clamp to float16's largest value, or to 1000 less.
 
@@ -154,12 +155,10 @@ def _compare_with_widened(port: TorchSide, narrow: Trace, widened: Trace) -> Tra
         if matching.compute_error_ratio(pair) > _MAX_OWN_ERROR:
             if matching.tolerance_model.fits_quantised_input(activation, pair.difference):
                 continue  # The least change of such an input moves some codes by a whole step.
-            step = activation.producer
-            ranks = step is not None and narrow._steps[step].path in port.ranking_paths
-            if ranks or is_given_other_choices(matching, step):
+            if is_given_other_choices(matching, activation.producer):
                 return run._replace(culprit=None, inconclusive=Inconclusive("near tie"))
-            if activation.size == 1 and pair.difference.rel_l2 > 1:  # It may be a sum that cancels.
-                return run._replace(culprit=None, inconclusive=Inconclusive("magnified"))
+            if _may_be_chance(port, narrow, pair):
+                continue
             if run.culprit and run.culprit.tensor == activation.name:
                 return run
             culprit = _blame_producer(narrow, activation.name, pair.difference)
@@ -168,6 +167,19 @@ def _compare_with_widened(port: TorchSide, narrow: Trace, widened: Trace) -> Tra
     if run.culprit:  # Its own error is within the margin.
         return run._replace(culprit=None, inconclusive=Inconclusive("magnified"))
     return run
+
+
+def _may_be_chance(port: TorchSide, narrow: Trace, pair: Pair) -> bool:
+    """Return whether a step's error looks like a sum that cancels, or a tie in its own ranking."""
+    step, errors = pair.actual.producer, pair.difference.errors
+    if pair.size == 1:
+        return pair.difference.rel_l2 > 1
+    # Another choice leaves some rows right, or else none of them near.
+    is_choice = (
+        errors[WORST_ROW] > _MIN_CHOICE_RATIO * errors[MEDIAN_ROW]
+        or errors[MEDIAN_ROW] > GROSS_ERROR
+    )
+    return bool(is_choice) and step is not None and narrow._steps[step].path in port.ranking_paths
 
 
 def _find_overflow(rounding: Mapping[str, Difference]) -> str | None:

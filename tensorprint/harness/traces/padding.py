@@ -52,7 +52,7 @@ def _read_padding(trace: Trace, root: Step) -> Array | None:
         return None
     mask = dtypes.widen(np.asarray(source.read_whole()))
     # In torch's own convention True marks the padding, so the longest sequence is all False.
-    is_inverted = not mask.any(1).all() and not mask.all(1).any()
+    is_inverted = source.dtype == bool and not mask.any(1).all() and not mask.all(1).any()
     return np.asarray(mask == 0) if np.unique(mask).tolist() == [0, 1] and not is_inverted else None
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,6 +23,15 @@ class _RunningStep(NamedTuple):
 def _convert_plain_value(value: object) -> object:
     """Make a tensor of numbers or a string, which count as results of a whole model or a tap."""
     return np.asarray(value) if isinstance(value, str) or trees.is_literal(value) else value
+
+
+def _is_text(tensor: Any) -> bool:
+    return isinstance(tensor, np.ndarray) and tensor.dtype.kind == "U"
+
+
+def _is_result(tensor: Any) -> bool:
+    """Return False for a weight, or a tensor with no values, that a returned object refers to."""
+    return type(tensor).__name__ != "Parameter" and not isinstance(as_source(tensor), Absent)
 
 
 class Recorder:
@@ -81,11 +90,18 @@ class Recorder:
         step = self.trace._steps[index]
         if step.is_root or not step.is_module:
             output = trees.map_leaves(output, _convert_plain_value, is_tensor)
-        # Tensors inside objects are the outputs only if there is no bare tensor.
-        tensors = self.store(name, output) or self.store(name, output, objects=step.is_root)
+        tensors = self.store(name, output)
+        # Tensors inside objects are the outputs only if there is no bare one, other than text.
+        if step.is_root and all(map(_is_text, tensors.values())):
+            tensors |= self.store(name, output, objects=True, skip=lambda x, _: x in tensors)
         step.outputs = list(tensors)
         if step.is_root and "#" not in name:  # A decoding loop would copy its cache at each call.
-            self.trace._held_outputs += self.store(name, output, objects=True, skipped=tensors)
+            self.trace._held_outputs += self.store(
+                name,
+                output,
+                objects=True,
+                skip=lambda x, leaf: x in tensors or not _is_result(leaf),
+            )
         return step, tensors
 
     def store_intermediate(self, op: str, result: object) -> None:
@@ -95,12 +111,17 @@ class Recorder:
             self.trace._intermediates |= dict.fromkeys(stored, index)
 
     def store(
-        self, name: str, tree: object, *, objects: bool = False, skipped: Collection[str] = ()
+        self,
+        name: str,
+        tree: object,
+        *,
+        objects: bool = False,
+        skip: Callable[[str, Any], bool] | None = None,
     ) -> dict[str, Any]:
         """Copy each tensor of `tree` into the trace, and return the tensors by their new names.
 
-        With `objects`, the attributes of arbitrary objects are searched too. Names in `skipped`
-        are left out.
+        With `objects`, the attributes of arbitrary objects are searched too. `skip` is given each
+        tensor's name and the tensor.
         """
         tensors = {}
         for path, leaf in trees.leaves(tree, is_tensor, objects=objects).items():
@@ -112,7 +133,7 @@ class Recorder:
                 leaf_name = name + path
             else:
                 leaf_name = f"{name}.{path}"
-            if leaf_name in skipped:
+            if skip and skip(leaf_name, leaf):
                 continue
             source = as_source(self._read(leaf_name, leaf))
             if isinstance(source, Absent):

@@ -5,9 +5,9 @@ from __future__ import annotations
 import functools
 import sys
 import threading
-from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import nullcontext, suppress
-from typing import Any
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext, suppress
+from typing import Any, Literal
 
 import numpy as np
 
@@ -24,10 +24,11 @@ from tensorprint.harness.traces.padding import broadcast_padding, find_padding
 from tensorprint.harness.traces.recorder import Recorder
 from tensorprint.harness.traces.recording import record_with
 from tensorprint.harness.traces.trace import Step, Trace
-from tensorprint.sources.resolve import is_tensor
+from tensorprint.sources.resolve import as_source, is_tensor
 
 # Functions that change the values of tensors, by the tensors' names.
 Edits = Mapping[str, Callable[[Any], Any]]
+SecondCall = Literal["repeats", "remembers", "raises"]
 
 # The upstream gradient consists of multiples of 1/32, which every 16-bit dtype holds exactly.
 _GRADIENT_STEPS = 32
@@ -53,9 +54,10 @@ class TorchSide:
         )  # of the steps that rank 16-bit values, which often tie
         # A widened run also records each op's result that has one of these numbers of elements.
         self.intermediate_sizes: Collection[int] = ()
+        self.widens_constants = True  # those that `forward` makes of Python's numbers
         self.records_parts = False  # whether those include the results inside fused ops
         self._module = module
-        self._backward = self._differentiates_inputs = backward
+        self._backward = self.differentiates_inputs = backward
         self._calls_twice = False
         self._call = make_side("", module, by_keyword=isinstance(inputs, Mapping)).function
         self._step_templates: dict[tuple[str, int], Step] = {}
@@ -72,12 +74,12 @@ class TorchSide:
             key=lambda weight: weight.numel() if weight.is_floating_point() else 0,
             default=None,
         )
-        self._weight_dtype = None
+        self.weight_dtype = None
         if weight is not None:
             if not weight.is_meta:
                 self._inputs = {name: x.to(weight.device) for name, x in self._inputs.items()}
             if weight.is_floating_point():
-                self._weight_dtype = weight.dtype
+                self.weight_dtype = weight.dtype
 
     def collect_tensors(self, inputs: Mapping[str, Any] | None = None) -> dict[str, Any]:
         """Return the weights, buffers and inputs by name. An input's name is in parentheses."""
@@ -92,11 +94,11 @@ class TorchSide:
         """Run with every op in float32, and keep the outputs for `is_repeatable`."""
         try:
             trace = self._run_with_fitting_inputs()
-        except RuntimeError:
-            if not self._backward:
+        except RuntimeError as error:
+            if not self._backward or "requires_grad flags of leaf" not in str(error):
                 raise
             # A model may set `requires_grad` on a view of its input, as wav2vec2 does.
-            self._differentiates_inputs = False
+            self.differentiates_inputs = False
             trace = self._run_with_fitting_inputs()
         self._first_outputs._members = {x: trace._members[x] for x in trace._steps[0].outputs}
         return trace
@@ -107,7 +109,7 @@ class TorchSide:
             return self.run_widened({})
         except Exception:  # torch's modules refuse a dtype with errors of several types.
             cast_inputs = {
-                name: tensor.to(self._weight_dtype)
+                name: tensor.to(self.weight_dtype)
                 for name, tensor in self._inputs.items()
                 if tensor.is_floating_point()
             }
@@ -122,19 +124,28 @@ class TorchSide:
             return True
         return not _differ(self.run_widened({}, only=[""]), self._first_outputs)
 
-    def start_calling_twice(self) -> bool:
-        """Make each run call the model twice. Return whether the second call's result is another."""
-        self._calls_twice, self._backward = True, False
-        if not self.state.is_changed_by_runs:
-            return False
+    @contextmanager
+    def calling_twice(self) -> Iterator[None]:
+        """Make each run call the model twice, with no backward pass."""
+        backward, self._backward, self._calls_twice = self._backward, False, True
         try:
-            trace = self.run_widened({}, only=[""])
+            yield
+        finally:
+            self._backward, self._calls_twice = backward, False
+
+    def try_second_call(self) -> SecondCall:
+        """Return what the model does when it is called again with the same inputs."""
+        if not self.state.is_changed_by_runs:
+            return "repeats"
+        try:
+            with self.calling_twice():
+                trace = self.run_widened({}, only=[""])
         except Exception:  # A cache may be full, or no longer fit the mask.
-            return False
+            return "raises"
         second = Trace()
         for names in zip(*(step.outputs for step in trace._steps), strict=False):
             second._members[names[0]] = trace._members[names[-1]]
-        return _differ(second, trace)
+        return "remembers" if _differ(trace, second) else "repeats"
 
     def run_unchanged(self) -> Trace:
         """Run the model as it is, in its own dtype."""
@@ -151,7 +162,7 @@ class TorchSide:
         from tensorprint.harness.traces.hooks import is_in_backward_pass
         from tensorprint.harness.widened_model import WidenedModel
 
-        mode = WidenedModel(self.state)
+        mode = WidenedModel(self.state, widens_constants=self.widens_constants)
         inputs = self._copy_inputs()
         tensors = self.collect_tensors(inputs)
         for name, edit in edits.items():
@@ -249,6 +260,11 @@ class TorchSide:
                         trace._written += recorder.store(name, tensor)
                 if self._backward:
                     _run_backward(output, leaves, trace)
+        if trace._written:  # The model is restored by now.
+            originals = self._collect_state(self._arguments)
+            trace._before_writing = {
+                x: as_source(originals[x]) for x in trace._written if x in originals
+            }
         return trace
 
     def _make_arguments(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
@@ -267,14 +283,20 @@ class TorchSide:
         """
         weights = list(filter(_is_differentiable, self._module.parameters()))
         trainable = [weight for weight in weights if weight.requires_grad] or weights
-        given = inputs.values() if self._differentiates_inputs else ()
+        given = inputs.values() if self.differentiates_inputs else ()
         leaves = [*trainable, *filter(_is_differentiable, given)]
         return [leaf.requires_grad_() for leaf in leaves]
 
 
-def _differ(first: Trace, second: Trace) -> bool:
-    changes = measure_changes(first, second, None).values()
-    return any(change.rel_l2 > _MAX_RERUN_ERROR for change in changes)
+def _differ(trace: Trace, outputs: Trace) -> bool:
+    """Return whether any of `outputs` differs from its namesake in `trace`."""
+    changes = measure_changes(trace, outputs, None)
+    return any(
+        changes[name].rel_l2 > _MAX_RERUN_ERROR
+        if name in changes
+        else not np.array_equal(np.asarray(trace.get(name)), outputs[name])
+        for name in outputs
+    )
 
 
 def _is_differentiable(tensor: Any) -> bool:

@@ -102,6 +102,7 @@ class Trace(Mapping[str, Any], Remarked):
         self._held_outputs: list[str] = []
         # What the call wrote to, as it left it. The names are like "argument x" and "buffer y".
         self._written: list[str] = []
+        self._before_writing: dict[str, Source] = {}  # what those held before, if they existed
         self._allows_tf32 = False  # whether a GPU may have multiplied float32 in TF32
         self._source_by_content: dict[Hashable, Source] = {}
         self._stored_bytes = 0

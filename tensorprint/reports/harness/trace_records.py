@@ -78,6 +78,8 @@ class OutputNote(NamedTuple):
         "overwritten",  # an input that only the port writes to
         "reordered",  # one that both write to, in different orders
         "remembers",  # only one model gives another result at its second call
+        "raises",  # only one model raises an error at its second call
+        "no input gradients",  # a model refuses inputs that require grad
         "extra",  # a surplus output whose values the reference has
         "padding",  # an output that differs only at padded tokens
         "part",  # a tap that is smaller than its namesake
@@ -111,6 +113,7 @@ class Inconclusive(NamedTuple):
         "models",  # one of several models has no counterpart
         "reordered",  # both models write the same values to a tensor, in different orders
         "overwrites",  # only the port changes its own weights, and so its result
+        "raises",  # the port raises an error at its second call, and the reference carries on
         "too few",  # too few tensors match to call the port right
         "ends",  # the recordings stop at different places
         "insensitive",  # a gross error would have passed for rounding

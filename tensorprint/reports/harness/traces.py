@@ -52,6 +52,10 @@ _OUTPUT_NOTES = {
     "overwritten": "The port writes to its {actual}, which the reference leaves as it is.",
     "held": "The port does not return {expected} in the reference's form, so that was not compared.",
     "remembers": "Only the {actual} gives another result when it is called again.",
+    "raises": "Only the {actual} raises an error when it is called again.",
+    "no input gradients": (
+        "A model sets requires_grad on its input, so the inputs' gradients were not compared."
+    ),
     "extra": "The port also returns {actual}, which holds the reference's {expected}.",
     "padding": "The port's output {actual} differs from the reference's at padded tokens.",
     "part": "The port's {actual} is only a part of the reference's.",
@@ -75,8 +79,12 @@ _INCONCLUSIVE_REASONS = {
         " the same models."
     ),
     "reordered": (
-        "both models leave the same values in the {0}, but in different orders. Check a later call"
+        "the port has the values of the reference's {0}, but in other places. Check a later call"
         " that reads them."
+    ),
+    "raises": (
+        "the first call agrees, but the port raises an error when it is called again, where the"
+        " reference goes on from its state."
     ),
     "overwrites": (
         "the first call agrees, but the port overwrites a weight or a buffer, so that its second"

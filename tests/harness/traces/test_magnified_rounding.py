@@ -224,3 +224,18 @@ def test_a_slight_factor_may_be_chance_in_a_few_tokens(tokens, is_right):
     expected = {"x": x, "y": x.sin()}
     actual = {"x": x.half(), "y": (x.sin() * 1.0011).half()}
     assert compare_traces(actual, expected).ok == is_right
+
+
+@pytest.mark.parametrize("extra", [lambda y: y.argmax(-1), lambda y: F.layer_norm(y, (64,)).mean()])
+def test_neither_a_ranking_nor_a_sum_that_cancels_hides_a_stray_cast(extra):
+    def forward(net, x):
+        return extra(net.first(x)), net.second(net.first(x) + 64 - 64)
+
+    result = check_port(Net(forward).half(), Net(forward), [X])
+    assert result.culprit == "" and "wrong in float16" in said(result)
+
+
+def test_a_constant_that_both_models_round_alike():
+    reference = Net(lambda net, x: net.body(x) * torch.tensor(3072**0.5, dtype=x.dtype))
+    port = Net(lambda net, x: net.body(x) * 55.5)
+    check_port(port.bfloat16(), reference.bfloat16(), [X]).assert_ok()

@@ -161,3 +161,12 @@ def test_a_model_that_changes_its_input_in_place_or_sets_requires_grad_on_it():
         return net.body(view)
 
     differentiated(Net(forward), Net(forward)).assert_ok()
+
+
+def test_an_unused_weight_beside_weights_that_only_one_model_fuses():
+    split = Net(lambda net, x: x @ net.first.weight + x @ net.second.weight)
+    fused = Net(lambda net, x: torch.cat([x, x], -1) @ net.both)
+    fused.both = nn.Parameter(torch.cat([split.first.weight.data, split.second.weight.data]))
+    del fused.first.weight, fused.second.weight
+    differentiated(fused, split).assert_ok()
+    differentiated(split, fused).assert_ok()

@@ -122,6 +122,13 @@ def test_the_last_token_of_an_unbatched_output_and_very_low_values_pass():
     assert judged(*(network(lambda y: (y.sum(-1) - 2e5, "cat", 0.0)) for _ in range(2)))[0].ok
 
 
+def test_a_single_fill_may_be_any_very_low_number():
+    def masking(fill):
+        return network(lambda y: y[:, 0].index_fill(-1, torch.tensor(3), fill))
+
+    assert judged(masking(-1e9), masking(-torch.inf))[0].ok
+
+
 def test_boxes_do_not_hide_the_scores_beside_them():
     def detector(squash):
         return network(lambda y: torch.cat([y[..., :4] * 100 + 300, squash(y[..., 4:8])], -1))

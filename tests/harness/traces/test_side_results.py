@@ -9,7 +9,7 @@ from port_support import Apply, Net, said
 from torch import nn
 
 from benchmarks.small_ports.weights import generator
-from tensorprint.harness import check_port
+from tensorprint.harness import check_port, record
 
 pytestmark = [pytest.mark.framework, pytest.mark.filterwarnings("ignore::DeprecationWarning")]
 
@@ -110,3 +110,42 @@ def test_an_export_returns_the_tensors_of_a_cache(words, is_right, tmp_path):
     torch.onnx.export(nn.Sequential(flat), (X,), path, dynamo=False, output_names=names)
     assert check_port(path, Net(with_cache), [X]).ok == is_right
     assert check_port(Net(with_cache), path, [X]).ok == is_right
+
+
+def test_state_that_the_reference_sets_to_zero():
+    def resetting(rows):
+        def forward(net, x, state):
+            state.add_(1)[rows] = 0
+            return net.body(x)
+
+        return Net(forward)
+
+    assert not check_port(resetting([]), resetting([0]), [X, X.clone()]).ok
+
+
+def test_a_written_position_has_to_be_equal():
+    def advancing(steps):
+        return Net(lambda net, x, position: (position.add_(steps), net.body(x))[1])
+
+    assert not check_port(advancing(17), advancing(16), [X, torch.tensor([200_000])]).ok
+
+
+def test_a_second_call_that_gives_other_integers_or_raises():
+    def build(stream):
+        return Net(lambda net, x: net.body(net.stream(x)).argmax(-1), stream=stream)
+
+    reference = build(Streaming(-1, "last"))
+    assert check_port(build(Streaming(0, "last")), reference, [X]).culprit == "stream"
+    result = check_port(build(Streaming(slice(3), "last")), reference, [X])
+    assert not result.ok and "raises an error when it is called again" in said(result)
+
+
+def test_a_returned_object_beside_text_or_with_weights_in_it():
+    def forward(net, x):
+        return "label", types.SimpleNamespace(scores=net.body(x))
+
+    check_port(Net(forward), Net(forward), [X]).assert_ok()
+    model = Net(lambda net, x: (x, types.SimpleNamespace(layer=net.first, lazy=x.to("meta"))))
+    with record(model) as trace:
+        model(X)
+    assert list(trace) == ["(root):in0", "(root)[0]"]
