@@ -55,14 +55,14 @@ def count_weights(module: Any) -> int:
     return sum(tensor.numel() for tensor in matrices or tensors)
 
 
-def compute_checksums(module: Any) -> list[int]:
+def compute_checksums(module: Any, dtype: Any) -> list[int]:
     """Return a checksum of each of a module's own matrices, or else of its first vector.
 
-    Neither reordering the elements nor rounding them to bfloat16 changes a checksum.
+    Neither reordering the elements nor rounding them to `dtype` changes a checksum.
     """
     tensors = [tensor for tensor in module.parameters(recurse=False) if is_plain_float(tensor)]
     matrices = [tensor for tensor in tensors if tensor.ndim > 1]
-    return [int(to_bits(tensor, torch.bfloat16).sum()) for tensor in matrices or tensors[:1]]
+    return [int(to_bits(tensor, dtype).sum()) for tensor in matrices or tensors[:1]]
 
 
 def compute_marks(module: Any) -> dict[str, list[int]]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import dataclasses
 import math
 import numbers
 import os
@@ -80,8 +82,26 @@ def compare_runs(
 @ignore_caller_settings
 def match_runs(actual: Trace, expected: Trace, noise: KnownNoise) -> Matching:
     """Match the tensors of two forward passes."""
+    if _count_shared(actual, expected, "half_checksums") > _count_shared(
+        actual, expected, "checksums"
+    ):
+        actual, expected = _with_half_checksums(actual), _with_half_checksums(expected)
     paddings = find_paddings(actual, expected)
     return Matching(Graph(actual, paddings[0]), Graph(expected, paddings[1]), noise)
+
+
+def _count_shared(actual: Trace, expected: Trace, field: str) -> int:
+    ours, theirs = (
+        {x for step in run._steps for x in getattr(step, field)} for run in (actual, expected)
+    )
+    return len(ours & theirs)
+
+
+def _with_half_checksums(trace: Trace) -> Trace:
+    """Return a copy whose checksums still identify a weight after it is rounded to float16."""
+    trace = copy.copy(trace)
+    trace._steps = [dataclasses.replace(x, checksums=x.half_checksums) for x in trace._steps]
+    return trace
 
 
 @ignore_caller_settings

@@ -66,7 +66,11 @@ def has_slight_gain(matching: Matching, pair: Pair) -> bool:
 def is_mostly_gain(pair: Pair) -> bool:
     """Return whether one factor on all channels explains most of the typical row's error."""
     gain, chance = measure_gain(pair)
-    return bool(gain > max(chance, (1 - _MIN_EXPLAINED) * pair.difference.errors[MEDIAN_ROW]))
+    # Attention scales each token by chance, when it moves weight to or from a sink.
+    has_many_tokens = pair.size >= _MIN_NORM_ROWS * pair.actual.shape[-1]
+    return has_many_tokens and bool(
+        gain > max(chance, (1 - _MIN_EXPLAINED) * pair.difference.errors[MEDIAN_ROW])
+    )
 
 
 def _get_source(matching: Matching, pair: Pair) -> list[Pair]:

@@ -75,7 +75,8 @@ def _make_step_template(path: str, module: Any, is_root: bool) -> Step:
         weights=model_weights.count_weights(module),
         weight_noise=max(map(quantised_weights.estimate_quantisation_error, weights), default=0),
         is_root=is_root,
-        checksums=model_weights.compute_checksums(module),
+        checksums=model_weights.compute_checksums(module, torch.bfloat16),
+        half_checksums=model_weights.compute_checksums(module, torch.float16),
         weight_marks=model_weights.compute_marks(module),
     )
 

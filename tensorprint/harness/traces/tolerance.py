@@ -111,9 +111,9 @@ class ToleranceModel:
         tolerance = np.maximum(_GAINS * base, _RECURRENCE_MARGIN * self._largest)
         tolerance = np.minimum(tolerance, np.maximum(_CEILINGS, _RECURRENCE_MARGIN * base))
         tolerance += self.get_jitter_allowance(pair)
-        # A norm or an attention sink turns an error into a factor on a whole token.
-        tokens = pair.actual.size / pair.actual.shape[-1]
-        chance_share = min(max(_SCALE_SIGMAS / math.sqrt(pair.size), 1 / math.sqrt(tokens)), 1)
+        # With a single token, a norm turns the error of one large channel into a common factor.
+        is_one_token = pair.actual.shape[-1] == pair.actual.size
+        chance_share = 1 if is_one_token else min(_SCALE_SIGMAS / math.sqrt(pair.size), 1)
         chance_scale = tolerance[MEDIAN_ROW] * chance_share
         tolerance[SCALE] = max(tolerance[SCALE], chance_scale)
         if self.noise.allows_rare_gains and self.may_only_magnify(pair):

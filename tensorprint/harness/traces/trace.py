@@ -54,6 +54,7 @@ class Step:
     is_root: bool = False  # whether the module was passed to `record`
     # One for each of its own weight matrices. The order of the elements does not affect them.
     checksums: list[int] = dataclasses.field(default_factory=list)
+    half_checksums: list[int] = dataclasses.field(default_factory=list)  # the same, in float16
     mask: str = ""  # the name of the input that is its `attention_mask`
     broken_weight: str = ""  # the name of a weight that holds NaN or inf, if the output does too
     # The name of the gradient of each input and output that has one.

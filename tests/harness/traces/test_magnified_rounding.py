@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from port_support import Apply, Net, said
+from port_support import Apply, Net, judged, said
 from torch import nn
 from torch.nn import functional as F
 
@@ -218,12 +218,17 @@ def test_padded_rows_do_not_lower_the_median_error():
     assert measure_difference(expected * 1.01, expected).errors[MEDIAN_ROW] == pytest.approx(0.01)
 
 
-@pytest.mark.parametrize(("tokens", "is_right"), [(2, True), (48, False)])
-def test_a_slight_factor_may_be_chance_in_a_few_tokens(tokens, is_right):
-    x = torch.randn(tokens, 512, generator=generator(1))
-    expected = {"x": x, "y": x.sin()}
-    actual = {"x": x.half(), "y": (x.sin() * 1.0011).half()}
-    assert compare_traces(actual, expected).ok == is_right
+@pytest.mark.parametrize(("tokens", "culprit"), [(2, None), (48, "1")])
+def test_a_slight_factor_may_be_chance_in_a_few_tokens(tokens, culprit):
+    torch.manual_seed(0)
+    reference = nn.Sequential(nn.Linear(64, 512), Apply(torch.sin))
+    port = nn.Sequential(copy.deepcopy(reference[0]), Apply(lambda x: x.sin() * 1.004))
+    result = recorded(port.half(), reference, [X[:tokens]])
+    assert (result.ok, result.culprit) == (False, culprit)
+
+
+def test_the_weights_of_a_float16_port_are_recognised():
+    assert judged(recorded, "gpt2", "missing_final_norm", torch.float16).culprit == ""
 
 
 @pytest.mark.parametrize("extra", [lambda y: y.argmax(-1), lambda y: F.layer_norm(y, (64,)).mean()])
