@@ -222,7 +222,7 @@ def test_padded_rows_do_not_lower_the_median_error():
 def test_a_slight_factor_may_be_chance_in_a_few_tokens(tokens, culprit):
     torch.manual_seed(0)
     reference = nn.Sequential(nn.Linear(64, 512), Apply(torch.sin))
-    port = nn.Sequential(copy.deepcopy(reference[0]), Apply(lambda x: x.sin() * 1.004))
+    port = nn.Sequential(copy.deepcopy(reference[0]), Apply(lambda x: x.sin() * 1.002))
     result = recorded(port.half(), reference, [X[:tokens]])
     assert (result.ok, result.culprit) == (False, culprit)
 
