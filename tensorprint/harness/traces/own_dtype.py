@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from tensorprint import dtypes
-from tensorprint.harness.quantisation_error import ROUNDING_IN_EPSILONS
 from tensorprint.harness.traces.activation import MIN_TELLING_SIZE, to_real_float64
 from tensorprint.harness.traces.compare import judge_runs, match_runs
 from tensorprint.harness.traces.difference import MEDIAN_ROW, SCALE, WORST_ROW, Difference
 from tensorprint.harness.traces.inconclusive import GROSS_ERROR
 from tensorprint.harness.traces.jitter import measure_changes, measure_jitter
+from tensorprint.harness.traces.magnified_rounding import find_coarse_tensor, find_magnified_buffer
 from tensorprint.harness.traces.near_ties import is_given_other_choices
 from tensorprint.harness.traces.padding import find_padding
 from tensorprint.harness.traces.resets import Resets
@@ -35,15 +33,7 @@ from tensorprint.reports.harness.trace_records import (
 if TYPE_CHECKING:
     from tensorprint.harness.traces.weight_plan import WeightPlan
 
-# A buffer is to blame if its rounding moves a tensor this many times as far as all other rounding.
-_MAX_BUFFER_EFFECT = 3
-# In trained models, rounding to bfloat16 moves the output by up to 5%, and one step
-# magnifies it by up to 7 times.
-_MAX_OUTPUT_ERROR = 0.1
-_MAX_MAGNIFICATION = 20
-# A small share of a rounding error is magnified just as much, but it breaks hardly any near tie.
-_NUDGE = 1 / 64
-_MAX_TRIED_TENSORS = 4  # Each takes a run.
+_MAX_OUTPUT_ERROR = 0.1  # In trained models, bfloat16 moves the output by up to half of this.
 _MIN_GRADIENT_SHARE = 1e-4  # of the largest one. A smaller gradient may be a 0 with rounding error.
 _MAX_GRADIENT_SCALE_ERROR = 0.5  # In correct ports, it was at most half of this.
 _MIN_CHOICE_RATIO = 8  # Rounding never makes a row this much worse than the median one.
@@ -73,8 +63,9 @@ def check_in_own_dtype(
 
     buffers = [name for name in port.buffer_names if name in plan.lost_digits[PORT]]
     if buffers:
-        culprit = _find_magnified_buffer(port, plan, buffers, widened, rounding)
-        if culprit:
+        moved = find_magnified_buffer(port, plan, buffers, widened, rounding)
+        if moved:
+            culprit = _blame_producer(widened, *moved)
             own_buffers = [name for name in buffers if name.startswith(culprit.step.name)]
             experiment = experiment._replace(
                 found_by="jittering a buffer", rounded=tuple(own_buffers or buffers)
@@ -100,7 +91,7 @@ def _judge_output_error(
     # A near tie may change any index, so the last floats stand in for outputs that are indices.
     ends = outputs or list(rounding.values())[-1:]
     is_off = any(x.rel_l2 > _MAX_OUTPUT_ERROR for x in ends)
-    if is_off and (name := _find_coarse_tensor(port, narrow, widened, rounding)):
+    if is_off and (name := find_coarse_tensor(port, narrow, widened, rounding)):
         return run._replace(
             culprit=_blame_producer(narrow, name, rounding[name]),
             experiment=experiment._replace(found_by="magnified rounding", rounded=(name,)),
@@ -199,68 +190,8 @@ def _find_lost_gradient(widened: Trace, rounding: Mapping[str, Difference]) -> s
     return None
 
 
-def _find_coarse_tensor(
-    port: TorchSide, narrow: Trace, widened: Trace, rounding: Mapping[str, Difference]
-) -> str | None:
-    """Return a tensor whose rounding the next step magnifies, as a sine does that of an angle."""
-    names = list(rounding)
-    errors = np.array([rounding[name].errors[MEDIAN_ROW] for name in names])
-    before = np.maximum.accumulate([_get_one_rounding(port.dtype), *errors[:-1]])
-    for position in np.flatnonzero(errors > _MAX_MAGNIFICATION * before)[:1]:
-        magnified = names[position]
-        # Under its first name, a tensor belongs to the step that made it.
-        first_names = {narrow._members[name]: name for name in reversed(names[:position])}
-        sources = [narrow._members[name] for name in names[:position] if rounding[name].rel_l2]
-        for source in list(dict.fromkeys(reversed(sources)))[:_MAX_TRIED_TENSORS]:
-            name = first_names[source]
-            error = to_real_float64(source.read_whole()) - np.asarray(widened[name])
-            nudge = functools.partial(np.add, _NUDGE * error, dtype=np.float32)
-            nudged = port.run_widened({}, {name: nudge})
-            effect = measure_changes(nudged, widened, find_padding(widened)).get(magnified)
-            if effect and effect.errors[MEDIAN_ROW] > _NUDGE * errors[position] / 2:
-                return name
-    return None
-
-
 def _is_gradient(name: str) -> bool:
     return name.startswith("grad of ")
-
-
-def _get_one_rounding(dtype: str) -> float:
-    return ROUNDING_IN_EPSILONS * dtypes.FLOAT_FORMATS[dtype].epsilon
-
-
-def _find_magnified_buffer(
-    port: TorchSide,
-    plan: WeightPlan,
-    buffers: list[str],
-    widened: Trace,
-    rounding: Mapping[str, Difference],
-) -> Culprit | None:
-    """Return the first step that jittering `buffers` moves far more than the port's other rounding.
-
-    The error of a rounded `inv_freq` grows with the position; that of a batch norm's statistics
-    does not.
-    """
-
-    def measure_effects(names: list[str]) -> dict[str, Difference]:
-        jittered = port.run_widened(plan.make_jitter(PORT, 0, names))
-        return measure_changes(jittered, widened, find_padding(widened))
-
-    one_rounding = _get_one_rounding(port.dtype)
-    forward = {name for step in widened._steps for name in (*step.inputs, *step.outputs)}
-    moved = {
-        name: effect
-        for name, effect in measure_effects(buffers).items()
-        if name in forward and name in rounding
-        if effect.rel_l2 > _MAX_BUFFER_EFFECT * max(rounding[name].rel_l2, one_rounding)
-    }
-    # Pooling averages out the rounding of activations, but not that of weights or buffers.
-    of_weights = measure_effects(sorted(plan.lost_digits[PORT] - set(buffers))) if moved else {}
-    for name, effect in moved.items():
-        if name in of_weights and effect.rel_l2 > _MAX_BUFFER_EFFECT * of_weights[name].rel_l2:
-            return _blame_producer(widened, name, effect)
-    return None
 
 
 def _blame_producer(trace: Trace, name: str, difference: Difference) -> Culprit:

@@ -11,27 +11,23 @@ from typing import Any, Literal
 
 import numpy as np
 
-from tensorprint import trees
 from tensorprint.dtypes import Array
-from tensorprint.errors import BadValueError
 from tensorprint.harness import memory
 from tensorprint.harness.inputs import materialize_inputs
 from tensorprint.harness.kernels.calling import make_side
 from tensorprint.harness.tensors import framework_of, to_host, to_torch
 from tensorprint.harness.tf32 import turn_off_tf32
+from tensorprint.harness.traces.differentiation import require_gradients, run_backward
 from tensorprint.harness.traces.jitter import measure_changes
-from tensorprint.harness.traces.padding import broadcast_padding, find_padding
 from tensorprint.harness.traces.recorder import Recorder
 from tensorprint.harness.traces.recording import record_with
 from tensorprint.harness.traces.trace import Step, Trace
-from tensorprint.sources.resolve import as_source, is_tensor
+from tensorprint.sources.resolve import as_source
 
 # Functions that change the values of tensors, by the tensors' names.
 Edits = Mapping[str, Callable[[Any], Any]]
 SecondCall = Literal["repeats", "remembers", "raises"]
 
-# The upstream gradient consists of multiples of 1/32, which every 16-bit dtype holds exactly.
-_GRADIENT_STEPS = 32
 _MAX_RERUN_ERROR = 1e-4  # A GPU may add float32 terms in another order each time.
 
 
@@ -49,13 +45,11 @@ class TorchSide:
         # The first widened run sets these three.
         self.dtype = "float32"  # or the narrower dtype in which the model computes
         self.why_unwidened = ""  # what could not be computed in float32, if anything
-        self.ranking_paths: set[str] = (
-            set()
-        )  # of the steps that rank 16-bit values, which often tie
+        self.ranking_paths: set[str] = set()  # the steps that sort 16-bit values
         # A widened run also records each op's result that has one of these numbers of elements.
         self.intermediate_sizes: Collection[int] = ()
-        self.widens_constants = True  # those that `forward` makes of Python's numbers
         self.records_parts = False  # whether those include the results inside fused ops
+        self.widens_constants = True  # the tensors that `forward` makes of Python's numbers
         self._module = module
         self._backward = self.differentiates_inputs = backward
         self._calls_twice = False
@@ -243,7 +237,8 @@ class TorchSide:
 
         recorder.step_templates = self._step_templates
         with self.state.restore_afterwards(), sys.modules["torch"].set_grad_enabled(self._backward):
-            leaves = self._require_gradients(inputs) if self._backward else []
+            given = inputs.values() if self.differentiates_inputs else ()
+            leaves = require_gradients(self._module, given) if self._backward else []
             recording = record_with(recorder, [self._module])
             with turn_off_tf32(), turn_off_fast_attention(), recording as trace, context:
                 if self._calls_twice:
@@ -259,7 +254,7 @@ class TorchSide:
                     if tensor is not before.get(name) or (is_written and is_written(tensor)):
                         trace._written += recorder.store(name, tensor)
                 if self._backward:
-                    _run_backward(output, leaves, trace)
+                    run_backward(output, leaves, trace)
         if trace._written:  # The model is restored by now.
             originals = self._collect_state(self._arguments)
             trace._before_writing = {
@@ -276,17 +271,6 @@ class TorchSide:
         state = {f"argument {name}": tensor for name, tensor in given.items()}
         return state | {f"buffer {name}": x for name, x in self._module.named_buffers()}
 
-    def _require_gradients(self, inputs: Mapping[str, Any]) -> list[Any]:
-        """Return the float inputs and the trainable weights, with `requires_grad` set on them.
-
-        If the whole model is frozen, all its weights count as trainable.
-        """
-        weights = list(filter(_is_differentiable, self._module.parameters()))
-        trainable = [weight for weight in weights if weight.requires_grad] or weights
-        given = inputs.values() if self.differentiates_inputs else ()
-        leaves = [*trainable, *filter(_is_differentiable, given)]
-        return [leaf.requires_grad_() for leaf in leaves]
-
 
 def _differ(trace: Trace, outputs: Trace) -> bool:
     """Return whether any of `outputs` differs from its namesake in `trace`."""
@@ -297,32 +281,3 @@ def _differ(trace: Trace, outputs: Trace) -> bool:
         else not np.array_equal(np.asarray(trace.get(name)), outputs[name])
         for name in outputs
     )
-
-
-def _is_differentiable(tensor: Any) -> bool:
-    return bool((tensor.is_floating_point() and tensor.itemsize > 1) or tensor.is_complex())
-
-
-def _run_backward(output: Any, leaves: list[Any], trace: Trace) -> None:
-    """Differentiate `output` under a seeded upstream gradient, which is 0 at padded positions."""
-    torch = sys.modules["torch"]
-    tensors = trees.leaves(output, is_tensor).values()
-    outputs = [tensor for tensor in tensors if getattr(tensor, "requires_grad", False)]
-    if not outputs:
-        raise BadValueError(
-            "backward=True needs outputs that have a grad_fn, and a model gives none"
-        )
-    padding = find_padding(trace)
-    upstream = []
-    for seed, tensor in enumerate(outputs):
-        normal = np.random.default_rng(seed).standard_normal(tuple(tensor.shape))
-        # A 0 would hide all of a scalar output, and a real number the imaginary part.
-        steps = np.rint(_GRADIENT_STEPS * normal)
-        values = np.where(steps == 0, 1, steps / _GRADIENT_STEPS) * (
-            1 + 0.5j if tensor.is_complex() else 1
-        )
-        is_padded = broadcast_padding(padding, tuple(tensor.shape))
-        if is_padded is not None:
-            values = values * ~is_padded
-        upstream.append(torch.tensor(values).to(tensor))
-    torch.autograd.grad(outputs, leaves, upstream, allow_unused=True)
