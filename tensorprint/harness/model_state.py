@@ -56,7 +56,8 @@ class ModelState:
         storage = tensor.untyped_storage() if is_dense_tensor(tensor) else None
         if storage is not None and storage in self._unwritten_storages:
             self._unwritten_storages.remove(storage)
-            self._saved_storages.setdefault(storage, storage.clone())
+            if storage not in self._saved_storages:
+                self._saved_storages[storage] = storage.clone()
             self.is_changed_by_runs = True
             self.overwrites_weights |= tensor.is_floating_point() and bool((tensor != 0).any())
 

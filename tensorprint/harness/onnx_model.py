@@ -169,8 +169,8 @@ class OnnxModel:
         reference = import_optional("onnx.reference", "onnx", "running an ONNX model")
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            evaluator = reference.ReferenceEvaluator(self._copy_with_weights())
-            arrays = evaluator.run(self._fetched_names, dict(feeds))
+            proto = self._copy_with_weights() if self._external_weights else self._proto
+            arrays = reference.ReferenceEvaluator(proto).run(self._fetched_names, dict(feeds))
         return dict(zip(self._fetched_names, arrays, strict=True))
 
     def _copy_with_weights(self) -> Any:

@@ -21,7 +21,7 @@ ERROR_COUNT = 5
 
 _UPPER_QUANTILE = 0.9
 _MIN_ROW_LENGTH = 32  # Over fewer elements, the error of a row is mostly chance.
-_MIN_CHANNEL_LENGTH = 8
+MIN_CHANNEL_LENGTH = 8
 FILL_THRESHOLD = -6e4  # Masks fill with less: float16's lowest value, or -1e9 and the like.
 _LOWEST_RESULT = -1e8  # Anything lower is a fill, even if it occurs only once.
 _FILL_TOLERANCE = 0.99  # A fill is at least this share of the most extreme value.
@@ -81,7 +81,7 @@ def _find_worst_channel_error(residual_squares: Array, squares: Array) -> float:
     rank = squares.ndim
     worst = 0.0
     for axis in {1, rank - 1} if rank > 1 else ():
-        if squares.size >= _MIN_CHANNEL_LENGTH * squares.shape[axis]:
+        if squares.size >= MIN_CHANNEL_LENGTH * squares.shape[axis]:
             others = tuple(other for other in range(rank) if other != axis)
             errors = _relative_errors(residual_squares.sum(others), squares.sum(others), rank)
             worst = max(worst, errors.max())

@@ -7,7 +7,7 @@ from collections import Counter
 import numpy as np
 
 from tensorprint.harness.traces.activation import Activation
-from tensorprint.harness.traces.difference import MEDIAN_ROW
+from tensorprint.harness.traces.difference import MEDIAN_ROW, MIN_CHANNEL_LENGTH
 from tensorprint.harness.traces.fault import Fault
 from tensorprint.harness.traces.gains import is_mostly_gain
 from tensorprint.harness.traces.graph import Graph
@@ -26,10 +26,9 @@ _MIN_MATCHED_SHARE = 0.25
 _MAX_UNTAPPED = 3
 _MAX_UNTAPPED_SHARE = 0.25
 # A channel of an output is far off if most of its elements err by this many times the sensitivity,
-# each for its own size, and it has enough of them.
+# each for its own size.
 _SMALL_CHANNEL_MARGIN = 16
 _MOST_ELEMENTS = 0.75
-_MIN_CHANNEL_LENGTH = 8
 # Float32 sums err by this share of a tensor's large values, which lie at this quantile.
 _MIN_TELLING_SHARE = 3e-6
 _LARGE_QUANTILE = 0.9
@@ -141,9 +140,10 @@ def _find_small_wrong_channel(output: Pair, sensitivity: float) -> int | None:
     limit = min(_SMALL_CHANNEL_MARGIN * sensitivity, GROSS_ERROR)
     is_off = (np.abs(actual - expected) > limit * magnitudes) & (magnitudes > floor)
     for axis in sorted({1, actual.ndim - 1}) if actual.ndim > 1 else ():
-        shares = np.moveaxis(is_off, axis, 0).reshape(actual.shape[axis], -1)
-        if shares.shape[1] >= _MIN_CHANNEL_LENGTH and shares.mean(1).max() > _MOST_ELEMENTS:
-            return int(shares.mean(1).argmax())
+        channels = np.moveaxis(is_off, axis, 0).reshape(actual.shape[axis], -1)
+        shares = channels.mean(1)
+        if channels.shape[1] >= MIN_CHANNEL_LENGTH and shares.max() > _MOST_ELEMENTS:
+            return int(shares.argmax())
     return None
 
 

@@ -103,9 +103,7 @@ class OutputCheck:
         if extra := actual.by_name.get(actual_name):
             if held := side_results.find_held_namesake(actual_name, actual, expected):
                 self._compared_held.add(held)
-                pair = Pair(actual.load_in_own_shape(actual_name), expected.load_in_own_shape(held))
-                if not side_results.is_near(self._matching, pair.difference, extra):
-                    self.faults.append(OutputNote("differs", actual_name, held))
+                self._compare_with_held(actual_name, held, extra)
             elif extra not in self._matching.matches:
                 self.faults.append(OutputNote("surplus", actual_name, ""))
             else:  # It is harmless, since the reference computes it too.
@@ -115,10 +113,15 @@ class OutputCheck:
             held = side_results.find_held_namesake(expected_name, expected, actual)
             if held is None or not self.passed:
                 self.faults.append(OutputNote("missing", "", expected_name))
-                return
-            pair = Pair(actual.load_in_own_shape(held), expected.load_in_own_shape(expected_name))
-            if not side_results.is_near(self._matching, pair.difference, self.passed[0].activation):
-                self.faults.append(OutputNote("differs", held, expected_name))
+            else:
+                self._compare_with_held(held, expected_name, self.passed[0].activation)
+
+    def _compare_with_held(self, actual_name: str, expected_name: str, output: Activation) -> None:
+        """Compare an output with a tensor in a returned object, under the tolerance of `output`."""
+        actual = self._actual.load_in_own_shape(actual_name)
+        expected = self._expected.load_in_own_shape(expected_name)
+        if not side_results.is_near(self._matching, Pair(actual, expected).difference, output):
+            self.faults.append(OutputNote("differs", actual_name, expected_name))
 
     def _compare_output(self, actual_name: str, expected_name: str) -> None:
         """Compare one output of each model, and add it to `passed` or to `failed`."""

@@ -50,7 +50,7 @@ def compare_held(matching: Matching, loosest: Activation, done: set[str]) -> Ite
 def compare_written(matching: Matching, loosest: Activation) -> Iterator[OutputNote]:
     """Compare the arguments and buffers that both models have written to."""
     actual, expected = matching.actual.trace, matching.expected.trace
-    held = [expected._members[name] for name in expected._held_outputs]
+    held = {expected._members[name] for name in expected._held_outputs}
     for name in expected._written:
         pair = _pair_namesakes(matching, name)
         if pair is None:
@@ -67,12 +67,12 @@ def compare_written(matching: Matching, loosest: Activation) -> Iterator[OutputN
 def _agrees(matching: Matching, pair: Pair, loosest: Activation) -> bool:
     """Compare a pair, but for the slots of a cache that are still 0 in the reference."""
     ours, theirs = pair.read_float64()
+    if pair.is_integer:
+        return np.array_equal(ours, theirs)
     is_unused = theirs == 0
     before = matching.expected.trace._before_writing.get(pair.expected.name)
     if before and before.shape == theirs.shape:
         is_unused &= to_real_float64(before.read_whole()) == 0
-    if pair.is_integer:
-        return np.array_equal(ours, theirs)
     return is_near(matching, measure_difference(np.where(is_unused, 0, ours), theirs), loosest)
 
 

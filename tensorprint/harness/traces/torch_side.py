@@ -248,11 +248,12 @@ class TorchSide:
                 # A model may change its input in place, which autograd forbids for a leaf.
                 inputs = {name: x.clone() if x.requires_grad else x for name, x in inputs.items()}
                 arguments = self._make_arguments(inputs)
-                before = self._collect_state(arguments)
+                before = self._collect_state(arguments) if is_written else {}
                 output = self._call(arguments)
-                for name, tensor in self._collect_state(arguments).items() if is_written else ():
-                    if tensor is not before.get(name) or (is_written and is_written(tensor)):
-                        trace._written += recorder.store(name, tensor)
+                if is_written:
+                    for name, tensor in self._collect_state(arguments).items():
+                        if tensor is not before.get(name) or is_written(tensor):
+                            trace._written += recorder.store(name, tensor)
                 if self._backward:
                     run_backward(output, leaves, trace)
         if trace._written:  # The model is restored by now.
