@@ -53,6 +53,7 @@ class WidenedModel(Widened):
         self.on_result: Callable[[str, Any], None] = lambda op, result: None
         self.on_ranking: Callable[[], None] = lambda: None  # called when 16-bit values are ranked
         self.reports_parts = False  # whether `on_result` also gets what arises inside fused ops
+        self.zeroes_draws = False  # whether each random number is 0, which is below any threshold
         self._created_storages: Any = weakref.WeakSet()
         self._written_storages: Any = weakref.WeakSet()
 
@@ -101,6 +102,8 @@ class WidenedModel(Widened):
         result = super()._run_op(op, args, kwargs)
         self.note_dtype(result)
         first = result[0] if isinstance(result, tuple) else result
+        if self.zeroes_draws and is_random(op, args, kwargs):
+            first.zero_()
         if is_dense_tensor(first) and first.is_floating_point() and not op.is_view:
             if not op._schema.is_mutable and not _shares_storage(first, args):
                 self._created_storages.add(first.untyped_storage())

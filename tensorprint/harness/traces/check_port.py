@@ -68,17 +68,23 @@ def check_port(
             run = run._replace(remarks=(*run.remarks, OutputNote("no input gradients", "", "")))
         if run.ok:
             run = _judge_second_call(run, sides)
-        for role, side in zip(_ROLES, sides, strict=True):
-            if run.ok or not isinstance(side, TorchSide):
-                continue
-            if run.culprit and side.state.draws_random_numbers:
-                run = run._replace(
-                    culprit=None, leaf=None, inconclusive=Inconclusive("random", (role,))
-                )
-            elif not side.is_repeatable():
-                reason = Inconclusive("unrepeatable", (role,))
-                run = run._replace(culprit=None, leaf=None, inconclusive=reason, experiment=None)
+        if reason := _find_unsteady_side(run, sides):
+            run = run._replace(culprit=None, leaf=None, inconclusive=reason, experiment=None)
     return TraceComparison._of(run)
+
+
+def _find_unsteady_side(
+    run: TraceRun, sides: Sequence[TorchSide | OnnxSide]
+) -> Inconclusive | None:
+    """Return why a verdict may not hold for another run, if random numbers or state decide it."""
+    modules = {role: x for role, x in zip(_ROLES, sides, strict=True) if isinstance(x, TorchSide)}
+    random = [role for role, side in modules.items() if side.depends_on_draws()]
+    if run.ok:  # With the same seed, two random models are to agree.
+        return Inconclusive("lucky draw", tuple(random)) if len(random) == 1 else None
+    if run.culprit and random:
+        return Inconclusive("random", tuple(random))
+    unrepeatable = (role for role, side in modules.items() if not side.is_repeatable())
+    return next((Inconclusive("unrepeatable", (role,)) for role in unrepeatable), None)
 
 
 def _judge_second_call(passed: TraceRun, sides: Sequence[TorchSide | OnnxSide]) -> TraceRun:

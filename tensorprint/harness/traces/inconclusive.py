@@ -14,6 +14,7 @@ from tensorprint.harness.traces.graph import Graph
 from tensorprint.harness.traces.matching import Matching
 from tensorprint.harness.traces.near_ties import is_explained_by_rerouting, is_given_other_choices
 from tensorprint.harness.traces.outputs import OutputCheck, count_nans, pair_names
+from tensorprint.harness.traces.padding import list_maskable_inputs
 from tensorprint.harness.traces.search import UNRELATED_DISTANCE, Pair
 from tensorprint.reports.harness.trace_records import Inconclusive
 
@@ -122,6 +123,9 @@ def check_pass(matching: Matching, outputs: OutputCheck, sensitivity: float) -> 
     for note in outputs.remarks:
         if note.kind == "reordered" or note.kind == "sizes":
             return Inconclusive(note.kind, (note.actual,))
+        for graph in (expected, actual) if note.kind == "padding" else ():
+            if len(names := list_maskable_inputs(graph.trace)) > 1:
+                return Inconclusive("padding", (note.actual, *names))
         ends_too_early = note.kind == "stops early" and (actual.roots or _is_cut_short(matching))
         ends_too_late = note.kind == "goes on" and (
             expected.roots or actual.final_output in matching.matches

@@ -56,6 +56,28 @@ def _read_padding(trace: Trace, root: Step) -> Array | None:
     return np.asarray(mask == 0) if np.unique(mask).tolist() == [0, 1] and not is_inverted else None
 
 
+def list_maskable_inputs(trace: Trace) -> list[str]:
+    """Return the sequences that a call's mask could belong to, such as queries and their context."""
+    for root in (step for step in trace._steps if step.is_root):
+        padding = _read_padding(trace, root)
+        if padding is None:
+            continue
+        by_content: dict[bytes, str] = {}  # Labels often repeat the ids.
+        for name in root.inputs:
+            if trace._members[name].shape[:2] == padding.shape:
+                values = dtypes.widen(np.asarray(trace[name]))
+                if values.ndim > 2 or not _is_counter_or_mask(values, padding):
+                    by_content.setdefault(values[~padding].tobytes(), name)
+        return list(by_content.values())
+    return []
+
+
+def _is_counter_or_mask(values: Array, padding: Array) -> bool:
+    """Return whether each row only describes its tokens, as positions and token types do."""
+    rows = (row[~is_padded] for row, is_padded in zip(values, padding, strict=True))
+    return np.unique(values).size <= 2 or all((row[1:] >= row[:-1]).all() for row in rows)
+
+
 def broadcast_padding(padding: Array | None, shape: nditer.Shape) -> Array | None:
     """Reshape a `[batch, tokens]` mask to broadcast against `shape`, or return None if it cannot."""
     if padding is None:

@@ -52,7 +52,7 @@ class TorchSide:
         self.widens_constants = True  # the tensors that `forward` makes of Python's numbers
         self._module = module
         self._backward = self.differentiates_inputs = backward
-        self._calls_twice = False
+        self._calls_twice = self._zeroes_draws = False
         self._call = make_side("", module, by_keyword=isinstance(inputs, Mapping)).function
         self._step_templates: dict[tuple[str, int], Step] = {}
         self._first_outputs = Trace()
@@ -117,6 +117,18 @@ class TorchSide:
         if self.why_unwidened:  # A kernel may add 16-bit terms in any order.
             return True
         return not _differ(self.run_widened({}, only=[""]), self._first_outputs)
+
+    def depends_on_draws(self) -> bool:
+        """Return whether random numbers can change the outputs, as when they skip a layer."""
+        if not self.state.draws_random_numbers:
+            return False
+        self._zeroes_draws = True
+        try:
+            return _differ(self.run_widened({}, only=[""]), self._first_outputs)
+        except Exception:  # The model has used a draw, and could not work with a 0.
+            return True
+        finally:
+            self._zeroes_draws = False
 
     @contextmanager
     def calling_twice(self) -> Iterator[None]:
@@ -183,7 +195,7 @@ class TorchSide:
         mode.on_result = store_intermediate
         if not only:
             mode.on_ranking = lambda: self.ranking_paths.update(recorder.list_running_paths()[-1:])
-        mode.reports_parts = self.records_parts
+        mode.reports_parts, mode.zeroes_draws = self.records_parts, self._zeroes_draws
         trace = self._run(inputs, recorder, mode.running(), None if changes else mode.is_written)
         if mode.narrow_dtypes:
             self.dtype = min(str(dtype).removeprefix("torch.") for dtype in mode.narrow_dtypes)

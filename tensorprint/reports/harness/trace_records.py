@@ -123,6 +123,8 @@ class Inconclusive(NamedTuple):
         "codes",  # the first doubtful tensor holds quantised activations
         "TF32",  # the error is no larger than a GPU's TF32 arithmetic explains
         "random",  # a model draws random numbers
+        "lucky draw",  # the outputs agree, but random numbers can change those of one model
+        "padding",  # an output differs at padded tokens, and the mask may be another input's
         "unrepeatable",  # a model gives another result when it runs again
     ]
     details: tuple[str | int, ...] = ()  # the names or counts that the report mentions

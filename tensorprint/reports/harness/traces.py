@@ -142,6 +142,14 @@ _INCONCLUSIVE_REASONS = {
         "the runs part at {0}, but by no more than TF32 explains, in which a GPU may multiply"
         " float32. Try check_port, or record with TF32 off, or allow it with noise={1}."
     ),
+    "lucky draw": (
+        "the outputs agree, but only the {0}'s depend on random numbers, as when a layer is skipped"
+        " now and then. Call .eval() on it."
+    ),
+    "padding": (
+        "the output {0} differs where attention_mask marks padding, but {1} and {2} both fit that"
+        " mask. If the output's tokens are not the masked ones, give the two different lengths."
+    ),
     "random": (
         "the {0} draws random numbers, as dropout does, and the outputs differ. Call .eval() on it."
     ),
