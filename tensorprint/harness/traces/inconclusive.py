@@ -14,7 +14,7 @@ from tensorprint.harness.traces.graph import Graph
 from tensorprint.harness.traces.matching import Matching
 from tensorprint.harness.traces.near_ties import is_explained_by_rerouting, is_given_other_choices
 from tensorprint.harness.traces.outputs import OutputCheck, count_nans, pair_names
-from tensorprint.harness.traces.padding import list_maskable_inputs
+from tensorprint.harness.traces.padding import is_told_of, list_maskable_inputs
 from tensorprint.harness.traces.search import UNRELATED_DISTANCE, Pair
 from tensorprint.reports.harness.trace_records import Inconclusive
 
@@ -22,10 +22,6 @@ GROSS_ERROR = 0.25  # A comparison that would pass an error this large has shown
 _MIN_CLEAR_RATIO = 1.5  # Where rounding has grown large, it may exceed its tolerance by this much.
 # Without whole models, this share of the shorter run's tensors has to match.
 _MIN_MATCHED_SHARE = 0.25
-# A run recorded with `tap` may stop this many tensors early (a norm, a head and a softmax), or by
-# this share of the run.
-_MAX_UNTAPPED = 3
-_MAX_UNTAPPED_SHARE = 0.25
 # A channel of an output is far off if most of its elements err by this many times the sensitivity,
 # each for its own size.
 _SMALL_CHANNEL_MARGIN = 16
@@ -120,19 +116,24 @@ def check_pass(matching: Matching, outputs: OutputCheck, sensitivity: float) -> 
         return Inconclusive("too few", (len(matching.matches), len(actual.activations)))
     if name := _find_uncompared_output(matching):
         return Inconclusive("models", (name,))
-    for note in outputs.remarks:
-        if note.kind == "reordered" or note.kind == "sizes":
-            return Inconclusive(note.kind, (note.actual,))
-        for graph in (expected, actual) if note.kind == "padding" else ():
-            if len(names := list_maskable_inputs(graph.trace)) > 1:
-                return Inconclusive("padding", (note.actual, *names))
-        ends_too_early = note.kind == "stops early" and (actual.roots or _is_cut_short(matching))
-        ends_too_late = note.kind == "goes on" and (
-            expected.roots or actual.final_output in matching.matches
-        )
-        if ends_too_early or ends_too_late:
-            return Inconclusive("ends", (note.actual, note.expected))
+    for note in reversed(outputs.remarks):  # Those on taps come last, and say the most.
+        if note.kind in ("reordered", "sizes", "ends"):
+            return Inconclusive(note.kind, (note.actual, note.expected))
+        if note.kind == "padding" and (reason := _doubt_padding(matching, note.actual)):
+            return reason
     return Inconclusive("insensitive") if sensitivity > GROSS_ERROR else None
+
+
+def _doubt_padding(matching: Matching, output: str) -> Inconclusive | None:
+    """Return why the mask may not excuse an output that differs at padded tokens."""
+    traces = (matching.actual.trace, matching.expected.trace)
+    for trace in traces:
+        if len(names := list_maskable_inputs(trace)) > 1:
+            return Inconclusive("padding", (output, *names))
+    padding = matching.actual.padding
+    if padding is not None and matching.expected.roots and not is_told_of(padding, traces[1]):
+        return Inconclusive("own mask", (output,))
+    return None
 
 
 def _find_small_wrong_channel(output: Pair, sensitivity: float) -> int | None:
@@ -214,12 +215,3 @@ def _has_too_few_matches(matching: Matching) -> bool:
     if shorter:
         return _count_nontrivial(list(matching.matches)) < _MIN_MATCHED_SHARE * shorter
     return len(matching.matches) < _MIN_MATCHED_SHARE * len(actual)
-
-
-def _is_cut_short(matching: Matching) -> bool:
-    """Return whether the port has no module calls, and ends well before the reference does."""
-    expected = matching.expected.activations
-    last_matched = max((activation.index for activation in matching.partners), default=0)
-    remaining = _count_nontrivial(expected[last_matched + 1 :])
-    allowed = max(_MAX_UNTAPPED, _MAX_UNTAPPED_SHARE * len(expected))
-    return matching.actual.is_flat and remaining > allowed

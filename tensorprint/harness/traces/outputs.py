@@ -22,11 +22,12 @@ from tensorprint.dtypes import Array
 from tensorprint.harness.traces import side_results
 from tensorprint.harness.traces.activation import Activation
 from tensorprint.harness.traces.difference import MEDIAN_ROW, measure_difference
+from tensorprint.harness.traces.ends import Ends, may_end_apart, pair_ends
 from tensorprint.harness.traces.matching import Matching
 from tensorprint.harness.traces.search import Pair, align_axes
 from tensorprint.harness.traces.taps import compare_taps
 from tensorprint.reports.harness.trace_records import OutputNote
-from tensorprint.sources.base import Source
+from tensorprint.sources.base import ArraySource, Source
 
 _SENSITIVITY_STEP = 1.1  # the ratio between one error that is tried and the next
 
@@ -58,8 +59,9 @@ class OutputCheck:
         elif actual.roots and expected.roots:
             # Several models on one side may do the work of one model on the other.
             self._compare_call(actual.roots[-1], expected.roots[-1])
-        elif actual.final_output and expected.final_output:
-            self._compare_last_tensors(actual.final_output, expected.final_output)
+        else:
+            for ends in pair_ends(matching):
+                self._compare_ends(ends)
         if not self.failed:
             self._compare_other_results()
         # One example of each kind is enough.
@@ -130,25 +132,29 @@ class OutputCheck:
         expected = self._expected.load_in_own_shape(expected_name)
         pair = _pair_by_position(actual, expected, _find_token_axis(expected, self._inputs))
         is_last_token = pair is not None and pair.expected_view.run is not None
+        if pair and is_last_token and (last := _take_last_unpadded(expected)):
+            # The port may keep the last position, or each sequence's last real token.
+            at_end = dataclasses.replace(pair, expected=_ignore_padding(expected))
+            pair = min(at_end, Pair(actual, last), key=lambda x: x.difference.rel_l2)
         # Whole numbers have to be equal, even if the port holds them as floats.
         is_rounded = pair and expected.format is None and pair.difference.rel_l2
         if pair and not is_rounded and self._matching.is_close(pair, activation):
             self.passed.append(PassedOutput(pair, activation))
             if is_last_token:
-                compared = expected_name + pair.expected_view.subscript()
+                compared = pair.expected.name + pair.expected_view.subscript()
                 self.remarks.append(OutputNote("last token", actual_name, compared))
             elif actual.padding is not None:
-                whole = dataclasses.replace(
-                    pair,
-                    actual=Activation(actual_name, actual.source, None),
-                    expected=Activation(expected_name, expected.source, None),
-                )
+                whole = Pair(_ignore_padding(actual), _ignore_padding(expected))
                 if not self._matching.is_close(whole, activation):
                     self.remarks.append(OutputNote("padding", actual_name, expected_name))
             return
         counterpart = self._expected.by_name[expected_name]
         self.failed[activation] = None
         # A view of the last token only fits the graph's activation if that has the same shape.
+        if pair and pair.expected is not expected:
+            compared = pair.expected.name + pair.expected_view.subscript()
+            self.faults.append(OutputNote("differs", actual_name, compared))
+            return
         if pair and (not is_last_token or counterpart.shape == expected.shape):
             self.failed[activation] = dataclasses.replace(
                 pair, actual=activation, expected=counterpart
@@ -176,21 +182,21 @@ class OutputCheck:
                 return OutputNote("transposed", *names, shapes)
         return None if shapes_fit else OutputNote("shape", *names, shapes)
 
-    def _compare_last_tensors(self, actual: Activation, expected: Activation) -> None:
-        """Compare the ends of runs that hold no whole model, such as taps or dumps.
-
-        Their layouts are free, and either run may stop early.
-        """
-        matches = self._matching.matches
+    def _compare_ends(self, ends: Ends) -> None:
+        """Compare a result with a tap or a dump, whose layout is free."""
+        matching, actual, expected = self._matching, ends.actual, ends.expected
+        matches = matching.matches
         match = next((pair for pair in matches.get(actual, ()) if pair.expected is expected), None)
         if match is None:
-            if expected in self._matching.partners:
-                self.remarks.append(OutputNote("goes on", actual.name, expected.name))
-            elif actual in matches:
-                self.remarks.append(OutputNote("stops early", actual.name, expected.name))
-            else:
+            stops_early = expected not in matching.partners
+            if ends.must_agree or (stops_early and actual not in matches):
                 fits = actual.size == expected.size
                 self.failed[actual] = align_axes(actual, expected) if fits else None
+            elif may_end_apart(matching, ends, stops_early=stops_early):
+                note = OutputNote("stops early" if stops_early else "goes on", "", "")
+                self.remarks.append(note._replace(actual=actual.name, expected=expected.name))
+            else:
+                self.remarks.append(OutputNote("ends", actual.name, expected.name))
             return
         is_part = match.expected_view.run or match.actual_view.run
         # Permuted axes are fine as a convention of the whole run, but not in the last tensor alone.
@@ -258,6 +264,20 @@ def _pair_by_position(
         if _squeeze(view.result_shape(expected.shape)) == _squeeze(actual.shape):
             return Pair(actual, expected, expected_view=view)
     return None
+
+
+def _ignore_padding(output: Activation) -> Activation:
+    return Activation(output.name, output.source, None)
+
+
+def _take_last_unpadded(output: Activation) -> Activation | None:
+    """Return the last real token of each sequence, if padding follows any of those."""
+    padding = output.padding
+    if padding is None or padding.shape[:2] != output.shape[:2] or not padding[:, -1].any():
+        return None
+    last = -1 - np.argmin(padding[:, ::-1, 0], axis=1)
+    values = output.array[np.arange(len(last)), last]
+    return Activation(f"{output.name} at each last unpadded token", ArraySource(values), None)
 
 
 def _squeeze(shape: tuple[int, ...]) -> list[int]:

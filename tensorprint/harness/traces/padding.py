@@ -56,6 +56,21 @@ def _read_padding(trace: Trace, root: Step) -> Array | None:
     return np.asarray(mask == 0) if np.unique(mask).tolist() == [0, 1] and not is_inverted else None
 
 
+def is_told_of(padding: Array, trace: Trace) -> bool:
+    """Return whether a model is given this padding, as a mask of any kind or as the lengths."""
+    lengths = (~padding).sum(1)
+    for name in (name for step in trace._steps if step.is_root for name in step.inputs):
+        if trace._members[name].size not in (padding.size, lengths.size):
+            continue
+        values = np.asarray(trace[name]).ravel()
+        is_mask = values.size == padding.size and np.unique(values).size == 2
+        if np.array_equal(values, lengths) or (
+            is_mask and np.array_equal(values == values[0], padding.ravel() == padding[0, 0])
+        ):
+            return True
+    return False
+
+
 def list_maskable_inputs(trace: Trace) -> list[str]:
     """Return the sequences that a call's mask could belong to, such as queries and their context."""
     for root in (step for step in trace._steps if step.is_root):

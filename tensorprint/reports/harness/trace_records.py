@@ -89,6 +89,7 @@ class OutputNote(NamedTuple):
         "last token",
         "stops early",
         "goes on",
+        "ends",  # the runs end in different tensors, and that may be a bug
     ]
     actual: str
     expected: str
@@ -125,6 +126,7 @@ class Inconclusive(NamedTuple):
         "random",  # a model draws random numbers
         "lucky draw",  # the outputs agree, but random numbers can change those of one model
         "padding",  # an output differs at padded tokens, and the mask may be another input's
+        "own mask",  # an output differs at padded tokens, and only the port has a mask
         "unrepeatable",  # a model gives another result when it runs again
     ]
     details: tuple[str | int, ...] = ()  # the names or counts that the report mentions

@@ -117,7 +117,7 @@ _INCONCLUSIVE_REASONS = {
     "too few": "only {0} of {1} tensors could be paired, too few to vouch for the port.",
     "ends": (
         "the runs end in different tensors: the port's {0} is not the reference's result {1}."
-        " Record the same part of both."
+        " Record the same part of both, up to the output."
     ),
     "insensitive": (
         "the error grows step by step, until a gross one would pass for rounding. {advice}"
@@ -149,6 +149,10 @@ _INCONCLUSIVE_REASONS = {
     "padding": (
         "the output {0} differs where attention_mask marks padding, but {1} and {2} both fit that"
         " mask. If the output's tokens are not the masked ones, give the two different lengths."
+    ),
+    "own mask": (
+        "the output {0} differs where the port's attention_mask marks padding, but the reference"
+        " was given no mask, so those tokens may be used. Give both the mask, or neither."
     ),
     "random": (
         "the {0} draws random numbers, as dropout does, and the outputs differ. Call .eval() on it."

@@ -66,3 +66,22 @@ def test_inputs_that_go_with_the_tokens_leave_their_padding_excused(extra):
 
     inputs = {"input_ids": ids, "attention_mask": MASK, extra: extras[extra]}
     assert check_port(zero_padding(encode), Net(encode), inputs).ok
+
+
+def test_a_mask_that_only_the_port_is_given_excuses_nothing():
+    port = zero_padding(lambda net, x, **_: net.body(x))
+    given = {"x": X, "attention_mask": MASK}
+    reference = Net(lambda net, x, *_: net.body(x))
+    result = check_port(port, reference, [X], port_inputs=given)
+    assert not result.ok and "the reference was given no mask" in said(result)
+    for same_padding in (MASK == 0, MASK.sum(1)):
+        assert check_port(port, reference, [X, same_padding], port_inputs=given).ok
+
+
+@pytest.mark.parametrize(
+    ("tokens", "ok"), [([11, 6], True), ([11, 11], True), ([11, 7], False), ([6, 6], False)]
+)
+def test_a_port_may_keep_the_last_token_of_a_padded_batch(tokens, ok):
+    port = Net(lambda net, x, **_: net.body(x)[[0, 1], tokens])
+    reference = Net(lambda net, x, **_: net.body(x))
+    assert check_port(port, reference, {"x": X, "attention_mask": MASK}).ok == ok
