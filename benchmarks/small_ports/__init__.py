@@ -10,22 +10,22 @@ import pkgutil
 _HELPERS = ("layers", "port", "weights")
 # The newest ports. docs/performance.md has their scores from before any rule was tuned on them.
 NEWEST = (
-    "conv_tasnet",
-    "convbert",
-    "efficientformer",
-    "fnet",
-    "graphsage",
-    "mobileone",
-    "nemotron",
-    "patchtst",
-    "phi",
-    "sam_encoder",
-    "squeezebert",
-    "switch",
-    "van",
-    "wavlm",
-    "xcit",
-    "xlstm",
+    "bigbird",
+    "canine",
+    "davit",
+    "edgenext",
+    "fastvit",
+    "gin",
+    "gla",
+    "hiera",
+    "m2m100",
+    "nbeats",
+    "olmoe",
+    "speecht5",
+    "swinv2",
+    "tabnet",
+    "vits",
+    "xglm",
 )
 
 PORTS = {

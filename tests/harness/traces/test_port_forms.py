@@ -19,16 +19,17 @@ from tensorprint.sources.base import ArraySource
 pytestmark = pytest.mark.framework
 
 
-# In bfloat16 these mixtures send some tokens to other experts, so recordings give no verdict.
-REROUTED = ["deepseek", "switch"]
+# Recordings in bfloat16 give these no verdict. The mixtures send some tokens to other experts, and
+# swinv2 adds a bias at another point than its reference.
+UNDECIDED = ["deepseek", "olmoe", "switch", "swinv2"]
 
 
-@pytest.mark.parametrize("name", [name for name in PORTS if name not in REROUTED])
+@pytest.mark.parametrize("name", [name for name in PORTS if name not in UNDECIDED])
 def test_correct_ports_pass_in_bfloat16(name):
     judged(recorded, name, None, torch.bfloat16).assert_ok()
 
 
-@pytest.mark.parametrize("name", [*REROUTED, "jamba"])
+@pytest.mark.parametrize("name", [*UNDECIDED, "jamba"])
 def test_an_unsteady_port_gets_no_culprit_from_recordings_and_passes_check_port(name):
     assert judged(recorded, name, None, torch.bfloat16).culprit is None
     judged(check_port, name, None, torch.bfloat16).assert_ok()
