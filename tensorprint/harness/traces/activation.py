@@ -10,7 +10,7 @@ import numpy as np
 from tensorprint import dtypes
 from tensorprint.comparison.by_value.views import WHOLE, View, sample_indices
 from tensorprint.dtypes import Array
-from tensorprint.harness.traces.padding import broadcast_padding
+from tensorprint.harness.traces.padding import broadcast_padding, find_unpacked_shape
 from tensorprint.sources.base import Source
 
 SAMPLE_SIZE = 256  # elements, by which tensors are searched for
@@ -31,9 +31,11 @@ class Activation:
         self.names = [name]
         self.source = source
         self.index = index  # its position in the run
-        self.shape = source.shape or (1,)
-        self.size = source.size
         self.format = dtypes.info(source.dtype).format  # None for integers and booleans
+        unpacked_shape = find_unpacked_shape(padding, source.shape) if self.format else None
+        self.is_packed = unpacked_shape is not None  # whether `source` has only the real tokens
+        self.shape = unpacked_shape or source.shape or (1,)
+        self.size = math.prod(self.shape)
         self.padding = None if self.format is None else broadcast_padding(padding, self.shape)
         self.first_step = 0  # the step in which it first appears
         self.is_output = False  # whether it first appears as an output, and not as an input
@@ -54,6 +56,10 @@ class Activation:
         values = read_cached(self.source) if self.source.is_lazy else _read(self.source)
         if self.padding is None:
             return values
+        if self.is_packed:
+            unpacked = np.zeros(self.shape, values.dtype)
+            unpacked[~self.padding.reshape(self.shape[:2])] = values.reshape(-1, *self.shape[2:])
+            return unpacked
         return np.where(self.padding, np.zeros((), values.dtype), values)
 
     def sample(self, view: View) -> Array:

@@ -78,7 +78,10 @@ def _find_unsteady_side(
 ) -> Inconclusive | None:
     """Return why a verdict may not hold for another run, if random numbers or state decide it."""
     modules = {role: x for role, x in zip(_ROLES, sides, strict=True) if isinstance(x, TorchSide)}
-    random = [role for role, side in modules.items() if side.depends_on_draws()]
+    # A fault that comes before any draw stands.
+    pairing = run.culprit.pairing if run.culprit and not run.has_wrong_gradients else None
+    tensors = dict(zip(_ROLES, pairing[:2], strict=True)) if pairing else {}
+    random = [role for role, side in modules.items() if side.depends_on_draws(tensors.get(role))]
     if run.ok:  # With the same seed, two random models are to agree.
         return Inconclusive("lucky draw", tuple(random)) if len(random) == 1 else None
     if run.culprit and random:

@@ -73,8 +73,20 @@ class Counterparts:
         # What a module's own code computes may resemble anything, such as its unpadded self.
         lines = self.find_lines(activation) if activation.is_output or best else None
         if lines and best and lines.difference.rel_l2 >= _CLEARLY_NEARER * best.difference.rel_l2:
-            return best
-        return lines or best
+            lines = None
+        pair = lines or best
+        return None if pair and self._is_claimed(pair) else pair
+
+    def _is_claimed(self, pair: Pair) -> bool:
+        """Return whether a tensor that the port computes soon after is far nearer to the same tap."""
+        tap = pair.sources[0] if pair.sources else pair.expected
+        start = pair.actual.index + 1
+        return self._expected.is_flat and any(
+            other.expected is tap
+            and other.difference.rel_l2 < _CLEARLY_NEARER * pair.difference.rel_l2
+            for later in self._actual.activations[start : start + _LOOK_BEHIND]
+            for other in self._matching.near_misses.get(later, ())
+        )
 
     def find_by_name(self, activation: Activation) -> Pair | None:
         """Return the tensor of the same name and size, if the two runs use the same names."""

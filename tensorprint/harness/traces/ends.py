@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import re
 from typing import NamedTuple
+
+import numpy as np
 
 from tensorprint.comparison.by_value.name_parts import NameParts, parse_name
 from tensorprint.harness.traces.activation import Activation
@@ -33,12 +36,17 @@ def pair_ends(matching: Matching) -> list[Ends]:
     if actual.roots:
         found = _find_taps(actual, expected, links)
         ends = [Ends(output, tap, is_named) for output, tap, is_named in found]
-        is_last_paired = any(x.expected is last.expected for x in ends)
+        is_last_paired = any(_is_same(x.expected, last.expected) for x in ends)
     else:
         found = _find_taps(expected, actual, {(y, x) for x, y in links}) if expected.roots else []
         ends = [Ends(tap, output, is_named) for output, tap, is_named in found]
-        is_last_paired = any(x.actual is last.actual for x in ends)
+        is_last_paired = any(_is_same(x.actual, last.actual) for x in ends)
     return ends if is_last_paired else [*ends, last]
+
+
+def _is_same(first: Activation, second: Activation) -> bool:
+    """Return whether two taps hold one tensor, as those of a last layer and of its model do."""
+    return first is second or np.array_equal(first.array, second.array)
 
 
 def _find_taps(
@@ -67,7 +75,7 @@ def _find_taps(
 
 
 def _is_called(tap: Activation, key: NameParts) -> bool:
-    name = parse_name(tap.name)
+    name = parse_name(re.split(r"[./](?=\D)", tap.name)[-1])  # A tapped dict adds its keys.
     return bool(key.words) and name.words == key.words and key.numbers in ((), name.numbers)
 
 
@@ -78,7 +86,7 @@ def may_end_apart(matching: Matching, ends: Ends, *, stops_early: bool) -> bool:
     if ends.actual.size == ends.expected.size and (actual.is_flat or expected.is_flat):
         return False
     if not stops_early:
-        return not expected.roots and ends.actual not in matching.matches
+        return actual.is_flat or not (expected.roots or ends.actual in matching.matches)
     last_matched = max((x.index for x in matching.partners), default=0)
     remaining = sum(not x.is_trivial for x in expected.activations[last_matched + 1 :])
     allowed = max(_MAX_UNTAPPED, _MAX_UNTAPPED_SHARE * len(expected.activations))

@@ -22,6 +22,7 @@ class Fault(NamedTuple):
     has_odd_weights: bool = False  # whether the step's weights are unlike the other layers'
     expected_input: Activation | None = None  # what `next_child` should have been given
     unchecked: tuple[int, ...] = ()  # other steps that could be to blame
+    is_contained: bool = False  # whether the outputs agree all the same
     repaired_name: str = ""  # the name under which replacing the activation made the run agree
 
 

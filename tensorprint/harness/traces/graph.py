@@ -60,10 +60,8 @@ class Graph:
         for index, step in enumerate(self.steps):
             padding = by_step.setdefault(index, by_step.get(step.parent, self.padding))
             by_name |= dict.fromkeys((*step.inputs, *step.outputs), padding)
+            by_name |= dict.fromkeys(step.weight_grads)  # A weight's rows are no tokens.
         return by_name
-
-    def _get_padding(self, name: str) -> Array | None:
-        return self._padding_by_name.get(name, self.padding)
 
     def _add_activations(self) -> None:
         """Create an activation for each distinct numeric tensor, and connect it to its steps."""
@@ -81,7 +79,7 @@ class Graph:
             is_used = name in returned_by or name in consumers
             if not is_used or not source.size or dtypes.info(source.dtype).kind == "text":
                 continue
-            activation = Activation(name, source, self._get_padding(name), len(self.activations))
+            activation = self.load_in_own_shape(name, len(self.activations))
             activation = self.by_name[name] = self._merge(activation, by_content)
             if activation.name == name:
                 self.activations.append(activation)
@@ -140,9 +138,10 @@ class Graph:
         """Return the activations that have these names, skipping names that have none."""
         return [self.by_name[name] for name in names if name in self.by_name]
 
-    def load_in_own_shape(self, name: str) -> Activation:
+    def load_in_own_shape(self, name: str, index: int = 0) -> Activation:
         """Return a tensor in the shape that it has under `name`. The graph merges reshaped copies."""
-        return Activation(name, self.trace._members[name], self._get_padding(name))
+        padding = self._padding_by_name.get(name, self.padding)
+        return Activation(name, self.trace._members[name], padding, index)
 
     def get_inputs(self, step: int) -> list[Activation]:
         """Return a step's inputs, without masks, indices and constants."""

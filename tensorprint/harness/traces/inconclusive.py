@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
+import re
 from collections import Counter
 
 import numpy as np
 
+from tensorprint.comparison.by_value.name_parts import parse_name
 from tensorprint.harness.traces.activation import Activation
 from tensorprint.harness.traces.difference import MEDIAN_ROW, MIN_CHANNEL_LENGTH
 from tensorprint.harness.traces.fault import Fault
@@ -65,6 +68,11 @@ def check_fault(matching: Matching, fault: Fault) -> Inconclusive | None:
         or is_explained_by_rerouting(matching, fault)
     ):
         return Inconclusive("near tie", (wrong.name,))
+    is_among_unchecked = fault.unchecked and fault.next_child is not None
+    if is_among_unchecked and fault.is_contained and matching.has_coarse_tolerance(wrong):
+        return Inconclusive("own form", (wrong.name,))
+    if last := _find_last_match_if_unordered(matching):
+        return Inconclusive("unordered", (last,))
     is_marginal = any(
         1 < matching.compute_error_ratio(x, wrong) < _MIN_CLEAR_RATIO for x in fault.pairs
     )
@@ -76,6 +84,29 @@ def check_fault(matching: Matching, fault: Fault) -> Inconclusive | None:
     errors = (x.difference.errors[MEDIAN_ROW] for pairs in matching.matches.values() for x in pairs)
     if not fault.pairs and max(errors, default=0) > GROSS_ERROR:
         return Inconclusive("insensitive")
+    return None
+
+
+def _find_last_match_if_unordered(matching: Matching) -> str | None:
+    """Return the reference's last match, if the port's tensors have been sorted by their names.
+
+    `jax.jit` sorts a dict's keys, and a folder has no order. Its first wrong tensor is then unknown.
+    """
+    graph = matching.actual
+    names = [re.sub(r"\d+", lambda digits: digits[0].zfill(9), x.name) for x in graph.activations]
+    matched = [x for x in matching.matches if not x.is_trivial]
+    unmatched = [x for x in graph.activations if x not in matching.matches and not x.is_trivial]
+    if not graph.is_flat or names != sorted(names) or len(unmatched) < 2:
+        return None
+    partners = [matching.get_partners(x)[0] for x in matched]
+    for (first, partner), (second, next_partner) in itertools.pairwise(
+        zip(matched, partners, strict=True)
+    ):
+        # Numbers give a true order, and letters do not.
+        numbers = (parse_name(x.name).numbers[:1] for x in (first, second))
+        is_by_letters = len(set(numbers) - {()}) < 2
+        if is_by_letters and partner.index > next_partner.index:
+            return max(partners, key=lambda x: x.index).name
     return None
 
 
@@ -117,7 +148,7 @@ def check_pass(matching: Matching, outputs: OutputCheck, sensitivity: float) -> 
     if name := _find_uncompared_output(matching):
         return Inconclusive("models", (name,))
     for note in reversed(outputs.remarks):  # Those on taps come last, and say the most.
-        if note.kind in ("reordered", "sizes", "ends"):
+        if note.kind in ("reordered", "sizes", "ends", "last padding", "padded NaN", "lost fill"):
             return Inconclusive(note.kind, (note.actual, note.expected))
         if note.kind == "padding" and (reason := _doubt_padding(matching, note.actual)):
             return reason
@@ -199,7 +230,8 @@ def _find_different_input(
         if not is_among_inputs:
             return actual_name, expected_name
     any_matches = any(x in matching.matches for x in matching.actual.look_up(actual_names))
-    if actual_names and expected_names and not any_matches:
+    is_packed = any(x.is_packed for x in (*matching.matches, *matching.partners))
+    if actual_names and expected_names and not (any_matches or is_packed):
         return actual_names[0], expected_names[0]
     return None
 

@@ -35,7 +35,8 @@ def find_fault(matching: Matching, failed: Mapping[Activation, Pair | None]) -> 
 
     `failed` holds the activations that are known to be wrong, each with what it should have been.
     """
-    return _Localizer(matching, failed).find_fault()
+    fault = _Localizer(matching, failed).find_fault()
+    return fault and fault._replace(is_contained=not failed)
 
 
 class _Localizer:
@@ -218,6 +219,8 @@ class _Localizer:
         pair = align_axes(given, needed[0])
         if any(needed[0] in stand_ins for stand_ins in seen) or self._matching.is_close(pair):
             return None
+        if self._may_take_other_order(step, pair):
+            return None
         if given not in self._matching.matches and not given.is_trivial:
             if not (
                 is_gross(pairs) and is_first_to_move_channels(graph, self._counterparts, given)
@@ -238,6 +241,16 @@ class _Localizer:
             or find_early_return(self._matching, parent, previous)
             or Fault(parent, wrong, pairs, previous, step, expected_input=needed[0])
         )
+
+    def _may_take_other_order(self, step: int, inputs: Pair) -> bool:
+        """Return whether a layer with re-laid weights gets the right values, only in another order."""
+        matching, given = self._matching, inputs.actual
+        if given not in matching.matches or self._weights.are_laid_out_alike(step):
+            return False
+        difference = measure_difference(*(np.sort(x, axis=None) for x in inputs.read_float64()))
+        # Under a coarse tolerance, any two tensors of like statistics agree once they are sorted.
+        is_telling = not matching.has_coarse_tolerance(given)
+        return is_telling and matching.is_within_tolerance(difference, given)
 
     def _find_skipped_outputs(self, step: int, given: Activation) -> list[Activation]:
         """Return what the reference makes of `given` with weights that the port never uses.

@@ -11,7 +11,7 @@ import itertools
 import math
 import re
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
 import numpy as np
 
@@ -21,7 +21,7 @@ from tensorprint.comparison.by_value.views import WHOLE, View
 from tensorprint.dtypes import Array
 from tensorprint.harness.traces import side_results
 from tensorprint.harness.traces.activation import Activation
-from tensorprint.harness.traces.difference import MEDIAN_ROW, measure_difference
+from tensorprint.harness.traces.difference import FILL_THRESHOLD, MEDIAN_ROW, measure_difference
 from tensorprint.harness.traces.ends import Ends, may_end_apart, pair_ends
 from tensorprint.harness.traces.matching import Matching
 from tensorprint.harness.traces.search import Pair, align_axes
@@ -70,8 +70,9 @@ class OutputCheck:
     def _compare_other_results(self) -> None:
         """Compare the taps, and what the calls leave beside their outputs."""
         matching = self._matching
-        notes = list(compare_taps(matching))
-        if outputs := [output.activation for output in self.passed]:
+        outputs = [output.activation for output in self.passed]
+        notes = list(compare_taps(matching, outputs))
+        if outputs:
             loosest = max(outputs, key=matching.get_row_tolerance)
             notes += side_results.compare_held(matching, loosest, self._compared_held)
             notes += side_results.compare_written(matching, loosest)
@@ -142,11 +143,13 @@ class OutputCheck:
             self.passed.append(PassedOutput(pair, activation))
             if is_last_token:
                 compared = pair.expected.name + pair.expected_view.subscript()
-                self.remarks.append(OutputNote("last token", actual_name, compared))
+                is_padded = pair.expected_view.run and pair.expected is not expected
+                kind: Final = "last padding" if is_padded else "last token"
+                self.remarks.append(OutputNote(kind, actual_name, compared))
+            elif actual.is_packed != expected.is_packed:
+                self.remarks.append(OutputNote("packed", actual_name, expected_name))
             elif actual.padding is not None:
-                whole = Pair(_ignore_padding(actual), _ignore_padding(expected))
-                if not self._matching.is_close(whole, activation):
-                    self.remarks.append(OutputNote("padding", actual_name, expected_name))
+                self._compare_padding(actual, expected, activation)
             return
         counterpart = self._expected.by_name[expected_name]
         self.failed[activation] = None
@@ -161,6 +164,19 @@ class OutputCheck:
             )
         if note := self._explain_failure(actual, expected, shapes_fit=pair is not None):
             self.faults.append(note)
+
+    def _compare_padding(
+        self, actual: Activation, expected: Activation, output: Activation
+    ) -> None:
+        """Note how two outputs differ at padded tokens. NaN or a lost fill harms their users too."""
+        whole = Pair(_ignore_padding(actual), _ignore_padding(expected))
+        ours, theirs = whole.read_float64()
+        if (np.isnan(ours) & ~np.isnan(theirs)).any():
+            self.remarks.append(OutputNote("padded NaN", actual.name, expected.name))
+        elif ((theirs < FILL_THRESHOLD) & (ours > FILL_THRESHOLD)).any():
+            self.remarks.append(OutputNote("lost fill", actual.name, expected.name))
+        elif not self._matching.is_close(whole, output):
+            self.remarks.append(OutputNote("padding", actual.name, expected.name))
 
     def _explain_failure(
         self, actual: Activation, expected: Activation, *, shapes_fit: bool
@@ -187,11 +203,16 @@ class OutputCheck:
         matching, actual, expected = self._matching, ends.actual, ends.expected
         matches = matching.matches
         match = next((pair for pair in matches.get(actual, ()) if pair.expected is expected), None)
+        aligned = align_axes(actual, expected) if actual.size == expected.size else None
+        if match is None and actual in matches and aligned and matching.is_close(aligned):
+            match = aligned  # The same tensor was tapped twice.
         if match is None:
             stops_early = expected not in matching.partners
-            if ends.must_agree or (stops_early and actual not in matches):
-                fits = actual.size == expected.size
-                self.failed[actual] = align_axes(actual, expected) if fits else None
+            is_unmatched = stops_early and actual not in matches
+            if aligned and (ends.must_agree or is_unmatched):
+                self.failed[actual] = aligned
+            elif is_unmatched:  # It may hold the last tokens of a padded batch.
+                self._compare_output(actual.name, expected.name)
             elif may_end_apart(matching, ends, stops_early=stops_early):
                 note = OutputNote("stops early" if stops_early else "goes on", "", "")
                 self.remarks.append(note._replace(actual=actual.name, expected=expected.name))
@@ -267,7 +288,7 @@ def _pair_by_position(
 
 
 def _ignore_padding(output: Activation) -> Activation:
-    return Activation(output.name, output.source, None)
+    return output if output.is_packed else Activation(output.name, output.source, None)
 
 
 def _take_last_unpadded(output: Activation) -> Activation | None:

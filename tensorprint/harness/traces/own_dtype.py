@@ -7,9 +7,16 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from tensorprint import dtypes
 from tensorprint.harness.traces.activation import MIN_TELLING_SIZE, to_real_float64
 from tensorprint.harness.traces.compare import judge_runs, match_runs
-from tensorprint.harness.traces.difference import MEDIAN_ROW, SCALE, WORST_ROW, Difference
+from tensorprint.harness.traces.difference import (
+    ERROR_COUNT,
+    MEDIAN_ROW,
+    SCALE,
+    WORST_ROW,
+    Difference,
+)
 from tensorprint.harness.traces.inconclusive import GROSS_ERROR
 from tensorprint.harness.traces.jitter import measure_changes, measure_jitter
 from tensorprint.harness.traces.magnified_rounding import find_coarse_tensor, find_magnified_buffer
@@ -60,6 +67,8 @@ def check_in_own_dtype(
         )
     if run.culprit:
         return run._replace(experiment=experiment._replace(found_by="running as it is"))
+    if run.inconclusive and run.inconclusive.kind == "padded NaN":
+        return passed._replace(inconclusive=run.inconclusive)
 
     buffers = [name for name in port.buffer_names if name in plan.lost_digits[PORT]]
     if buffers:
@@ -88,6 +97,13 @@ def _judge_output_error(
     outputs = [rounding[name] for name in names if name in rounding]
     experiment = experiment._replace(narrow_error=max((x.rel_l2 for x in outputs), default=0))
     run = passed._replace(experiment=experiment)
+    for output in (name for name in names if name not in rounding):
+        if share := _measure_rounded_integers(narrow, widened, output, experiment.dtype):
+            difference = Difference(np.full(ERROR_COUNT, share), share)
+            return run._replace(
+                culprit=_blame_producer(narrow, output, difference),
+                experiment=experiment._replace(found_by="rounded integers"),
+            )
     # A near tie may change any index, so the last floats stand in for outputs that are indices.
     ends = outputs or list(rounding.values())[-1:]
     is_off = any(x.rel_l2 > _MAX_OUTPUT_ERROR for x in ends)
@@ -103,6 +119,19 @@ def _judge_output_error(
     if is_far_off or any(_differs_widely(narrow, widened, x) for x in names if x not in rounding):
         return run._replace(inconclusive=Inconclusive("imprecise", (experiment.dtype,)))
     return run
+
+
+def _measure_rounded_integers(narrow: Trace, widened: Trace, name: str, dtype: str) -> float:
+    """Return the share of an output's integers that are wrong, if they have passed through `dtype`."""
+    ours, wide = np.asarray(narrow[name]), np.asarray(widened.get(name))
+    if ours.shape != wide.shape or ours.dtype.kind not in "iu" or np.array_equal(ours, wide):
+        return 0
+    differs = ours != wide
+    rounded = dtypes.FLOAT_FORMATS[dtype].rounded(wide.astype(np.float64))
+    # A near tie may give the next index by chance, but then other large ones stay exact.
+    is_exact = dtypes.FLOAT_FORMATS[dtype].rounded(ours.astype(np.float64)) == ours
+    is_rounded = is_exact.all() and (ours == rounded)[differs].any()
+    return float(differs.mean()) if is_rounded else 0
 
 
 def _differs_widely(narrow: Trace, widened: Trace, name: str) -> bool:

@@ -93,6 +93,14 @@ def _is_counter_or_mask(values: Array, padding: Array) -> bool:
     return np.unique(values).size <= 2 or all((row[1:] >= row[:-1]).all() for row in rows)
 
 
+def find_unpacked_shape(padding: Array | None, shape: nditer.Shape) -> nditer.Shape | None:
+    """Return the `[batch, tokens, ...]` shape of a tensor that holds only the real tokens."""
+    shape = shape[1:] if shape[:1] == (1,) else shape
+    if padding is None or len(shape) < 2 or shape[0] in padding.shape:
+        return None
+    return (*padding.shape, *shape[1:]) if shape[0] == np.count_nonzero(~padding) else None
+
+
 def broadcast_padding(padding: Array | None, shape: nditer.Shape) -> Array | None:
     """Reshape a `[batch, tokens]` mask to broadcast against `shape`, or return None if it cannot."""
     if padding is None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
 
@@ -92,15 +92,30 @@ def _tap_jax_tracer(jax: Any, name: str, x: _Value, store: Callable[[Any], bool]
     if not _open_recorders:
         _taps_compiled_out.add(name)
         return x
-    if jax.device_count() == 1:
-        jax.debug.callback(store, x, ordered=True)
+    is_on_one_device = jax.device_count() == 1
+    leaves, structure = jax.tree.flatten(x)
+    traced = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, jax.core.Tracer)}
+    constants = [None if i in traced else leaf for i, leaf in enumerate(leaves)]
+
+    def rebuild(values: Mapping[int, Any]) -> Any:
+        return structure.unflatten(values.get(i, leaf) for i, leaf in enumerate(constants))
+
+    def send(values: Mapping[int, Any]) -> Any:
+        if is_on_one_device:
+            return jax.debug.callback(lambda y: store(rebuild(y)), values, ordered=True)
+        flag = jax.ShapeDtypeStruct((), bool)
+        return jax.experimental.io_callback(lambda y: store(rebuild(y)), flag, values)
+
+    # Under `vmap`, a plain callback would run once for each sample.
+    send_batch = jax.custom_batching.custom_vmap(send)
+    is_flag_batched = None if is_on_one_device else False
+    send_batch.def_vmap(lambda size, axes, values: (send_batch(values), is_flag_batched))
+    is_stored = send_batch(jax.lax.stop_gradient(traced))
+    if is_on_one_device:
         return x
     # JAX cannot order callbacks across devices, so make later ops depend on this one's result.
-    flag = jax.ShapeDtypeStruct((), bool)
-    is_stored = jax.experimental.io_callback(store, flag, jax.lax.stop_gradient(x))
-    delayed: _Value = jax.tree.map(
-        lambda leaf: jax.numpy.where(is_stored, leaf, jax.numpy.zeros_like(leaf)), x
-    )
+    where, zeros_like = jax.numpy.where, jax.numpy.zeros_like
+    delayed: _Value = rebuild({i: where(is_stored, y, zeros_like(y)) for i, y in traced.items()})
     return delayed
 
 

@@ -79,7 +79,8 @@ class Resets(NamedTuple):
 
 def can_be_reset(activation: Activation) -> bool:
     """Return whether a tensor of a widened run holds real values, and is no mask or constant."""
-    return not activation.is_trivial and activation.source.dtype.kind == "f"
+    is_plain = not (activation.is_trivial or activation.is_packed)
+    return is_plain and activation.source.dtype.kind == "f"
 
 
 def collect_targets(matches: Mapping[str, list[Pair]]) -> Trace:

@@ -103,7 +103,8 @@ class Suspects:
     def is_unexplained(self, activation: Activation) -> bool:
         """Return whether a step returns what the reference lacks, and nothing excuses that."""
         return activation.is_output and not (
-            activation in self.harmless
+            self._matching.expected.is_flat  # Taps leave out most tensors.
+            or activation in self.harmless
             or self._counterparts.is_equivalent(activation)
             or self._is_ports_own(activation)
             or self._leads_to_a_match(activation)
@@ -245,8 +246,11 @@ class Suspects:
         if any(x in matches and not x.is_trivial for x in graph.get_direct_results(activation)):
             return True
         block = graph.find_enclosing_step(activation)
-        outputs = [] if block is None or not self._failed else graph.get_outputs(block)[:1]
-        left = [pair.difference.rel_l2 for x in outputs for pair in matches.get(x, ())]
+        left: list[float] = []
+        while self._failed and block is not None and not left:
+            outputs = graph.get_outputs(block)[:1]
+            left = [pair.difference.rel_l2 for x in outputs for pair in matches.get(x, ())]
+            block = self._steps[block].parent
         limit = min(GROSS_ERROR, _MAX_DILUTION * max(left, default=0))
         return bool(left) and self._get_error(activation) > limit
 
@@ -278,11 +282,13 @@ class Suspects:
             is_fine = functools.partial(self._has_harmless_outputs, after=activation)
             # A step that hands it on unchanged, as by adding a tiny epsilon, does not use it.
             users = [step for step in activation.consumers if step not in activation.returned_by]
+            # A mask that works in one layer is right. Of other tensors, a layer may read a part.
+            enough = any if activation.is_trivial else all
             is_harmless = activation not in self.wrong and (
                 is_matched
                 or (is_tap and later_matches >= RECOVERY_LENGTH)
                 or self.is_in_sound_step(activation)
-                or (bool(users) and all(map(is_fine, users)))
+                or (bool(users) and enough(map(is_fine, users)))
             )
             if is_harmless:
                 self.harmless.add(activation)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from tensorprint.formatting import text
+from tensorprint.harness.traces.activation import Activation
 from tensorprint.harness.traces.matching import Matching
 from tensorprint.harness.traces.search import Pair, align_axes
 from tensorprint.reports.harness.trace_records import OutputNote
@@ -12,7 +13,7 @@ from tensorprint.reports.harness.trace_records import OutputNote
 _MAX_LISTED = 3
 
 
-def compare_taps(matching: Matching) -> Iterator[OutputNote]:
+def compare_taps(matching: Matching, right_outputs: list[Activation]) -> Iterator[OutputNote]:
     """Yield what is amiss with the port's taps. `suspects.py` blames those that are merely off."""
     actual, expected = matching.actual, matching.expected
     names = [name for step in actual.steps if not step.is_module for name in step.outputs]
@@ -33,5 +34,6 @@ def compare_taps(matching: Matching) -> Iterator[OutputNote]:
                 pair = align_axes(pair.actual, pair.expected)
             if not matching.is_close(pair, activation):
                 yield OutputNote("differs", name, name)
-    if unmatched := [x.name for x in actual.look_up(names) if x not in matching.matches]:
+    right = {*matching.matches, *right_outputs}
+    if unmatched := [x.name for x in actual.look_up(names) if x not in right]:
         yield OutputNote("unmatched", text.join_items(unmatched, _MAX_LISTED), "")

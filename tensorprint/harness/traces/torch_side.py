@@ -118,13 +118,18 @@ class TorchSide:
             return True
         return not _differ(self.run_widened({}, only=[""]), self._first_outputs)
 
-    def depends_on_draws(self) -> bool:
-        """Return whether random numbers can change the outputs, as when they skip a layer."""
+    def depends_on_draws(self, tensor: str | None = None) -> bool:
+        """Return whether random numbers can change a tensor, or the outputs if none has that name."""
         if not self.state.draws_random_numbers:
             return False
+        plain = self.run_widened({}) if tensor else self._first_outputs
+        watched = self._first_outputs
+        if tensor in plain._members:
+            watched = Trace()
+            watched._members = {tensor: plain._members[tensor]}
         self._zeroes_draws = True
         try:
-            return _differ(self.run_widened({}, only=[""]), self._first_outputs)
+            return _differ(self.run_widened({}), watched)
         except Exception:  # The model has used a draw, and could not work with a 0.
             return True
         finally:

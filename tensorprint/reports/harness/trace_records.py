@@ -82,11 +82,15 @@ class OutputNote(NamedTuple):
         "no input gradients",  # a model refuses inputs that require grad
         "extra",  # a surplus output whose values the reference has
         "padding",  # an output that differs only at padded tokens
+        "padded NaN",  # one that is NaN there, in the port alone
+        "lost fill",  # one that only the reference fills there with a value such as -1e9
         "part",  # a tap that is smaller than its namesake
         "sizes",  # one that matches nothing, and has another size than its namesake
         "unmatched",  # the taps that match nothing
         "no root",  # the port's outputs were not recorded
+        "packed",  # only one model's output has rows for the padded tokens
         "last token",
+        "last padding",  # the port keeps the last position, which is padding in some sequences
         "stops early",
         "goes on",
         "ends",  # the runs end in different tensors, and that may be a bug
@@ -127,6 +131,11 @@ class Inconclusive(NamedTuple):
         "lucky draw",  # the outputs agree, but random numbers can change those of one model
         "padding",  # an output differs at padded tokens, and the mask may be another input's
         "own mask",  # an output differs at padded tokens, and only the port has a mask
+        "last padding",  # the port keeps the last position, which is padding in some sequences
+        "padded NaN",  # an output is NaN at padded tokens, in the port alone
+        "lost fill",  # only the reference fills an output's padded tokens with -1e9 or the like
+        "own form",  # the outputs agree, and a tensor is off just after others that match nothing
+        "unordered",  # the port's tensors are in the order of their names
         "unrepeatable",  # a model gives another result when it runs again
     ]
     details: tuple[str | int, ...] = ()  # the names or counts that the report mentions
@@ -140,7 +149,12 @@ class Experiment(NamedTuple):
 
     dtype: str  # the narrowest type in which the port computes
     found_by: Literal[
-        "widening", "a clamp", "running as it is", "jittering a buffer", "magnified rounding"
+        "widening",
+        "a clamp",
+        "rounded integers",
+        "running as it is",
+        "jittering a buffer",
+        "magnified rounding",
     ] = "widening"
     unwidened: tuple[tuple[str, str], ...] = ()  # "port" or "reference", and what prevented it
     rounded: tuple[str, ...] = ()  # the buffers, or the tensor, whose rounding is to blame

@@ -61,6 +61,7 @@ _OUTPUT_NOTES = {
     "part": "The port's {actual} is only a part of the reference's.",
     "unmatched": "Nothing in the reference matches {actual}, so that was not compared.",
     "no root": "The port's outputs were not recorded, so they were not compared.",
+    "packed": "Only one model's output has rows for the padded tokens.",
     "last token": "Of the reference's output, only {expected} was compared.",
     "stops early": "The reference's result {expected} has no counterpart, and was not compared.",
     "goes on": (
@@ -154,8 +155,29 @@ _INCONCLUSIVE_REASONS = {
         "the output {0} differs where the port's attention_mask marks padding, but the reference"
         " was given no mask, so those tokens may be used. Give both the mask, or neither."
     ),
+    "last padding": (
+        "the port's output {0} is the reference's {1}, but in some sequences that position is"
+        " padding. Take each one's last real token, or pad on the left."
+    ),
+    "padded NaN": (
+        "the port's output {0} is NaN at padded tokens, and the reference's is not. Multiplying it"
+        " by the mask will not clear that. Is a row of its attention wholly masked?"
+    ),
+    "lost fill": (
+        "the reference's output {1} masks its padded tokens with a large negative value, and the"
+        " port's does not. A softmax or an argmax over the tokens would differ."
+    ),
+    "own form": (
+        "the outputs agree, and {0} is off, but the port may hold it in a form of its own, as it does"
+        " the tensors before it. {advice}"
+    ),
+    "unordered": (
+        "the port goes wrong after the reference's {0}. Its tensors are sorted by name, so the first"
+        " wrong one is not known. Number them in the order of the run, or use tap."
+    ),
     "random": (
-        "the {0} draws random numbers, as dropout does, and the outputs differ. Call .eval() on it."
+        "the {0} draws random numbers, as dropout does, and the outputs differ. Call .eval() on it,"
+        " or pass the noise in as an input."
     ),
 }
 _GRADIENT_GAPS = {
@@ -357,6 +379,11 @@ def _describe_experiment(run: TraceRun, experiment: Experiment) -> list[str]:
         if dtype == "float32":
             contrast = "right op by op, and wrong as it runs"
         sentences.append(f"It is {contrast}. The reference here is the port's own run in float32.")
+    elif experiment.found_by == "rounded integers":
+        sentences.append(
+            f"It is right in float32, wrong in {dtype}: those integers have passed through {dtype},"
+            " which is too coarse for them."
+        )
     elif run.culprit and experiment.found_by == "a clamp":
         sentences.append(f"It is clamped to the range of {dtype}. Use bfloat16 or float32 there.")
     elif run.culprit and port_ran_in_float32:

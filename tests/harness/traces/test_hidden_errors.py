@@ -3,8 +3,10 @@
 import pytest
 import torch
 
-from tensorprint.harness import check_port
+from tensorprint.harness import check_port, compare_traces, record
 from tests.port_support import Apply, Net, said
+
+pytestmark = pytest.mark.framework
 
 X = torch.randn(2, 12, 64, generator=torch.Generator().manual_seed(1))
 MASK = (torch.arange(12) < torch.tensor([[12], [7]])).long()
@@ -79,9 +81,83 @@ def test_a_mask_that_only_the_port_is_given_excuses_nothing():
 
 
 @pytest.mark.parametrize(
-    ("tokens", "ok"), [([11, 6], True), ([11, 11], True), ([11, 7], False), ([6, 6], False)]
+    ("tokens", "ok"), [([11, 6], True), ([11, 11], False), ([11, 7], False), ([6, 6], False)]
 )
 def test_a_port_may_keep_the_last_token_of_a_padded_batch(tokens, ok):
     port = Net(lambda net, x, **_: net.body(x)[[0, 1], tokens])
     reference = Net(lambda net, x, **_: net.body(x))
     assert check_port(port, reference, {"x": X, "attention_mask": MASK}).ok == ok
+
+
+def fill_padding(value):
+    return Net(lambda net, x, **_: net.body(x).masked_fill(MASK[..., None] == 0, value))
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "reason"),
+    [(torch.nan, 0, "NaN at padded tokens"), (0, -1e9, "large negative"), (1, 0, "set aside")],
+)
+def test_padded_outputs_may_differ_unless_that_harms_the_other_tokens(ours, theirs, reason):
+    result = check_port(fill_padding(ours), fill_padding(theirs), {"x": X, "attention_mask": MASK})
+    assert result.ok == (reason == "set aside") and reason in said(result)
+
+
+def test_nan_at_padded_tokens_is_seen_if_only_float16_makes_it():
+    def make():
+        def run(net, x, attention_mask):
+            overflow = (1 - attention_mask[..., None].to(x.dtype)) * 1e3 * 1e3
+            return net.body(x) + (overflow - overflow)
+
+        return Net(run)
+
+    result = check_port(make().half(), make(), {"x": X, "attention_mask": MASK})
+    assert not result.ok and "NaN at padded tokens" in said(result)
+
+
+@pytest.mark.parametrize(("classes", "ok"), [(256, True), (365, False)])
+def test_labels_that_pass_through_bfloat16_fail_if_it_rounds_them(classes, ok):
+    def make():
+        return Net(lambda net, x: (net.body(x), torch.arange(classes).to(x.dtype).long()))
+
+    result = check_port(make().bfloat16(), make(), [X])
+    assert result.ok == ok and ("too coarse for them" in said(result)) != ok
+
+
+def test_a_fault_before_the_noise_of_two_random_models_is_located():
+    def make(act):
+        return Net(lambda net, x: net.act(net.body(x)) + torch.randn_like(x), act=Apply(act))
+
+    assert check_port(make(torch.sin), make(torch.tanh), [X]).culprit == "act"
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("act", "culprit"), [(torch.tanh, None), (torch.sin, "act")])
+def test_a_port_may_pack_the_real_tokens(act, culprit, dtype):
+    def make(act):
+        return Net(lambda net, x, **_: net.second(net.act(net.first(x))), act=Apply(act))
+
+    inputs = {"x": X, "attention_mask": MASK}
+    result = check_port(make(act).to(dtype), make(torch.tanh), inputs, port_inputs=[X[MASK > 0]])
+    assert (result.ok, result.culprit) == (culprit is None, culprit)
+
+
+@pytest.mark.parametrize("pack", [lambda x: x.flatten(0, 1)[-19:], lambda x: x[MASK > 0].flip(0)])
+def test_a_port_that_packs_the_wrong_tokens_fails(pack):
+    port = Net(lambda net, x, **_: net.body(pack(x)))
+    reference = Net(lambda net, x, **_: net.body(x))
+    assert check_port(port, reference, {"x": X, "attention_mask": MASK}).culprit is not None
+
+
+def test_padding_hides_no_rows_of_a_weights_gradient():
+    mask = (torch.arange(32) < torch.tensor([[32], [20]])).long()  # as many tokens as rows
+    x = torch.randn(2, 32, 64, generator=torch.Generator().manual_seed(0))
+
+    def run(scale):
+        net = Net(lambda net, x, attention_mask: net.body(x) * attention_mask[..., None])
+        net.first.weight.register_hook(lambda g: torch.cat([g[:60], scale * g[60:]]))
+        with record(net) as trace:
+            net(x, attention_mask=mask).square().sum().backward()
+        return trace
+
+    assert compare_traces(run(1), run(1)).ok
+    assert compare_traces(run(2), run(1)).culprit == "first"

@@ -1,11 +1,15 @@
 """Taps against a recorded model, each of whose outputs has to be accounted for."""
 
+import jax
+import numpy as np
 import pytest
 import torch
 from torch import nn
 
-from tensorprint.harness import compare_traces, record
+from tensorprint.harness import compare_traces, record, tap
 from tests.port_support import Net, said
+
+pytestmark = pytest.mark.framework
 
 X = torch.randn(4, 12, 64, generator=torch.Generator().manual_seed(1))
 
@@ -63,3 +67,43 @@ def test_dumps_that_end_one_step_apart_in_the_same_size_get_no_verdict():
     for result in both_ways(dumps[:-1], dumps):
         assert (result.ok, result.culprit) == (False, None)
         assert "end in different tensors" in said(result)
+
+
+def test_the_keys_of_a_tapped_dict_name_the_outputs(model):
+    taps = {"hidden": model["second"], "out": {"boxes": model["box"], "logits": model["classes"]}}
+    assert compare_traces(taps, model).culprit == "out.boxes"
+
+
+def test_taps_may_repeat_an_output_or_go_on_to_something_of_another_size(model):
+    taps = {"boxes": model["(root).boxes"], "head": model["classes"], "output": model["classes"]}
+    assert all(result.ok for result in both_ways(taps, model))
+    result = compare_traces(taps | {"labels": model["classes"].argmax(-1)}, model)
+    assert result.ok and "labels comes after" in said(result)
+
+
+def test_dumps_that_are_sorted_by_name_get_no_culprit_by_that_order():
+    def dump(scale):
+        gate = X.flip(1).tanh()
+        down = scale * gate.cumsum(1)
+        return {"embed": X, "attend": gate, "project": down, "merge": down + X}
+
+    result = compare_traces(dict(sorted(dump(1.1).items())), list(dump(1).values()))
+    assert not result.ok and result.culprit is None and "sorted by name" in said(result)
+    assert compare_traces(dump(1.1), list(dump(1).values())).culprit == "project"
+
+
+def test_a_layer_that_the_references_taps_leave_out_is_only_listed_as_unchecked():
+    net = nn.Sequential(nn.Linear(64, 96), nn.SiLU(), nn.Linear(96, 64))
+    with torch.no_grad(), record(net) as port:
+        net(X)
+        act = nn.functional.gelu(torch.tensor(port["0"]))
+    result = compare_traces(port, {"x": X, "act": act, "out": net[2](act).detach()})
+    assert result.culprit == "1" and result.findings[-1].details["unchecked"] == ["0"]
+
+
+@pytest.mark.parametrize("wrap", [jax.vmap, lambda f: jax.jit(jax.vmap(jax.vmap(jax.grad(f))))])
+def test_a_tap_under_vmap_keeps_the_whole_batch(wrap):
+    with record() as trace:
+        wrap(lambda x: tap("doubled", (2 * x, "text"))[0].sum())(X.numpy())
+    assert list(trace) == ["doubled[0]", "doubled[1]"]
+    np.testing.assert_array_equal(trace["doubled[0]"], 2 * X.numpy())
