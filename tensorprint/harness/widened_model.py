@@ -24,6 +24,7 @@ from tensorprint.harness.widening import (
 )
 
 _RANKING_OPS = ("topk", "sort", "argmax", "argmin", "kthvalue")
+_MAX_EXTREME_DRAWS = 1000  # A loop may draw until it gets an ordinary number.
 _CONSTRUCTORS = (torch.tensor, torch.as_tensor, torch.asarray, torch.Tensor.new_tensor)
 
 
@@ -53,7 +54,9 @@ class WidenedModel(Widened):
         self.on_result: Callable[[str, Any], None] = lambda op, result: None
         self.on_ranking: Callable[[], None] = lambda: None  # called when 16-bit values are ranked
         self.reports_parts = False  # whether `on_result` also gets what arises inside fused ops
-        self.zeroes_draws = False  # whether each random number is 0, which is below any threshold
+        # If set, each random float is this end of the range from 0 to 1, and integers are redrawn.
+        self.extreme_draw: int | None = None
+        self._draws = 0
         self._created_storages: Any = weakref.WeakSet()
         self._written_storages: Any = weakref.WeakSet()
 
@@ -102,8 +105,13 @@ class WidenedModel(Widened):
         result = super()._run_op(op, args, kwargs)
         self.note_dtype(result)
         first = result[0] if isinstance(result, tuple) else result
-        if self.zeroes_draws and is_random(op, args, kwargs):
-            first.zero_()
+        if self.extreme_draw is not None and is_random(op, args, kwargs):
+            self._draws += 1
+            if self._draws > _MAX_EXTREME_DRAWS:
+                return result
+            if not first.is_floating_point():
+                return super()._run_op(op, args, kwargs)
+            first.fill_(self.extreme_draw * (1 - torch.finfo(first.dtype).eps))
         if is_dense_tensor(first) and first.is_floating_point() and not op.is_view:
             if not op._schema.is_mutable and not _shares_storage(first, args):
                 self._created_storages.add(first.untyped_storage())

@@ -10,7 +10,7 @@ import numpy as np
 from tensorprint import dtypes
 from tensorprint.comparison.by_value.views import WHOLE, View, sample_indices
 from tensorprint.dtypes import Array
-from tensorprint.harness.traces.padding import broadcast_padding, find_unpacked_shape
+from tensorprint.harness.traces.padding import broadcast_padding, compute_unpacked_shape
 from tensorprint.sources.base import Source
 
 SAMPLE_SIZE = 256  # elements, by which tensors are searched for
@@ -26,15 +26,24 @@ class Activation:
     indices, which `Graph` fills in. The tokens that `padding` marks read as 0.
     """
 
-    def __init__(self, name: str, source: Source, padding: Array | None, index: int = 0) -> None:
+    def __init__(
+        self,
+        name: str,
+        source: Source,
+        padding: Array | None,
+        index: int = 0,
+        *,
+        is_packed: bool = False,
+    ) -> None:
         self.name = name
         self.names = [name]
         self.source = source
         self.index = index  # its position in the run
         self.format = dtypes.info(source.dtype).format  # None for integers and booleans
-        unpacked_shape = find_unpacked_shape(padding, source.shape) if self.format else None
-        self.is_packed = unpacked_shape is not None  # whether `source` has only the real tokens
-        self.shape = unpacked_shape or source.shape or (1,)
+        self.is_packed = is_packed  # whether `source` has only the real tokens
+        self.shape = source.shape or (1,)
+        if is_packed and padding is not None:
+            self.shape = compute_unpacked_shape(padding, source.shape)
         self.size = math.prod(self.shape)
         self.padding = None if self.format is None else broadcast_padding(padding, self.shape)
         self.first_step = 0  # the step in which it first appears
@@ -61,6 +70,16 @@ class Activation:
             unpacked[~self.padding.reshape(self.shape[:2])] = values.reshape(-1, *self.shape[2:])
             return unpacked
         return np.where(self.padding, np.zeros((), values.dtype), values)
+
+    def with_padded_values(self) -> Activation:
+        """Return the same tensor with whatever the run has at the padded positions."""
+        return self if self.is_packed else Activation(self.name, self.source, None)
+
+    def lay_out_as_source(self, values: Array) -> Array:
+        """Return `values`, which are laid out like `array`, as the run holds this tensor."""
+        if self.is_packed and self.padding is not None:
+            values = values.reshape(self.shape)[~self.padding.reshape(self.shape[:2])]
+        return values.reshape(self.source.shape)
 
     def sample(self, view: View) -> Array:
         """Return the signed square roots of a fixed sample of `view`, a slice or transpose.

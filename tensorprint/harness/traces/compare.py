@@ -87,7 +87,9 @@ def match_runs(actual: Trace, expected: Trace, noise: KnownNoise) -> Matching:
     ):
         actual, expected = _with_half_checksums(actual), _with_half_checksums(expected)
     paddings = find_paddings(actual, expected)
-    return Matching(Graph(actual, paddings[0]), Graph(expected, paddings[1]), noise)
+    return Matching(
+        Graph(actual, paddings[0], expected), Graph(expected, paddings[1], actual), noise
+    )
 
 
 def _count_shared(actual: Trace, expected: Trace, field: str) -> int:
@@ -170,8 +172,10 @@ def _judge_backward(forward_run: TraceRun, forward: Matching) -> TraceRun:
     forward_error = float(np.quantile(errors, _FORWARD_ERROR_QUANTILE))
     noise = forward.tolerance_model.noise
     matching = Matching(
-        Graph(forward.actual.trace, forward.actual.paddings, backward=True),
-        Graph(forward.expected.trace, forward.expected.paddings, backward=True),
+        Graph(forward.actual.trace, forward.actual.paddings, forward.expected.trace, backward=True),
+        Graph(
+            forward.expected.trace, forward.expected.paddings, forward.actual.trace, backward=True
+        ),
         noise._replace(per_step=max(noise.per_step, forward_error, _MIN_GRADIENT_ERROR)),
     )
     run = verdict.summarize_matches(matching)._replace(gradients="wrong")

@@ -246,7 +246,7 @@ class Counterparts:
 def _is_same_mask(pair: Pair) -> bool:
     """Return whether both sides mark the same positions, with booleans or with any two numbers."""
     # Padding reads as 0 in floats only, so it is not applied here.
-    unpadded = (Activation("", side.source, None) for side in (pair.actual, pair.expected))
+    unpadded = (side.with_padded_values() for side in (pair.actual, pair.expected))
     sides = [to_real_float64(side.array).ravel() for side in unpadded]
     counts = [np.unique(side).size for side in sides]
     is_same_kind = (pair.actual.format is None) == (pair.expected.format is None)

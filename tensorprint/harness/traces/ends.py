@@ -59,6 +59,7 @@ def _find_taps(
     names = [x for x in model.steps[model.roots[-1]].outputs if x in model.by_name]
     outputs, taps = model.look_up(names), tapped.activations[::-1]
     taken = {tap for output, tap in links if output in outputs}
+    linked = {tensor for tensor, _ in links}
     found = []
     for name, output in zip(names, outputs, strict=True):
         matched = [tap for tap in taps if (output, tap) in links]
@@ -66,10 +67,14 @@ def _find_taps(
         key = parse_name(name.removeprefix(model.steps[model.roots[-1]].path or "(root)"))
         named = [tap for tap in alike if _is_called(tap, key)]
         # A later tap may finish what the named one began, as a soft cap does the logits.
-        if named and (not matched or named[0] in taken):
+        is_finished = named and matched and matched[0].index >= named[0].index
+        if named and (not is_finished or named[0] in taken):
             found.append((output, named[0], True))
         else:
-            candidates = [*matched, *(tap for tap in alike if tap not in taken), taps[0]]
+            # An output from which a tapped tensor is rightly computed needs no tap of its own.
+            is_vouched_for = not linked.isdisjoint(model.get_direct_results(output))
+            untaken = [] if is_vouched_for else [tap for tap in alike if tap not in taken]
+            candidates = [*matched, *untaken, taps[0]]
             found.append((output, candidates[0], False))
     return found
 

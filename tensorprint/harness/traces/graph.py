@@ -13,8 +13,9 @@ from tensorprint import dtypes
 from tensorprint.comparison.by_value.views import WHOLE
 from tensorprint.dtypes import Array
 from tensorprint.harness.traces.activation import Activation
-from tensorprint.harness.traces.padding import Paddings
+from tensorprint.harness.traces.padding import Paddings, could_be_packed
 from tensorprint.harness.traces.trace import ONNX_GRAPH, Trace
+from tensorprint.sources.base import Source
 
 
 class Graph:
@@ -23,10 +24,13 @@ class Graph:
     Steps are given by their indices in `steps`.
 
     A step is a call of a module, a value passed to `tap`, or a tensor from a file (a dump). A root
-    is a call of a whole model.
+    is a call of a whole model. `other` is the run that this one is compared with.
     """
 
-    def __init__(self, trace: Trace, paddings: Paddings, *, backward: bool = False) -> None:
+    def __init__(
+        self, trace: Trace, paddings: Paddings, other: Trace, *, backward: bool = False
+    ) -> None:
+        self._other_lengths = {_sort_lengths(source) for source in other._members.values()}
         self.trace = trace
         self.paddings = paddings
         is_uniform = paddings and all(np.array_equal(x, paddings[0]) for x in paddings)  # type: ignore[arg-type]
@@ -141,7 +145,14 @@ class Graph:
     def load_in_own_shape(self, name: str, index: int = 0) -> Activation:
         """Return a tensor in the shape that it has under `name`. The graph merges reshaped copies."""
         padding = self._padding_by_name.get(name, self.padding)
-        return Activation(name, self.trace._members[name], padding, index)
+        source = self.trace._members[name]
+        # If the other run has such a tensor too, it needs no unpacking, or only looks packed.
+        is_packed = (
+            could_be_packed(padding, source.shape)
+            and dtypes.info(source.dtype).format is not None
+            and _sort_lengths(source) not in self._other_lengths
+        )
+        return Activation(name, source, padding, index, is_packed=is_packed)
 
     def get_inputs(self, step: int) -> list[Activation]:
         """Return a step's inputs, without masks, indices and constants."""
@@ -219,3 +230,7 @@ class Graph:
             if outputs := self.get_outputs(step):
                 return min(outputs, key=lambda output: output.is_trivial)
         return None
+
+
+def _sort_lengths(source: Source) -> tuple[int, ...]:
+    return tuple(sorted(length for length in source.shape if length != 1))

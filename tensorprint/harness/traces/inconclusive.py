@@ -8,7 +8,6 @@ from collections import Counter
 
 import numpy as np
 
-from tensorprint.comparison.by_value.name_parts import parse_name
 from tensorprint.harness.traces.activation import Activation
 from tensorprint.harness.traces.difference import MEDIAN_ROW, MIN_CHANNEL_LENGTH
 from tensorprint.harness.traces.fault import Fault
@@ -98,15 +97,13 @@ def _find_last_match_if_unordered(matching: Matching) -> str | None:
     unmatched = [x for x in graph.activations if x not in matching.matches and not x.is_trivial]
     if not graph.is_flat or names != sorted(names) or len(unmatched) < 2:
         return None
-    partners = [matching.get_partners(x)[0] for x in matched]
-    for (first, partner), (second, next_partner) in itertools.pairwise(
-        zip(matched, partners, strict=True)
-    ):
+    partners = {x: matching.get_partners(x)[0] for x in matched}
+    for first, second in itertools.pairwise(matched):
         # Numbers give a true order, and letters do not.
-        numbers = (parse_name(x.name).numbers[:1] for x in (first, second))
-        is_by_letters = len(set(numbers) - {()}) < 2
-        if is_by_letters and partner.index > next_partner.index:
-            return max(partners, key=lambda x: x.index).name
+        characters = zip(names[first.index], names[second.index], strict=False)
+        is_by_numbers = next((x + y for x, y in characters if x != y), "").isdigit()
+        if not is_by_numbers and partners[first].index > partners[second].index:
+            return max(partners.values(), key=lambda x: x.index).name
     return None
 
 
@@ -150,7 +147,7 @@ def check_pass(matching: Matching, outputs: OutputCheck, sensitivity: float) -> 
     for note in reversed(outputs.remarks):  # Those on taps come last, and say the most.
         if note.kind in ("reordered", "sizes", "ends", "last padding", "padded NaN", "lost fill"):
             return Inconclusive(note.kind, (note.actual, note.expected))
-        if note.kind == "padding" and (reason := _doubt_padding(matching, note.actual)):
+        if note.kind in ("padding", "packed") and (reason := _doubt_padding(matching, note.actual)):
             return reason
     return Inconclusive("insensitive") if sensitivity > GROSS_ERROR else None
 

@@ -24,12 +24,13 @@ from tensorprint.harness.traces.activation import Activation
 from tensorprint.harness.traces.difference import FILL_THRESHOLD, MEDIAN_ROW, measure_difference
 from tensorprint.harness.traces.ends import Ends, may_end_apart, pair_ends
 from tensorprint.harness.traces.matching import Matching
-from tensorprint.harness.traces.search import Pair, align_axes
+from tensorprint.harness.traces.search import UNRELATED_DISTANCE, Pair, align_axes
 from tensorprint.harness.traces.taps import compare_taps
 from tensorprint.reports.harness.trace_records import OutputNote
 from tensorprint.sources.base import ArraySource, Source
 
 _SENSITIVITY_STEP = 1.1  # the ratio between one error that is tried and the next
+_MILDEST_FILL = -1e3  # A port may mask with -1e4, which a softmax takes as it does -1e9.
 
 
 class PassedOutput(NamedTuple):
@@ -135,7 +136,7 @@ class OutputCheck:
         is_last_token = pair is not None and pair.expected_view.run is not None
         if pair and is_last_token and (last := _take_last_unpadded(expected)):
             # The port may keep the last position, or each sequence's last real token.
-            at_end = dataclasses.replace(pair, expected=_ignore_padding(expected))
+            at_end = dataclasses.replace(pair, expected=expected.with_padded_values())
             pair = min(at_end, Pair(actual, last), key=lambda x: x.difference.rel_l2)
         # Whole numbers have to be equal, even if the port holds them as floats.
         is_rounded = pair and expected.format is None and pair.difference.rel_l2
@@ -169,11 +170,11 @@ class OutputCheck:
         self, actual: Activation, expected: Activation, output: Activation
     ) -> None:
         """Note how two outputs differ at padded tokens. NaN or a lost fill harms their users too."""
-        whole = Pair(_ignore_padding(actual), _ignore_padding(expected))
+        whole = Pair(actual.with_padded_values(), expected.with_padded_values())
         ours, theirs = whole.read_float64()
-        if (np.isnan(ours) & ~np.isnan(theirs)).any():
+        if (~(ours < np.inf) & (theirs < np.inf)).any():
             self.remarks.append(OutputNote("padded NaN", actual.name, expected.name))
-        elif ((theirs < FILL_THRESHOLD) & (ours > FILL_THRESHOLD)).any():
+        elif ((theirs < FILL_THRESHOLD) & (ours > _MILDEST_FILL)).any():
             self.remarks.append(OutputNote("lost fill", actual.name, expected.name))
         elif not self._matching.is_close(whole, output):
             self.remarks.append(OutputNote("padding", actual.name, expected.name))
@@ -184,7 +185,7 @@ class OutputCheck:
         """Return how a wrong output is misplaced, or None if only its values are off."""
         activation = self._actual.by_name[actual.name]
         names = (actual.name, expected.name)
-        shapes = [actual.shape, expected.shape]
+        shapes = [actual.source.shape, expected.source.shape]
         if activation in self._matching.matches:
             match = self._matching.matches[activation][0]
             if match.expected is not self._expected.by_name[expected.name]:
@@ -209,9 +210,11 @@ class OutputCheck:
         if match is None:
             stops_early = expected not in matching.partners
             is_unmatched = stops_early and actual not in matches
-            if aligned and (ends.must_agree or is_unmatched):
+            is_last = actual is self._actual.final_output or bool(self._actual.roots)
+            is_related = is_last or (aligned and aligned.distance < UNRELATED_DISTANCE)
+            if aligned and (ends.must_agree or (is_unmatched and is_related)):
                 self.failed[actual] = aligned
-            elif is_unmatched:  # It may hold the last tokens of a padded batch.
+            elif is_unmatched and not aligned:  # It may hold the last tokens of a padded batch.
                 self._compare_output(actual.name, expected.name)
             elif may_end_apart(matching, ends, stops_early=stops_early):
                 note = OutputNote("stops early" if stops_early else "goes on", "", "")
@@ -285,10 +288,6 @@ def _pair_by_position(
         if _squeeze(view.result_shape(expected.shape)) == _squeeze(actual.shape):
             return Pair(actual, expected, expected_view=view)
     return None
-
-
-def _ignore_padding(output: Activation) -> Activation:
-    return output if output.is_packed else Activation(output.name, output.source, None)
 
 
 def _take_last_unpadded(output: Activation) -> Activation | None:

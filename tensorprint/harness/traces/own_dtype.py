@@ -45,6 +45,7 @@ _MIN_GRADIENT_SHARE = 1e-4  # of the largest one. A smaller gradient may be a 0 
 _MAX_GRADIENT_SCALE_ERROR = 0.5  # In correct ports, it was at most half of this.
 _MIN_CHOICE_RATIO = 8  # Rounding never makes a row this much worse than the median one.
 _MAX_OWN_ERROR = 2  # times the tolerance, which allows for a step that is less exact than most
+_MIN_ROUNDED_INTEGERS = 3  # One or two near ties may land on the rounded index by chance.
 _MIN_CLAMPED_SHARE = 0.98  # Models clamp to float16's largest value, or to 1000 less.
 
 
@@ -128,9 +129,8 @@ def _measure_rounded_integers(narrow: Trace, widened: Trace, name: str, dtype: s
         return 0
     differs = ours != wide
     rounded = dtypes.FLOAT_FORMATS[dtype].rounded(wide.astype(np.float64))
-    # A near tie may give the next index by chance, but then other large ones stay exact.
     is_exact = dtypes.FLOAT_FORMATS[dtype].rounded(ours.astype(np.float64)) == ours
-    is_rounded = is_exact.all() and (ours == rounded)[differs].any()
+    is_rounded = is_exact.all() and np.sum((ours == rounded)[differs]) >= _MIN_ROUNDED_INTEGERS
     return float(differs.mean()) if is_rounded else 0
 
 

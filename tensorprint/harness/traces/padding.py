@@ -58,16 +58,16 @@ def _read_padding(trace: Trace, root: Step) -> Array | None:
 
 def is_told_of(padding: Array, trace: Trace) -> bool:
     """Return whether a model is given this padding, as a mask of any kind or as the lengths."""
-    lengths = (~padding).sum(1)
+    batch, tokens = padding.shape
     for name in (name for step in trace._steps if step.is_root for name in step.inputs):
-        if trace._members[name].size not in (padding.size, lengths.size):
-            continue
-        values = np.asarray(trace[name]).ravel()
-        is_mask = values.size == padding.size and np.unique(values).size == 2
-        if np.array_equal(values, lengths) or (
-            is_mask and np.array_equal(values == values[0], padding.ravel() == padding[0, 0])
-        ):
+        shape = trace._members[name].shape
+        if shape == (batch,) and np.array_equal(trace[name], (~padding).sum(1)):
             return True
+        if shape[:1] + shape[-1:] == padding.shape:  # A mask may have a row for each query.
+            mask = np.asarray(trace[name]).reshape(batch, -1, tokens)
+            values = np.unique(mask)
+            if len(values) == 2 and any(((mask == x).any(1) != padding).all() for x in values):
+                return True
     return False
 
 
@@ -81,24 +81,33 @@ def list_maskable_inputs(trace: Trace) -> list[str]:
         for name in root.inputs:
             if trace._members[name].shape[:2] == padding.shape:
                 values = dtypes.widen(np.asarray(trace[name]))
-                if values.ndim > 2 or not _is_counter_or_mask(values, padding):
+                if values.ndim > 2 or not _describes_tokens(values, padding):
                     by_content.setdefault(values[~padding].tobytes(), name)
         return list(by_content.values())
     return []
 
 
-def _is_counter_or_mask(values: Array, padding: Array) -> bool:
-    """Return whether each row only describes its tokens, as positions and token types do."""
+def _describes_tokens(values: Array, padding: Array) -> bool:
+    """Return whether these are token types, positions, or labels that ignore the padding."""
     rows = (row[~is_padded] for row, is_padded in zip(values, padding, strict=True))
-    return np.unique(values).size <= 2 or all((row[1:] >= row[:-1]).all() for row in rows)
+    is_ascending = all((row[1:] >= row[:-1]).all() for row in rows)
+    return np.unique(values).size <= 2 or is_ascending or bool((values[padding] < 0).all())
 
 
-def find_unpacked_shape(padding: Array | None, shape: nditer.Shape) -> nditer.Shape | None:
-    """Return the `[batch, tokens, ...]` shape of a tensor that holds only the real tokens."""
-    shape = shape[1:] if shape[:1] == (1,) else shape
-    if padding is None or len(shape) < 2 or shape[0] in padding.shape:
-        return None
-    return (*padding.shape, *shape[1:]) if shape[0] == np.count_nonzero(~padding) else None
+def could_be_packed(padding: Array | None, shape: nditer.Shape) -> bool:
+    """Return whether a tensor has the shape `[real tokens, ...]`, with or without a batch of 1."""
+    if padding is None or broadcast_padding(padding, shape) is not None:
+        return False
+    shape = _drop_batch(shape)
+    return len(shape) > 1 and shape[0] == np.count_nonzero(~padding)
+
+
+def compute_unpacked_shape(padding: Array, shape: nditer.Shape) -> nditer.Shape:
+    return (*padding.shape, *_drop_batch(shape)[1:])
+
+
+def _drop_batch(shape: nditer.Shape) -> nditer.Shape:
+    return shape[1:] if shape[:1] == (1,) else shape
 
 
 def broadcast_padding(padding: Array | None, shape: nditer.Shape) -> Array | None:

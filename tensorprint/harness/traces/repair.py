@@ -233,13 +233,14 @@ class _RepairSearch:
 
     def _count_repaired(self, place: str, pair: Pair) -> int:
         """Run the port with one replacement, and count the watched tensors that then match."""
-        values = pair.read_arrays()[1].reshape(pair.actual.source.shape)
+        values = pair.actual.lay_out_as_source(pair.read_arrays()[1])
         count = 0
         for name, result in self._run_trial(place, values, self._watched).items():
-            new = Activation(name, ArraySource(result), self._graph.padding)
+            old = self._graph.by_name[name]
+            is_packed = old.is_packed and result.shape == old.source.shape
+            new = Activation(name, ArraySource(result), self._graph.padding, is_packed=is_packed)
             count += not new.is_trivial and any(
-                found.expected is not pair.expected
-                and self._matching.is_close(found, self._graph.by_name[name])
+                found.expected is not pair.expected and self._matching.is_close(found, old)
                 for search in (self._search.find_reshaped, self._search.find_permuted)
                 for found in search(new)
             )

@@ -79,8 +79,7 @@ class Resets(NamedTuple):
 
 def can_be_reset(activation: Activation) -> bool:
     """Return whether a tensor of a widened run holds real values, and is no mask or constant."""
-    is_plain = not (activation.is_trivial or activation.is_packed)
-    return is_plain and activation.source.dtype.kind == "f"
+    return not activation.is_trivial and activation.source.dtype.kind == "f"
 
 
 def collect_targets(matches: Mapping[str, list[Pair]]) -> Trace:
@@ -92,5 +91,5 @@ def collect_targets(matches: Mapping[str, list[Pair]]) -> Trace:
         positions = np.arange(activation.size).reshape(activation.shape)
         for pair in pairs:
             values[pair.actual_view._replace(order=None).apply(positions)] = pair.read_arrays()[1]
-        targets._add(name, values.reshape(activation.source.shape))
+        targets._add(name, activation.lay_out_as_source(values))
     return targets

@@ -52,7 +52,8 @@ class TorchSide:
         self.widens_constants = True  # the tensors that `forward` makes of Python's numbers
         self._module = module
         self._backward = self.differentiates_inputs = backward
-        self._calls_twice = self._zeroes_draws = False
+        self._calls_twice = False
+        self._extreme_draw: int | None = None
         self._call = make_side("", module, by_keyword=isinstance(inputs, Mapping)).function
         self._step_templates: dict[tuple[str, int], Step] = {}
         self._first_outputs = Trace()
@@ -127,13 +128,16 @@ class TorchSide:
         if tensor in plain._members:
             watched = Trace()
             watched._members = {tensor: plain._members[tensor]}
-        self._zeroes_draws = True
         try:
-            return _differ(self.run_widened({}), watched)
-        except Exception:  # The model has used a draw, and could not work with a 0.
+            for extreme in (0, 1):
+                self._extreme_draw = extreme
+                if _differ(self.run_widened({}), watched):
+                    return True
+        except Exception:  # The model has used a draw, and could not work with an extreme one.
             return True
         finally:
-            self._zeroes_draws = False
+            self._extreme_draw = None
+        return False
 
     @contextmanager
     def calling_twice(self) -> Iterator[None]:
@@ -200,7 +204,7 @@ class TorchSide:
         mode.on_result = store_intermediate
         if not only:
             mode.on_ranking = lambda: self.ranking_paths.update(recorder.list_running_paths()[-1:])
-        mode.reports_parts, mode.zeroes_draws = self.records_parts, self._zeroes_draws
+        mode.reports_parts, mode.extreme_draw = self.records_parts, self._extreme_draw
         trace = self._run(inputs, recorder, mode.running(), None if changes else mode.is_written)
         if mode.narrow_dtypes:
             self.dtype = min(str(dtype).removeprefix("torch.") for dtype in mode.narrow_dtypes)

@@ -160,7 +160,7 @@ _INCONCLUSIVE_REASONS = {
         " padding. Take each one's last real token, or pad on the left."
     ),
     "padded NaN": (
-        "the port's output {0} is NaN at padded tokens, and the reference's is not. Multiplying it"
+        "the port's output {0} is NaN or inf at padded tokens, and the reference's is not. Multiplying it"
         " by the mask will not clear that. Is a row of its attention wholly masked?"
     ),
     "lost fill": (

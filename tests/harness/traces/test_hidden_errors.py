@@ -29,13 +29,26 @@ def test_a_draw_that_decides_nothing_neither_fails_a_port_nor_excuses_one():
     assert check_port(drop_layer(0, torch.sin), drop_layer(0, torch.tanh), [X]).culprit == "act"
 
 
-def test_a_port_that_samples_what_the_reference_maximises_does_not_pass():
-    def choose(how):
-        return Net(lambda net, x: how((1e6 * net.body(x[0])).softmax(-1)))
+def test_a_layer_that_only_a_high_draw_skips_does_not_pass():
+    port = Net(lambda net, x: x if torch.rand([]) > 0.999 else net.body(x))
+    assert "depend on random numbers" in said(check_port(port, Net(Net.body), [X]))
 
-    port, reference = choose(lambda p: p.multinomial(1)[:, 0]), choose(lambda p: p.argmax(-1))
-    assert torch.equal(port(X), reference(X))
-    assert "only the port's depend on random numbers" in said(check_port(port, reference, [X]))
+
+def test_a_loop_that_waits_for_an_ordinary_draw_ends():
+    def run(net, x):
+        while torch.rand([]) < 0.5:
+            pass
+        return net.body(x)
+
+    assert check_port(Net(run), Net(Net.body), [X]).ok
+
+
+def test_a_shuffle_that_is_undone_passes():
+    def run(net, x):
+        order = torch.randperm(12)
+        return net.body(x[:, order])[:, order.argsort()]
+
+    assert check_port(Net(run), Net(Net.body), [X]).ok
 
 
 def attend(net, queries, context, attention_mask):
@@ -52,6 +65,8 @@ def test_the_mask_of_a_context_hides_no_error_in_as_many_queries():
     result = check_port(zero_padding(attend), Net(attend), inputs)
     assert not result.ok and "both fit that mask" in said(result)
     assert check_port(Net(attend), Net(attend), inputs).ok
+    packing = Net(lambda net, **given: attend(net, **given)[MASK > 0])
+    assert "both fit that mask" in said(check_port(packing, Net(attend), inputs))
 
 
 @pytest.mark.parametrize("extra", ["position_ids", "token_type_ids", "labels"])
@@ -60,7 +75,7 @@ def test_inputs_that_go_with_the_tokens_leave_their_padding_excused(extra):
     extras = {
         "position_ids": torch.arange(12).expand(2, 12),
         "token_type_ids": ids % 2,
-        "labels": ids.masked_fill(MASK == 0, -100),
+        "labels": (ids % 7).masked_fill(MASK == 0, -100),
     }
 
     def encode(net, input_ids, **_):
@@ -76,7 +91,7 @@ def test_a_mask_that_only_the_port_is_given_excuses_nothing():
     reference = Net(lambda net, x, *_: net.body(x))
     result = check_port(port, reference, [X], port_inputs=given)
     assert not result.ok and "the reference was given no mask" in said(result)
-    for same_padding in (MASK == 0, MASK.sum(1)):
+    for same_padding in (MASK == 0, MASK.sum(1), MASK[:, None, None].expand(2, 1, 12, 12).tril()):
         assert check_port(port, reference, [X, same_padding], port_inputs=given).ok
 
 
@@ -95,7 +110,13 @@ def fill_padding(value):
 
 @pytest.mark.parametrize(
     ("ours", "theirs", "reason"),
-    [(torch.nan, 0, "NaN at padded tokens"), (0, -1e9, "large negative"), (1, 0, "set aside")],
+    [
+        (torch.nan, 0, "NaN or inf at padded"),
+        (0, -1e9, "large negative"),
+        (1, 0, "set aside"),
+        (-1e4, -1e9, "set aside"),
+        (torch.inf, 0, "NaN or inf"),
+    ],
 )
 def test_padded_outputs_may_differ_unless_that_harms_the_other_tokens(ours, theirs, reason):
     result = check_port(fill_padding(ours), fill_padding(theirs), {"x": X, "attention_mask": MASK})
@@ -111,7 +132,7 @@ def test_nan_at_padded_tokens_is_seen_if_only_float16_makes_it():
         return Net(run)
 
     result = check_port(make().half(), make(), {"x": X, "attention_mask": MASK})
-    assert not result.ok and "NaN at padded tokens" in said(result)
+    assert not result.ok and "NaN or inf at padded" in said(result)
 
 
 @pytest.mark.parametrize(("classes", "ok"), [(256, True), (365, False)])
@@ -146,6 +167,29 @@ def test_a_port_that_packs_the_wrong_tokens_fails(pack):
     port = Net(lambda net, x, **_: net.body(pack(x)))
     reference = Net(lambda net, x, **_: net.body(x))
     assert check_port(port, reference, {"x": X, "attention_mask": MASK}).culprit is not None
+
+
+def test_a_packed_port_with_a_folded_gain_is_checked_step_by_step():
+    gain = torch.linspace(0.7, 1.3, 64)
+    reference = Net(
+        lambda net, x, **_: net.second(net.act(net.first(x * gain))), act=Apply(torch.tanh)
+    )
+    for scale, culprit in ((1, None), (1.003, "act")):
+        port = Net(
+            lambda net, x, **_: net.second(net.act(net.first(x[MASK > 0]))),
+            act=Apply(lambda x, scale=scale: scale * x.tanh()),
+        )
+        port.first.weight.data *= gain
+        result = check_port(port.bfloat16(), reference, {"x": X, "attention_mask": MASK})
+        assert (result.ok, result.culprit) == (culprit is None, culprit)
+
+
+def test_a_width_that_equals_the_number_of_real_tokens_is_not_taken_for_them():
+    reference = Net(lambda net, x, **_: net.body(x)[:, 0, :19])
+    with torch.no_grad(), record(reference) as expected:
+        pooled = reference(X, attention_mask=MASK)
+    taps = {"first": expected["first"].T, "pooled": pooled.T}
+    assert compare_traces(taps, expected).ok
 
 
 def test_padding_hides_no_rows_of_a_weights_gradient():

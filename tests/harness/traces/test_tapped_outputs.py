@@ -47,6 +47,7 @@ def test_a_tap_with_an_outputs_name_is_blamed_for_lacking_its_last_step(model):
     taps = {"hidden": model["second"], "boxes": model["box"], "logits": model["classes"]}
     assert compare_traces(taps, model).culprit == "boxes"
     assert compare_traces(taps | {"finished": model["(root).boxes"]}, model).ok
+    assert compare_traces({"too early": model["(root).boxes"]} | taps, model).culprit == "boxes"
 
 
 def test_outputs_that_are_tapped_under_each_others_names_fail():
@@ -60,6 +61,13 @@ def test_outputs_that_are_tapped_under_each_others_names_fail():
 def test_an_output_with_no_tap_of_its_size_is_named_in_a_pass(model):
     result = compare_traces({"hidden": model["second"], "logits": model["classes"]}, model)
     assert result.ok and "(root).boxes has no counterpart" in said(result)
+
+
+def test_an_output_that_feeds_a_right_tap_needs_none_of_its_own():
+    net = Net(lambda net, x: (net.head(y := net.body(x)), y), head=nn.Linear(64, 40))
+    with torch.no_grad(), record(net) as model:
+        net(X)
+    assert compare_traces({"a": model["first"], "own": X.flip(1), "b": model["head"]}, model).ok
 
 
 def test_dumps_that_end_one_step_apart_in_the_same_size_get_no_verdict():
