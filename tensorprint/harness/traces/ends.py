@@ -1,8 +1,9 @@
-"""What two runs end in, where one holds no whole model and so does not say what its outputs are."""
+"""Pairing the results of two runs where those are taps or dumps, and not outputs of a model."""
 
 from __future__ import annotations
 
 import re
+from collections import defaultdict
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +12,7 @@ from tensorprint.comparison.by_value.name_parts import NameParts, parse_name
 from tensorprint.harness.traces.activation import Activation
 from tensorprint.harness.traces.graph import Graph
 from tensorprint.harness.traces.matching import Matching
+from tensorprint.harness.traces.search import UNRELATED_DISTANCE, align_axes
 
 # A run recorded with `tap` may stop this many tensors early (a norm, a head and a softmax), or by
 # this share of the run.
@@ -31,6 +33,10 @@ def pair_ends(matching: Matching) -> list[Ends]:
     actual, expected = matching.actual, matching.expected
     if not (actual.final_output and expected.final_output):
         return []
+    if actual.roots and expected.roots:
+        # Code after the models, such as a sampler's last step, may end in a tap.
+        ours, theirs = _get_closing_tap(actual), _get_closing_tap(expected)
+        return [Ends(ours, theirs)] if ours and theirs and ours.size == theirs.size else []
     last = Ends(actual.final_output, expected.final_output)
     links = {(ours, x.expected) for ours, pairs in matching.matches.items() for x in pairs}
     if actual.roots:
@@ -42,6 +48,11 @@ def pair_ends(matching: Matching) -> list[Ends]:
         ends = [Ends(tap, output, is_named) for output, tap, is_named in found]
         is_last_paired = any(_is_same(x.actual, last.actual) for x in ends)
     return ends if is_last_paired else [*ends, last]
+
+
+def _get_closing_tap(graph: Graph) -> Activation | None:
+    last = graph.children[None][-1]
+    return None if graph.steps[last].is_module else next(iter(graph.get_outputs(last)), None)
 
 
 def _is_same(first: Activation, second: Activation) -> bool:
@@ -56,26 +67,39 @@ def _find_taps(
 
     `links` holds each tensor of the model with each tap that matches it.
     """
-    names = [x for x in model.steps[model.roots[-1]].outputs if x in model.by_name]
-    outputs, taps = model.look_up(names), tapped.activations[::-1]
-    taken = {tap for output, tap in links if output in outputs}
-    linked = {tensor for tensor, _ in links}
+    taps, linked = tapped.activations[::-1], defaultdict(list)
+    for tensor, tap in sorted(links, key=lambda link: -link[1].index):
+        linked[tensor].append(tap)
+    taken = {tap for root in model.roots for x in model.get_outputs(root) for tap in linked[x]}
     found = []
-    for name, output in zip(names, outputs, strict=True):
-        matched = [tap for tap in taps if (output, tap) in links]
-        alike = [tap for tap in taps if tap.size == output.size and tapped.is_flat]
-        key = parse_name(name.removeprefix(model.steps[model.roots[-1]].path or "(root)"))
-        named = [tap for tap in alike if _is_called(tap, key)]
-        # A later tap may finish what the named one began, as a soft cap does the logits.
-        is_finished = named and matched and matched[0].index >= named[0].index
-        if named and (not is_finished or named[0] in taken):
-            found.append((output, named[0], True))
-        else:
+    for root in model.roots:
+        is_last_call = root == model.roots[-1]
+        for name in filter(model.by_name.__contains__, model.steps[root].outputs):
+            output = model.by_name[name]
+            matched = linked[output]
+            alike = [tap for tap in taps if tap.size == output.size and tapped.is_flat]
+            key = parse_name(re.sub(r"^[^.\[]*", "", name))
+            named = [tap for tap in alike if is_last_call and _is_called(tap, key)]
+            # A later tap may finish what the named one began, as a soft cap does the logits.
+            is_finished = named and matched and matched[0].index >= named[0].index
+            if named and (not is_finished or named[0] in taken):
+                found.append((output, named[0], True))
+                continue
             # An output from which a tapped tensor is rightly computed needs no tap of its own.
-            is_vouched_for = not linked.isdisjoint(model.get_direct_results(output))
-            untaken = [] if is_vouched_for else [tap for tap in alike if tap not in taken]
-            candidates = [*matched, *untaken, taps[0]]
-            found.append((output, candidates[0], False))
+            if matched or any(linked[x] for x in model.get_direct_results(output)):
+                alike = []
+            # Nor does a tap stand for it that holds this call's input, or a tensor of another call.
+            elsewhere = {
+                tap
+                for tensor, tap in (links if alike else ())
+                if tensor.producer is None
+                or tensor.first_step < root
+                or tensor.index > output.index
+            }
+            rivals = [tap for tap in alike if tap not in taken and tap not in elsewhere]
+            rivals.sort(key=lambda tap: min(align_axes(output, tap).distance, UNRELATED_DISTANCE))
+            candidates = [*matched, *rivals, *(taps[:1] if is_last_call else ())]
+            found += [(output, tap, False) for tap in candidates[:1]]
     return found
 
 
@@ -88,7 +112,8 @@ def may_end_apart(matching: Matching, ends: Ends, *, stops_early: bool) -> bool:
     """Return whether one run may stop before the other, and what both have still pass."""
     actual, expected = matching.actual, matching.expected
     # A port that lacks its last norm, or has one too many, ends in a tensor of the right size.
-    if ends.actual.size == ends.expected.size and (actual.is_flat or expected.is_flat):
+    is_selection = (actual.roots or expected.roots) and not (actual.is_flat or expected.is_flat)
+    if ends.actual.size == ends.expected.size and not is_selection:
         return False
     if not stops_early:
         return actual.is_flat or not (expected.roots or ends.actual in matching.matches)

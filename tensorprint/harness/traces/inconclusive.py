@@ -31,6 +31,7 @@ _MOST_ELEMENTS = 0.75
 # Float32 sums err by this share of a tensor's large values, which lie at this quantile.
 _MIN_TELLING_SHARE = 3e-6
 _LARGE_QUANTILE = 0.9
+_MAX_ID = 2**20  # Float32 still has fractions here.
 
 
 def check_recordings(matching: Matching) -> Inconclusive | None:
@@ -67,8 +68,7 @@ def check_fault(matching: Matching, fault: Fault) -> Inconclusive | None:
         or is_explained_by_rerouting(matching, fault)
     ):
         return Inconclusive("near tie", (wrong.name,))
-    is_among_unchecked = fault.unchecked and fault.next_child is not None
-    if is_among_unchecked and fault.is_contained and matching.has_coarse_tolerance(wrong):
+    if fault.is_contained and _may_be_own_form(matching, fault):
         return Inconclusive("own form", (wrong.name,))
     if last := _find_last_match_if_unordered(matching):
         return Inconclusive("unordered", (last,))
@@ -84,6 +84,17 @@ def check_fault(matching: Matching, fault: Fault) -> Inconclusive | None:
     if not fault.pairs and max(errors, default=0) > GROSS_ERROR:
         return Inconclusive("insensitive")
     return None
+
+
+def _may_be_own_form(matching: Matching, fault: Fault) -> bool:
+    """Return whether a tensor that does the outputs no harm may be off by design."""
+    wrong = fault.activation
+    if matching.has_coarse_tolerance(wrong):  # The tensors just before it match nothing either.
+        return bool(fault.unchecked) and fault.next_child is not None
+    is_tap = not matching.actual.steps[wrong.first_step].is_module
+    has_namesake = matching.is_name_binding(wrong.name) and wrong.name in matching.expected.by_name
+    unmatched = [x for x in matching.actual.activations if x not in matching.matches]
+    return is_tap and not has_namesake and _count_nontrivial(unmatched) > 1
 
 
 def _find_last_match_if_unordered(matching: Matching) -> str | None:
@@ -137,6 +148,8 @@ def check_pass(matching: Matching, outputs: OutputCheck, sensitivity: float) -> 
             return Inconclusive("all NaN", (output.pair.actual.name,))
         if not nonzeros and sensitivity > GROSS_ERROR:
             return Inconclusive("all zero", (output.pair.actual.name,))
+        if _are_other_whole_numbers(output.pair):
+            return Inconclusive("near tie", (output.pair.actual.name,))
         channel = _find_small_wrong_channel(output.pair, sensitivity)
         if channel is not None and sensitivity <= GROSS_ERROR:
             return Inconclusive("small channel", (output.pair.actual.name, channel))
@@ -145,11 +158,28 @@ def check_pass(matching: Matching, outputs: OutputCheck, sensitivity: float) -> 
     if name := _find_uncompared_output(matching):
         return Inconclusive("models", (name,))
     for note in reversed(outputs.remarks):  # Those on taps come last, and say the most.
-        if note.kind in ("reordered", "sizes", "ends", "last padding", "padded NaN", "lost fill"):
+        if note.kind in (
+            "reordered",
+            "sizes",
+            "ends",
+            "last padding",
+            "padded NaN",
+            "lost fill",
+            "rivals",
+        ):
             return Inconclusive(note.kind, (note.actual, note.expected))
         if note.kind in ("padding", "packed") and (reason := _doubt_padding(matching, note.actual)):
             return reason
     return Inconclusive("insensitive") if sensitivity > GROSS_ERROR else None
+
+
+def _are_other_whole_numbers(output: Pair) -> bool:
+    """Return whether two outputs hold different ids as floats, within a 16-bit tolerance."""
+    ours, theirs = output.read_float64()
+    # Large numbers are whole in any case, and in 16 bits from 128 on.
+    is_telling = output.expected.source.dtype.itemsize > 2 and np.abs(theirs).max() < _MAX_ID
+    are_whole = all(np.array_equal(x, np.rint(x)) for x in (ours, theirs))
+    return bool(is_telling and are_whole and not np.array_equal(ours, theirs))
 
 
 def _doubt_padding(matching: Matching, output: str) -> Inconclusive | None:

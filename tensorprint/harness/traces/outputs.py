@@ -10,7 +10,7 @@ import dataclasses
 import itertools
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Final, NamedTuple
 
 import numpy as np
@@ -21,7 +21,7 @@ from tensorprint.comparison.by_value.views import WHOLE, View
 from tensorprint.dtypes import Array
 from tensorprint.harness.traces import side_results
 from tensorprint.harness.traces.activation import Activation
-from tensorprint.harness.traces.difference import FILL_THRESHOLD, MEDIAN_ROW, measure_difference
+from tensorprint.harness.traces.difference import MEDIAN_ROW, measure_difference
 from tensorprint.harness.traces.ends import Ends, may_end_apart, pair_ends
 from tensorprint.harness.traces.matching import Matching
 from tensorprint.harness.traces.search import UNRELATED_DISTANCE, Pair, align_axes
@@ -30,7 +30,7 @@ from tensorprint.reports.harness.trace_records import OutputNote
 from tensorprint.sources.base import ArraySource, Source
 
 _SENSITIVITY_STEP = 1.1  # the ratio between one error that is tried and the next
-_MILDEST_FILL = -1e3  # A port may mask with -1e4, which a softmax takes as it does -1e9.
+_MILDEST_FILL = -1e3  # A model may mask with -1e4, which a softmax takes as it does -1e9.
 
 
 class PassedOutput(NamedTuple):
@@ -60,9 +60,8 @@ class OutputCheck:
         elif actual.roots and expected.roots:
             # Several models on one side may do the work of one model on the other.
             self._compare_call(actual.roots[-1], expected.roots[-1])
-        else:
-            for ends in pair_ends(matching):
-                self._compare_ends(ends)
+        for ends in pair_ends(matching):
+            self._compare_ends(ends)
         if not self.failed:
             self._compare_other_results()
         # One example of each kind is enough.
@@ -174,7 +173,7 @@ class OutputCheck:
         ours, theirs = whole.read_float64()
         if (~(ours < np.inf) & (theirs < np.inf)).any():
             self.remarks.append(OutputNote("padded NaN", actual.name, expected.name))
-        elif ((theirs < FILL_THRESHOLD) & (ours > _MILDEST_FILL)).any():
+        elif ((theirs < _MILDEST_FILL) & (ours > _MILDEST_FILL)).any():
             self.remarks.append(OutputNote("lost fill", actual.name, expected.name))
         elif not self._matching.is_close(whole, output):
             self.remarks.append(OutputNote("padding", actual.name, expected.name))
@@ -241,11 +240,12 @@ def pair_names(actual: list[str], expected: list[str]) -> Iterator[tuple[str | N
     actual_by_key, expected_by_key = (
         {re.sub(r"^[^.:\[]*", "", name): name for name in names} for names in (actual, expected)
     )
-    if actual_by_key.keys() & expected_by_key.keys():
-        keys = expected_by_key | actual_by_key
+    keys = expected_by_key | actual_by_key
+    are_positions = all(re.fullmatch(r"\[\d+\]", key) for key in keys)
+    if are_positions or actual_by_key.keys() & expected_by_key.keys():
         return ((actual_by_key.get(key), expected_by_key.get(key)) for key in keys)
-    # An export may call `start_logits` just `start`.
-    words = {key: set(parse_name(key).words) for key in actual_by_key | expected_by_key}
+    # An export may call `start_logits` just `start`, or `start_scores`.
+    words = _list_telling_words(actual_by_key) | _list_telling_words(expected_by_key)
     alike = [
         (actual_by_key[ours], expected_by_key[theirs])
         for ours, theirs in itertools.product(actual_by_key, expected_by_key)
@@ -255,6 +255,13 @@ def pair_names(actual: list[str], expected: list[str]) -> Iterator[tuple[str | N
     if len(actual) == len(expected) == len(alike) == len(dict(alike)) == len({x for _, x in alike}):
         return iter(alike)
     return itertools.zip_longest(actual, expected)
+
+
+def _list_telling_words(keys: Collection[str]) -> dict[str, set[str]]:
+    """Return the words of each key, without those that all the keys have."""
+    words = {key: set(parse_name(key).words) for key in keys}
+    common = set.intersection(*words.values()) if words else set()
+    return {key: (own - common) or own for key, own in words.items()}
 
 
 def _find_token_axis(output: Activation, inputs: list[Source] | None) -> int | None:
@@ -268,8 +275,10 @@ def _find_token_axis(output: Activation, inputs: list[Source] | None) -> int | N
     vectors = [x.shape[:-1] for x in inputs if dtypes.info(x.dtype).format]
     # A model that takes a sequence may add tokens, as for an image, or merge some.
     takes_sequence = any(0 < len(shape) < 3 for shape in ids + vectors)
-    has_input_length = output.shape[-2:-1] in [shape[-1:] for shape in ids + vectors]
-    is_token_axis = has_input_length or (rank == 3 and takes_sequence)
+    lengths = [shape[-1] for shape in ids + vectors if shape]
+    # If the last axis has the input's length, as in a signal, the one before it holds channels.
+    may_have_other_length = rank == 3 and takes_sequence and output.shape[-1] not in lengths
+    is_token_axis = output.shape[-2] in lengths or may_have_other_length
     return rank - 2 if is_token_axis else None
 
 

@@ -87,6 +87,7 @@ class OutputNote(NamedTuple):
         "part",  # a tap that is smaller than its namesake
         "sizes",  # one that matches nothing, and has another size than its namesake
         "unmatched",  # the taps that match nothing
+        "rivals",  # a tap that matches nothing, where the reference has such a one of its size
         "no root",  # the port's outputs were not recorded
         "packed",  # only one model's output has rows for the padded tokens
         "last token",
@@ -134,7 +135,8 @@ class Inconclusive(NamedTuple):
         "last padding",  # the port keeps the last position, which is padding in some sequences
         "padded NaN",  # an output is NaN at padded tokens, in the port alone
         "lost fill",  # only the reference fills an output's padded tokens with -1e9 or the like
-        "own form",  # the outputs agree, and a tensor is off just after others that match nothing
+        "rivals",  # each run has a tap that matches nothing, of one size and at one place
+        "own form",  # the outputs agree, and a tensor is off that the port may hold in another form
         "unordered",  # the port's tensors are in the order of their names
         "unrepeatable",  # a model gives another result when it runs again
     ]

@@ -167,9 +167,13 @@ _INCONCLUSIVE_REASONS = {
         "the reference's output {1} masks its padded tokens with a large negative value, and the"
         " port's does not. A softmax or an argmax over the tokens would differ."
     ),
+    "rivals": (
+        "the port's {0} and the reference's {1} have the same size and place, and match nothing."
+        " If they are one result, the port is wrong. If not, leave one of them out."
+    ),
     "own form": (
-        "the outputs agree, and {0} is off, but the port may hold it in a form of its own, as it does"
-        " the tensors before it. {advice}"
+        "the outputs agree, and {0} is off, but the port may hold it in a form of its own. Check"
+        " that step by itself, or use check_port."
     ),
     "unordered": (
         "the port goes wrong after the reference's {0}. Its tensors are sorted by name, so the first"

@@ -112,7 +112,7 @@ def fill_padding(value):
     ("ours", "theirs", "reason"),
     [
         (torch.nan, 0, "NaN or inf at padded"),
-        (0, -1e9, "large negative"),
+        (0, -1e4, "large negative"),
         (1, 0, "set aside"),
         (-1e4, -1e9, "set aside"),
         (torch.inf, 0, "NaN or inf"),
@@ -205,3 +205,38 @@ def test_padding_hides_no_rows_of_a_weights_gradient():
 
     assert compare_traces(run(1), run(1)).ok
     assert compare_traces(run(2), run(1)).culprit == "first"
+
+
+def test_the_last_channel_of_a_signal_is_not_taken_for_its_last_token():
+    def separate(net, x):
+        return torch.stack([net.first(x), net.second(x)], 1)
+
+    tokens = torch.arange(128).view(2, 64)
+    port = Net(lambda net, ids: separate(net, ids.float().sin())[:, -1])
+    reference = Net(lambda net, ids: separate(net, ids.float().sin()))
+    assert check_port(port, reference, [tokens]).culprit == ""
+
+
+def test_outputs_are_paired_by_the_words_that_tell_them_apart():
+    def make(*keys):
+        return Net(lambda net, x: dict(zip(keys, (net.first(x), net.second(x)), strict=True)))
+
+    reference = make("text_embeds", "image_embeds")
+    assert check_port(make("text_features", "image_features"), reference, [X]).ok
+    assert not check_port(make("image_features", "text_features"), reference, [X]).ok
+
+
+def test_an_output_at_another_position_of_a_tuple_fails():
+    port, reference = Net(lambda n, x: (n.body(x), None)), Net(lambda n, x: (None, n.body(x)))
+    assert not check_port(port, reference, [X]).ok
+
+
+@pytest.mark.parametrize("offset", [0, 1])
+def test_ids_that_are_returned_as_floats_have_to_be_equal_in_16_bits(offset):
+    def run(dtype, offset):
+        net = Net(lambda net, x: (net.body(x), torch.arange(900.0, 908) + offset)).to(dtype)
+        with torch.no_grad(), record(net) as trace:
+            net(X.to(dtype))
+        return trace
+
+    assert compare_traces(run(torch.bfloat16, offset), run(torch.float32, 0)).ok == (offset == 0)

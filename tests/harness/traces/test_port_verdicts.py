@@ -150,7 +150,9 @@ def test_taps_are_held_to_their_names():
         result = compare_traces(expected | {name: values}, expected)
         assert not result.ok and f"the port's {name} has another size" in said(result)
     renamed = compare_traces({"a": x, "b": q + 1, "c": k, "d": x * q}, expected)
-    assert "Nothing in the reference matches b" in said(renamed)
+    assert not renamed.ok and "b and the reference's q have the same size" in said(renamed)
+    renamed = compare_traces({"a": x, "b": q[:7] + 1, "c": k, "d": x * q}, expected)
+    assert renamed.ok and "Nothing in the reference matches b" in said(renamed)
 
 
 def test_a_tap_that_repeats_a_modules_output_or_is_scrambled():

@@ -115,3 +115,60 @@ def test_a_tap_under_vmap_keeps_the_whole_batch(wrap):
         wrap(lambda x: tap("doubled", (2 * x, "text"))[0].sum())(X.numpy())
     assert list(trace) == ["doubled[0]", "doubled[1]"]
     np.testing.assert_array_equal(trace["doubled[0]"], 2 * X.numpy())
+
+
+def test_a_wrong_result_among_dumps_with_other_names_does_not_pass(model):
+    theirs = {"x": model["second"], "boxes": model["(root).boxes"], "logits": model["classes"]}
+    ours = {"hidden": model["second"], "corners": model["box"], "scores": model["classes"]}
+    assert "corners and the reference's boxes" in said(compare_traces(ours, theirs))
+    assert compare_traces(ours | {"corners": theirs["boxes"]}, theirs).ok
+
+
+def test_a_form_that_every_layer_has_still_passes():
+    def dump(name, scale):
+        steps = [X.roll(layer, 0).cumsum(1) for layer in range(3)]
+        pairs = [{f"{name}_q{i}": scale * x.sin(), f"{name}_y{i}": x} for i, x in enumerate(steps)]
+        return {key: value for pair in pairs for key, value in pair.items()}
+
+    assert compare_traces(dump("ours", 0.125), dump("theirs", 1)).ok
+
+
+def test_a_tap_in_a_form_of_its_own_gets_no_culprit_if_the_output_agrees():
+    theirs = {f"layer{i}": X.roll(i, 0).cumsum(1) for i in range(6)}
+    ours = {f"block{i}": x for i, x in enumerate(theirs.values())}
+    ours = {"extra": X.flatten()[:100]} | ours | {"block2": 1.5 * ours["block2"]}
+    result = compare_traces(ours, theirs)
+    assert (result.ok, result.culprit) == (False, None) and "block2 is off" in said(result)
+
+
+def run(net, finish, name, only=()):
+    with torch.no_grad(), record(net, only=only) as trace:
+        tap(name, finish(net(X)))
+    return trace
+
+
+def test_taps_after_two_recorded_models_are_compared():
+    expected = run(Net(Net.body), lambda y: y / 2 + 0.5, "image")
+    assert compare_traces(run(Net(Net.body), lambda y: y / 2 + 0.5, "pixels"), expected).ok
+    assert not compare_traces(run(Net(Net.body), lambda y: y, "pixels"), expected).ok
+    assert not compare_traces(run(Net(Net.body), lambda y: y / 2, "pixels"), expected).ok
+
+
+def test_a_wrong_module_that_only_selects_does_not_pass():
+    def make(scale):
+        net = Net(lambda net, x: (net.first(x), net.second(x)))
+        net.first.weight.data *= scale
+        return run(net, id, "left out", only=["first", "second"])
+
+    assert compare_traces(make(1), make(1)).ok and not compare_traces(make(-1), make(1)).ok
+
+
+@pytest.mark.parametrize("scale", [1, 2])
+def test_every_call_of_a_model_has_to_agree_with_its_tap(scale):
+    net, scales = Net(lambda net, x, scale: scale * net.body(x).sin()), (1, scale, 1, 1)
+    with torch.no_grad():
+        with record(net) as port:
+            for step, own in enumerate(scales):
+                net(X + step, own)
+        taps = [y for step in range(4) for y in (net.first(X + step), net(X + step, 1))]
+    assert compare_traces(port, taps).ok == (scale == 1)
