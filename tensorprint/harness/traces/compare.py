@@ -17,6 +17,7 @@ from tensorprint.errors import BadValueError
 from tensorprint.harness.tf32 import TF32_ERROR
 from tensorprint.harness.traces import backward, inconclusive, near_ties, verdict
 from tensorprint.harness.traces.activation import read_cached
+from tensorprint.harness.traces.doubtful_passes import check_pass
 from tensorprint.harness.traces.fault import Fault
 from tensorprint.harness.traces.graph import Graph
 from tensorprint.harness.traces.localize import find_fault
@@ -148,7 +149,7 @@ def _judge_forward(matching: Matching) -> TraceRun:
     )
     sensitivity = max(sensitivities, default=math.inf)
     return run._replace(
-        inconclusive=inconclusive.check_pass(matching, outputs, sensitivity),
+        inconclusive=check_pass(matching, outputs, sensitivity),
         sensitivity=sensitivity,
         remarks=tuple(outputs.remarks),
         nans=sum(map(count_nans, outputs.passed)),

@@ -67,39 +67,49 @@ def _find_taps(
 
     `links` holds each tensor of the model with each tap that matches it.
     """
-    taps, linked = tapped.activations[::-1], defaultdict(list)
+    linked = defaultdict(list)  # from the latest tap
     for tensor, tap in sorted(links, key=lambda link: -link[1].index):
         linked[tensor].append(tap)
     taken = {tap for root in model.roots for x in model.get_outputs(root) for tap in linked[x]}
+    by_size = defaultdict(list)
+    for tap in reversed(tapped.activations) if tapped.is_flat else ():
+        by_size[tap.size].append(tap)
+
+    def find_rival(output: Activation, root: int) -> list[Activation]:
+        """Return the tap that is most like an unmatched output, of those that could be meant as it."""
+        # An output from which a tapped tensor is rightly computed needs no tap of its own.
+        if any(linked[x] for x in model.get_direct_results(output)):
+            return []
+        # A tap that holds this call's input, or a tensor of another call, stands for that.
+        elsewhere = taken | {
+            tap
+            for tensor, tap in links
+            if tensor.producer is None or tensor.first_step < root or tensor.index > output.index
+        }
+        rivals = [tap for tap in by_size[output.size] if tap not in elsewhere]
+        rivals.sort(key=lambda tap: min(align_axes(output, tap).distance, UNRELATED_DISTANCE))
+        return rivals[:1]
+
     found = []
-    for root in model.roots:
-        is_last_call = root == model.roots[-1]
-        for name in filter(model.by_name.__contains__, model.steps[root].outputs):
-            output = model.by_name[name]
-            matched = linked[output]
-            alike = [tap for tap in taps if tap.size == output.size and tapped.is_flat]
-            key = parse_name(re.sub(r"^[^.\[]*", "", name))
-            named = [tap for tap in alike if is_last_call and _is_called(tap, key)]
-            # A later tap may finish what the named one began, as a soft cap does the logits.
-            is_finished = named and matched and matched[0].index >= named[0].index
-            if named and (not is_finished or named[0] in taken):
-                found.append((output, named[0], True))
-                continue
-            # An output from which a tapped tensor is rightly computed needs no tap of its own.
-            if matched or any(linked[x] for x in model.get_direct_results(output)):
-                alike = []
-            # Nor does a tap stand for it that holds this call's input, or a tensor of another call.
-            elsewhere = {
-                tap
-                for tensor, tap in (links if alike else ())
-                if tensor.producer is None
-                or tensor.first_step < root
-                or tensor.index > output.index
-            }
-            rivals = [tap for tap in alike if tap not in taken and tap not in elsewhere]
-            rivals.sort(key=lambda tap: min(align_axes(output, tap).distance, UNRELATED_DISTANCE))
-            candidates = [*matched, *rivals, *(taps[:1] if is_last_call else ())]
-            found += [(output, tap, False) for tap in candidates[:1]]
+    for root in model.roots[:-1]:
+        outputs = model.get_outputs(root)
+        found += [(x, linked[x][0], False) for x in outputs if linked[x]]
+        rivals = [(x, tap, False) for x in outputs if not linked[x] for tap in find_rival(x, root)]
+        if rivals:  # The runs no longer pass, and each search is slow.
+            found += rivals
+            break
+    root = model.roots[-1]
+    for name in filter(model.by_name.__contains__, model.steps[root].outputs):
+        output = model.by_name[name]
+        matched, key = linked[output], parse_name(re.sub(r"^[^.\[]*", "", name))
+        named = [tap for tap in by_size[output.size] if _is_called(tap, key)]
+        # A later tap may finish what the named one began, as a soft cap does the logits.
+        is_finished = named and matched and matched[0].index >= named[0].index
+        if named and (not is_finished or named[0] in taken):
+            found.append((output, named[0], True))
+        else:
+            candidates = matched or find_rival(output, root) or tapped.activations[-1:]
+            found.append((output, candidates[0], False))
     return found
 
 

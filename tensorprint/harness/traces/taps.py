@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import math
 from collections.abc import Iterator
 
@@ -49,15 +50,17 @@ def _find_rivals(matching: Matching, right_outputs: list[Activation]) -> Iterato
     """Yield the taps that match nothing, where the reference has such a tap of the same size."""
     actual, matches = matching.actual, matching.matches
     leftovers = [x for x in _list_results(matching.expected) if x not in matching.partners]
+    matched = [x for x in matches if not x.is_trivial]
     for tap in _list_results(actual):
         # What matches in no layer is the port's own form of a tensor, and no result.
         layers = actual.same_role[tap]
         is_own_form = len(layers) > 1 and not any(x in matches for x in layers)
         if tap in matches or tap in right_outputs or is_own_form:
             continue
-        later = [x for x in actual.activations[tap.index :] if x in matches and not x.is_trivial]
+        first_later = bisect.bisect(matched, tap.index, key=lambda x: x.index)
+        later = matched[first_later : first_later + _LOOK_AHEAD]
         # Nor is it a result if the run goes on from it, to tensors of its size that match.
-        if len(later) >= RECOVERY_LENGTH and any(x.size == tap.size for x in later[:_LOOK_AHEAD]):
+        if len(later) >= RECOVERY_LENGTH and any(x.size == tap.size for x in later):
             continue
         start = matching.progress[tap]
         stop = matching.get_partners(later[0])[0].index if later else math.inf

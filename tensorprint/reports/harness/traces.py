@@ -11,6 +11,12 @@ from tensorprint.formatting.axes import drop_unfit_axis_options
 from tensorprint.formatting.styles import Line, join_paragraphs, wrap_sentence
 from tensorprint.reports.comparison import failure
 from tensorprint.reports.comparison.records import Vocabulary
+from tensorprint.reports.harness.trace_messages import (
+    GRADIENT_GAPS,
+    INCONCLUSIVE_REASONS,
+    NONFINITE_ORIGINS,
+    OUTPUT_NOTES,
+)
 from tensorprint.reports.harness.trace_plot import format_relative_error, plot_errors
 from tensorprint.reports.harness.trace_records import (
     Culprit,
@@ -27,184 +33,6 @@ _MAX_LISTED = 3
 _ADVICE_SENSITIVITY = 1e-3
 # If the median row errs this many times less than the whole tensor, only some rows are wrong.
 _UNEVEN_RATIO = 4
-
-_OUTPUT_NOTES = {
-    "missing": "The port lacks the reference's output {expected}.",
-    "surplus": "The port's output {actual} is nothing that the reference has.",
-    "shape": (
-        "The port's output {actual} has the shape {actual_shape}, where the reference's has"
-        " {expected_shape}."
-    ),
-    "transposed": (
-        "The port's output {actual} has the reference's values with their axes in another order:"
-        " it is {actual_shape}, and the reference's {expected_shape}."
-    ),
-    "swapped": "The port's output {actual} holds the reference's {holds}, in place of {expected}.",
-    "slice": (
-        "The port's output {actual} is the slice {holds} of the reference's: neither all of it,"
-        " nor the last token."
-    ),
-    "differs": "The port's output {actual} differs from the reference's {expected}.",
-    "left wrong": "The port leaves other values in its {actual} than the reference does.",
-    "unwritten": (
-        "The reference writes to its {expected}, and the port has no such result to compare."
-    ),
-    "overwritten": "The port writes to its {actual}, which the reference leaves as it is.",
-    "held": "The port does not return {expected} in the reference's form, so that was not compared.",
-    "remembers": "Only the {actual} gives another result when it is called again.",
-    "raises": "Only the {actual} raises an error when it is called again.",
-    "no input gradients": (
-        "A model sets requires_grad on its input, so the inputs' gradients were not compared."
-    ),
-    "extra": "The port also returns {actual}, which holds the reference's {expected}.",
-    "padding": "The port's output {actual} differs from the reference's at padded tokens.",
-    "part": "The port's {actual} is only a part of the reference's.",
-    "unmatched": "Nothing in the reference matches {actual}, so that was not compared.",
-    "no root": "The port's outputs were not recorded, so they were not compared.",
-    "packed": "Only one model's output has rows for the padded tokens.",
-    "last token": "Of the reference's output, only {expected} was compared.",
-    "stops early": "The reference's result {expected} has no counterpart, and was not compared.",
-    "goes on": (
-        "The port's result {actual} comes after the reference's last tensor, and was not compared."
-    ),
-}
-_INCONCLUSIVE_REASONS = {
-    "empty": "the {0}'s run holds no tensor. Was the model called inside `with record(...)`?",
-    "no output": "the {0} returns no tensor, or only empty ones.",
-    "small channel": (
-        "channel {1} of the output {0} is far off, but so much smaller than the others that"
-        " rounding could explain it. {advice}"
-    ),
-    "models": (
-        "the runs hold different numbers of models, and the output {0} has no counterpart. Record"
-        " the same models."
-    ),
-    "reordered": (
-        "the port has the values of the reference's {0}, but in other places. Check a later call"
-        " that reads them."
-    ),
-    "raises": (
-        "the first call agrees, but the port raises an error when it is called again, where the"
-        " reference goes on from its state."
-    ),
-    "overwrites": (
-        "the first call agrees, but the port overwrites a weight or a buffer, so that its second"
-        " call gives another result. The reference's does not."
-    ),
-    "sizes": "the port's {0} has another size than the reference's, and matches no part of it.",
-    "unrepeatable": (
-        "the {0} gives another result each time that it runs. Does it keep state in a global, a"
-        " closure or `__slots__`, where that cannot be restored?"
-    ),
-    "calls": (
-        "the port was called {0} times and the reference {1}. Record the same calls of both;"
-        " decoding with a cache does not line up with one full pass."
-    ),
-    "inputs": "the two runs were given different inputs: the port's {0} is not the reference's {1}.",
-    "unpaired": (
-        "no tensor could be paired. Either the first step is wrong, or the two runs had different"
-        " inputs; record the input too, to tell which."
-    ),
-    "near tie": (
-        "the runs part at {0}, where rounding may have broken a near tie, as in a router. {advice}"
-    ),
-    "all NaN": (
-        "the output {0} is all NaN in both runs. tp.show(trace) names the step where that begins."
-    ),
-    "all zero": (
-        "the output {0} is all zeros in both runs, which shows nothing. Does the last layer still"
-        " have its initial weights?"
-    ),
-    "too few": "only {0} of {1} tensors could be paired, too few to vouch for the port.",
-    "ends": (
-        "the runs end in different tensors: the port's {0} is not the reference's result {1}."
-        " Record the same part of both, up to the output."
-    ),
-    "insensitive": (
-        "the error grows step by step, until a gross one would pass for rounding. {advice}"
-    ),
-    "magnified": (
-        "the runs part at {0}, which is either slightly wrong or magnifies rounding errors, as"
-        " sharp attention does. {advice}"
-    ),
-    "imprecise": (
-        "the port is right in float32, but far off in {0}, and no one step is to blame. Rounding may"
-        " build up, or break near ties. Run more of it in float32."
-    ),
-    "quantised input": (
-        "the runs part at {0}, which errs by more than its quantised weights explain. That is to be"
-        " expected if it quantises its input too. Run the port with unquantised activations."
-    ),
-    "codes": (
-        "the port quantises its activations at {0}, and does not agree again within what its weights"
-        " explain. Run the port with unquantised activations."
-    ),
-    "TF32": (
-        "the runs part at {0}, but by no more than TF32 explains, in which a GPU may multiply"
-        " float32. Try check_port, or record with TF32 off, or allow it with noise={1}."
-    ),
-    "lucky draw": (
-        "the outputs agree, but only the {0}'s depend on random numbers, as when a layer is skipped"
-        " now and then. Call .eval() on it."
-    ),
-    "padding": (
-        "the output {0} differs where attention_mask marks padding, but {1} and {2} both fit that"
-        " mask. If the output's tokens are not the masked ones, give the two different lengths."
-    ),
-    "own mask": (
-        "the output {0} differs where the port's attention_mask marks padding, but the reference"
-        " was given no mask, so those tokens may be used. Give both the mask, or neither."
-    ),
-    "last padding": (
-        "the port's output {0} is the reference's {1}, but in some sequences that position is"
-        " padding. Take each one's last real token, or pad on the left."
-    ),
-    "padded NaN": (
-        "the port's output {0} is NaN or inf at padded tokens, and the reference's is not. Multiplying it"
-        " by the mask will not clear that. Is a row of its attention wholly masked?"
-    ),
-    "lost fill": (
-        "the reference's output {1} masks its padded tokens with a large negative value, and the"
-        " port's does not. A softmax or an argmax over the tokens would differ."
-    ),
-    "rivals": (
-        "the port's {0} and the reference's {1} have the same size and place, and match nothing."
-        " If they are one result, the port is wrong. If not, leave one of them out."
-    ),
-    "own form": (
-        "the outputs agree, and {0} is off, but the port may hold it in a form of its own. Check"
-        " that step by itself, or use check_port."
-    ),
-    "unordered": (
-        "the port goes wrong after the reference's {0}. Its tensors are sorted by name, so the first"
-        " wrong one is not known. Number them in the order of the run, or use tap."
-    ),
-    "random": (
-        "the {0} draws random numbers, as dropout does, and the outputs differ. Call .eval() on it,"
-        " or pass the noise in as an input."
-    ),
-}
-_GRADIENT_GAPS = {
-    "cut": "It passes no gradient on to its input, where the reference does.",
-    "uncut": "It passes a gradient on to its input, where the reference passes none.",
-    "lost": (
-        "A weight of it gets no gradient, or only zeros, where the reference's gets one. Is it"
-        " frozen or detached?"
-    ),
-    "surplus": (
-        "A weight of it gets a gradient, where the reference's gets none. Does the reference freeze"
-        " it, or detach its result?"
-    ),
-}
-
-_NONFINITE_ORIGINS = {
-    "model input": "NaN or inf is already in {name}.",
-    "gradient": "NaN or inf first arises in {step}, in the backward pass: in {name}.",
-    "own code": "NaN or inf first arises in {step}, in its own code, before {name}.",
-    "weight": "NaN or inf first arises in {step}, whose weight {name} already holds it.",
-    "finite inputs": "NaN or inf first arises in {step}, from finite inputs.",
-    "no inputs": "NaN or inf first arises in {step}.",
-}
 
 
 def report(run: TraceRun, config: TensorPrintConfig, words: Vocabulary) -> list[Line]:
@@ -231,7 +59,7 @@ def describe_verdict(run: TraceRun) -> list[str]:
         advice = "Run" if run.experiment else "Try check_port, or run"
         is_due_to_weights = run.precision in ("quantised", "its weights'")
         how = "with unrounded weights" if is_due_to_weights else "in float32"
-        reason = _INCONCLUSIVE_REASONS[run.inconclusive.kind].format(
+        reason = INCONCLUSIVE_REASONS[run.inconclusive.kind].format(
             *run.inconclusive.details, advice=f"{advice} the port {how}."
         )
         sentences = ["No verdict:", reason]
@@ -247,7 +75,7 @@ def describe_nonfinite_origin(origin: NonfiniteOrigin) -> str:
     step = origin.step.name or "the root module"
     if origin.step.kind:
         step += f" ({origin.step.kind})"
-    return _NONFINITE_ORIGINS[origin.kind].format(step=step, name=origin.name)
+    return NONFINITE_ORIGINS[origin.kind].format(step=step, name=origin.name)
 
 
 def _describe_pass(run: TraceRun) -> list[str]:
@@ -292,8 +120,8 @@ def _describe_fault(run: TraceRun, culprit: Culprit) -> list[str]:
     """Return the sentences on where the culprit is, what it was given and what it produced."""
     sentences = [_describe_place(culprit, run.steps)]
     sentences += map(_describe_output, run.output_faults[:_MAX_LISTED])
-    if run.gradients in _GRADIENT_GAPS:
-        return [*sentences, _GRADIENT_GAPS[run.gradients]]
+    if run.gradients in GRADIENT_GAPS:
+        return [*sentences, GRADIENT_GAPS[run.gradients]]
     if culprit.unchecked:
         others = text.join_items(map(_format_label, culprit.unchecked), _MAX_LISTED)
         sentences.append(f"The cause may also be a step that could not be checked: {others}.")
@@ -418,7 +246,7 @@ def _describe_output(note: OutputNote) -> str:
         "",
         "",
     ]
-    return _OUTPUT_NOTES[note.kind].format(
+    return OUTPUT_NOTES[note.kind].format(
         **note._asdict(), actual_shape=actual_shape, expected_shape=expected_shape
     )
 
