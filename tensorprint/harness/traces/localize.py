@@ -25,9 +25,11 @@ from tensorprint.harness.traces.layouts import find_misordered, is_first_to_move
 from tensorprint.harness.traces.lines import MIN_LINE_LENGTH, fit_lines
 from tensorprint.harness.traces.matching import Matching
 from tensorprint.harness.traces.nodes import blame_node
-from tensorprint.harness.traces.search import Pair, align_axes
+from tensorprint.harness.traces.search import UNRELATED_DISTANCE, Pair, align_axes
 from tensorprint.harness.traces.suspects import Suspects
 from tensorprint.harness.traces.weights import WeightEvidence
+
+_MAX_LATER_TAPS = 8  # about one block
 
 
 def find_fault(matching: Matching, failed: Mapping[Activation, Pair | None]) -> Fault | None:
@@ -66,7 +68,24 @@ class _Localizer:
             fault = fault._replace(has_odd_weights=True)
         if fault.step is None or fault.is_misordered or fault.expected_input:
             return fault
-        return fault._replace(unchecked=self._list_unchecked_steps(wrong, fault.step))
+        unchecked = self._list_unchecked_steps(wrong, fault.step) + self._list_later_taps(wrong)
+        return fault._replace(unchecked=unchecked)
+
+    def _list_later_taps(self, wrong: Activation) -> tuple[int, ...]:
+        """Return the next tap that is shown to be wrong, if `wrong` is a tap that resembles nothing.
+
+        The reference may simply not record such a tensor, as with queries after their rotation.
+        """
+
+        def is_related(tap: Activation) -> bool:
+            pair = self._counterparts.find(tap)
+            return pair is not None and pair.distance < UNRELATED_DISTANCE
+
+        is_known = wrong in self._failed or self._counterparts.find_by_name(wrong)
+        if not self._graph.is_flat or is_known or is_related(wrong):
+            return ()
+        later = [x for x in self._suspects.in_order if x.index > wrong.index][:_MAX_LATER_TAPS]
+        return tuple(x.first_step for x in filter(is_related, later))[:1]
 
     def _list_unchecked_steps(self, wrong: Activation, blamed: int) -> tuple[int, ...]:
         """Return the producers of the suspects shortly before `wrong`, from the latest.

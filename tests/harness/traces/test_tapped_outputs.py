@@ -141,6 +141,12 @@ def test_a_tap_in_a_form_of_its_own_gets_no_culprit_if_the_output_agrees():
     assert (result.ok, result.culprit) == (False, None) and "block2 is off" in said(result)
 
 
+def test_a_tap_that_resembles_nothing_shares_the_blame_with_the_next_wrong_one(model):
+    taps = {"first": model["first"], "own": X.flip(0), "hidden": 1.1 * model["second"]}
+    result = compare_traces(taps | {"logits": 1.1 * model["classes"]}, model)
+    assert {result.culprit, *result.findings[-1].details["unchecked"]} == {"own", "hidden"}
+
+
 def run(net, finish, name, only=()):
     with torch.no_grad(), record(net, only=only) as trace:
         tap(name, finish(net(X)))
