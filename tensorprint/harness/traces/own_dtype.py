@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
@@ -42,6 +43,7 @@ if TYPE_CHECKING:
 
 _MAX_OUTPUT_ERROR = 0.1  # In trained models, bfloat16 moves the output by up to half of this.
 _MIN_GRADIENT_SHARE = 1e-4  # of the largest one. A smaller gradient may be a 0 with rounding error.
+_FLOAT32_NOISE = 1e-7  # the same share in float32
 _MAX_GRADIENT_SCALE_ERROR = 0.5  # In correct ports, it was at most half of this.
 _MIN_CHOICE_RATIO = 8  # Rounding never makes a row this much worse than the median one.
 _MAX_OWN_ERROR = 2  # times the tolerance, which allows for a step that is less exact than most
@@ -151,7 +153,8 @@ def is_clamped(trace: Trace, name: str, dtype: str) -> bool:
 def _compare_with_widened(port: TorchSide, narrow: Trace, widened: Trace) -> TraceRun:
     """Compare the two runs, and blame no step for an error that it was handed."""
     noise = KnownNoise(infers_dtypes=False)
-    matching = match_runs(narrow, widened, noise)
+    cancelled = _list_cancelled_gradients(widened) if port.dtype == "float32" else set()
+    matching = match_runs(_leave_out(narrow, cancelled), _leave_out(widened, cancelled), noise)
     # In 16 bits a ReLU's gradient flips here and there, so gradients are judged only coarsely.
     run = judge_runs(matching, with_gradients=port.dtype == "float32")
     if run.has_wrong_gradients:
@@ -187,6 +190,22 @@ def _compare_with_widened(port: TorchSide, narrow: Trace, widened: Trace) -> Tra
     if run.culprit:  # Its own error is within the margin.
         return run._replace(culprit=None, inconclusive=Inconclusive("magnified"))
     return run
+
+
+def _list_cancelled_gradients(trace: Trace) -> set[str]:
+    """Return the gradients that are 0 but for rounding, which differs with the order of a sum."""
+    norms = {
+        name: float(np.linalg.norm(to_real_float64(np.asarray(trace[name]))))
+        for name in filter(_is_gradient, trace)
+    }
+    floor = _FLOAT32_NOISE * max(filter(np.isfinite, norms.values()), default=0)
+    return {name for name, norm in norms.items() if 0 < norm < floor}
+
+
+def _leave_out(trace: Trace, names: set[str]) -> Trace:
+    rest = copy.copy(trace)
+    rest._members = {name: x for name, x in trace._members.items() if name not in names}
+    return rest
 
 
 def _may_be_chance(port: TorchSide, narrow: Trace, pair: Pair) -> bool:

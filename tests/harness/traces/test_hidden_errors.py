@@ -1,10 +1,12 @@
 """Wrong ports whose error a run may not show, or shows only where differences are often harmless."""
 
+import functools
+
 import pytest
 import torch
 
 from tensorprint.harness import check_port, compare_traces, record
-from tests.port_support import Apply, Net, said
+from tests.port_support import Apply, Net, judged, said
 
 pytestmark = pytest.mark.framework
 
@@ -240,3 +242,8 @@ def test_ids_that_are_returned_as_floats_have_to_be_equal_in_16_bits(offset):
         return trace
 
     assert compare_traces(run(torch.bfloat16, offset), run(torch.float32, 0)).ok == (offset == 0)
+
+
+def test_a_gradient_that_is_zero_but_for_rounding_is_not_blamed():
+    # The first layer of this decoder attends to equal values, so its keys have no effect.
+    judged(functools.partial(check_port, backward=True), "detr", None).assert_ok()
