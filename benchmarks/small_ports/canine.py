@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from benchmarks.small_ports.layers import Intermediate
+from benchmarks.small_ports.layers import Intermediate, Output
 from benchmarks.small_ports.port import Bug, Port
 from benchmarks.small_ports.weights import (
     copy_layer_norm,
@@ -50,20 +50,11 @@ class SelfAttention(nn.Module):
         return ((q @ k.mT / q.shape[-1] ** 0.5).softmax(-1) @ v).transpose(1, 2).flatten(2)
 
 
-class Output(nn.Module):
-    def __init__(self, inputs: int) -> None:
-        super().__init__()
-        self.dense, self.LayerNorm = nn.Linear(inputs, WIDTH), nn.LayerNorm(WIDTH, EPS)
-
-    def forward(self, x: Tensor, residual: Tensor) -> Tensor:
-        return self.LayerNorm(self.dense(x) + residual)
-
-
 class Layer(nn.Module):
     def __init__(self, local: bool = False) -> None:
         super().__init__()
-        self.attention, self.attention_output = SelfAttention(), Output(WIDTH)
-        self.intermediate, self.output = Intermediate(WIDTH, HIDDEN), Output(HIDDEN)
+        self.attention, self.attention_output = SelfAttention(), Output(WIDTH, WIDTH, EPS)
+        self.intermediate, self.output = Intermediate(WIDTH, HIDDEN), Output(HIDDEN, WIDTH, EPS)
         self.local = local
 
     def forward(self, x: Tensor) -> Tensor:

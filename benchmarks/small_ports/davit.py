@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from benchmarks.small_ports.layers import Mlp
 from benchmarks.small_ports.port import Bug, Port
 from benchmarks.small_ports.weights import (
     copy_layer_norm,
@@ -26,19 +27,6 @@ class ConvPosEnc(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return x + self.proj(x)
-
-
-class Mlp(nn.Module):
-    def __init__(self, width: int) -> None:
-        super().__init__()
-        self.fc1, self.act, self.fc2 = (
-            nn.Linear(width, 3 * width),
-            nn.GELU(),
-            nn.Linear(3 * width, width),
-        )
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.fc2(self.act(self.fc1(x)))
 
 
 class WindowAttention(nn.Module):
@@ -68,7 +56,11 @@ class DualBlock(nn.Module):
         super().__init__()
         self.cpe1, self.norm1, self.spatial = ConvPosEnc(width), nn.LayerNorm(width), spatial
         self.attn = (WindowAttention if spatial else ChannelAttention)(width, heads)
-        self.cpe2, self.norm2, self.mlp = ConvPosEnc(width), nn.LayerNorm(width), Mlp(width)
+        self.cpe2, self.norm2, self.mlp = (
+            ConvPosEnc(width),
+            nn.LayerNorm(width),
+            Mlp(width, 3 * width),
+        )
 
     def windowed(self, x: Tensor) -> Tensor:
         rows, columns = x.shape[1:3]

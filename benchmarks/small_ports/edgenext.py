@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from benchmarks.small_ports.layers import Mlp
 from benchmarks.small_ports.port import Bug, Port
 from benchmarks.small_ports.weights import (
     conv,
@@ -25,24 +26,11 @@ class LayerNorm2d(nn.LayerNorm):
         return super().forward(x.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
 
 
-class Mlp(nn.Module):
-    def __init__(self, width: int) -> None:
-        super().__init__()
-        self.fc1, self.act, self.fc2 = (
-            nn.Linear(width, 4 * width),
-            nn.GELU(),
-            nn.Linear(4 * width, width),
-        )
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.fc2(self.act(self.fc1(x)))
-
-
 class ConvBlock(nn.Module):
     def __init__(self, width: int, size: int) -> None:
         super().__init__()
         self.conv_dw = nn.Conv2d(width, width, size, padding=size // 2, groups=width)
-        self.norm, self.mlp = nn.LayerNorm(width, EPS), Mlp(width)
+        self.norm, self.mlp = nn.LayerNorm(width, EPS), Mlp(width, 4 * width)
         self.gamma = nn.Parameter(torch.ones(width))
 
     def forward(self, x: Tensor) -> Tensor:
@@ -80,7 +68,7 @@ class SplitTransposeBlock(nn.Module):
         )
         self.token_projection = nn.Conv2d(2 * WAVES, WIDE, 1)
         self.norm_xca, self.xca = nn.LayerNorm(WIDE, EPS), CrossCovarianceAttention()
-        self.norm, self.mlp = nn.LayerNorm(WIDE, EPS), Mlp(WIDE)
+        self.norm, self.mlp = nn.LayerNorm(WIDE, EPS), Mlp(WIDE, 4 * WIDE)
         self.gamma_xca, self.gamma = (nn.Parameter(torch.ones(WIDE)) for _ in range(2))
 
     def forward(self, x: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from benchmarks.small_ports.layers import Mlp
 from benchmarks.small_ports.port import Bug, Port
 from benchmarks.small_ports.weights import (
     copy_conv,
@@ -54,26 +55,13 @@ class MaskUnitAttention(nn.Module):
         return self.proj(x.transpose(1, 3).reshape(batch, -1, self.heads * size))
 
 
-class Mlp(nn.Module):
-    def __init__(self, width: int) -> None:
-        super().__init__()
-        self.fc1, self.act, self.fc2 = (
-            nn.Linear(width, 4 * width),
-            nn.GELU(),
-            nn.Linear(4 * width, width),
-        )
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.fc2(self.act(self.fc1(x)))
-
-
 class HieraBlock(nn.Module):
     def __init__(self, inputs: int, outputs: int, heads: int, pool: int, window: int) -> None:
         super().__init__()
         self.norm1 = nn.LayerNorm(inputs, EPS)
         self.proj = nn.Linear(inputs, outputs) if inputs != outputs else None
         self.attn = MaskUnitAttention(inputs, outputs, heads, pool, window)
-        self.norm2, self.mlp = nn.LayerNorm(outputs, EPS), Mlp(outputs)
+        self.norm2, self.mlp = nn.LayerNorm(outputs, EPS), Mlp(outputs, 4 * outputs)
 
     def forward(self, x: Tensor) -> Tensor:
         normed = self.norm1(x)

@@ -1,6 +1,6 @@
 """Layers that several references have, down to the names of their children."""
 
-from torch import nn
+from torch import Tensor, nn
 
 
 class FeedForward(nn.Module):
@@ -23,6 +23,24 @@ class Intermediate(nn.Module):
 
     def forward(self, x):
         return self.intermediate_act_fn(self.dense(x))
+
+
+class Mlp(nn.Module):
+    def __init__(self, width: int, hidden: int) -> None:
+        super().__init__()
+        self.fc1, self.act, self.fc2 = nn.Linear(width, hidden), nn.GELU(), nn.Linear(hidden, width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.fc2(self.act(self.fc1(x)))
+
+
+class Output(nn.Module):
+    def __init__(self, inputs: int, width: int, eps: float) -> None:
+        super().__init__()
+        self.dense, self.LayerNorm = nn.Linear(inputs, width), nn.LayerNorm(width, eps)
+
+    def forward(self, x: Tensor, residual: Tensor) -> Tensor:
+        return self.LayerNorm(self.dense(x) + residual)
 
 
 class Pooling(nn.Module):

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from benchmarks.small_ports.layers import Mlp
 from benchmarks.small_ports.port import Bug, Port
 from benchmarks.small_ports.weights import (
     conv,
@@ -50,24 +51,11 @@ class WindowAttention(nn.Module):
         return self.proj((scores.softmax(-1) @ v).transpose(1, 2).flatten(2))
 
 
-class Mlp(nn.Module):
-    def __init__(self, width: int) -> None:
-        super().__init__()
-        self.fc1, self.act, self.fc2 = (
-            nn.Linear(width, 4 * width),
-            nn.GELU(),
-            nn.Linear(4 * width, width),
-        )
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.fc2(self.act(self.fc1(x)))
-
-
 class SwinBlock(nn.Module):
     def __init__(self, width: int, heads: int, shift: int) -> None:
         super().__init__()
         self.attn, self.norm1 = WindowAttention(width, heads), nn.LayerNorm(width)
-        self.mlp, self.norm2, self.shift = Mlp(width), nn.LayerNorm(width), shift
+        self.mlp, self.norm2, self.shift = Mlp(width, 4 * width), nn.LayerNorm(width), shift
         mask = None
         if shift:
             bands = (torch.arange(SIDE)[:, None] >= SIDE - torch.tensor([WINDOW, shift])).sum(1)
