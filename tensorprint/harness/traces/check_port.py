@@ -81,10 +81,11 @@ def _find_unsteady_side(
     # A fault that comes before any draw stands.
     pairing = run.culprit.pairing if run.culprit and not run.has_wrong_gradients else None
     tensors = dict(zip(_ROLES, pairing[:2], strict=True)) if pairing else {}
-    random = [role for role, side in modules.items() if side.depends_on_draws(tensors.get(role))]
+    judged = modules.items() if run.ok or run.culprit else ()
+    random = [role for role, side in judged if side.depends_on_draws(tensors.get(role))]
     if run.ok:  # With the same seed, two random models are to agree.
         return Inconclusive("lucky draw", tuple(random)) if len(random) == 1 else None
-    if run.culprit and random:
+    if random:
         return Inconclusive("random", tuple(random))
     unrepeatable = (role for role, side in modules.items() if not side.is_repeatable())
     return next((Inconclusive("unrepeatable", (role,)) for role in unrepeatable), None)

@@ -23,6 +23,7 @@ from tensorprint.harness.traces.weights import WeightEvidence
 # A counterpart is looked for among this many activations after and before the last match.
 _LOOK_AHEAD = 32
 _LOOK_BEHIND = 8
+_MAX_CLAIMANTS = 8  # later tensors, about one block, which may be nearer to the same tap
 _MAX_SPLIT = 8  # A layer with this many times fewer weights is a norm, which may be folded away.
 _MAX_SKIPPED_TAPS = 3  # A tap is paired by its size alone only with one of the next few tensors.
 _MAX_MISSES_IN_A_FORM = 16  # A port leaves the reference's form for less than one block.
@@ -84,7 +85,7 @@ class Counterparts:
         return self._expected.is_flat and any(
             other.expected is tap
             and other.difference.rel_l2 < _CLEARLY_NEARER * pair.difference.rel_l2
-            for later in self._actual.activations[start : start + _LOOK_BEHIND]
+            for later in self._actual.activations[start : start + _MAX_CLAIMANTS]
             for other in self._matching.near_misses.get(later, ())
         )
 

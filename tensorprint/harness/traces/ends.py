@@ -13,6 +13,7 @@ from tensorprint.harness.traces.activation import Activation
 from tensorprint.harness.traces.graph import Graph
 from tensorprint.harness.traces.matching import Matching
 from tensorprint.harness.traces.search import UNRELATED_DISTANCE, align_axes
+from tensorprint.harness.traces.trace import get_key
 
 # A run recorded with `tap` may stop this many tensors early (a norm, a head and a softmax), or by
 # this share of the run.
@@ -101,7 +102,7 @@ def _find_taps(
     root = model.roots[-1]
     for name in filter(model.by_name.__contains__, model.steps[root].outputs):
         output = model.by_name[name]
-        matched, key = linked[output], parse_name(re.sub(r"^[^.\[]*", "", name))
+        matched, key = linked[output], parse_name(get_key(name))
         named = [tap for tap in by_size[output.size] if _is_called(tap, key)]
         # A later tap may finish what the named one began, as a soft cap does the logits.
         is_finished = named and matched and matched[0].index >= named[0].index

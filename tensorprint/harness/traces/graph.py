@@ -30,7 +30,7 @@ class Graph:
     def __init__(
         self, trace: Trace, paddings: Paddings, other: Trace, *, backward: bool = False
     ) -> None:
-        self._other_lengths = {_sort_lengths(source) for source in other._members.values()}
+        self._other = other
         self.trace = trace
         self.paddings = paddings
         is_uniform = paddings and all(np.array_equal(x, paddings[0]) for x in paddings)  # type: ignore[arg-type]
@@ -213,6 +213,10 @@ class Graph:
 
     def find_last_child(self, step: int) -> int | None:
         return max(self.children.get(step, ()), default=None)
+
+    @functools.cached_property
+    def _other_lengths(self) -> set[tuple[int, ...]]:
+        return {_sort_lengths(source) for source in self._other._members.values()}
 
     @functools.cached_property
     def steps_by_checksum(self) -> dict[int, list[int]]:

@@ -90,10 +90,12 @@ def _find_last_match_if_unordered(matching: Matching) -> str | None:
     `jax.jit` sorts a dict's keys, and a folder has no order. Its first wrong tensor is then unknown.
     """
     graph = matching.actual
+    if not graph.is_flat:
+        return None
     names = [re.sub(r"\d+", lambda digits: digits[0].zfill(9), x.name) for x in graph.activations]
     matched = [x for x in matching.matches if not x.is_trivial]
     unmatched = [x for x in graph.activations if x not in matching.matches and not x.is_trivial]
-    if not graph.is_flat or names != sorted(names) or len(unmatched) < 2:
+    if names != sorted(names) or len(unmatched) < 2:
         return None
     partners = {x: matching.get_partners(x)[0] for x in matched}
     for first, second in itertools.pairwise(matched):

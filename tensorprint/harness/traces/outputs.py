@@ -26,6 +26,7 @@ from tensorprint.harness.traces.ends import Ends, may_end_apart, pair_ends
 from tensorprint.harness.traces.matching import Matching
 from tensorprint.harness.traces.search import UNRELATED_DISTANCE, Pair, align_axes
 from tensorprint.harness.traces.taps import compare_taps
+from tensorprint.harness.traces.trace import get_key
 from tensorprint.reports.harness.trace_records import OutputNote
 from tensorprint.sources.base import ArraySource, Source
 
@@ -153,11 +154,11 @@ class OutputCheck:
             return
         counterpart = self._expected.by_name[expected_name]
         self.failed[activation] = None
-        # A view of the last token only fits the graph's activation if that has the same shape.
         if pair and pair.expected is not expected:
             compared = pair.expected.name + pair.expected_view.subscript()
             self.faults.append(OutputNote("differs", actual_name, compared))
             return
+        # A view of the last token only fits the graph's activation if that has the same shape.
         if pair and (not is_last_token or counterpart.shape == expected.shape):
             self.failed[activation] = dataclasses.replace(
                 pair, actual=activation, expected=counterpart
@@ -216,8 +217,8 @@ class OutputCheck:
             elif is_unmatched and not aligned:  # It may hold the last tokens of a padded batch.
                 self._compare_output(actual.name, expected.name)
             elif may_end_apart(matching, ends, stops_early=stops_early):
-                note = OutputNote("stops early" if stops_early else "goes on", "", "")
-                self.remarks.append(note._replace(actual=actual.name, expected=expected.name))
+                kind: Final = "stops early" if stops_early else "goes on"
+                self.remarks.append(OutputNote(kind, actual.name, expected.name))
             else:
                 self.remarks.append(OutputNote("ends", actual.name, expected.name))
             return
@@ -236,9 +237,8 @@ def pair_names(actual: list[str], expected: list[str]) -> Iterator[tuple[str | N
 
     A name that has no partner is paired with None.
     """
-    # The key is what follows the root's name, as in "(root).logits" or "(root):mask".
     actual_by_key, expected_by_key = (
-        {re.sub(r"^[^.:\[]*", "", name): name for name in names} for names in (actual, expected)
+        {get_key(x): x for x in names} for names in (actual, expected)
     )
     keys = expected_by_key | actual_by_key
     are_positions = all(re.fullmatch(r"\[\d+\]", key) for key in keys)

@@ -194,10 +194,7 @@ def _compare_with_widened(port: TorchSide, narrow: Trace, widened: Trace) -> Tra
 
 def _list_cancelled_gradients(trace: Trace) -> set[str]:
     """Return the gradients that are 0 but for rounding, which differs with the order of a sum."""
-    norms = {
-        name: float(np.linalg.norm(to_real_float64(np.asarray(trace[name]))))
-        for name in filter(_is_gradient, trace)
-    }
+    norms = {name: _compute_norm(trace, name) for name in filter(_is_gradient, trace)}
     floor = _FLOAT32_NOISE * max(filter(np.isfinite, norms.values()), default=0)
     return {name for name, norm in norms.items() if 0 < norm < floor}
 
@@ -230,12 +227,16 @@ def _find_lost_gradient(widened: Trace, rounding: Mapping[str, Difference]) -> s
     """Return the first gradient that has lost its scale, as through an overflow inside a step."""
     largest = 0.0
     for name in filter(_is_gradient, rounding):
-        values = to_real_float64(np.asarray(widened[name]))
-        largest = max(largest, norm := float(np.linalg.norm(values)))
-        is_telling = values.size >= MIN_TELLING_SIZE and norm > _MIN_GRADIENT_SHARE * largest
+        largest = max(largest, norm := _compute_norm(widened, name))
+        size = widened._members[name].size
+        is_telling = size >= MIN_TELLING_SIZE and norm > _MIN_GRADIENT_SHARE * largest
         if is_telling and rounding[name].errors[SCALE] > _MAX_GRADIENT_SCALE_ERROR:
             return name
     return None
+
+
+def _compute_norm(trace: Trace, name: str) -> float:
+    return float(np.linalg.norm(to_real_float64(np.asarray(trace[name]))))
 
 
 def _is_gradient(name: str) -> bool:

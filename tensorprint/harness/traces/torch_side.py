@@ -123,15 +123,14 @@ class TorchSide:
         """Return whether random numbers can change a tensor, or the outputs if none has that name."""
         if not self.state.draws_random_numbers:
             return False
-        plain = self.run_widened({}) if tensor else self._first_outputs
-        watched = self._first_outputs
-        if tensor in plain._members:
-            watched = Trace()
-            watched._members = {tensor: plain._members[tensor]}
+        watched, only = self._first_outputs, [""]
+        if tensor and (source := self.run_widened({})._members.get(tensor)):
+            watched, only = Trace(), []
+            watched._members = {tensor: source}
         try:
             for extreme in (0, 1):
                 self._extreme_draw = extreme
-                if _differ(self.run_widened({}), watched):
+                if _differ(self.run_widened({}, only=only), watched):
                     return True
         except Exception:  # The model has used a draw, and could not work with an extreme one.
             return True

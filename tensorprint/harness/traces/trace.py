@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import hashlib
 import os
+import re
 import tempfile
 import weakref
 from collections.abc import Hashable, Iterator, Mapping, Sequence
@@ -204,6 +205,11 @@ class Trace(Mapping[str, Any], Remarked):
     def __repr__(self) -> str:
         steps = text.format_count_of(len(self._steps), "step")
         return f"<Trace of {steps}, with {text.format_count_of(len(self), 'tensor')}>"
+
+
+def get_key(name: str) -> str:
+    """Return what follows the root's name, as in "(root).logits" or "(root):mask"."""
+    return re.sub(r"^[^.:\[]*", "", name)
 
 
 def _check_all_readable(members: Archive) -> None:
