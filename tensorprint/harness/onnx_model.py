@@ -103,7 +103,7 @@ class OnnxModel:
         node_count = len(proto.graph.node)
         node_of_output = {
             name: describe_node(number, node_count, node.op_type, node.name)
-            for number, node in enumerate(proto.graph.node, 1)
+            for number, node in enumerate(_sort_nodes(proto.graph), 1)
             for name in node.output
             if name  # An optional output that is left out has an empty name.
         }
@@ -119,7 +119,7 @@ class OnnxModel:
         """Return the graph's operations, in order."""
         initializers = {tensor.name: tensor for tensor in self._proto.graph.initializer}
         nodes = []
-        for node in self._proto.graph.node:
+        for node in _sort_nodes(self._proto.graph):
             weights = [initializers[name] for name in node.input if name in initializers]
             matrices = [tensor for tensor in weights if len(tensor.dims) > 1]
             outputs = [name for name in node.output if name]
@@ -252,6 +252,26 @@ def _list_inputs(node: Any) -> list[str]:
     bodies = [attribute.g for attribute in node.attribute if attribute.HasField("g")]
     inner = [name for body in bodies for part in body.node for name in _list_inputs(part)]
     return [*node.input, *inner]
+
+
+def _sort_nodes(graph: Any) -> list[Any]:
+    """Return the nodes in the file's order, but with none before a node whose result it reads.
+
+    ONNX Runtime accepts any order, and its float16 converter lists the inputs' casts last.
+    """
+    nodes = list(graph.node)
+    producers = {name: index for index, node in enumerate(nodes) for name in node.output if name}
+    pending, seen = list(reversed(range(len(nodes)))), set()
+    ordered: dict[int, Any] = {}
+    while pending:
+        index = pending.pop()
+        if index in seen:
+            ordered.setdefault(index, nodes[index])
+        else:
+            seen.add(index)
+            sources = {producers[x] for x in _list_inputs(nodes[index]) if x in producers}
+            pending += [index, *sorted(sources - seen, reverse=True)]
+    return list(ordered.values())
 
 
 def _is_narrow(runtime_type: str) -> bool:

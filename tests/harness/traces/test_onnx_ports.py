@@ -138,3 +138,13 @@ def test_outputs_in_another_order_are_blamed_on_the_graph(tmp_path):
     port = nn.Sequential(Net(lambda net, x: (net.second(x), net.first(x))))
     reference = Net(lambda net, x: (net.first(x), net.second(x)))
     assert check_port(export(port, tmp_path / "port.onnx"), reference, [X]).culprit == ""
+
+
+def test_a_graph_whose_nodes_are_listed_out_of_order(tmp_path):
+    reference = network()
+    port = copy.deepcopy(reference)
+    port[5].weight.data *= 1.01
+    model = onnx.load(path := export(port, tmp_path / "port.onnx"))
+    model.graph.node.reverse()
+    onnx.save(model, path)
+    assert check_port(path, reference, [X]).culprit == "/5/MatMul"
