@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -75,8 +76,17 @@ class GradientCheck:
             expected = _get_gradients(self._backward.expected, [x.expected for x in pairs])
             if actual and expected:
                 is_alike = all(x.actual_view == x.expected_view == WHOLE for x in pairs)
-                self._check(actual[-1], expected, is_alike)
+                if not all(self._agrees_as_laid_out(actual[-1], pair) for pair in pairs):
+                    self._check(actual[-1], expected, is_alike)
                 is_first = False
+
+    def _agrees_as_laid_out(self, gradient: Activation, forward: Pair) -> bool:
+        """Return whether a gradient is right in the part and the layout in which its tensor matched."""
+        return gradient.shape == forward.actual.shape and any(
+            self._backward.is_close(dataclasses.replace(forward, actual=gradient, expected=other))
+            for other in _get_gradients(self._backward.expected, [forward.expected])
+            if other.shape == forward.expected.shape
+        )
 
     def _check(self, gradient: Activation, candidates: list[Activation], is_alike: bool) -> None:
         """Require a match with one of `candidates`: as they lie if `is_alike`, else with permuted axes."""
@@ -186,14 +196,8 @@ class OneSidedGradient(NamedTuple):
 
 def find_one_sided_gradient(forward: Matching, backward: Matching) -> OneSidedGradient | None:
     """Return the last step where one model has a gradient, and the other none or only zeros."""
-    detaching_step = None
-    for activation in forward.matches:
-        if _get_gradients(backward.actual, [activation]):
-            break
-        if _get_gradients(backward.expected, forward.get_partners(activation)):
-            detaching_step = activation.producer
-    if detaching_step is not None:
-        return OneSidedGradient(detaching_step, "cut")
+    if gap := _find_cut(forward, backward):
+        return gap
     for activation in reversed(forward.matches):
         partners = [] if activation.is_trivial else forward.get_partners(activation)
         for partner in partners:
@@ -210,8 +214,30 @@ def find_one_sided_gradient(forward: Matching, backward: Matching) -> OneSidedGr
     return None
 
 
+def _find_cut(forward: Matching, backward: Matching) -> OneSidedGradient | None:
+    """Return the step to blame if the port's backward pass ends sooner than the reference's."""
+    graph, last = forward.actual, None
+    for activation in forward.matches:
+        if _get_gradients(backward.actual, [activation]):
+            break
+        if _get_gradients(backward.expected, forward.get_partners(activation)):
+            last = activation
+    if last is None or last.producer is None:
+        return None
+    # The steps after the cut are given nothing that needs a gradient, so they are not at fault.
+    for activation in reversed(graph.activations[: last.index + 1]):
+        if activation.producer is not None:
+            step = graph.steps[activation.producer]
+            if not set(step.unreached).isdisjoint(step.inputs):
+                return OneSidedGradient(activation.producer, "cut")
+            if step.unreached:
+                return OneSidedGradient(activation.producer, "lost")
+    return OneSidedGradient(last.producer, "cut")
+
+
 def _is_unreached_input(backward: Graph, activation: Activation) -> bool:
-    is_unreached = activation.name in backward.steps[activation.first_step].unreached
+    step = backward.steps[activation.first_step]
+    is_unreached = step.is_root and activation.name in step.unreached
     return is_unreached and not _get_gradients(backward, [activation])
 
 

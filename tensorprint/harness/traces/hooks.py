@@ -122,8 +122,8 @@ def _before_forward(
     inputs = {key: views.get(id(value), value) for key, value in inputs.items()}
     tensors = recorder.enter(step, inputs)
     _watch_gradients(recorder, step, tensors, cleanup)
+    step.unreached = [name for name, tensor in tensors.items() if _will_get_gradient(tensor)]
     if step.is_root:
-        step.unreached = [name for name, tensor in tensors.items() if _will_get_gradient(tensor)]
         mask = _get_attention_mask(module, args, kwargs)
         step.mask = next((name for name, tensor in tensors.items() if tensor is mask), "")
     if not views:

@@ -1,10 +1,11 @@
 """Gradients that only one of the models has, or that vanish in 16 bits."""
 
 import copy
+import functools
 
 import pytest
 import torch
-from port_support import Apply, Net, said
+from port_support import Apply, Net, judged, said
 from torch import nn
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func
@@ -170,3 +171,19 @@ def test_an_unused_weight_beside_weights_that_only_one_model_fuses():
     del fused.first.weight, fused.second.weight
     differentiated(fused, split).assert_ok()
     differentiated(split, fused).assert_ok()
+
+
+def test_the_step_that_cuts_the_gradient_is_blamed_and_not_those_after_it():
+    def build(cut):
+        return nn.Sequential(nn.Linear(64, 64), Apply(cut), nn.Tanh(), nn.Linear(64, 64))
+
+    torch.manual_seed(0)
+    reference, port = build(torch.sin), build(lambda x: x.detach().sin())
+    port.load_state_dict(reference.state_dict())
+    assert differentiated(port, reference).culprit == "1"
+
+
+@pytest.mark.parametrize(("name", "frozen"), [("xglm", "words"), ("marian", "source_embed.words")])
+def test_a_frozen_embedding_is_blamed_whatever_follows_it(name, frozen):
+    result = judged(functools.partial(check_port, backward=True), name, None)
+    assert result.culprit == frozen and "frozen" in said(result)
