@@ -128,7 +128,7 @@ def _judge_forward(matching: Matching) -> TraceRun:
         return run._replace(inconclusive=reason)
     outputs = OutputCheck(matching)
     run = run._replace(output_faults=tuple(outputs.faults))
-    if fault := find_fault(matching, outputs.failed):
+    if fault := find_fault(matching, outputs.failed, {x.activation for x in outputs.passed}):
         if not outputs.faults and inconclusive.may_be_magnified_rounding(matching, fault):
             return _judge_leniently(run, matching, fault)
         return _report_fault(run, matching, fault)

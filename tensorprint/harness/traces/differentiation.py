@@ -10,7 +10,12 @@ import numpy as np
 
 from tensorprint import trees
 from tensorprint.errors import BadValueError
-from tensorprint.harness.traces.padding import broadcast_padding, find_padding
+from tensorprint.harness.traces.padding import (
+    broadcast_padding,
+    compute_unpacked_shape,
+    could_be_packed,
+    find_padding,
+)
 from tensorprint.harness.traces.trace import Trace
 from tensorprint.sources.resolve import is_tensor
 
@@ -44,13 +49,18 @@ def run_backward(output: Any, leaves: list[Any], trace: Trace) -> None:
     padding = find_padding(trace)
     upstream = []
     for seed, tensor in enumerate(outputs):
-        normal = np.random.default_rng(seed).standard_normal(tuple(tensor.shape))
+        shape = tuple(tensor.shape)
+        if padding is not None and could_be_packed(padding, shape):
+            unpacked = compute_unpacked_shape(padding, shape)
+            normal = np.random.default_rng(seed).standard_normal(unpacked)[~padding].reshape(shape)
+        else:
+            normal = np.random.default_rng(seed).standard_normal(shape)
         # A 0 would hide all of a scalar output, and a real number the imaginary part.
         steps = np.rint(_GRADIENT_STEPS * normal)
         values = np.where(steps == 0, 1, steps / _GRADIENT_STEPS) * (
             1 + 0.5j if tensor.is_complex() else 1
         )
-        is_padded = broadcast_padding(padding, tuple(tensor.shape))
+        is_padded = broadcast_padding(padding, shape)
         if is_padded is not None:
             values = values * ~is_padded
         upstream.append(torch.tensor(values).to(tensor))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Final
+
 import numpy as np
 
 from tensorprint.harness.traces.activation import Activation
@@ -23,6 +25,11 @@ _MOST_ELEMENTS = 0.75
 _MIN_TELLING_SHARE = 3e-6
 _LARGE_QUANTILE = 0.9
 _MAX_ID = 2**20  # Float32 still has fractions here.
+# The remarks on outputs that leave a run with no verdict.
+_DOUBTS: Final = (
+    "calls", "ends", "last padding", "lost fill", "other values", "padded NaN", "reordered", "rivals",
+    "sizes", "token axis",
+)  # fmt: skip
 
 
 def check_pass(matching: Matching, outputs: OutputCheck, sensitivity: float) -> Inconclusive | None:
@@ -45,15 +52,7 @@ def check_pass(matching: Matching, outputs: OutputCheck, sensitivity: float) -> 
     if name := _find_uncompared_output(matching):
         return Inconclusive("models", (name,))
     for note in reversed(outputs.remarks):  # Those on taps come last, and say the most.
-        if note.kind in (
-            "reordered",
-            "sizes",
-            "ends",
-            "last padding",
-            "padded NaN",
-            "lost fill",
-            "rivals",
-        ):
+        if note.kind in _DOUBTS:
             return Inconclusive(note.kind, (note.actual, note.expected))
         if note.kind in ("padding", "packed") and (reason := _doubt_padding(matching, note.actual)):
             return reason

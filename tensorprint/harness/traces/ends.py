@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +15,7 @@ from tensorprint.harness.traces.graph import Graph
 from tensorprint.harness.traces.matching import Matching
 from tensorprint.harness.traces.search import UNRELATED_DISTANCE, align_axes
 from tensorprint.harness.traces.trace import get_key
+from tensorprint.reports.harness.trace_records import OutputNote
 
 # A run recorded with `tap` may stop this many tensors early (a norm, a head and a softmax), or by
 # this share of the run.
@@ -26,7 +28,7 @@ class Ends(NamedTuple):
 
     actual: Activation
     expected: Activation
-    must_agree: bool = False  # whether the tap has the name of the other run's output
+    must_agree: bool = False  # whether the tap's name or place says that it is that output
 
 
 def pair_ends(matching: Matching) -> list[Ends]:
@@ -91,9 +93,10 @@ def _find_taps(
         rivals.sort(key=lambda tap: min(align_axes(output, tap).distance, UNRELATED_DISTANCE))
         return rivals[:1]
 
-    found = []
+    by_call = _pair_calls_in_order(model, tapped, links)
+    found = [(model.by_name[name], tap, True) for name, tap in by_call.items()]
     for root in model.roots[:-1]:
-        outputs = model.get_outputs(root)
+        outputs = model.look_up(x for x in model.steps[root].outputs if x not in by_call)
         found += [(x, linked[x][0], False) for x in outputs if linked[x]]
         rivals = [(x, tap, False) for x in outputs if not linked[x] for tap in find_rival(x, root)]
         if rivals:  # The runs no longer pass, and each search is slow.
@@ -101,6 +104,8 @@ def _find_taps(
             break
     root = model.roots[-1]
     for name in filter(model.by_name.__contains__, model.steps[root].outputs):
+        if name in by_call:
+            continue
         output = model.by_name[name]
         matched, key = linked[output], parse_name(get_key(name))
         named = [tap for tap in by_size[output.size] if _is_called(tap, key)]
@@ -112,6 +117,38 @@ def _find_taps(
             candidates = matched or find_rival(output, root) or tapped.activations[-1:]
             found.append((output, candidates[0], False))
     return found
+
+
+def _pair_calls_in_order(
+    model: Graph, tapped: Graph, links: set[tuple[Activation, Activation]]
+) -> dict[str, Activation]:
+    """Return the tap of each call's output by its name, where a loop taps it once for each call."""
+    series, families = defaultdict(list), defaultdict(list)
+    for root in model.roots:
+        for name in filter(model.by_name.__contains__, model.steps[root].outputs):
+            series[model.steps[root].path, get_key(name)].append(name)
+    for tap in tapped.activations if tapped.is_flat else ():
+        families[re.sub(r"#?\d+", "", tap.name)].append(tap)
+    matched = {tap for _, tap in links}
+    by_call: dict[str, Activation] = {}
+    for names in (names for names in series.values() if len(names) > 1):
+        outputs = set(model.look_up(names))
+        holders = {tap for tensor, tap in links if tensor in outputs}
+        for taps in families.values():
+            if len(taps) == len(names) and holders >= matched.intersection(taps) > set():
+                by_call |= dict(zip(names, taps, strict=True))
+    return by_call
+
+
+def find_untapped_calls(model: Graph, compared: set[Activation]) -> Iterator[OutputNote]:
+    """Yield the calls that have no tap. A loop that skips one in its middle may have lost a step."""
+    for path in dict.fromkeys(model.steps[root].path for root in model.roots):
+        calls = [model.get_outputs(x) for x in model.roots if model.steps[x].path == path]
+        tapped = [i for i, outputs in enumerate(calls) if not compared.isdisjoint(outputs)]
+        if tapped and tapped[-1] - tapped[0] >= len(tapped):
+            yield OutputNote("calls", str(len(tapped)), str(len(calls)))
+        elif tapped and tapped[0] and calls[0]:
+            yield OutputNote("stops early", "", calls[0][0].name)
 
 
 def _is_called(tap: Activation, key: NameParts) -> bool:

@@ -13,7 +13,7 @@ from tensorprint import dtypes
 from tensorprint.comparison.by_value.views import WHOLE
 from tensorprint.dtypes import Array
 from tensorprint.harness.traces.activation import Activation
-from tensorprint.harness.traces.padding import Paddings, could_be_packed
+from tensorprint.harness.traces.padding import Paddings, broadcast_padding, could_be_packed
 from tensorprint.harness.traces.trace import ONNX_GRAPH, Trace
 from tensorprint.sources.base import Source
 
@@ -63,9 +63,16 @@ class Graph:
         by_name: dict[str, Array | None] = dict.fromkeys(self.trace._held_outputs, first)
         for index, step in enumerate(self.steps):
             padding = by_step.setdefault(index, by_step.get(step.parent, self.padding))
-            by_name |= dict.fromkeys((*step.inputs, *step.outputs), padding)
+            for name in (*step.inputs, *step.outputs):
+                by_name[name] = padding if self.roots else self._find_fitting_padding(name)
             by_name |= dict.fromkeys(step.weight_grads)  # A weight's rows are no tokens.
         return by_name
+
+    def _find_fitting_padding(self, name: str) -> Array | None:
+        """Return the padding of a tap, which belongs to no call."""
+        shape = self.trace._members[name].shape
+        fitting = (x for x in self.paddings if broadcast_padding(x, shape) is not None)
+        return next(fitting, self.padding)
 
     def _add_activations(self) -> None:
         """Create an activation for each distinct numeric tensor, and connect it to its steps."""
@@ -142,9 +149,13 @@ class Graph:
         """Return the activations that have these names, skipping names that have none."""
         return [self.by_name[name] for name in names if name in self.by_name]
 
+    def get_padding(self, name: str) -> Array | None:
+        """Return the `[batch, tokens]` padding of the call that a tensor belongs to."""
+        return self._padding_by_name.get(name, self.padding)
+
     def load_in_own_shape(self, name: str, index: int = 0) -> Activation:
         """Return a tensor in the shape that it has under `name`. The graph merges reshaped copies."""
-        padding = self._padding_by_name.get(name, self.padding)
+        padding = self.get_padding(name)
         source = self.trace._members[name]
         # If the other run has such a tensor too, it needs no unpacking, or only looks packed.
         is_packed = (

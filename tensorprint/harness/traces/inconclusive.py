@@ -13,7 +13,7 @@ from tensorprint.harness.traces.gains import is_mostly_gain
 from tensorprint.harness.traces.graph import Graph
 from tensorprint.harness.traces.matching import Matching
 from tensorprint.harness.traces.near_ties import is_explained_by_rerouting, is_given_other_choices
-from tensorprint.harness.traces.outputs import pair_names
+from tensorprint.harness.traces.output_pairs import pair_names
 from tensorprint.harness.traces.search import UNRELATED_DISTANCE, Pair
 from tensorprint.reports.harness.trace_records import Inconclusive
 
@@ -47,6 +47,8 @@ def check_fault(matching: Matching, fault: Fault) -> Inconclusive | None:
     if not matching.matches and not is_related:
         return Inconclusive("unpaired")
     wrong = fault.activation
+    if not fault.pairs and (calls := _count_uneven_calls(matching, fault.step)):
+        return Inconclusive("calls", calls)
     if matching.actual.is_quantised_activation(wrong):
         return Inconclusive("codes", (wrong.name,))
     if matching.has_coarse_tolerance(wrong) and (
@@ -130,6 +132,18 @@ def explain_slight_error(matching: Matching, activation: Activation) -> Inconclu
 def _count_calls(graph: Graph) -> int:
     """Return how often the most frequently called model was called."""
     return max(Counter(graph.steps[root].path for root in graph.roots).values(), default=0)
+
+
+def _count_uneven_calls(matching: Matching, step: int | None) -> tuple[int, int] | None:
+    """Return how often each run calls the module of `step`, if only one runs it in a loop."""
+    if step is None or not matching.actual.steps[step].is_module:
+        return None
+    module = matching.actual.steps[step]
+    ours, theirs = (
+        sum((x.path, x.kind) == (module.path, module.kind) for x in graph.steps)
+        for graph in (matching.actual, matching.expected)
+    )
+    return (ours, theirs) if ours != theirs and min(ours, theirs) == 1 else None
 
 
 def _find_different_input(

@@ -7,7 +7,7 @@ are the reference's activations that it matches.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import numpy as np
 
@@ -32,19 +32,29 @@ from tensorprint.harness.traces.weights import WeightEvidence
 _MAX_LATER_TAPS = 8  # about one block
 
 
-def find_fault(matching: Matching, failed: Mapping[Activation, Pair | None]) -> Fault | None:
+def find_fault(
+    matching: Matching,
+    failed: Mapping[Activation, Pair | None],
+    passed: Collection[Activation] = (),
+) -> Fault | None:
     """Return the first fault of the port's run, or None if it has none.
 
     `failed` holds the activations that are known to be wrong, each with what it should have been.
+    `passed` holds the outputs that are right, even if they match nothing as a whole.
     """
-    fault = _Localizer(matching, failed).find_fault()
+    fault = _Localizer(matching, failed, passed).find_fault()
     return fault and fault._replace(is_contained=not failed)
 
 
 class _Localizer:
     """Goes from the first wrong activation to the step that caused its error."""
 
-    def __init__(self, matching: Matching, failed: Mapping[Activation, Pair | None]) -> None:
+    def __init__(
+        self,
+        matching: Matching,
+        failed: Mapping[Activation, Pair | None],
+        passed: Collection[Activation],
+    ) -> None:
         self._matching = matching
         self._failed = failed
         self._graph = matching.actual
@@ -52,7 +62,7 @@ class _Localizer:
         self._steps = matching.actual.steps
         self._weights = WeightEvidence(matching.actual, matching.expected)
         self._counterparts = Counterparts(matching, self._weights, failed)
-        self._suspects = Suspects(matching, self._weights, self._counterparts, failed)
+        self._suspects = Suspects(matching, self._weights, self._counterparts, failed, passed)
 
     def find_fault(self) -> Fault | None:
         if not self._suspects.wrong:

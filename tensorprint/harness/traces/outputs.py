@@ -7,26 +7,26 @@ Such a match only helps to say what is wrong with it.
 from __future__ import annotations
 
 import dataclasses
-import itertools
 import math
-import re
-from collections.abc import Collection, Iterator
 from typing import Final, NamedTuple
 
 import numpy as np
 
-from tensorprint import dtypes
-from tensorprint.comparison.by_value.name_parts import parse_name
-from tensorprint.comparison.by_value.views import WHOLE, View
 from tensorprint.dtypes import Array
-from tensorprint.harness.traces import side_results
 from tensorprint.harness.traces.activation import Activation
 from tensorprint.harness.traces.difference import MEDIAN_ROW, measure_difference
-from tensorprint.harness.traces.ends import Ends, may_end_apart, pair_ends
+from tensorprint.harness.traces.ends import Ends, find_untapped_calls, may_end_apart, pair_ends
 from tensorprint.harness.traces.matching import Matching
+from tensorprint.harness.traces.output_pairs import (
+    find_token_axis,
+    pair_by_position,
+    pair_names,
+    take_last_unpadded,
+)
+from tensorprint.harness.traces.padding import take_real_tokens
 from tensorprint.harness.traces.search import UNRELATED_DISTANCE, Pair, align_axes
+from tensorprint.harness.traces.side_results import SideResults
 from tensorprint.harness.traces.taps import compare_taps
-from tensorprint.harness.traces.trace import get_key
 from tensorprint.reports.harness.trace_records import OutputNote
 from tensorprint.sources.base import ArraySource, Source
 
@@ -51,7 +51,8 @@ class OutputCheck:
         self.faults: list[OutputNote] = []  # what is wrong, other than values that are off
         self.remarks: list[OutputNote] = []  # what was not compared
         self._matching = matching
-        self._compared_held: set[str] = set()
+        self._surplus: list[str] = []  # the outputs that only the port has
+        self._missing: list[str] = []
         self._inputs: list[Source] | None = None  # of the reference, unless it is taps or dumps
         self._actual = actual = matching.actual
         self._expected = expected = matching.expected
@@ -63,24 +64,32 @@ class OutputCheck:
             self._compare_call(actual.roots[-1], expected.roots[-1])
         for ends in pair_ends(matching):
             self._compare_ends(ends)
-        if not self.failed:
-            self._compare_other_results()
+        self._compare_other_results()
         # One example of each kind is enough.
         self.remarks = list({note.kind: note for note in reversed(self.remarks)}.values())[::-1]
 
     def _compare_other_results(self) -> None:
         """Compare the taps, and what the calls leave beside their outputs."""
-        matching = self._matching
-        outputs = [output.activation for output in self.passed]
-        notes = list(compare_taps(matching, outputs))
-        if outputs:
-            loosest = max(outputs, key=matching.get_row_tolerance)
-            notes += side_results.compare_held(matching, loosest, self._compared_held)
-            notes += side_results.compare_written(matching, loosest)
-        if not self._actual.roots and not self._actual.is_flat:
+        matching, actual = self._matching, self._actual
+        right = [output.activation for output in self.passed]
+        notes = list(compare_taps(matching, right))
+        if outputs := right or actual.look_up(
+            x for y in actual.roots for x in actual.steps[y].outputs
+        ):
+            results = SideResults(matching, max(outputs, key=matching.get_row_tolerance))
+            notes += results.compare_returned(self._surplus, self._missing)
+            notes += results.compare_written()
+        if actual.is_flat:
+            compared = self._expected.look_up(x.pair.expected.name for x in self.passed)
+            notes += find_untapped_calls(self._expected, {*matching.partners, *compared})
+        if not actual.roots and not actual.is_flat:
             notes.append(OutputNote("no root", "", ""))
         for note in notes:
-            (self.faults if note.kind in ("differs", "left wrong") else self.remarks).append(note)
+            if note.kind in ("missing", "surplus"):
+                self.faults.append(note)
+            elif not self.failed:  # The others would only follow from the wrong output.
+                is_fault = note.kind in ("differs", "left wrong")
+                (self.faults if is_fault else self.remarks).append(note)
 
     def _compare_call(self, actual_root: int, expected_root: int) -> None:
         """Compare all that one call of each model returned."""
@@ -89,7 +98,8 @@ class OutputCheck:
         names = pair_names(actual.steps[actual_root].outputs, expected.steps[expected_root].outputs)
         for actual_name, expected_name in names:
             if actual_name is None or expected_name is None:
-                self._compare_unpaired(actual_name or "", expected_name or "")
+                self._surplus += [actual_name] if actual_name in actual.by_name else []
+                self._missing += [expected_name] if expected_name else []
             elif actual_name in actual.by_name and expected_name in expected.by_name:
                 self._compare_output(actual_name, expected_name)
             else:  # An empty tensor, or one of text, has no activation.
@@ -101,46 +111,18 @@ class OutputCheck:
                 elif not np.array_equal(ours.read_whole(), theirs.read_whole()):
                     self.faults.append(OutputNote("differs", actual_name, expected_name))
 
-    def _compare_unpaired(self, actual_name: str, expected_name: str) -> None:
-        """Judge an output that only one model has. The other may hold it in a returned object."""
-        actual, expected = self._actual, self._expected
-        if extra := actual.by_name.get(actual_name):
-            if held := side_results.find_held_namesake(actual_name, actual, expected):
-                self._compared_held.add(held)
-                self._compare_with_held(actual_name, held, extra)
-            elif extra not in self._matching.matches:
-                self.faults.append(OutputNote("surplus", actual_name, ""))
-            else:  # It is harmless, since the reference computes it too.
-                holds = self._matching.get_partners(extra)[0].name
-                self.remarks.append(OutputNote("extra", actual_name, holds))
-        elif expected_name:
-            held = side_results.find_held_namesake(expected_name, expected, actual)
-            if held is None or not self.passed:
-                self.faults.append(OutputNote("missing", "", expected_name))
-            else:
-                self._compare_with_held(held, expected_name, self.passed[0].activation)
-
-    def _compare_with_held(self, actual_name: str, expected_name: str, output: Activation) -> None:
-        """Compare an output with a tensor in a returned object, under the tolerance of `output`."""
-        actual = self._actual.load_in_own_shape(actual_name)
-        expected = self._expected.load_in_own_shape(expected_name)
-        if not side_results.is_near(self._matching, Pair(actual, expected).difference, output):
-            self.faults.append(OutputNote("differs", actual_name, expected_name))
-
     def _compare_output(self, actual_name: str, expected_name: str) -> None:
         """Compare one output of each model, and add it to `passed` or to `failed`."""
         activation = self._actual.by_name[actual_name]
         actual = self._actual.load_in_own_shape(actual_name)
         expected = self._expected.load_in_own_shape(expected_name)
-        pair = _pair_by_position(actual, expected, _find_token_axis(expected, self._inputs))
+        pair = pair_by_position(actual, expected, find_token_axis(expected, self._inputs))
         is_last_token = pair is not None and pair.expected_view.run is not None
-        if pair and is_last_token and (last := _take_last_unpadded(expected)):
+        if pair and is_last_token and (last := take_last_unpadded(expected)):
             # The port may keep the last position, or each sequence's last real token.
             at_end = dataclasses.replace(pair, expected=expected.with_padded_values())
             pair = min(at_end, Pair(actual, last), key=lambda x: x.difference.rel_l2)
-        # Whole numbers have to be equal, even if the port holds them as floats.
-        is_rounded = pair and expected.format is None and pair.difference.rel_l2
-        if pair and not is_rounded and self._matching.is_close(pair, activation):
+        if pair and self._is_right(pair, activation):
             self.passed.append(PassedOutput(pair, activation))
             if is_last_token:
                 compared = pair.expected.name + pair.expected_view.subscript()
@@ -151,6 +133,18 @@ class OutputCheck:
                 self.remarks.append(OutputNote("packed", actual_name, expected_name))
             elif actual.padding is not None:
                 self._compare_padding(actual, expected, activation)
+            return
+        if self._agrees_at_real_tokens(actual, expected, activation):
+            return
+        # A dump of the reference may keep only the last token, as the port may.
+        axis = None if self._expected.roots else find_token_axis(actual, None)
+        if pair is None and (last_only := pair_by_position(expected, actual, axis)):
+            pair = Pair(actual, expected, actual_view=last_only.expected_view)
+            if self._is_right(pair, activation):
+                self.passed.append(PassedOutput(pair, activation))
+                self.remarks.append(OutputNote("only last token", actual_name, expected_name))
+            else:
+                self.failed[activation] = pair if activation.shape == actual.shape else None
             return
         counterpart = self._expected.by_name[expected_name]
         self.failed[activation] = None
@@ -165,6 +159,44 @@ class OutputCheck:
             )
         if note := self._explain_failure(actual, expected, shapes_fit=pair is not None):
             self.faults.append(note)
+
+    def _agrees_at_real_tokens(
+        self, actual: Activation, expected: Activation, output: Activation
+    ) -> bool:
+        """Pass an output whose padding is not set aside yet, such as `[batch, tokens]` or ids."""
+        padding = self._actual.get_padding(actual.name)
+        if padding is None:
+            return False
+        sides = [np.asarray(x.source.read_whole()) for x in (actual, expected)]
+        ours, theirs = (take_real_tokens(padding, values) for values in sides)
+        is_packed = sides[0].size != sides[1].size
+        if ours is None or theirs is None or ours.shape != theirs.shape:
+            return False
+        pair = Pair(
+            Activation(actual.name, ArraySource(ours), None),
+            Activation(expected.name, ArraySource(theirs), None),
+        )
+        is_laid_out_alike = is_packed or sides[0].shape == sides[1].shape
+        if not is_laid_out_alike or not self._is_right(pair, output):
+            return False
+        self.passed.append(PassedOutput(pair, output))
+        if is_packed:
+            self.remarks.append(OutputNote("packed", actual.name, expected.name))
+            return True
+        self._compare_padding(actual, expected, output)
+        # A loss or a label for each token is filled with 0 or -100, for a sum to skip it.
+        fills = np.unique(sides[1][padding]) if sides[1].shape == padding.shape else np.empty(0)
+        if len(fills) == 1 and fills[0] <= 0 and fills[0] % 1 == 0:
+            self.remarks.append(OutputNote("lost fill", actual.name, expected.name))
+        # The axis may hold as many channels, and then a whole sequence has shown that all are right.
+        if padding.any(1).all():
+            self.remarks.append(OutputNote("token axis", actual.name, expected.name))
+        return True
+
+    def _is_right(self, pair: Pair, output: Activation) -> bool:
+        """Whole numbers have to be equal, even if the port holds them as floats."""
+        is_rounded = pair.expected.format is None and pair.difference.rel_l2
+        return not is_rounded and self._matching.is_close(pair, output)
 
     def _compare_padding(
         self, actual: Activation, expected: Activation, output: Activation
@@ -230,87 +262,6 @@ class OutputCheck:
             self._compare_output(actual.name, expected.name)
         else:
             self.passed.append(PassedOutput(match, actual))
-
-
-def pair_names(actual: list[str], expected: list[str]) -> Iterator[tuple[str | None, str | None]]:
-    """Pair two steps' inputs or outputs by key, or by the words of their keys, or else by position.
-
-    A name that has no partner is paired with None.
-    """
-    actual_by_key, expected_by_key = (
-        {get_key(x): x for x in names} for names in (actual, expected)
-    )
-    keys = expected_by_key | actual_by_key
-    are_positions = all(re.fullmatch(r"\[\d+\]", key) for key in keys)
-    if are_positions or actual_by_key.keys() & expected_by_key.keys():
-        return ((actual_by_key.get(key), expected_by_key.get(key)) for key in keys)
-    # An export may call `start_logits` just `start`, or `start_scores`.
-    words = _list_telling_words(actual_by_key) | _list_telling_words(expected_by_key)
-    alike = [
-        (actual_by_key[ours], expected_by_key[theirs])
-        for ours, theirs in itertools.product(actual_by_key, expected_by_key)
-        if words[ours] and words[theirs]
-        if words[ours] <= words[theirs] or words[theirs] <= words[ours]
-    ]
-    if len(actual) == len(expected) == len(alike) == len(dict(alike)) == len({x for _, x in alike}):
-        return iter(alike)
-    return itertools.zip_longest(actual, expected)
-
-
-def _list_telling_words(keys: Collection[str]) -> dict[str, set[str]]:
-    """Return the words of each key, without those that all the keys have."""
-    words = {key: set(parse_name(key).words) for key in keys}
-    common = set.intersection(*words.values()) if words else set()
-    return {key: (own - common) or own for key, own in words.items()}
-
-
-def _find_token_axis(output: Activation, inputs: list[Source] | None) -> int | None:
-    """Return the axis of an output that holds tokens, and not samples or the rows of an image."""
-    rank = len(output.shape)
-    if rank not in (2, 3):
-        return None
-    if inputs is None:
-        return rank - 2
-    ids = [x.shape for x in inputs if not dtypes.info(x.dtype).format]
-    vectors = [x.shape[:-1] for x in inputs if dtypes.info(x.dtype).format]
-    # A model that takes a sequence may add tokens, as for an image, or merge some.
-    takes_sequence = any(0 < len(shape) < 3 for shape in ids + vectors)
-    lengths = [shape[-1] for shape in ids + vectors if shape]
-    # If the last axis has the input's length, as in a signal, the one before it holds channels.
-    may_have_other_length = rank == 3 and takes_sequence and output.shape[-1] not in lengths
-    is_token_axis = output.shape[-2] in lengths or may_have_other_length
-    return rank - 2 if is_token_axis else None
-
-
-def _pair_by_position(
-    actual: Activation, expected: Activation, token_axis: int | None
-) -> Pair | None:
-    """Pair two outputs element by element, or return None if their shapes do not allow it.
-
-    Axes of length 1 are ignored, and the port may keep only the last token.
-    """
-    views = [WHOLE]
-    if token_axis is not None:
-        tokens = expected.shape[token_axis]
-        views.append(View(token_axis, range(tokens - 1, tokens)))
-    for view in views:
-        if _squeeze(view.result_shape(expected.shape)) == _squeeze(actual.shape):
-            return Pair(actual, expected, expected_view=view)
-    return None
-
-
-def _take_last_unpadded(output: Activation) -> Activation | None:
-    """Return the last real token of each sequence, if padding follows any of those."""
-    padding = output.padding
-    if padding is None or padding.shape[:2] != output.shape[:2] or not padding[:, -1].any():
-        return None
-    last = -1 - np.argmin(padding[:, ::-1, 0], axis=1)
-    values = output.array[np.arange(len(last)), last]
-    return Activation(f"{output.name} at each last unpadded token", ArraySource(values), None)
-
-
-def _squeeze(shape: tuple[int, ...]) -> list[int]:
-    return [length for length in shape if length != 1]
 
 
 def count_nans(output: PassedOutput) -> int:

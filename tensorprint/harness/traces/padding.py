@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections import Counter
+
 import numpy as np
 
 from tensorprint import dtypes, nditer
@@ -23,6 +25,9 @@ def find_paddings(actual: Trace, expected: Trace) -> tuple[Paddings, Paddings]:
     if len(first) == len(second):
         merged = list(map(_merge, first, second))
         return merged, merged
+    if not (first and second):
+        shared = _drop_ambiguous(first or second)
+        return shared, shared
     return _borrow(first, second), _borrow(second, first)
 
 
@@ -35,6 +40,13 @@ def _merge(first: Array | None, second: Array | None) -> Array | None:
 
 def _borrow(own: Paddings, other: Paddings) -> Paddings:
     return other if len(other) == 1 and all(padding is None for padding in own) else own
+
+
+def _drop_ambiguous(paddings: Paddings) -> Paddings:
+    """Drop the masks that share their shape with another, since a tap does not show its call."""
+    distinct = {(x.shape, x.tobytes()) for x in paddings if x is not None}
+    counts = Counter(shape for shape, _ in distinct)
+    return [None if x is None or counts[x.shape] > 1 else x for x in paddings]
 
 
 def _list_paddings(trace: Trace) -> Paddings:
@@ -100,6 +112,22 @@ def could_be_packed(padding: Array | None, shape: nditer.Shape) -> bool:
         return False
     shape = _drop_batch(shape)
     return len(shape) > 1 and shape[0] == np.count_nonzero(~padding)
+
+
+def take_real_tokens(padding: Array, values: Array) -> Array | None:
+    """Return an output's values at the real tokens, in a row for each, if its shape shows those.
+
+    Unlike `broadcast_padding`, this also looks for tokens on the last axis.
+    """
+    is_real = ~padding
+    if values.shape[:2] == padding.shape:
+        return np.asarray(values[is_real])
+    if values.shape[:1] + values.shape[2:] == padding.shape:
+        return np.asarray(values.swapaxes(1, 2)[is_real])
+    values = values.reshape(_drop_batch(values.shape))
+    if values.shape[:1] == (padding.size,):
+        return np.asarray(values[is_real.ravel()])
+    return values if values.shape[:1] == (is_real.sum(),) else None
 
 
 def compute_unpacked_shape(padding: Array, shape: nditer.Shape) -> nditer.Shape:

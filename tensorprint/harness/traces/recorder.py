@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import sys
 import threading
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,8 +23,23 @@ class _RunningStep(NamedTuple):
 
 
 def _convert_plain_value(value: object) -> object:
-    """Make a tensor of numbers or a string, which count as results of a whole model or a tap."""
+    """Make tensors of the numbers, strings and distributions that a model returns, or a tap takes."""
+    torch = sys.modules.get("torch")
+    if torch and isinstance(value, torch.distributions.Distribution):
+        return _describe_distribution(value)
     return np.asarray(value) if isinstance(value, str) or trees.is_literal(value) else value
+
+
+def _describe_distribution(distribution: Any) -> SimpleNamespace:
+    """Return its class and its parameters, with both `probs` and `logits` whichever it was given."""
+    classes = (x for x in type(distribution).__mro__ if x.__module__.startswith("torch."))
+    family = [next(classes), *map(type, getattr(distribution, "transforms", ()))]
+    names = [*(x for x in ("probs", "logits") if hasattr(family[0], x)), *vars(distribution)]
+    parts = {x: getattr(distribution, x) for x in names if not x.startswith("_")}
+    if "base_dist" in parts:
+        parts["base_dist"] = _describe_distribution(parts["base_dist"])
+    parts["family"] = np.asarray(" ".join(x.__name__ for x in family))
+    return SimpleNamespace(**parts)
 
 
 def _is_text(tensor: Any) -> bool:
@@ -93,7 +110,9 @@ class Recorder:
         tensors = self.store(name, output)
         # Tensors inside objects are the outputs only if there is no bare one, other than text.
         if step.is_root and all(map(_is_text, tensors.values())):
-            tensors |= self.store(name, output, objects=True, skip=lambda x, _: x in tensors)
+            tensors |= self.store(
+                name, output, objects=True, skip=lambda x, leaf: x in tensors or _is_text(leaf)
+            )
         step.outputs = list(tensors)
         if step.is_root and "#" not in name:  # A decoding loop would copy its cache at each call.
             self.trace._held_outputs += self.store(

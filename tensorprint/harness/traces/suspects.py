@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import numpy as np
 
@@ -32,7 +32,8 @@ _MAX_EXAMINED = 64  # activations in a row, since finding a counterpart is slow
 class Suspects:
     """The status of each activation of the port.
 
-    `failed` holds the outputs or gradients that are known to be wrong.
+    `failed` holds the outputs or gradients that are known to be wrong, and `passed` the outputs
+    that are right.
     """
 
     def __init__(
@@ -41,6 +42,7 @@ class Suspects:
         weights: WeightEvidence,
         counterparts: Counterparts,
         failed: Mapping[Activation, Pair | None],
+        passed: Collection[Activation],
     ) -> None:
         self._matching = matching
         self._weights = weights
@@ -55,7 +57,8 @@ class Suspects:
         self.harmless: set[Activation] = set()
         # Those that fail the run, whatever follows them. Only the first of these matters.
         self.wrong = set(failed)
-        if first := next(filter(self._fails_the_run, activations), None):
+        doubtful = (x for x in activations if x in matching.matches or x not in passed)
+        if first := next(filter(self._fails_the_run, doubtful), None):
             self.wrong.add(first)
         # A step that holds a wrong tensor is not sound, even if its outputs seem to be.
         self._wrong_steps = set() if first is None else {self._graph.find_enclosing_step(first)}

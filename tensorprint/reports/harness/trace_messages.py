@@ -34,6 +34,7 @@ OUTPUT_NOTES = {
     "unmatched": "Nothing in the reference matches {actual}, so that was not compared.",
     "no root": "The port's outputs were not recorded, so they were not compared.",
     "packed": "Only one model's output has rows for the padded tokens.",
+    "only last token": "Of the port's output {actual}, only the last token was compared.",
     "last token": "Of the reference's output, only {expected} was compared.",
     "stops early": "The reference's result {expected} has no counterpart, and was not compared.",
     "goes on": (
@@ -54,6 +55,10 @@ INCONCLUSIVE_REASONS = {
     "reordered": (
         "the port has the values of the reference's {0}, but in other places. Check a later call"
         " that reads them."
+    ),
+    "other values": (
+        "the port's {0} may stand for the reference's {1}, but does not hold its values. Check a"
+        " later call that reads it."
     ),
     "raises": (
         "the first call agrees, but the port raises an error when it is called again, where the"
@@ -123,6 +128,10 @@ INCONCLUSIVE_REASONS = {
         "the output {0} differs where attention_mask marks padding, but {1} and {2} both fit that"
         " mask. If the output's tokens are not the masked ones, give the two different lengths."
     ),
+    "token axis": (
+        "the output {0} differs only where attention_mask marks padding, if its last axis holds"
+        " tokens. To tell, add a sequence that has no padding."
+    ),
     "own mask": (
         "the output {0} differs where the port's attention_mask marks padding, but the reference"
         " was given no mask, so those tokens may be used. Give both the mask, or neither."
@@ -136,8 +145,8 @@ INCONCLUSIVE_REASONS = {
         " by the mask will not clear that. Is a row of its attention wholly masked?"
     ),
     "lost fill": (
-        "the reference's output {1} masks its padded tokens with a large negative value, and the"
-        " port's does not. A softmax or an argmax over the tokens would differ."
+        "the reference's output {1} fills its padded tokens with a value such as 0 or -1e9, and the"
+        " port's does not. A sum, a softmax or an argmax over the tokens would differ."
     ),
     "rivals": (
         "the port's {0} and the reference's {1} have the same size and place, and match nothing."

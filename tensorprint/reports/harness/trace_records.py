@@ -77,6 +77,7 @@ class OutputNote(NamedTuple):
         "unwritten",  # one that only the reference writes to
         "overwritten",  # an input that only the port writes to
         "reordered",  # one that both write to, in different orders
+        "other values",  # a cache or buffer in a form of its own, which holds none of the reference's
         "remembers",  # only one model gives another result at its second call
         "raises",  # only one model raises an error at its second call
         "no input gradients",  # a model refuses inputs that require grad
@@ -90,7 +91,10 @@ class OutputNote(NamedTuple):
         "rivals",  # a tap that matches nothing, where the reference has such a one of its size
         "no root",  # the port's outputs were not recorded
         "packed",  # only one model's output has rows for the padded tokens
+        "token axis",  # one that would differ only there, if its last axis holds tokens
         "last token",
+        "calls",  # the taps skip a call; the note holds the two numbers of calls
+        "only last token",  # the reference's tap keeps only the last token
         "last padding",  # the port keeps the last position, which is padding in some sequences
         "stops early",
         "goes on",
@@ -118,6 +122,7 @@ class Inconclusive(NamedTuple):
         "sizes",  # a tap and its namesake have different sizes
         "models",  # one of several models has no counterpart
         "reordered",  # both models write the same values to a tensor, in different orders
+        "other values",  # a cache or buffer in a form of its own holds none of the reference's
         "overwrites",  # only the port changes its own weights, and so its result
         "raises",  # the port raises an error at its second call, and the reference carries on
         "too few",  # too few tensors match to call the port right
@@ -131,6 +136,7 @@ class Inconclusive(NamedTuple):
         "random",  # a model draws random numbers
         "lucky draw",  # the outputs agree, but random numbers can change those of one model
         "padding",  # an output differs at padded tokens, and the mask may be another input's
+        "token axis",  # the same, and the output's last axis may hold tokens or channels
         "own mask",  # an output differs at padded tokens, and only the port has a mask
         "last padding",  # the port keeps the last position, which is padding in some sequences
         "padded NaN",  # an output is NaN at padded tokens, in the port alone

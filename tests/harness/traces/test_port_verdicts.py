@@ -442,3 +442,15 @@ def test_taps_on_sharded_jax_arrays():
         assert list(trace) == ["a", "b", "c"] and trace["b"].tolist() == list(range(1, 16, 2))"""
     environment = os.environ | {"XLA_FLAGS": "--xla_force_host_platform_device_count=2"}
     subprocess.run([sys.executable, "-c", code], env=environment, check=True)
+
+
+def test_one_shared_key_leaves_the_other_outputs_paired_by_their_words():
+    reference = network(lambda y: {"logits": y, "pred_boxes": -y, "states": [y.sin(), y.cos()]})
+
+    def flat(first, second):
+        return network(
+            lambda y: {"logits": y, "boxes": -y, "states.0": first(y), "states.1": second(y)}
+        )
+
+    assert judged(flat(torch.sin, torch.cos), reference)[0].ok
+    assert not judged(flat(torch.cos, torch.sin), reference)[0].ok

@@ -1,0 +1,130 @@
+"""Caches and other objects that a port returns under other names, or in another form."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch import distributions, nn
+
+from tensorprint.harness import check_port, compare_traces, record
+from tests.port_support import Net, said
+
+pytestmark = pytest.mark.framework
+
+X = torch.randn(2, 32, 64, generator=torch.Generator().manual_seed(1))
+
+
+def returning(make_results):
+    """Return a model whose results beside its logits are `make_results(keys, values)`."""
+    return Net(lambda net, x: {"logits": net.body(x), **make_results(net.first(x), net.second(x))})
+
+
+def layers(keys, values):
+    return SimpleNamespace(layers=[SimpleNamespace(keys=keys, values=values)])
+
+
+def with_cache(keys, values):
+    return {"past_key_values": layers(keys, values)}
+
+
+def judge(make_results):
+    return check_port(returning(make_results), returning(with_cache), [X])
+
+
+@pytest.mark.parametrize("name", ["present.0.{}", "{}_cache_0", "new_{}_states_0"])
+def test_a_cache_among_the_outputs_is_held_to_its_names(name):
+    def flat(keys, values):
+        return {name.format("key"): keys, name.format("value"): values}
+
+    assert judge(flat).ok and "not compared" not in said(judge(flat))
+    assert judge(lambda keys, values: flat(values, keys)).culprit == ""
+
+
+@pytest.mark.parametrize("length", [32, 20])
+def test_the_caches_of_self_and_cross_attention_are_told_apart(length):
+    def both(own, cross):
+        cross = cross[:, :length]
+        cache = SimpleNamespace(self_cache=layers(own, -own), cross_cache=layers(cross, -cross))
+        return {"past_key_values": cache}
+
+    def flat(first, second):
+        def make(own, cross):
+            return {f"present.0.{first}.key": own, f"present.0.{second}.key": cross[:, :length]}
+
+        return returning(make)
+
+    assert check_port(flat("decoder", "encoder"), returning(both), [X]).ok
+    assert not check_port(flat("encoder", "decoder"), returning(both), [X]).ok
+
+
+def pad(keys):
+    return nn.functional.pad(keys, (0, 0, 0, 8))
+
+
+@pytest.mark.parametrize("form", [lambda x: x.mT, lambda x: x[:, -1:], pad])
+def test_a_cache_may_be_transposed_or_longer_or_hold_only_its_new_token(form):
+    assert judge(lambda keys, values: {"key_0": form(keys), "value_0": form(values)}).ok
+    assert not judge(lambda keys, values: {"key_0": form(values), "value_0": form(keys)}).ok
+
+
+def test_a_cache_that_has_lost_its_new_token_does_not_pass():
+    assert not judge(lambda keys, values: {"key_0": keys[:, :-1]}).ok
+
+
+def test_keys_and_values_may_be_stacked_in_that_order():
+    assert judge(lambda keys, values: {"present_0": torch.stack([keys, values])}).ok
+    assert not judge(lambda keys, values: {"present_0": torch.stack([values, keys])}).ok
+    assert not judge(lambda keys, values: {"present_0": torch.stack([keys, 1.01 * values])}).ok
+
+
+def test_an_unnamed_output_in_the_shape_of_the_cache_has_to_hold_it():
+    assert judge(lambda keys, values: {"a": keys, "b": values}).ok
+    result = check_port(
+        returning(lambda keys, values: {"a": keys}),
+        returning(lambda keys, values: with_cache(keys.sin(), values)),
+        [X],
+    )
+    assert (result.ok, result.culprit) == (False, None)
+
+
+@pytest.mark.parametrize(("gain", "ok"), [(1, True), (1.01, False)])
+def test_a_cache_in_the_ports_own_format_holds_the_references_values(gain, ok):
+    result = judge(lambda *parts: {"memory": SimpleNamespace(m=[gain * x.flip(-1) for x in parts])})
+    assert (result.ok, result.culprit) == (ok, None)
+
+
+@pytest.mark.parametrize(("momentum", "ok"), [(0.1, True), (0.9, False)])
+def test_the_statistics_of_a_renamed_batch_norm(momentum, ok):
+    reference = Net(lambda net, x: net.norm(net.body(x)), norm=nn.BatchNorm1d(32))
+    port = Net(lambda net, x: net.bn(net.body(x)), bn=nn.BatchNorm1d(32, momentum=momentum))
+    assert check_port(port, reference, [X]).ok == ok
+
+
+@pytest.mark.parametrize(("gain", "ok"), [(1, True), (1.5, False)])
+def test_one_wrong_slot_of_a_cache_fails_in_16_bits(gain, ok):
+    def spoilt(keys, values):
+        return with_cache(torch.cat([keys[:, :-1], gain * keys[:, -1:]], 1), values)
+
+    traces = []
+    for model, x in ((returning(spoilt).bfloat16(), X.bfloat16()), (returning(with_cache), X)):
+        with record(model) as trace:
+            model(x)
+        traces.append(trace)
+    assert compare_traces(*traces).ok == ok
+
+
+def test_a_distribution_has_to_be_of_the_references_class():
+    def policy(family):
+        return Net(lambda net, x: distributions.Independent(family(net.body(x), 1), 1))
+
+    normal = policy(distributions.Normal)
+    assert check_port(policy(distributions.Normal), normal, [X]).ok
+    assert "family differs" in said(check_port(policy(distributions.Laplace), normal, [X]))
+    assert check_port(Net(lambda net, x: (y := net.body(x), y * 0 + 1)), normal, [X]).ok
+
+
+@pytest.mark.parametrize(("given", "ok"), [("probs", True), ("logits", False)])
+def test_a_distribution_may_be_built_from_probabilities_or_logits(given, ok):
+    reference = Net(lambda net, x: distributions.Categorical(logits=net.body(x)))
+    port = Net(lambda net, x: distributions.Categorical(**{given: net.body(x).softmax(-1)}))
+    assert check_port(port, reference, [X]).ok == ok
