@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -216,29 +217,31 @@ def find_one_sided_gradient(forward: Matching, backward: Matching) -> OneSidedGr
 
 def _find_cut(forward: Matching, backward: Matching) -> OneSidedGradient | None:
     """Return the step to blame if the port's backward pass ends sooner than the reference's."""
-    graph, last = forward.actual, None
+    graph, last, end = forward.actual, None, None
     for activation in forward.matches:
         if _get_gradients(backward.actual, [activation]):
+            end = activation.name
             break
         if _get_gradients(backward.expected, forward.get_partners(activation)):
-            last = activation
-    if last is None or last.producer is None:
+            last = activation.producer
+    if last is None:
         return None
-    # The steps after the cut are given nothing that needs a gradient, so they are not at fault.
-    for activation in reversed(graph.activations[: last.index + 1]):
-        if activation.producer is not None:
-            step = graph.steps[activation.producer]
-            if not set(step.unreached).isdisjoint(step.inputs):
-                return OneSidedGradient(activation.producer, "cut")
-            if step.unreached:
-                return OneSidedGradient(activation.producer, "lost")
-    return OneSidedGradient(last.producer, "cut")
+    earlier = list(itertools.takewhile(lambda name: name != end, graph.trace))
+    owners = {name: index for index, step in enumerate(graph.steps) for name in step.unreached}
+    # The cut comes right after the last tensor that needed a gradient, and got none.
+    if name := next(filter(owners.__contains__, reversed(earlier)), None):
+        step = graph.steps[owners[name]]
+        return OneSidedGradient(owners[name] if name in step.inputs else step.parent or 0, "cut")
+    holders = {x: index for index in owners.values() for x in graph.steps[index].outputs}
+    frozen = next(filter(holders.__contains__, reversed(earlier)), None)
+    return OneSidedGradient(holders[frozen], "lost") if frozen else OneSidedGradient(last, "cut")
 
 
 def _is_unreached_input(backward: Graph, activation: Activation) -> bool:
-    step = backward.steps[activation.first_step]
-    is_unreached = step.is_root and activation.name in step.unreached
-    return is_unreached and not _get_gradients(backward, [activation])
+    """Return whether it is an input of the model that needed a gradient, and got none."""
+    is_unreached = activation.name in backward.steps[activation.first_step].unreached
+    is_input = activation.producer is None
+    return is_input and is_unreached and not _get_gradients(backward, [activation])
 
 
 def _has_gradient(backward: Graph, activation: Activation) -> bool:
@@ -269,7 +272,7 @@ def _count_gradients(backward: Graph, index: int) -> tuple[int, int]:
     """Return how many of a step's weights have a gradient other than 0, and how many have not."""
     step = backward.steps[index]
     present = sum(_compute_norm(x) > 0 for x in backward.look_up(step.weight_grads))
-    # An input that was not reached is a tensor of the trace, unlike a weight.
+    # An input or output that was not reached is a tensor of the trace, unlike a weight.
     unreached = sum(name not in backward.trace._members for name in step.unreached)
     return present, len(step.weight_grads) - present + unreached
 

@@ -40,7 +40,14 @@ def _is_differentiable(tensor: Any) -> bool:
 def run_backward(output: Any, leaves: list[Any], trace: Trace) -> None:
     """Differentiate `output` under a seeded upstream gradient, which is 0 at padded positions."""
     torch = sys.modules["torch"]
-    tensors = trees.leaves(output, is_tensor).values()
+
+    def open_distribution(value: Any) -> Any:
+        is_distribution = isinstance(value, torch.distributions.Distribution)
+        return trees.leaves(value, is_tensor, objects=True) if is_distribution else value
+
+    tensors = trees.leaves(
+        trees.map_leaves(output, open_distribution, is_tensor), is_tensor
+    ).values()
     outputs = [tensor for tensor in tensors if getattr(tensor, "requires_grad", False)]
     if not outputs:
         raise BadValueError(
@@ -61,6 +68,10 @@ def run_backward(output: Any, leaves: list[Any], trace: Trace) -> None:
             1 + 0.5j if tensor.is_complex() else 1
         )
         is_padded = broadcast_padding(padding, shape)
+        if is_padded is None and padding is not None and shape[:1] + shape[-1:] == padding.shape:
+            is_padded = np.expand_dims(
+                padding, tuple(range(1, len(shape) - 1))
+            )  # Tokens come last.
         if is_padded is not None:
             values = values * ~is_padded
         upstream.append(torch.tensor(values).to(tensor))

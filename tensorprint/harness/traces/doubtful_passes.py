@@ -27,7 +27,7 @@ _LARGE_QUANTILE = 0.9
 _MAX_ID = 2**20  # Float32 still has fractions here.
 # The remarks on outputs that leave a run with no verdict.
 _DOUBTS: Final = (
-    "calls", "ends", "last padding", "lost fill", "other values", "padded NaN", "reordered", "rivals",
+    "call order", "ends", "last padding", "lost fill", "other values", "padded NaN", "reordered", "rivals",
     "sizes", "token axis",
 )  # fmt: skip
 

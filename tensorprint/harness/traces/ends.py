@@ -9,7 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tensorprint import trees
 from tensorprint.comparison.by_value.name_parts import NameParts, parse_name
+from tensorprint.formatting import text
 from tensorprint.harness.traces.activation import Activation
 from tensorprint.harness.traces.graph import Graph
 from tensorprint.harness.traces.matching import Matching
@@ -21,6 +23,15 @@ from tensorprint.reports.harness.trace_records import OutputNote
 # this share of the run.
 _MAX_UNTAPPED = 3
 _MAX_UNTAPPED_SHARE = 0.25
+_MAX_LISTED_CALLS = 12
+
+_Links = set[tuple[Activation, Activation]]  # pairs of tensors that match
+
+
+class _Loop(NamedTuple):
+    outputs: list[str]  # the name of one output in each call of a model
+    taps: list[Activation]
+    calls: list[int]  # for each tap that matches, the number of its call; empty if calls repeat
 
 
 class Ends(NamedTuple):
@@ -41,7 +52,7 @@ def pair_ends(matching: Matching) -> list[Ends]:
         ours, theirs = _get_closing_tap(actual), _get_closing_tap(expected)
         return [Ends(ours, theirs)] if ours and theirs and ours.size == theirs.size else []
     last = Ends(actual.final_output, expected.final_output)
-    links = {(ours, x.expected) for ours, pairs in matching.matches.items() for x in pairs}
+    links = _list_links(matching)
     if actual.roots:
         found = _find_taps(actual, expected, links)
         ends = [Ends(output, tap, is_named) for output, tap, is_named in found]
@@ -64,7 +75,7 @@ def _is_same(first: Activation, second: Activation) -> bool:
 
 
 def _find_taps(
-    model: Graph, tapped: Graph, links: set[tuple[Activation, Activation]]
+    model: Graph, tapped: Graph, links: _Links
 ) -> list[tuple[Activation, Activation, bool]]:
     """Return each output of `model`, its tap, and whether their names pair them.
 
@@ -93,7 +104,15 @@ def _find_taps(
         rivals.sort(key=lambda tap: min(align_axes(output, tap).distance, UNRELATED_DISTANCE))
         return rivals[:1]
 
-    by_call = _pair_calls_in_order(model, tapped, links)
+    # If a loop has a tap for each call, one that matches nothing stands for the call at its place.
+    matched_taps = {tap for _, tap in links}
+    by_call = {
+        name: tap
+        for loop in _list_loops(model, tapped, links)
+        if len(loop.taps) == len(loop.outputs)
+        for name, tap in zip(loop.outputs, loop.taps, strict=True)
+        if tap not in matched_taps
+    }
     found = [(model.by_name[name], tap, True) for name, tap in by_call.items()]
     for root in model.roots[:-1]:
         outputs = model.look_up(x for x in model.steps[root].outputs if x not in by_call)
@@ -102,6 +121,11 @@ def _find_taps(
         if rivals:  # The runs no longer pass, and each search is slow.
             found += rivals
             break
+        # The first call may be a prefill, of which a tap keeps only the last token.
+        for output in outputs[:1] if root == model.roots[0] else ():
+            last_token = output.size // output.shape[1] if len(output.shape) == 3 else 0
+            free = [x for x in by_size[last_token] if x not in matched_taps and not x.is_trivial]
+            found += [(output, free[0], False)] if len(free) == 1 and not linked[output] else []
     root = model.roots[-1]
     for name in filter(model.by_name.__contains__, model.steps[root].outputs):
         if name in by_call:
@@ -119,36 +143,43 @@ def _find_taps(
     return found
 
 
-def _pair_calls_in_order(
-    model: Graph, tapped: Graph, links: set[tuple[Activation, Activation]]
-) -> dict[str, Activation]:
-    """Return the tap of each call's output by its name, where a loop taps it once for each call."""
-    series, families = defaultdict(list), defaultdict(list)
+def _list_loops(model: Graph, tapped: Graph, links: _Links) -> Iterator[_Loop]:
+    """Yield each output that several calls give, with the taps of one name that hold only that."""
+    series, families, sources = defaultdict(list), defaultdict(list), defaultdict(set)
     for root in model.roots:
         for name in filter(model.by_name.__contains__, model.steps[root].outputs):
             series[model.steps[root].path, get_key(name)].append(name)
     for tap in tapped.activations if tapped.is_flat else ():
         families[re.sub(r"#?\d+", "", tap.name)].append(tap)
-    matched = {tap for _, tap in links}
-    by_call: dict[str, Activation] = {}
+    for tensor, tap in links:
+        sources[tap].add(tensor)
     for names in (names for names in series.values() if len(names) > 1):
-        outputs = set(model.look_up(names))
-        holders = {tap for tensor, tap in links if tensor in outputs}
+        numbers = {output: number for number, output in enumerate(model.look_up(names), 1)}
         for taps in families.values():
-            if len(taps) == len(names) and holders >= matched.intersection(taps) > set():
-                by_call |= dict(zip(names, taps, strict=True))
-    return by_call
+            taps.sort(key=lambda tap: trees.natural_key(tap.name))
+            calls = [max(numbers.get(x, 0) for x in sources[tap]) for tap in taps if sources[tap]]
+            if calls and all(calls):
+                yield _Loop(names, taps, calls if len(numbers) == len(names) else [])
 
 
-def find_untapped_calls(model: Graph, compared: set[Activation]) -> Iterator[OutputNote]:
-    """Yield the calls that have no tap. A loop that skips one in its middle may have lost a step."""
-    for path in dict.fromkeys(model.steps[root].path for root in model.roots):
-        calls = [model.get_outputs(x) for x in model.roots if model.steps[x].path == path]
-        tapped = [i for i, outputs in enumerate(calls) if not compared.isdisjoint(outputs)]
-        if tapped and tapped[-1] - tapped[0] >= len(tapped):
-            yield OutputNote("calls", str(len(tapped)), str(len(calls)))
-        elif tapped and tapped[0] and calls[0]:
-            yield OutputNote("stops early", "", calls[0][0].name)
+def check_call_order(matching: Matching, compared: list[Activation]) -> Iterator[OutputNote]:
+    """Yield a note if a loop's taps lose, repeat or swap a step, or leave out the first calls."""
+    actual, expected = matching.actual, matching.expected
+    links = _list_links(matching)
+    loops = list(_list_loops(expected, actual, {(y, x) for x, y in links}))
+    seen = {*matching.partners, *compared}
+    for loop in loops:
+        if untapped := [x for x in expected.look_up(loop.outputs) if x not in seen]:
+            yield OutputNote("stops early", "", untapped[0].name)
+    for loop in (*loops, *_list_loops(actual, expected, links)):
+        strides = set(np.diff(loop.calls))
+        if len(strides) > 1 or min(strides, default=1) < 1:
+            calls = text.join_items(list(map(str, loop.calls)), _MAX_LISTED_CALLS)
+            yield OutputNote("call order", loop.taps[0].name, calls)
+
+
+def _list_links(matching: Matching) -> _Links:
+    return {(ours, x.expected) for ours, pairs in matching.matches.items() for x in pairs}
 
 
 def _is_called(tap: Activation, key: NameParts) -> bool:

@@ -122,7 +122,6 @@ def _before_forward(
     inputs = {key: views.get(id(value), value) for key, value in inputs.items()}
     tensors = recorder.enter(step, inputs)
     _watch_gradients(recorder, step, tensors, cleanup)
-    step.unreached = [name for name, tensor in tensors.items() if _will_get_gradient(tensor)]
     if step.is_root:
         mask = _get_attention_mask(module, args, kwargs)
         step.mask = next((name for name, tensor in tensors.items() if tensor is mask), "")
@@ -193,6 +192,7 @@ def _watch_gradients(
 
     for name, tensor in tensors.items():
         if _will_get_gradient(tensor):
+            step.unreached.append(name)
             cleanup.callback(tensor.register_hook(functools.partial(store_gradient, name)).remove)
 
 

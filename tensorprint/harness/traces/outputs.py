@@ -13,9 +13,9 @@ from typing import Final, NamedTuple
 import numpy as np
 
 from tensorprint.dtypes import Array
-from tensorprint.harness.traces.activation import Activation
+from tensorprint.harness.traces.activation import Activation, to_real_float64
 from tensorprint.harness.traces.difference import MEDIAN_ROW, measure_difference
-from tensorprint.harness.traces.ends import Ends, find_untapped_calls, may_end_apart, pair_ends
+from tensorprint.harness.traces.ends import Ends, check_call_order, may_end_apart, pair_ends
 from tensorprint.harness.traces.matching import Matching
 from tensorprint.harness.traces.output_pairs import (
     find_token_axis,
@@ -79,9 +79,9 @@ class OutputCheck:
             results = SideResults(matching, max(outputs, key=matching.get_row_tolerance))
             notes += results.compare_returned(self._surplus, self._missing)
             notes += results.compare_written()
-        if actual.is_flat:
-            compared = self._expected.look_up(x.pair.expected.name for x in self.passed)
-            notes += find_untapped_calls(self._expected, {*matching.partners, *compared})
+        notes += check_call_order(
+            matching, self._expected.look_up(x.pair.expected.name for x in self.passed)
+        )
         if not actual.roots and not actual.is_flat:
             notes.append(OutputNote("no root", "", ""))
         for note in notes:
@@ -184,9 +184,7 @@ class OutputCheck:
             self.remarks.append(OutputNote("packed", actual.name, expected.name))
             return True
         self._compare_padding(actual, expected, output)
-        # A loss or a label for each token is filled with 0 or -100, for a sum to skip it.
-        fills = np.unique(sides[1][padding]) if sides[1].shape == padding.shape else np.empty(0)
-        if len(fills) == 1 and fills[0] <= 0 and fills[0] % 1 == 0:
+        if _lacks_fill(padding, *sides):
             self.remarks.append(OutputNote("lost fill", actual.name, expected.name))
         # The axis may hold as many channels, and then a whole sequence has shown that all are right.
         if padding.any(1).all():
@@ -262,6 +260,16 @@ class OutputCheck:
             self._compare_output(actual.name, expected.name)
         else:
             self.passed.append(PassedOutput(match, actual))
+
+
+def _lacks_fill(padding: Array, ours: Array, theirs: Array) -> bool:
+    """Return whether the reference masks its padded tokens: with one value, or with the lowest ones."""
+    own, fills, real = (
+        to_real_float64(np.asarray(take_real_tokens(skipped, values)))
+        for skipped, values in ((~padding, ours), (~padding, theirs), (padding, theirs))
+    )
+    is_filled = fills.min() == fills.max() or fills.max() < real.min()
+    return bool(is_filled and max(own.max(), fills.max()) > _MILDEST_FILL)
 
 
 def count_nans(output: PassedOutput) -> int:

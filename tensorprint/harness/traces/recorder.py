@@ -26,20 +26,22 @@ def _convert_plain_value(value: object) -> object:
     """Make tensors of the numbers, strings and distributions that a model returns, or a tap takes."""
     torch = sys.modules.get("torch")
     if torch and isinstance(value, torch.distributions.Distribution):
-        return _describe_distribution(value)
+        return SimpleNamespace(**vars(value), family=np.asarray(_name_distribution(value)))
     return np.asarray(value) if isinstance(value, str) or trees.is_literal(value) else value
 
 
-def _describe_distribution(distribution: Any) -> SimpleNamespace:
-    """Return its class and its parameters, with both `probs` and `logits` whichever it was given."""
-    classes = (x for x in type(distribution).__mro__ if x.__module__.startswith("torch."))
-    family = [next(classes), *map(type, getattr(distribution, "transforms", ()))]
-    names = [*(x for x in ("probs", "logits") if hasattr(family[0], x)), *vars(distribution)]
-    parts = {x: getattr(distribution, x) for x in names if not x.startswith("_")}
-    if "base_dist" in parts:
-        parts["base_dist"] = _describe_distribution(parts["base_dist"])
-    parts["family"] = np.asarray(" ".join(x.__name__ for x in family))
-    return SimpleNamespace(**parts)
+def _name_distribution(distribution: Any) -> str:
+    """Return what tells a distribution from another with the same tensors, such as its class."""
+    own_class = next(x for x in type(distribution).__mro__ if x.__module__.startswith("torch."))
+    words = [own_class.__name__, distribution.event_shape]
+    for transform in getattr(distribution, "transforms", ()):
+        numbers = (
+            x for name, x in vars(transform).items() if name[0] != "_" and trees.is_literal(x)
+        )
+        words += [type(transform).__name__, *map(np.float32, numbers)]
+    if hasattr(distribution, "base_dist"):
+        words.append(_name_distribution(distribution.base_dist))
+    return " ".join(map(str, words))
 
 
 def _is_text(tensor: Any) -> bool:

@@ -9,19 +9,21 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
 from tensorprint import dtypes
-from tensorprint.comparison.by_value.name_parts import parse_name
 from tensorprint.dtypes import Array
 from tensorprint.harness.traces.activation import Activation, to_real_float64
+from tensorprint.harness.traces.cache_names import index_by_role, order_by_layer, parse_role
 from tensorprint.harness.traces.difference import measure_difference
 from tensorprint.harness.traces.graph import Graph
 from tensorprint.harness.traces.matching import Matching
 from tensorprint.harness.traces.search import Pair, align_axes
 from tensorprint.reports.harness.trace_records import OutputNote
+from tensorprint.sources.base import ArraySource, Source
 
 _POSITIONAL = re.compile(r"argument input \d+")
 
@@ -40,31 +42,31 @@ class SideResults:
         An export returns `present.0.key` where its model returns `past_key_values.layers[0].keys`.
         """
         yield from self._compare_texts()
-        ours, theirs = (
-            _list_returned(surplus, self._actual),
-            _list_returned(missing, self._expected),
-        )
-        our_roles = _index_by_role(ours, self._actual)
-        their_roles = _index_by_role(theirs, self._expected)
-        namesakes = {x: their_roles[role] for role, x in our_roles.items() if role in their_roles}
-        namesakes |= {name: name for name in ours if name in theirs}
-        leftovers = [name for name in theirs if name not in namesakes.values()]
-        compared = set()
-        for name in ours:
-            other, is_output = namesakes.get(name), name in surplus
-            is_binding = other and (other == name or is_output or other in missing)
-            if is_binding and other and (pair := self._pair_up(name, other)):
-                compared.add(other)
+        ours, theirs = _list_numeric(surplus, self._actual), _list_numeric(missing, self._expected)
+        namesakes = self._find_namesakes(ours, theirs)
+        # Two outputs that stand for each other have been paired already.
+        namesakes = {x: y for x, y in namesakes.items() if x not in surplus or y not in missing}
+        compared = set(namesakes.values())
+        for name, other in namesakes.items():
+            pair = self._pair_up(name, other)
+            if pair and (name == other or name in surplus or other in missing):
                 if not self._agrees(pair):
                     yield OutputNote("differs", name, other)
-            elif self._holds(name, [other] if other else leftovers, in_any_order=not is_output):
-                continue
-            elif is_output and not other:
-                yield self._judge_surplus(name, leftovers)
-            elif rival := other or self._find_of_same_size(name, leftovers):
-                yield OutputNote("other values", name, rival)
-        yield from (OutputNote("missing", "", x) for x in missing if x in leftovers)
-        yield from (OutputNote("held", "", x) for x in theirs if x not in compared)
+            elif not self._holds(self._actual.trace._members[name], other):
+                yield OutputNote("other values", name, other)
+        yield from (OutputNote("missing", "", x) for x in missing if x not in compared)
+        leftovers = sorted(set(theirs).difference(compared, missing), key=order_by_layer)
+        unnamed = [name for name in ours if name not in namesakes]
+        found, doubt = self._pair_by_values(unnamed, leftovers, in_order=True)
+        for name in (x for x in surplus if x not in namesakes and x not in found):
+            output = self._actual.by_name.get(name)
+            if output and (partners := self._matching.get_partners(output)):
+                yield OutputNote("extra", name, partners[0].name)  # The reference computes it too.
+            elif not doubt:
+                yield OutputNote("surplus", name, "")
+        yield from doubt
+        compared.update(*found.values())
+        yield from (OutputNote("held", "", x) for x in leftovers if x not in compared)
 
     def compare_written(self) -> Iterator[OutputNote]:
         """Compare the arguments and buffers that the models have written to."""
@@ -75,16 +77,20 @@ class SideResults:
             pair = self._pair_up(name, name)
             if pair is None and expected._members[name] not in held:  # It may be returned too.
                 leftovers.append(name)
-                yield OutputNote("unwritten", "", name)
             elif pair and not self._agrees(pair):
                 is_reordered = self._may_be_reordered(pair)
                 yield OutputNote("reordered" if is_reordered else "left wrong", name, name)
-        for name in (name for name in actual._written if name not in expected._written):
-            if name.startswith("argument "):
-                yield OutputNote("overwritten", name, "")
-            rival = self._find_of_same_size(name, leftovers)
-            if rival and not self._holds(name, leftovers, in_any_order=True):
-                yield OutputNote("other values", name, rival)
+        own = [name for name in actual._written if name not in expected._written]
+        found, doubt = self._pair_by_values(own, leftovers, in_order=False)
+        compared = set().union(*found.values())
+        yield from doubt
+        yield from (OutputNote("unwritten", "", x) for x in leftovers if x not in compared)
+        yield from (OutputNote("overwritten", x, "") for x in own if x.startswith("argument "))
+
+    def _find_namesakes(self, ours: list[str], theirs: list[str]) -> dict[str, str]:
+        roles = index_by_role(ours, self._actual), index_by_role(theirs, self._expected)
+        by_role = {name: roles[1][role] for role, name in roles[0].items() if role in roles[1]}
+        return by_role | {name: name for name in ours if name in theirs}
 
     def _compare_texts(self) -> Iterator[OutputNote]:
         """Compare the texts that returned objects hold under one name, as a distribution's class."""
@@ -93,16 +99,42 @@ class SideResults:
             if _is_text(name, self._expected) and not np.array_equal(actual[name], expected[name]):
                 yield OutputNote("differs", name, name)
 
-    def _judge_surplus(self, name: str, leftovers: list[str]) -> OutputNote:
-        """Excuse an output that the reference computes too, unless it is shaped like its cache."""
-        output = self._actual.by_name.get(name)
-        if output is None or output not in self._matching.matches:
-            return OutputNote("surplus", name, "")
-        for other in leftovers:
-            shape = self._expected.trace._members[other].shape
-            if self._actual.trace._members[name].shape[-len(shape) :] == shape:
-                return OutputNote("other values", name, other)
-        return OutputNote("extra", name, self._matching.get_partners(output)[0].name)
+    def _pair_by_values(
+        self, names: list[str], leftovers: list[str], *, in_order: bool
+    ) -> tuple[dict[str, list[str]], list[OutputNote]]:
+        """Return the leftovers that each tensor holds or stacks, and the first that fits but fails."""
+        found: dict[str, list[str]] = defaultdict(list)
+        queues: dict[str, list[str]] = {}  # A port may list all its keys, then its values.
+        for name in names:
+            part = parse_role(name).part
+            if part not in queues:
+                queues[part] = [
+                    x for x in leftovers if not part or parse_role(x).part in (part, "")
+                ]
+            queue = queues[part]
+            source = self._actual.trace._members[name]
+            rival = next((x for x in (*queue, *leftovers) if self._could_hold(source, x)), None)
+            if rival is None:
+                continue
+            theirs = self._expected.trace._members[rival]
+            values = np.asarray(source.read_whole())
+            pieces = [values] if source.size == theirs.size else values.reshape(-1, *theirs.shape)
+            for piece in map(ArraySource, pieces):
+                fitting = (x for x in queue if self._expected.trace._members[x].size == piece.size)
+                other = next((x for x in fitting if self._holds(piece, x)), None)
+                if other is None:
+                    return found, [OutputNote("other values", name, rival)]
+                found[name].append(other)
+                index = queue.index(other)
+                del queue[0 if in_order else index : index + 1]
+        return found, []
+
+    def _could_hold(self, source: Source, other: str) -> bool:
+        """Return whether a tensor has the size of another, or of a stack. Counters are free."""
+        theirs = self._expected.trace._members[other]
+        is_stack = len(theirs.shape) > 1 and source.shape[-len(theirs.shape) :] == theirs.shape
+        are_floats = all(dtypes.info(x.dtype).format for x in (source, theirs))
+        return are_floats and (source.size == theirs.size or is_stack)
 
     def _pair_up(self, name: str, other: str) -> Pair | None:
         """Pair a tensor of the port with one of the reference, if the two have one shape."""
@@ -111,14 +143,10 @@ class SideResults:
             return None
         return Pair(self._actual.load_in_own_shape(name), self._expected.load_in_own_shape(other))
 
-    def _find_of_same_size(self, name: str, candidates: Sequence[str]) -> str | None:
-        """Return a tensor of the reference that has as many floats. Counters and masks are free."""
-        ours = self._actual.load_in_own_shape(name)
-        others = map(self._expected.load_in_own_shape, candidates if ours.format else ())
-        return next((x.name for x in others if x.format and x.size == ours.size), None)
-
-    def _is_near(self, ours: Array, theirs: Array) -> bool:
-        return self._matching.is_within_tolerance(measure_difference(ours, theirs), self._output)
+    def _is_near(self, ours: Array, theirs: Array, epsilon: float = 0) -> bool:
+        """Compare two arrays. A cache may be stored in a narrower dtype, which has `epsilon`."""
+        tolerance = np.maximum(self._matching.tolerances[self._output], epsilon)
+        return bool((measure_difference(ours, theirs).errors <= tolerance).all())
 
     def _agrees(self, pair: Pair) -> bool:
         """Compare a pair, but for the slots of a cache that are still 0 in the reference."""
@@ -129,27 +157,52 @@ class SideResults:
         before = self._expected.trace._before_writing.get(pair.expected.name)
         if before and before.shape == theirs.shape:
             is_unused &= to_real_float64(before.read_whole()) == 0
-        return self._is_near(np.where(is_unused, 0, ours), theirs)
+        epsilon = max(x.format.epsilon for x in (pair.actual, pair.expected) if x.format)
+        return self._is_near(np.where(is_unused, 0, ours), theirs, epsilon)
 
-    def _holds(self, name: str, candidates: Sequence[str], *, in_any_order: bool) -> bool:
-        """Return whether a tensor has the values of one of `candidates`, or stacks some in order."""
-        ours = self._actual.load_in_own_shape(name).with_padded_values()
-        values, stacked = to_real_float64(ours.array), 0
-        for other in candidates:
-            theirs = self._expected.load_in_own_shape(other).with_padded_values()
-            wanted = to_real_float64(theirs.array)
-            if ours.size != theirs.size:
-                forms = _list_overlaps(values, wanted) if len(candidates) == 1 else []
-            elif in_any_order:
-                forms = [(np.sort(values, None), np.sort(wanted, None))]
-            else:
-                forms = [align_axes(ours, theirs).read_float64()]
-            part = values.ravel()[stacked : stacked + theirs.size]
-            if part.size == theirs.size and self._is_near(part.reshape(theirs.shape), wanted):
-                stacked += part.size
-            if stacked == ours.size or any(self._is_near(*form) for form in forms):
-                return True
-        return False
+    def _holds(self, source: Source, other: str) -> bool:
+        """Return whether a tensor is `other` with its axes in any order, or with another length."""
+        ours = Activation("", source, None)
+        theirs = self._expected.load_in_own_shape(other).with_padded_values()
+        if ours.size == theirs.size:
+            pair = align_axes(theirs, ours)
+            lengths = [[length for length in x.shape if length > 1] for x in (ours, theirs)]
+            if (
+                lengths[0] != lengths[1]
+                and sorted(lengths[0]) == sorted(lengths[1])
+                and not pair.is_permuted
+            ):
+                return False  # The port has reshaped it where it had to transpose it.
+            wanted, values = pair.read_arrays()
+        elif shared := self._find_shared_tokens(ours.array, theirs.array):
+            values, wanted = ours.array[shared], theirs.array[shared]
+        else:
+            return False
+        padding = self._expected.get_padding(other)
+        ours, theirs = (Activation("", ArraySource(x), padding) for x in (values, wanted))
+        return self._agrees(Pair(ours, theirs))
+
+    def _find_shared_tokens(self, ours: Array, theirs: Array) -> tuple[Any, ...] | None:
+        """Return the index of what two caches share, if one has unused slots or only the new tokens."""
+        if (
+            ours.ndim < 2
+            or ours.shape[:-2] + ours.shape[-1:] != theirs.shape[:-2] + theirs.shape[-1:]
+        ):
+            return None
+        shorter, longer = sorted((ours, theirs), key=np.size)
+        length = shorter.shape[-2]
+        if not longer[..., length:, :].any():
+            return np.s_[..., :length, :]
+        graph = self._expected
+        inputs = [
+            graph.trace._members[x].shape
+            for root in graph.roots[:1]
+            for x in graph.steps[root].inputs
+        ]
+        is_new = shorter is ours and any(
+            shape[1:2] == (length,) for shape in inputs if len(shape) < 4
+        )
+        return np.s_[..., -length:, :] if is_new else None
 
     def _may_be_reordered(self, pair: Pair) -> bool:
         """Return whether the port has the right values in another layout, or in another argument."""
@@ -165,35 +218,11 @@ class SideResults:
         return is_sorted_alike or any(map(self._agrees, others))
 
 
-def _list_returned(outputs: list[str], graph: Graph) -> list[str]:
-    held = (x for x in graph.trace._held_outputs if graph.trace._members[x].size)
-    return [*outputs, *(x for x in held if not _is_text(x, graph))]
+def _list_numeric(outputs: list[str], graph: Graph) -> list[str]:
+    """Return those of `outputs`, and of the tensors in returned objects, that hold any numbers."""
+    names = (*outputs, *graph.trace._held_outputs)
+    return [x for x in names if graph.trace._members[x].size and not _is_text(x, graph)]
 
 
 def _is_text(name: str, graph: Graph) -> bool:
     return dtypes.info(graph.trace._members[name].dtype).kind == "text"
-
-
-def _index_by_role(names: list[str], graph: Graph) -> dict[Hashable, str]:
-    """Return each name by its layer and its part of the cache, unless two names share those."""
-    by_role = defaultdict(list)
-    for name in (name for name in names if "#" not in name):  # Only a first call's cache is kept.
-        parts = parse_name(re.sub(r"key_?values|(?<=key)s|(?<=value)s|s$", "", name))
-        key_or_value = [word for word in parts.words if word in ("k", "v")][-1:]
-        is_cross_attention = not {"cross", "encoder"}.isdisjoint(parts.words)
-        role: Hashable = (*key_or_value, is_cross_attention)
-        if not key_or_value:
-            role = (parts.words[-1:], graph.trace._members[name].shape)
-        by_role[parts.numbers[-1:], role].append(name)
-    return {role: found[0] for role, found in by_role.items() if len(found) == 1}
-
-
-def _list_overlaps(ours: Array, theirs: Array) -> list[tuple[Array, Array]]:
-    """Return what two caches of different lengths may share: their first tokens, or their last."""
-    if ours.ndim != theirs.ndim or np.count_nonzero(np.subtract(ours.shape, theirs.shape)) != 1:
-        return []
-    lengths = np.minimum(ours.shape, theirs.shape)
-    first, last = tuple(slice(x) for x in lengths), tuple(slice(-x, None) for x in lengths)
-    # The first tokens alone suffice only if the longer cache has no more in it.
-    is_rest_unused = all(np.count_nonzero(x) == np.count_nonzero(x[first]) for x in (ours, theirs))
-    return [(ours[x], theirs[x]) for x in ([first, last] if is_rest_unused else [last])]

@@ -63,7 +63,7 @@ class Step:
     weight_grads: list[str] = dataclasses.field(default_factory=list)
     # For the gradient of each matrix, what `model_weights.compute_products` gives.
     weight_products: dict[str, list[list[float]]] = dataclasses.field(default_factory=dict)
-    # Its weights and differentiable inputs that the backward pass did not reach.
+    # Its weights, and its differentiable inputs and outputs, that the backward pass did not reach.
     unreached: list[str] = dataclasses.field(default_factory=list)
     # For each of its own weights, hashes of short runs of values, which show the weight's layout.
     weight_marks: dict[str, list[int]] = dataclasses.field(default_factory=dict)

@@ -57,8 +57,8 @@ INCONCLUSIVE_REASONS = {
         " that reads them."
     ),
     "other values": (
-        "the port's {0} may stand for the reference's {1}, but does not hold its values. Check a"
-        " later call that reads it."
+        "the port's {0} seems to stand for a tensor such as the reference's {1}, but does not hold"
+        " its values. Check a later call that reads it."
     ),
     "raises": (
         "the first call agrees, but the port raises an error when it is called again, where the"
@@ -76,6 +76,10 @@ INCONCLUSIVE_REASONS = {
     "calls": (
         "the port was called {0} times and the reference {1}. Record the same calls of both;"
         " decoding with a cache does not line up with one full pass."
+    ),
+    "call order": (
+        "the taps like {0} hold the outputs of the calls {1}. Is a step of the loop lost, repeated"
+        " or out of order?"
     ),
     "inputs": "the two runs were given different inputs: the port's {0} is not the reference's {1}.",
     "unpaired": (
@@ -145,8 +149,8 @@ INCONCLUSIVE_REASONS = {
         " by the mask will not clear that. Is a row of its attention wholly masked?"
     ),
     "lost fill": (
-        "the reference's output {1} fills its padded tokens with a value such as 0 or -1e9, and the"
-        " port's does not. A sum, a softmax or an argmax over the tokens would differ."
+        "the reference's output {1} seems to fill its padded tokens, as with 0 or -1e9, and the"
+        " port's differs there. A sum, a softmax or an argmax over the tokens would differ."
     ),
     "rivals": (
         "the port's {0} and the reference's {1} have the same size and place, and match nothing."

@@ -93,7 +93,7 @@ class OutputNote(NamedTuple):
         "packed",  # only one model's output has rows for the padded tokens
         "token axis",  # one that would differ only there, if its last axis holds tokens
         "last token",
-        "calls",  # the taps skip a call; the note holds the two numbers of calls
+        "call order",  # a loop's taps do not follow the calls, whose numbers are in `expected`
         "only last token",  # the reference's tap keeps only the last token
         "last padding",  # the port keeps the last position, which is padding in some sequences
         "stops early",
@@ -113,6 +113,7 @@ class Inconclusive(NamedTuple):
         "empty",  # a run has no tensors
         "no output",  # a model returns no tensor, or only empty ones
         "calls",  # the models were called different numbers of times
+        "call order",  # a loop's taps do not follow the calls at even steps
         "inputs",  # the models were given different inputs
         "unpaired",  # no tensor of the port matches one of the reference
         "near tie",  # the runs diverge at a choice that rounding may have changed

@@ -114,7 +114,7 @@ def fill_padding(value):
     ("ours", "theirs", "reason"),
     [
         (torch.nan, 0, "NaN or inf at padded"),
-        (0, -1e4, "fills its padded"),
+        (0, -1e4, "fill its padded"),
         (1, 0, "set aside"),
         (-1e4, -1e9, "set aside"),
         (torch.inf, 0, "NaN or inf"),

@@ -173,12 +173,13 @@ def test_an_unused_weight_beside_weights_that_only_one_model_fuses():
     differentiated(split, fused).assert_ok()
 
 
-def test_the_step_that_cuts_the_gradient_is_blamed_and_not_those_after_it():
+@pytest.mark.parametrize("act", [torch.sin, torch.clone])
+def test_the_step_that_cuts_the_gradient_is_blamed_and_not_those_beside_it(act):
     def build(cut):
         return nn.Sequential(nn.Linear(64, 64), Apply(cut), nn.Tanh(), nn.Linear(64, 64))
 
     torch.manual_seed(0)
-    reference, port = build(torch.sin), build(lambda x: x.detach().sin())
+    reference, port = build(act), build(lambda x: act(x.detach()))
     port.load_state_dict(reference.state_dict())
     assert differentiated(port, reference).culprit == "1"
 

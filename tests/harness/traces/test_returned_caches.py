@@ -61,8 +61,8 @@ def pad(keys):
     return nn.functional.pad(keys, (0, 0, 0, 8))
 
 
-@pytest.mark.parametrize("form", [lambda x: x.mT, lambda x: x[:, -1:], pad])
-def test_a_cache_may_be_transposed_or_longer_or_hold_only_its_new_token(form):
+@pytest.mark.parametrize("form", [lambda x: x.mT, pad])
+def test_a_cache_may_be_transposed_or_have_unused_slots(form):
     assert judge(lambda keys, values: {"key_0": form(keys), "value_0": form(values)}).ok
     assert not judge(lambda keys, values: {"key_0": form(values), "value_0": form(keys)}).ok
 
@@ -89,7 +89,7 @@ def test_an_unnamed_output_in_the_shape_of_the_cache_has_to_hold_it():
 
 @pytest.mark.parametrize(("gain", "ok"), [(1, True), (1.01, False)])
 def test_a_cache_in_the_ports_own_format_holds_the_references_values(gain, ok):
-    result = judge(lambda *parts: {"memory": SimpleNamespace(m=[gain * x.flip(-1) for x in parts])})
+    result = judge(lambda *parts: {"memory": SimpleNamespace(m=[gain * x.mT for x in parts])})
     assert (result.ok, result.culprit) == (ok, None)
 
 
@@ -123,8 +123,55 @@ def test_a_distribution_has_to_be_of_the_references_class():
     assert check_port(Net(lambda net, x: (y := net.body(x), y * 0 + 1)), normal, [X]).ok
 
 
-@pytest.mark.parametrize(("given", "ok"), [("probs", True), ("logits", False)])
-def test_a_distribution_may_be_built_from_probabilities_or_logits(given, ok):
-    reference = Net(lambda net, x: distributions.Categorical(logits=net.body(x)))
-    port = Net(lambda net, x: distributions.Categorical(**{given: net.body(x).softmax(-1)}))
+def test_the_gradients_of_a_distribution_count():
+    def policy(prepare):
+        return Net(lambda net, x: (distributions.Normal(prepare(net.first(x)), 1), net.second(x)))
+
+    assert check_port(policy(torch.clone), policy(torch.clone), [X], backward=True).ok
+    assert not check_port(policy(torch.detach), policy(torch.clone), [X], backward=True).ok
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda x: x[-1:],
+        lambda x: x[:, -4:],
+        lambda x: x.repeat(1, 2, 1),
+        lambda x: x.flip(0),
+        lambda x: x.reshape(2, 64, 32),
+    ],
+)
+def test_no_other_part_or_order_of_a_cache_passes(spoil):
+    assert not judge(lambda keys, _: {"key_0": spoil(keys)}).ok
+    assert not judge(lambda keys, _: {"memory": SimpleNamespace(k=[spoil(keys)])}).ok
+
+
+def test_a_cache_of_tuples_has_the_references_order():
+    assert judge(lambda keys, values: {"past": ((keys, values),)}).ok
+    assert not judge(lambda keys, values: {"past": ((values, keys),)}).ok
+    assert not judge(lambda keys, values: {"past": ((keys, keys.clone()),)}).ok
+
+
+def test_a_cache_may_be_narrower_than_its_model():
+    assert judge(lambda keys, values: with_cache(keys.half(), values.half())).ok
+
+
+def test_an_ordinary_output_that_is_called_a_value_keeps_its_shape():
+    reference = returning(lambda _, values: {"state_value": values})
+    assert not check_port(returning(lambda _, x: {"value_pred": x[:, -1:]}), reference, [X]).ok
+
+
+@pytest.mark.parametrize("lost", ["text", torch.zeros(0, 4)])
+def test_a_missing_output_that_holds_no_numbers(lost):
+    result = check_port(returning(with_cache), returning(lambda *_: {"label": lost}), [X])
+    assert "lacks the reference's output (root).label" in said(result)
+
+
+@pytest.mark.parametrize(("tokens", "ok"), [(slice(-32, None), True), (slice(32), False)])
+def test_a_port_may_return_only_the_new_tokens_of_a_cache(tokens, ok):
+    def extend(keys):
+        return torch.cat([-keys[:, :9], keys], 1)
+
+    port = returning(lambda keys, _: {"key_0": extend(keys)[:, tokens]})
+    reference = returning(lambda keys, values: with_cache(extend(keys), values))
     assert check_port(port, reference, [X]).ok == ok

@@ -62,7 +62,7 @@ def test_a_last_axis_that_no_sequence_fills_may_hold_channels():
 def test_a_loss_for_each_token_has_to_keep_its_zeros():
     reference = tagger(lambda y: y.logsumexp(-1) * MASK)
     result = judge(tagger(lambda y: y.logsumexp(-1)), reference)
-    assert not result.ok and "fills its padded tokens" in said(result)
+    assert not result.ok and "fill its padded tokens" in said(result)
 
 
 @pytest.mark.parametrize(
@@ -130,3 +130,27 @@ def test_a_loop_inside_a_model_against_one_full_pass_gets_no_culprit():
     reference = Net(lambda net, x: net.table(x), table=table)
     result = check_port(Net(loop, table=table), reference, [ids])
     assert not result.ok and result.culprit != "table"
+
+
+@pytest.mark.parametrize("token", [-1, 0])
+def test_a_prefill_that_is_tapped_under_a_name_of_its_own(token):
+    trace, logits = decode()
+    taps = {"prefill": logits[0][:, token]} | {f"step{i}": logits[i] for i in (1, 2, 3)}
+    assert compare_traces(taps, trace).ok == (token == -1)
+
+
+@pytest.mark.parametrize(
+    ("form", "masked"),
+    [
+        (FORMS["channels first"], lambda y: y * MASK[:, None]),
+        (FORMS["scores"], lambda y: y - 100 * (1 - MASK)),
+        (FORMS["labels"], lambda y: y.masked_fill(MASK == 0, 1)),
+    ],
+)
+def test_an_output_has_to_keep_the_references_masking(form, masked):
+    assert not judge(tagger(form), tagger(lambda y: masked(form(y)))).ok
+    assert judge(tagger(lambda y: masked(form(y))), tagger(form)).ok
+
+
+def test_the_gradients_of_scores_leave_out_the_padding():
+    assert judge(tagger(FORMS["scores"], clear), tagger(FORMS["scores"]), backward=True).ok
