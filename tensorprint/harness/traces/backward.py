@@ -47,6 +47,9 @@ class GradientCheck:
                 continue
             # A weight that the port has derived from the reference's has another gradient.
             candidates = [] if weights.are_derived(index) else self._find_candidates(index)
+            twin = None if candidates else _find_holder_of_same_weights(backward, index)
+            if twin is not None:
+                candidates = backward.expected.look_up(backward.expected.steps[twin].weight_grads)
             compared.update(candidates)
             for gradient in self._list_telling_gradients(index):
                 if candidates and self._can_be_found(gradient, candidates):
@@ -207,12 +210,34 @@ def find_one_sided_gradient(forward: Matching, backward: Matching) -> OneSidedGr
                 return OneSidedGradient(activation.first_step, "cut")
             if _is_unreached_input(*reference) and _has_gradient(*port):
                 return OneSidedGradient(activation.first_step, "uncut")
-            if (step := _find_unreached_weights(backward, port, reference)) is not None:
+            port_steps, reference_steps = ((graph, x.returned_by) for graph, x in (port, reference))
+            if (step := _find_unreached_weights(backward, port_steps, reference_steps)) is not None:
                 return OneSidedGradient(step, "lost")
-            if _find_unreached_weights(backward, reference, port) is not None:
+            if _find_unreached_weights(backward, reference_steps, port_steps) is not None:
                 steps = [x for x in activation.returned_by if backward.actual.steps[x].weight_grads]
                 return OneSidedGradient(steps[0], "surplus")
+    # A module that one model calls step by step, as an RNN, returns nothing that matches whole.
+    for index in reversed(range(len(backward.actual.steps))):
+        if (twin := _find_holder_of_same_weights(backward, index)) is not None:
+            port_steps, reference_steps = (backward.actual, [index]), (backward.expected, [twin])
+            if _find_unreached_weights(backward, port_steps, reference_steps) is not None:
+                return OneSidedGradient(index, "lost")
+            if _find_unreached_weights(backward, reference_steps, port_steps) is not None:
+                return OneSidedGradient(index, "surplus")
     return None
+
+
+def _find_holder_of_same_weights(backward: Matching, step: int) -> int | None:
+    """Return the reference's step that has the gradients of these very weights, unless they are tied."""
+    checksums = backward.actual.steps[step].checksums
+    holders = []
+    for graph in (backward.actual, backward.expected) if checksums else ():
+        calls = graph.steps_by_checksum.get(checksums[0], [])
+        if len({graph.steps[x].path for x in calls}) == 1:
+            holders.append(calls[0])  # A module's first call has the gradients of its weights.
+    if len(holders) < 2 or holders[0] != step:
+        return None
+    return holders[1] if backward.expected.steps[holders[1]].checksums == checksums else None
 
 
 def _find_cut(forward: Matching, backward: Matching) -> OneSidedGradient | None:
@@ -249,19 +274,18 @@ def _has_gradient(backward: Graph, activation: Activation) -> bool:
 
 
 def _find_unreached_weights(
-    backward: Matching, own: tuple[Graph, Activation], other: tuple[Graph, Activation]
+    backward: Matching, own: tuple[Graph, list[int]], other: tuple[Graph, list[int]]
 ) -> int | None:
     """Return a step that has weights with no gradient, if the other model's does have more.
 
-    Each side is a backward pass, and an activation that the steps in question return.
+    Each side is a backward pass, and its steps that do the job in question.
     """
-    (graph, activation), (other_graph, partner) = own, other
-    counts = {step: _count_gradients(graph, step) for step in activation.returned_by}
+    (graph, own_steps), (other_graph, steps) = own, other
+    counts = {step: _count_gradients(graph, step) for step in own_steps}
     lacking = [step for step, (_, missing) in counts.items() if missing]
     if not lacking:
         return None
     present, missing = np.sum(list(counts.values()), axis=0)
-    steps = partner.returned_by
     clear = sum(len(_list_clear_gradients(backward, other_graph, step)) for step in steps)
     total = sum(sum(_count_gradients(other_graph, step)) for step in steps)
     # Either count alone may differ because one model fuses its weights, or has an unused one.

@@ -20,9 +20,17 @@ class Role(NamedTuple):
     part: str  # "k" for keys, "v" for values, or else empty
     last_word: tuple[str, ...]
 
+    @property
+    def is_of_cache(self) -> bool:
+        return bool(self.layer and self.part)
+
 
 def parse_role(name: str) -> Role:
     """Return a name's role. Its container's name, as in `past_key_values`, and plurals say nothing."""
+    # The tuples of transformers hold each layer's keys and values, then those of cross-attention.
+    if place := re.search(r"key_?values\[(\d+)\]\[([0-3])\]$", name):
+        layer, index = map(int, place.groups())
+        return Role((layer,), index >= 2, "kv"[index % 2], ())
     parts = parse_name(re.sub(r"key_?values|(?<=key)s|(?<=value)s|s$", "", name))
     return Role(
         parts.numbers[-1:],

@@ -14,6 +14,7 @@ import numpy as np
 from tensorprint.dtypes import Array
 from tensorprint.harness.traces.compare import compare_runs, judge_runs, match_runs
 from tensorprint.harness.traces.correction import JitteredSide, sharpen_verdict
+from tensorprint.harness.traces.differentiation import assign_seeds
 from tensorprint.harness.traces.jitter import measure_jitter
 from tensorprint.harness.traces.matching import Matching
 from tensorprint.harness.traces.onnx_side import OnnxSide
@@ -115,7 +116,7 @@ def _judge_second_call(passed: TraceRun, sides: Sequence[TorchSide | OnnxSide]) 
 def _run_experiments(sides: Sequence[TorchSide | OnnxSide]) -> TraceRun:
     """Compare the two models in float32. If they agree, compare the port with its float32 run."""
     port = sides[PORT]
-    traces = [side.run_first() for side in sides]
+    traces = _run_first(sides)
     plan = _make_weight_plan(sides, traces)
     # The results of single ops cost time and memory. They help to locate a bug, and to see a
     # slight one where jitter loosens the tolerance.
@@ -138,6 +139,18 @@ def _run_experiments(sides: Sequence[TorchSide | OnnxSide]) -> TraceRun:
         return run
     widened = port.run_widened({}) if plan.rounding[PORT] else traces[PORT]
     return check_in_own_dtype(port, plan, widened, run, experiment)
+
+
+def _run_first(sides: Sequence[TorchSide | OnnxSide]) -> list[Trace]:
+    """Run each model in float32, and again if their outputs have got different upstream gradients."""
+    traces = [side.run_first() for side in sides]
+    modules = [side for side in sides if isinstance(side, TorchSide) and side.seeds]
+    if len(modules) == 2:
+        for index, seeds in enumerate(assign_seeds(*(list(side.seeds) for side in modules))):
+            if seeds != modules[index].seeds:
+                modules[index].seeds = seeds
+                traces[index] = modules[index].run_first()
+    return traces
 
 
 def _compare_widened(

@@ -127,12 +127,15 @@ def _find_taps(
             free = [x for x in by_size[last_token] if x not in matched_taps and not x.is_trivial]
             found += [(output, free[0], False)] if len(free) == 1 and not linked[output] else []
     root = model.roots[-1]
+    of_earlier_calls = {tap for output, tap, _ in found if tap in linked[output]}
     for name in filter(model.by_name.__contains__, model.steps[root].outputs):
         if name in by_call:
             continue
         output = model.by_name[name]
         matched, key = linked[output], parse_name(get_key(name))
         named = [tap for tap in by_size[output.size] if _is_called(tap, key)]
+        if named and named[0] in of_earlier_calls and not matched:  # The loop has stopped sooner.
+            named = []
         # A later tap may finish what the named one began, as a soft cap does the logits.
         is_finished = named and matched and matched[0].index >= named[0].index
         if named and (not is_finished or named[0] in taken):

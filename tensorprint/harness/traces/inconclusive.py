@@ -15,6 +15,7 @@ from tensorprint.harness.traces.matching import Matching
 from tensorprint.harness.traces.near_ties import is_explained_by_rerouting, is_given_other_choices
 from tensorprint.harness.traces.output_pairs import pair_names
 from tensorprint.harness.traces.search import UNRELATED_DISTANCE, Pair
+from tensorprint.harness.traces.trace import Step
 from tensorprint.reports.harness.trace_records import Inconclusive
 
 GROSS_ERROR = 0.25  # A comparison that would pass an error this large has shown nothing.
@@ -39,7 +40,7 @@ def check_fault(matching: Matching, fault: Fault) -> Inconclusive | None:
         if roots[0] <= fault.activation.first_step and (
             names := _find_different_input(matching, *roots)
         ):
-            return Inconclusive("inputs", names)
+            return Inconclusive("upstream" if matching.actual.is_backward else "inputs", names)
     is_related = any(
         pair.distance < UNRELATED_DISTANCE or pair.expected.name == pair.actual.name
         for pair in fault.pairs
@@ -139,9 +140,13 @@ def _count_uneven_calls(matching: Matching, step: int | None) -> tuple[int, int]
     if step is None or not matching.actual.steps[step].is_module:
         return None
     module = matching.actual.steps[step]
+
+    def is_same_module(other: Step) -> bool:
+        has_same_weights = bool(module.checksums) and other.checksums == module.checksums
+        return other.kind == module.kind and (other.path == module.path or has_same_weights)
+
     ours, theirs = (
-        sum((x.path, x.kind) == (module.path, module.kind) for x in graph.steps)
-        for graph in (matching.actual, matching.expected)
+        sum(map(is_same_module, graph.steps)) for graph in (matching.actual, matching.expected)
     )
     return (ours, theirs) if ours != theirs and min(ours, theirs) == 1 else None
 

@@ -136,8 +136,10 @@ class OutputCheck:
             return
         if self._agrees_at_real_tokens(actual, expected, activation):
             return
-        # A dump of the reference may keep only the last token, as the port may.
-        axis = None if self._expected.roots else find_token_axis(actual, None)
+        # A tap need not hold what its model returns, so there the reference may keep less.
+        axis = (
+            None if self._expected.roots and self._actual.roots else find_token_axis(actual, None)
+        )
         if pair is None and (last_only := pair_by_position(expected, actual, axis)):
             pair = Pair(actual, expected, actual_view=last_only.expected_view)
             if self._is_right(pair, activation):
@@ -216,6 +218,10 @@ class OutputCheck:
         activation = self._actual.by_name[actual.name]
         names = (actual.name, expected.name)
         shapes = [actual.source.shape, expected.source.shape]
+        if actual.size == expected.size:
+            aligned = align_axes(actual, expected)
+            if aligned.is_permuted and self._matching.is_close(aligned, activation):
+                return OutputNote("transposed", *names, shapes)
         if activation in self._matching.matches:
             match = self._matching.matches[activation][0]
             if match.expected is not self._expected.by_name[expected.name]:
@@ -223,10 +229,6 @@ class OutputCheck:
             if match.expected_view.run:
                 part = expected.name + match.expected_view.subscript()
                 return OutputNote("slice", *names, holds=part)
-        if actual.size == expected.size:
-            aligned = align_axes(actual, expected)
-            if aligned.is_permuted and self._matching.is_close(aligned, activation):
-                return OutputNote("transposed", *names, shapes)
         return None if shapes_fit else OutputNote("shape", *names, shapes)
 
     def _compare_ends(self, ends: Ends) -> None:

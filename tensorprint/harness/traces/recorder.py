@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import sys
 import threading
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tensorprint import trees
+from tensorprint.harness.traces.distributions import open_distribution
 from tensorprint.harness.traces.trace import Step, Trace
 from tensorprint.sources.base import Absent
 from tensorprint.sources.resolve import as_source, is_tensor
@@ -24,24 +23,8 @@ class _RunningStep(NamedTuple):
 
 def _convert_plain_value(value: object) -> object:
     """Make tensors of the numbers, strings and distributions that a model returns, or a tap takes."""
-    torch = sys.modules.get("torch")
-    if torch and isinstance(value, torch.distributions.Distribution):
-        return SimpleNamespace(**vars(value), family=np.asarray(_name_distribution(value)))
-    return np.asarray(value) if isinstance(value, str) or trees.is_literal(value) else value
-
-
-def _name_distribution(distribution: Any) -> str:
-    """Return what tells a distribution from another with the same tensors, such as its class."""
-    own_class = next(x for x in type(distribution).__mro__ if x.__module__.startswith("torch."))
-    words = [own_class.__name__, distribution.event_shape]
-    for transform in getattr(distribution, "transforms", ()):
-        numbers = (
-            x for name, x in vars(transform).items() if name[0] != "_" and trees.is_literal(x)
-        )
-        words += [type(transform).__name__, *map(np.float32, numbers)]
-    if hasattr(distribution, "base_dist"):
-        words.append(_name_distribution(distribution.base_dist))
-    return " ".join(map(str, words))
+    is_plain = isinstance(value, str) or trees.is_literal(value)
+    return np.asarray(value) if is_plain else open_distribution(value)
 
 
 def _is_text(tensor: Any) -> bool:

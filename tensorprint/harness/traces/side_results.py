@@ -44,8 +44,12 @@ class SideResults:
         yield from self._compare_texts()
         ours, theirs = _list_numeric(surplus, self._actual), _list_numeric(missing, self._expected)
         namesakes = self._find_namesakes(ours, theirs)
-        # Two outputs that stand for each other have been paired already.
-        namesakes = {x: y for x, y in namesakes.items() if x not in surplus or y not in missing}
+        # Two outputs that stand for each other have been paired already, unless they are a cache's.
+        namesakes = {
+            x: y
+            for x, y in namesakes.items()
+            if x not in surplus or y not in missing or parse_role(y).is_of_cache
+        }
         compared = set(namesakes.values())
         for name, other in namesakes.items():
             pair = self._pair_up(name, other)
@@ -57,6 +61,8 @@ class SideResults:
         yield from (OutputNote("missing", "", x) for x in missing if x not in compared)
         leftovers = sorted(set(theirs).difference(compared, missing), key=order_by_layer)
         unnamed = [name for name in ours if name not in namesakes]
+        if all(parse_role(name).is_of_cache for name in unnamed):
+            unnamed.sort(key=order_by_layer)
         found, doubt = self._pair_by_values(unnamed, leftovers, in_order=True)
         for name in (x for x in surplus if x not in namesakes and x not in found):
             output = self._actual.by_name.get(name)
@@ -90,6 +96,11 @@ class SideResults:
     def _find_namesakes(self, ours: list[str], theirs: list[str]) -> dict[str, str]:
         roles = index_by_role(ours, self._actual), index_by_role(theirs, self._expected)
         by_role = {name: roles[1][role] for role, name in roles[0].items() if role in roles[1]}
+        layers = [
+            {x.layer for x in map(parse_role, side) if x.is_of_cache} for side in (ours, theirs)
+        ]
+        if len(layers[0]) == len(layers[1]) and layers[0] != layers[1]:  # One counts from 1.
+            by_role = {}
         return by_role | {name: name for name in ours if name in theirs}
 
     def _compare_texts(self) -> Iterator[OutputNote]:
@@ -118,10 +129,9 @@ class SideResults:
                 continue
             theirs = self._expected.trace._members[rival]
             values = np.asarray(source.read_whole())
-            pieces = [values] if source.size == theirs.size else values.reshape(-1, *theirs.shape)
+            pieces = values.reshape(-1, *theirs.shape) if _is_stack(source, theirs) else [values]
             for piece in map(ArraySource, pieces):
-                fitting = (x for x in queue if self._expected.trace._members[x].size == piece.size)
-                other = next((x for x in fitting if self._holds(piece, x)), None)
+                other = next((x for x in queue if self._holds(piece, x)), None)
                 if other is None:
                     return found, [OutputNote("other values", name, rival)]
                 found[name].append(other)
@@ -130,11 +140,17 @@ class SideResults:
         return found, []
 
     def _could_hold(self, source: Source, other: str) -> bool:
-        """Return whether a tensor has the size of another, or of a stack. Counters are free."""
+        """Return whether a tensor has the size of another, of a stack, or of other tokens or heads."""
         theirs = self._expected.trace._members[other]
-        is_stack = len(theirs.shape) > 1 and source.shape[-len(theirs.shape) :] == theirs.shape
-        are_floats = all(dtypes.info(x.dtype).format for x in (source, theirs))
-        return are_floats and (source.size == theirs.size or is_stack)
+        has_like_heads = (
+            len(source.shape) == len(theirs.shape) > 3 and source.shape[-1] == theirs.shape[-1]
+        )
+        are_floats = all(
+            dtypes.info(x.dtype).format for x in (source, theirs)
+        )  # Counters are free.
+        return are_floats and (
+            source.size == theirs.size or has_like_heads or _is_stack(source, theirs)
+        )
 
     def _pair_up(self, name: str, other: str) -> Pair | None:
         """Pair a tensor of the port with one of the reference, if the two have one shape."""
@@ -166,13 +182,14 @@ class SideResults:
         theirs = self._expected.load_in_own_shape(other).with_padded_values()
         if ours.size == theirs.size:
             pair = align_axes(theirs, ours)
-            lengths = [[length for length in x.shape if length > 1] for x in (ours, theirs)]
-            if (
-                lengths[0] != lengths[1]
-                and sorted(lengths[0]) == sorted(lengths[1])
-                and not pair.is_permuted
-            ):
-                return False  # The port has reshaped it where it had to transpose it.
+            shapes = (
+                pair.actual_view.result_shape(theirs.shape),
+                pair.expected_view.result_shape(ours.shape),
+            )
+            # A reshape may merge axes or split them. One that does both has missed a transpose.
+            first, second = ({1, *np.cumprod(shape)} for shape in shapes)
+            if not (first <= second or second <= first):
+                return False
             wanted, values = pair.read_arrays()
         elif shared := self._find_shared_tokens(ours.array, theirs.array):
             values, wanted = ours.array[shared], theirs.array[shared]
@@ -216,6 +233,10 @@ class SideResults:
         others = filter(None, (self._pair_up(name, pair.expected.name) for name in arguments))
         is_sorted_alike = self._is_near(np.sort(ours, axis), np.sort(theirs, axis))
         return is_sorted_alike or any(map(self._agrees, others))
+
+
+def _is_stack(whole: Source, part: Source) -> bool:
+    return len(part.shape) > 1 and whole.shape[-len(part.shape) :] == part.shape
 
 
 def _list_numeric(outputs: list[str], graph: Graph) -> list[str]:

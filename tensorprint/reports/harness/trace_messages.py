@@ -58,7 +58,7 @@ INCONCLUSIVE_REASONS = {
     ),
     "other values": (
         "the port's {0} seems to stand for a tensor such as the reference's {1}, but does not hold"
-        " its values. Check a later call that reads it."
+        " its values, or not in its order. Check a later call that reads it."
     ),
     "raises": (
         "the first call agrees, but the port raises an error when it is called again, where the"
@@ -82,6 +82,10 @@ INCONCLUSIVE_REASONS = {
         " or out of order?"
     ),
     "inputs": "the two runs were given different inputs: the port's {0} is not the reference's {1}.",
+    "upstream": (
+        "the outputs agree, but the backward passes start from different gradients: the port's {0} is"
+        " not the reference's {1}. Do both return and differentiate the same tensors?"
+    ),
     "unpaired": (
         "no tensor could be paired. Either the first step is wrong, or the two runs had different"
         " inputs; record the input too, to tell which."

@@ -115,6 +115,7 @@ class Inconclusive(NamedTuple):
         "calls",  # the models were called different numbers of times
         "call order",  # a loop's taps do not follow the calls at even steps
         "inputs",  # the models were given different inputs
+        "upstream",  # the backward passes start from different gradients
         "unpaired",  # no tensor of the port matches one of the reference
         "near tie",  # the runs diverge at a choice that rounding may have changed
         "all NaN",  # an output is NaN in both runs

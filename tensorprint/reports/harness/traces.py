@@ -148,7 +148,9 @@ def _describe_fault(run: TraceRun, culprit: Culprit) -> list[str]:
     subject = f"The tensor {culprit.tensor}"
     if culprit.is_output and not is_backward:
         subject = "Its output"
-    if culprit.pairing and culprit.counterpart:
+    # An output that is only misplaced holds some tensor exactly, as has been said above.
+    is_misplaced = run.output_faults and culprit.pairing and not culprit.pairing.error
+    if culprit.pairing and culprit.counterpart and not is_misplaced:
         difference = _describe_difference(culprit, culprit.pairing.error, culprit.counterpart)
         sentences.append(f"{subject} {difference}.")
         if culprit.is_repaired:

@@ -188,3 +188,37 @@ def test_the_step_that_cuts_the_gradient_is_blamed_and_not_those_beside_it(act):
 def test_a_frozen_embedding_is_blamed_whatever_follows_it(name, frozen):
     result = judged(functools.partial(check_port, backward=True), name, None)
     assert result.culprit == frozen and "frozen" in said(result)
+
+
+@pytest.mark.parametrize("prepare", [torch.clone, torch.detach])
+@pytest.mark.parametrize("extra", [(), ("hidden",)])
+def test_each_output_gets_the_upstream_gradient_of_its_namesake(prepare, extra):
+    def run(net, x):
+        hidden = net.first(x)
+        own = dict.fromkeys(extra, hidden)
+        return own | {"spread": prepare(net.second(x)), "mean": hidden.tanh()}
+
+    port = Net(run)
+    reference = Net(lambda net, x: {"mean": net.first(x).tanh(), "spread": net.second(x)})
+    result = check_port(port, reference, [X], backward=True)
+    assert result.ok if prepare is torch.clone else result.culprit is not None
+
+
+@pytest.mark.parametrize("bug", [None, "frozen", "doubled"])
+def test_the_weights_of_an_rnn_that_is_called_step_by_step(bug):
+    def step(net, x):
+        state, outputs = None, []
+        for token in x.split(1, 1):
+            output, state = net.rnn(token, state)
+            outputs.append(output)
+        return torch.cat(outputs, 1)
+
+    torch.manual_seed(0)
+    rnn = nn.GRU(64, 16, batch_first=True)
+    port = Net(step, rnn=copy.deepcopy(rnn))
+    if bug == "frozen":
+        port.rnn.weight_hh_l0.requires_grad_(False)
+    if bug == "doubled":
+        port.rnn.weight_hh_l0.register_hook(lambda gradient: 2 * gradient)
+    result = check_port(port, Net(lambda net, x: net.rnn(x)[0], rnn=rnn), [X], backward=True)
+    assert (result.ok, result.culprit) == (bug is None, bug and "rnn")

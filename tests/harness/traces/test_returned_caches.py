@@ -175,3 +175,81 @@ def test_a_port_may_return_only_the_new_tokens_of_a_cache(tokens, ok):
     port = returning(lambda keys, _: {"key_0": extend(keys)[:, tokens]})
     reference = returning(lambda keys, values: with_cache(extend(keys), values))
     assert check_port(port, reference, [X]).ok == ok
+
+
+def split_heads(x):
+    return x.unflatten(-1, (4, 16)).transpose(1, 2)
+
+
+def with_heads(keys, values):
+    return with_cache(split_heads(keys), split_heads(values))
+
+
+def as_tuples(form, name="past_key_values"):
+    return returning(lambda *parts: {name: (form(*map(split_heads, parts)),)})
+
+
+@pytest.mark.parametrize("name", ["past_key_values", "memory"])
+@pytest.mark.parametrize(
+    ("form", "ok"),
+    [
+        (lambda k, v: (pad(k), pad(v)), True),
+        (lambda k, v: (k.transpose(1, 2).flatten(2), v.transpose(1, 2).flatten(2)), True),
+        (lambda k, v: (k.flatten(0, 1), v.flatten(0, 1)), True),
+        (lambda k, v: (k.reshape(2, 32, 64), v.reshape(2, 32, 64)), False),
+        (lambda k, v: (v[:, :, -1:], k[:, :, -1:]), False),
+        (lambda k, v: (k.repeat(1, 2, 1, 1), v.repeat(1, 2, 1, 1)), False),
+    ],
+)
+def test_tuples_in_another_shape_hold_the_references_cache(name, form, ok):
+    assert check_port(as_tuples(form, name), returning(with_heads), [X]).ok == ok
+
+
+@pytest.mark.parametrize("is_swapped", [False, True])
+def test_the_reference_may_return_its_cache_as_tuples(is_swapped):
+    reference = as_tuples(lambda k, v: (v, k) if is_swapped else (k, v))
+    export = returning(
+        lambda k, v: {"present.0.key": split_heads(k), "present.0.value": split_heads(v)}
+    )
+    for port in (returning(with_heads), export):
+        assert check_port(port, reference, [X]).ok != is_swapped
+
+
+@pytest.mark.parametrize("order", [(1, 2), (2, 1)])
+def test_a_port_may_count_its_layers_from_1(order):
+    def flat(numbers):
+        return lambda *parts: {f"key_{n}": parts[i] for i, n in enumerate(numbers)}
+
+    reference = returning(lambda *parts: {"cache": SimpleNamespace(**flat((0, 1))(*parts))})
+    assert check_port(returning(flat(order)), reference, [X]).ok == (order == (1, 2))
+
+
+def test_a_misplaced_output_is_not_said_to_be_0_off():
+    port = as_tuples(lambda k, v: (k.transpose(1, 2), v.transpose(1, 2)))
+    report = said(check_port(port, as_tuples(lambda k, v: (k, v)), [X]))
+    assert "axes in another order" in report and "0 off" not in report
+
+
+FAMILIES = {
+    "Categorical": lambda y, c: distributions.Categorical(logits=c * y),
+    "Geometric": lambda y, c: distributions.Geometric(logits=c * y),
+    "OneHotCategorical": lambda y, c: distributions.OneHotCategorical((c * y).softmax(-1)),
+    "MultivariateNormal": lambda y, c: distributions.MultivariateNormal(y, c * torch.eye(64)),
+    "RelaxedBernoulli": lambda y, c: distributions.RelaxedBernoulli(c / 2, logits=y),
+    "Multinomial": lambda y, c: distributions.Multinomial(c, logits=y),
+}
+
+
+@pytest.mark.parametrize("family", FAMILIES.values(), ids=FAMILIES)
+def test_a_distribution_is_its_arguments_and_not_what_it_has_cached(family):
+    def policy(argument, used=()):
+        def run(net, x):
+            result = family(net.body(x), argument)
+            for name in used:
+                getattr(result, name, None)
+            return result
+
+        return Net(run)
+
+    assert check_port(policy(1, ["probs", "logits", "precision_matrix"]), policy(1), [X]).ok
+    assert not check_port(policy(2), policy(1), [X]).ok

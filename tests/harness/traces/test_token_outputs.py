@@ -154,3 +154,23 @@ def test_an_output_has_to_keep_the_references_masking(form, masked):
 
 def test_the_gradients_of_scores_leave_out_the_padding():
     assert judge(tagger(FORMS["scores"], clear), tagger(FORMS["scores"]), backward=True).ok
+
+
+def test_a_loop_that_stops_a_step_sooner_gets_no_verdict():
+    model = Net(lambda net, x: {"logits": net.body(x)})
+    with torch.no_grad(), record(model) as trace:
+        logits = [model(X[:, i : i + 1])["logits"] for i in range(4)]
+    result = compare_traces(tapped(logits[:3]), trace)
+    assert (result.ok, result.culprit) == (False, None)
+    assert compare_traces(tapped([*logits[:3], -logits[3]]), trace).culprit == "logits"
+
+
+@pytest.mark.parametrize("token", [-1, 0])
+def test_a_tap_may_hold_all_tokens_where_the_model_returns_the_last(token):
+    model = Net(lambda net, x: {"logits": net.body(x[:, token, None])})
+    with torch.no_grad(), record(model) as trace:
+        model(X)
+        model(X[:, 5:6])
+    with torch.no_grad():
+        taps = tapped([model.body(X), model.body(X[:, 5:6])])
+    assert compare_traces(taps, trace).ok == (token == -1)
