@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from tensorprint import trees
 from tensorprint.comparison.by_value.name_parts import parse_name
 from tensorprint.harness.traces.graph import Graph
+from tensorprint.harness.traces.trace import get_key
 
 
 class Role(NamedTuple):
@@ -38,6 +39,11 @@ def parse_role(name: str) -> Role:
         part=next((word for word in reversed(parts.words) if word in ("k", "v")), ""),
         last_word=parts.words[-1:],
     )
+
+
+def without_tuple_caches(names: list[str]) -> list[str]:
+    """Leave out the outputs that lie in a tuple of tuples, as the layers of a cache do."""
+    return [name for name in names if not re.search(r".\[\d+\]\[\d+\]$", get_key(name))]
 
 
 def order_by_layer(name: str) -> tuple[Any, ...]:

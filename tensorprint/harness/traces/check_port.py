@@ -6,6 +6,7 @@ A widened run computes every op in float32. `jitter.py` says what a jittered run
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +15,7 @@ import numpy as np
 from tensorprint.dtypes import Array
 from tensorprint.harness.traces.compare import compare_runs, judge_runs, match_runs
 from tensorprint.harness.traces.correction import JitteredSide, sharpen_verdict
-from tensorprint.harness.traces.differentiation import assign_seeds
+from tensorprint.harness.traces.differentiation import pair_outputs
 from tensorprint.harness.traces.jitter import measure_jitter
 from tensorprint.harness.traces.matching import Matching
 from tensorprint.harness.traces.onnx_side import OnnxSide
@@ -28,8 +29,10 @@ from tensorprint.harness.traces.tolerance import KnownNoise
 from tensorprint.harness.traces.torch_side import TorchSide
 from tensorprint.harness.traces.trace import Trace
 from tensorprint.reports.harness.trace_records import (
+    Culprit,
     Experiment,
     Inconclusive,
+    Label,
     OutputNote,
     TraceRun,
 )
@@ -64,7 +67,7 @@ def check_port(
     if len(modules) == 2 and modules[0].weight_dtype == modules[1].weight_dtype:
         modules[0].widens_constants = modules[1].widens_constants = False
     with np.errstate(all="ignore"):
-        run = _run_experiments(sides)
+        run = _run_backward_experiments(*modules) if backward else _run_experiments(sides)
         if backward and not all(side.differentiates_inputs for side in modules):
             run = run._replace(remarks=(*run.remarks, OutputNote("no input gradients", "", "")))
         if run.ok:
@@ -113,10 +116,41 @@ def _judge_second_call(passed: TraceRun, sides: Sequence[TorchSide | OnnxSide]) 
     return passed._replace(remarks=(*passed.remarks, *notes))
 
 
-def _run_experiments(sides: Sequence[TorchSide | OnnxSide]) -> TraceRun:
+def _run_backward_experiments(port: TorchSide, reference: TorchSide) -> TraceRun:
+    """Compare the models under the same upstream gradients: of all outputs, then of the scalars."""
+    sides = (port, reference)
+    traces = [side.run_first() for side in sides]
+    pairs = pair_outputs(port.upstream, reference.upstream)
+
+    def run_with_seeds(pairs: list[tuple[str, str]]) -> TraceRun:
+        for index, side in enumerate(sides):
+            seeds = {pair[index]: seed for seed, pair in enumerate(pairs)}
+            if seeds and seeds != side.upstream.seeds:
+                side.upstream.seeds = seeds
+                traces[index] = side.run_first()
+        return _run_experiments(sides, traces)
+
+    run = run_with_seeds(pairs)
+    if run.culprit or (run.inconclusive and run.inconclusive.kind != "upstream"):
+        return run
+    outputs = {x: (port.upstream.outputs[x[0]], reference.upstream.outputs[x[1]]) for x in pairs}
+    for ours, theirs in outputs.values():
+        if ours.requires_grad != theirs.requires_grad:
+            root = Culprit(Label("", traces[PORT]._steps[0].kind), number=1)
+            return run._replace(culprit=root, inconclusive=None, gradients="detached")
+    # Beside the gradient of many logits, that of a loss is too small to be seen.
+    live = [pair for pair in pairs if outputs[pair][PORT].requires_grad]
+    scalars = [pair for pair in live if math.prod(outputs[pair][PORT].shape) == 1]
+    second = run_with_seeds(scalars) if run.ok and 0 < len(scalars) < len(live) else run
+    return run if second.ok else second
+
+
+def _run_experiments(
+    sides: Sequence[TorchSide | OnnxSide], traces: list[Trace] | None = None
+) -> TraceRun:
     """Compare the two models in float32. If they agree, compare the port with its float32 run."""
     port = sides[PORT]
-    traces = _run_first(sides)
+    traces = traces or [side.run_first() for side in sides]
     plan = _make_weight_plan(sides, traces)
     # The results of single ops cost time and memory. They help to locate a bug, and to see a
     # slight one where jitter loosens the tolerance.
@@ -139,18 +173,6 @@ def _run_experiments(sides: Sequence[TorchSide | OnnxSide]) -> TraceRun:
         return run
     widened = port.run_widened({}) if plan.rounding[PORT] else traces[PORT]
     return check_in_own_dtype(port, plan, widened, run, experiment)
-
-
-def _run_first(sides: Sequence[TorchSide | OnnxSide]) -> list[Trace]:
-    """Run each model in float32, and again if their outputs have got different upstream gradients."""
-    traces = [side.run_first() for side in sides]
-    modules = [side for side in sides if isinstance(side, TorchSide) and side.seeds]
-    if len(modules) == 2:
-        for index, seeds in enumerate(assign_seeds(*(list(side.seeds) for side in modules))):
-            if seeds != modules[index].seeds:
-                modules[index].seeds = seeds
-                traces[index] = modules[index].run_first()
-    return traces
 
 
 def _compare_widened(

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import re
 import sys
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tensorprint import trees
 from tensorprint.errors import BadValueError
 from tensorprint.harness.tensors import framework_of
+from tensorprint.harness.traces.cache_names import without_tuple_caches
 from tensorprint.harness.traces.distributions import open_distribution
 from tensorprint.harness.traces.output_pairs import pair_names
 from tensorprint.harness.traces.padding import (
@@ -40,38 +42,81 @@ def _is_differentiable(tensor: Any) -> bool:
     return bool((tensor.is_floating_point() and tensor.itemsize > 1) or tensor.is_complex())
 
 
-def list_outputs(output: Any) -> dict[str, Any]:
-    """Return the float tensors that a model returns, bare or in distributions, by their names."""
+class Output(NamedTuple):
+    """What pairing two models' upstream gradients needs to know about a float that one returns."""
+
+    shape: tuple[int, ...]
+    requires_grad: bool
+    is_held: bool  # whether it lies in an object, beside other outputs
+
+
+class Upstream:
+    """The gradients from which a model's backward pass starts."""
+
+    def __init__(self) -> None:
+        self.outputs: dict[str, Output] = {}  # by name, once the model has run
+        self.seeds: dict[str, int] = {}  # An output with no seed gets no gradient.
+
+    def run_backward(self, result: Any, leaves: list[Any], trace: Trace) -> None:
+        """Differentiate what a model returned. The first run gives each output a seed, in order."""
+        bare = _list_floats(result, objects=False)
+        every = bare | _list_floats(result, objects=True)
+        if not self.outputs:
+            for name, x in every.items():
+                is_held = bool(bare) and name not in bare
+                self.outputs[name] = Output(getattr(x, "shape", ()), _requires_grad(x), is_held)
+            self.seeds = {name: seed for seed, name in enumerate(bare or every)}
+        seeded = {self.seeds[name]: x for name, x in every.items() if name in self.seeds}
+        _run_backward({seed: x for seed, x in seeded.items() if _requires_grad(x)}, leaves, trace)
+
+
+def pair_outputs(actual: Upstream, expected: Upstream) -> list[tuple[str, str]]:
+    """Return the outputs that stand for each other, and so are to get the same gradient."""
+    bare = [[name for name, x in y.outputs.items() if not x.is_held] for y in (actual, expected)]
+    pairs = [
+        (x, y) for x, y in pair_names(*(without_tuple_caches(x) or x for x in bare)) if x and y
+    ]
+    ours, theirs = (
+        [name for name in without_tuple_caches(names) if all(name != x[side] for x in pairs)]
+        for side, names in enumerate(bare)
+    )
+    pairs += zip(ours, theirs, strict=True) if len(ours) == len(theirs) else ()
+    # A model may well keep its cache outside autograd.
+    return pairs + [
+        (name, name)
+        for name, x in actual.outputs.items()
+        if x.is_held and not re.search("cache|past", name)
+        if (other := expected.outputs.get(name)) and other.is_held and other.shape == x.shape
+    ]
+
+
+def _list_floats(result: Any, *, objects: bool) -> dict[str, Any]:
+    """Return a result's floats by name: bare, in distributions, and with `objects` in any object."""
 
     def list_parts(value: Any) -> Any:
         opened = open_distribution(value)
-        return value if opened is value else trees.leaves(opened, is_tensor, objects=True)
+        if is_tensor(value) or (opened is value and not objects):
+            return value
+        return (
+            trees.leaves(opened, is_tensor, objects=True) if hasattr(opened, "__dict__") else value
+        )
 
-    tensors = trees.leaves(trees.map_leaves(output, list_parts, is_tensor), is_tensor)
+    found = trees.leaves(trees.map_leaves(result, list_parts, is_tensor), is_tensor)
     return {
-        path if path.startswith("[") else f".{path}": tensor
-        for path, tensor in tensors.items()
-        if framework_of(tensor) == "torch" and _is_differentiable(tensor)
+        path if path.startswith("[") else f".{path}": x
+        for path, x in found.items()
+        if isinstance(x, float) or (framework_of(x) == "torch" and _is_differentiable(x))
+        if type(x).__name__ != "Parameter" or not objects
     }
 
 
-def assign_seeds(actual: list[str], expected: list[str]) -> tuple[dict[str, int], dict[str, int]]:
-    """Give the same seed to two outputs that stand for each other, and none to a surplus one."""
-    pairs = [(x, y) for x, y in pair_names(actual, expected) if x and y]
-    ours, theirs = (
-        [name for name in names if all(name != pair[side] for pair in pairs)]
-        for side, names in enumerate((actual, expected))
-    )
-    pairs += zip(ours, theirs, strict=True) if len(ours) == len(theirs) else ()
-    return {x: expected.index(y) for x, y in pairs}, {y: expected.index(y) for _, y in pairs}
+def _requires_grad(value: Any) -> bool:
+    return bool(getattr(value, "requires_grad", False))
 
 
-def run_backward(
-    tensors: Mapping[str, Any], seeds: Mapping[str, int], leaves: list[Any], trace: Trace
-) -> None:
-    """Differentiate the outputs that have a seed, under a gradient that is 0 at padded positions."""
+def _run_backward(outputs: Mapping[int, Any], leaves: list[Any], trace: Trace) -> None:
+    """Differentiate each output under the gradient of its seed, which is 0 at padded positions."""
     torch = sys.modules["torch"]
-    outputs = {seeds[name]: x for name, x in tensors.items() if name in seeds and x.requires_grad}
     if not outputs:
         raise BadValueError(
             "backward=True needs outputs that have a grad_fn, and a model gives none"

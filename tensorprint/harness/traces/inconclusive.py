@@ -49,7 +49,7 @@ def check_fault(matching: Matching, fault: Fault) -> Inconclusive | None:
         return Inconclusive("unpaired")
     wrong = fault.activation
     if not fault.pairs and (calls := _count_uneven_calls(matching, fault.step)):
-        return Inconclusive("calls", calls)
+        return Inconclusive("loop", (wrong.name, *calls))
     if matching.actual.is_quantised_activation(wrong):
         return Inconclusive("codes", (wrong.name,))
     if matching.has_coarse_tolerance(wrong) and (

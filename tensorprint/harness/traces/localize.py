@@ -131,6 +131,8 @@ class _Localizer:
             if not any(x.consumers or x.returned_by for x in self._matching.get_partners(wrong)):
                 return Fault(wrong.producer, wrong, pairs)
             return Fault(graph.roots[-1], wrong, pairs, graph.find_last_child(graph.roots[-1]))
+        if is_final_output and (returner := self._find_step_that_swaps(wrong)) is not None:
+            return Fault(returner, wrong, [], graph.find_last_child(returner))
         step = wrong.producer
         next_child = None if wrong.is_output else wrong.first_step
         if step is not None and not self._has_guilty_weights(step, wrong, pairs):
@@ -154,6 +156,18 @@ class _Localizer:
                 self._matching, step, previous
             )
         return fault or Fault(step, wrong, pairs, previous, next_child)
+
+    def _find_step_that_swaps(self, wrong: Activation) -> int | None:
+        """Return the innermost step that returns the misplaced outputs in the model's order."""
+        matches = self._matching.matches
+        misplaced = [x for x in self._failed if x in matches and not matches[x][0].is_permuted]
+        if wrong not in misplaced or len(misplaced) < 2:
+            return None
+        orders = {
+            step: [x for x in self._graph.get_outputs(step) if x in misplaced]
+            for step in wrong.returned_by
+        }
+        return max(step for step, order in orders.items() if order == orders[min(orders)])
 
     def _has_odd_weights(self, step: int) -> bool:
         return self._graph.is_layer(step) and self._weights.break_pattern(step)

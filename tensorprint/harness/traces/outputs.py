@@ -8,12 +8,14 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from collections.abc import Iterator
 from typing import Final, NamedTuple
 
 import numpy as np
 
 from tensorprint.dtypes import Array
 from tensorprint.harness.traces.activation import Activation, to_real_float64
+from tensorprint.harness.traces.cache_names import without_tuple_caches
 from tensorprint.harness.traces.difference import MEDIAN_ROW, measure_difference
 from tensorprint.harness.traces.ends import Ends, check_call_order, may_end_apart, pair_ends
 from tensorprint.harness.traces.matching import Matching
@@ -95,8 +97,7 @@ class OutputCheck:
         """Compare all that one call of each model returned."""
         actual, expected = self._actual, self._expected
         self._inputs = [expected.trace._members[x] for x in expected.steps[expected_root].inputs]
-        names = pair_names(actual.steps[actual_root].outputs, expected.steps[expected_root].outputs)
-        for actual_name, expected_name in names:
+        for actual_name, expected_name in self._pair_outputs(actual_root, expected_root):
             if actual_name is None or expected_name is None:
                 self._surplus += [actual_name] if actual_name in actual.by_name else []
                 self._missing += [expected_name] if expected_name else []
@@ -110,6 +111,20 @@ class OutputCheck:
                     self.faults.append(OutputNote("shape", actual_name, expected_name, shapes))
                 elif not np.array_equal(ours.read_whole(), theirs.read_whole()):
                     self.faults.append(OutputNote("differs", actual_name, expected_name))
+
+    def _pair_outputs(
+        self, actual_root: int, expected_root: int
+    ) -> Iterator[tuple[str | None, str | None]]:
+        """Pair two calls' outputs. A cache of tuples gets no partner if the other has another form."""
+        actual, expected = self._actual.trace, self._expected.trace
+        ours, theirs = actual._steps[actual_root].outputs, expected._steps[expected_root].outputs
+        if expected._held_outputs and without_tuple_caches(theirs) == theirs:
+            yield from ((name, None) for name in ours if not without_tuple_caches([name]))
+            ours = without_tuple_caches(ours)
+        elif actual._held_outputs and without_tuple_caches(ours) == ours:
+            yield from ((None, name) for name in theirs if not without_tuple_caches([name]))
+            theirs = without_tuple_caches(theirs)
+        yield from pair_names(ours, theirs)
 
     def _compare_output(self, actual_name: str, expected_name: str) -> None:
         """Compare one output of each model, and add it to `passed` or to `failed`."""

@@ -17,7 +17,12 @@ import numpy as np
 from tensorprint import dtypes
 from tensorprint.dtypes import Array
 from tensorprint.harness.traces.activation import Activation, to_real_float64
-from tensorprint.harness.traces.cache_names import index_by_role, order_by_layer, parse_role
+from tensorprint.harness.traces.cache_names import (
+    index_by_role,
+    order_by_layer,
+    parse_role,
+    without_tuple_caches,
+)
 from tensorprint.harness.traces.difference import measure_difference
 from tensorprint.harness.traces.graph import Graph
 from tensorprint.harness.traces.matching import Matching
@@ -58,8 +63,9 @@ class SideResults:
                     yield OutputNote("differs", name, other)
             elif not self._holds(self._actual.trace._members[name], other):
                 yield OutputNote("other values", name, other)
-        yield from (OutputNote("missing", "", x) for x in missing if x not in compared)
-        leftovers = sorted(set(theirs).difference(compared, missing), key=order_by_layer)
+        held = sorted(set(theirs).difference(compared, missing), key=order_by_layer)
+        in_tuples = [x for x in theirs if x in missing and not without_tuple_caches([x])]
+        leftovers = held + [x for x in in_tuples if x not in compared]
         unnamed = [name for name in ours if name not in namesakes]
         if all(parse_role(name).is_of_cache for name in unnamed):
             unnamed.sort(key=order_by_layer)
@@ -72,7 +78,14 @@ class SideResults:
                 yield OutputNote("surplus", name, "")
         yield from doubt
         compared.update(*found.values())
-        yield from (OutputNote("held", "", x) for x in leftovers if x not in compared)
+        # A port may leave out a cache, but not one layer of it.
+        roles = {x: role for x in theirs if (role := parse_role(x)).is_of_cache}
+        layers = {role.layer for x, role in roles.items() if x in compared}
+        lost = [x for x in held if layers and x in roles and roles[x].layer not in layers]
+        for name in (*missing, *lost):
+            if name not in compared and not (doubt and name in leftovers):
+                yield OutputNote("missing", "", name)
+        yield from (OutputNote("held", "", x) for x in held if x not in compared)
 
     def compare_written(self) -> Iterator[OutputNote]:
         """Compare the arguments and buffers that the models have written to."""
@@ -116,8 +129,9 @@ class SideResults:
         """Return the leftovers that each tensor holds or stacks, and the first that fits but fails."""
         found: dict[str, list[str]] = defaultdict(list)
         queues: dict[str, list[str]] = {}  # A port may list all its keys, then its values.
+        are_parts_named = any(parse_role(name).part for name in leftovers)
         for name in names:
-            part = parse_role(name).part
+            part = parse_role(name).part if are_parts_named else ""
             if part not in queues:
                 queues[part] = [
                     x for x in leftovers if not part or parse_role(x).part in (part, "")

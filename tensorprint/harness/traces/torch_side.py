@@ -17,7 +17,7 @@ from tensorprint.harness.inputs import materialize_inputs
 from tensorprint.harness.kernels.calling import make_side
 from tensorprint.harness.tensors import framework_of, to_host, to_torch
 from tensorprint.harness.tf32 import turn_off_tf32
-from tensorprint.harness.traces.differentiation import list_outputs, require_gradients, run_backward
+from tensorprint.harness.traces.differentiation import Upstream, require_gradients
 from tensorprint.harness.traces.jitter import measure_changes
 from tensorprint.harness.traces.recorder import Recorder
 from tensorprint.harness.traces.recording import record_with
@@ -50,8 +50,7 @@ class TorchSide:
         self.intermediate_sizes: Collection[int] = ()
         self.records_parts = False  # whether those include the results inside fused ops
         self.widens_constants = True  # the tensors that `forward` makes of Python's numbers
-        # The seed of each output's upstream gradient. The first run numbers them all, in order.
-        self.seeds: dict[str, int] = {}
+        self.upstream = Upstream()
         self._module = module
         self._backward = self.differentiates_inputs = backward
         self._calls_twice = False
@@ -277,9 +276,7 @@ class TorchSide:
                         if tensor is not before.get(name) or is_written(tensor):
                             trace._written += recorder.store(name, tensor)
                 if self._backward:
-                    outputs = list_outputs(output)
-                    self.seeds = self.seeds or {name: seed for seed, name in enumerate(outputs)}
-                    run_backward(outputs, self.seeds, leaves, trace)
+                    self.upstream.run_backward(output, leaves, trace)
         if trace._written:  # The model is restored by now.
             originals = self._collect_state(self._arguments)
             trace._before_writing = {

@@ -77,14 +77,19 @@ INCONCLUSIVE_REASONS = {
         "the port was called {0} times and the reference {1}. Record the same calls of both;"
         " decoding with a cache does not line up with one full pass."
     ),
+    "loop": (
+        "the runs part at {0}, whose calls number {1} in the port and {2} in the reference. A loop"
+        " over the tokens does not line up with one full pass."
+    ),
     "call order": (
         "the taps like {0} hold the outputs of the calls {1}. Is a step of the loop lost, repeated"
         " or out of order?"
     ),
     "inputs": "the two runs were given different inputs: the port's {0} is not the reference's {1}.",
     "upstream": (
-        "the outputs agree, but the backward passes start from different gradients: the port's {0} is"
-        " not the reference's {1}. Do both return and differentiate the same tensors?"
+        "the outputs agree, but the port's {0} is not the reference's {1}. Either a loss that is"
+        " computed from that output has a wrong gradient, or the two backward passes start from"
+        " different gradients, as when the outputs differ in shape."
     ),
     "unpaired": (
         "no tensor could be paired. Either the first step is wrong, or the two runs had different"
@@ -176,6 +181,7 @@ INCONCLUSIVE_REASONS = {
 GRADIENT_GAPS = {
     "cut": "It passes no gradient on to its input, where the reference does.",
     "uncut": "It passes a gradient on to its input, where the reference passes none.",
+    "detached": "One of its outputs has a gradient in only one of the models. Is it detached?",
     "lost": (
         "A weight of it gets no gradient, or only zeros, where the reference's gets one. Is it"
         " frozen or detached?"

@@ -8,8 +8,8 @@ from typing import Literal, NamedTuple
 from tensorprint.reports.comparison.records import Leaf
 
 # The port passes no gradient to an input ("cut") or a weight ("lost") where the reference does, or
-# the other way round ("uncut" and "surplus").
-GradientGap = Literal["cut", "uncut", "lost", "surplus"]
+# the other way round ("uncut" and "surplus"). Or an output is "detached" in one model alone.
+GradientGap = Literal["cut", "uncut", "lost", "surplus", "detached"]
 
 
 class Pairing(NamedTuple):
@@ -113,6 +113,7 @@ class Inconclusive(NamedTuple):
         "empty",  # a run has no tensors
         "no output",  # a model returns no tensor, or only empty ones
         "calls",  # the models were called different numbers of times
+        "loop",  # one model calls a module once, and the other several times
         "call order",  # a loop's taps do not follow the calls at even steps
         "inputs",  # the models were given different inputs
         "upstream",  # the backward passes start from different gradients

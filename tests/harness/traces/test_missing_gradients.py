@@ -2,6 +2,7 @@
 
 import copy
 import functools
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -222,3 +223,39 @@ def test_the_weights_of_an_rnn_that_is_called_step_by_step(bug):
         port.rnn.weight_hh_l0.register_hook(lambda gradient: 2 * gradient)
     result = check_port(port, Net(lambda net, x: net.rnn(x)[0], rnn=rnn), [X], backward=True)
     assert (result.ok, result.culprit) == (bug is None, bug and "rnn")
+
+
+LOSSES = {
+    "right": lambda loss: loss,
+    "a gradient 25% off": lambda loss: 1.25 * loss - 0.25 * loss.detach(),
+    "detached": torch.detach,
+    "a number": torch.Tensor.item,
+}
+
+
+@pytest.mark.parametrize("name", LOSSES)
+def test_the_gradient_of_a_loss_is_not_lost_beside_that_of_the_logits(name):
+    def model(finish):
+        def run(net, x):
+            logits = net.body(x)
+            return {"loss": finish(1e-4 * logits.square().mean()), "logits": logits}
+
+        return Net(run)
+
+    result = check_port(model(LOSSES[name]), model(LOSSES["right"]), [X], backward=True)
+    assert result.ok == (name == "right")
+    assert ("Is it detached?" in said(result)) == (name in ("detached", "a number"))
+
+
+@pytest.mark.parametrize("is_alone", [False, True])
+def test_the_tensors_of_a_returned_object_get_gradients(is_alone):
+    def encoder(prepare):
+        def run(net, x):
+            hidden = net.first(x)
+            posterior = SimpleNamespace(mean=hidden.tanh(), std=prepare(hidden).exp())
+            return posterior if is_alone else (net.second(hidden), posterior)
+
+        return Net(run)
+
+    assert check_port(encoder(torch.clone), encoder(torch.clone), [X], backward=True).ok
+    assert not check_port(encoder(torch.detach), encoder(torch.clone), [X], backward=True).ok

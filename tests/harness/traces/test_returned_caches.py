@@ -253,3 +253,29 @@ def test_a_distribution_is_its_arguments_and_not_what_it_has_cached(family):
 
     assert check_port(policy(1, ["probs", "logits", "precision_matrix"]), policy(1), [X]).ok
     assert not check_port(policy(2), policy(1), [X]).ok
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("backward", [False, True])
+def test_a_cache_of_tuples_among_unnamed_outputs(order, backward):
+    def model(make_cache):
+        return Net(lambda net, x: (y := net.first(x), make_cache(y.sin(), y.cos()), net.second(y)))
+
+    tuples, held = model(lambda *parts: (parts[::order],)), model(layers)
+    for sides in ((tuples, held), (held, tuples)):
+        assert check_port(*sides, [X], backward=backward).ok == (order == 1)
+
+
+def test_a_cache_may_not_lack_a_layer():
+    reference = returning(lambda x, y: {"cache": SimpleNamespace(key_0=x, key_1=y)})
+    assert check_port(returning(lambda *_: {}), reference, [X]).ok
+    assert "lacks" in said(check_port(returning(lambda x, _: {"key_0": x}), reference, [X]))
+
+
+def test_the_step_that_puts_right_outputs_in_a_wrong_order_is_blamed():
+    def model(inner, outer):
+        pair = Net(lambda net, x: (net.first(x), net.second(x).mean())[::inner])
+        return Net(lambda net, x: net.pair(x)[::outer], pair=pair)
+
+    assert check_port(model(1, -1), model(1, 1), [X]).culprit == ""
+    assert check_port(model(-1, 1), model(1, 1), [X]).culprit == "pair"
