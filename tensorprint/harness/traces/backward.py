@@ -47,9 +47,7 @@ class GradientCheck:
                 continue
             # A weight that the port has derived from the reference's has another gradient.
             candidates = [] if weights.are_derived(index) else self._find_candidates(index)
-            twin = None if candidates else _find_holder_of_same_weights(backward, index)
-            if twin is not None:
-                candidates = backward.expected.look_up(backward.expected.steps[twin].weight_grads)
+            candidates = candidates or self._find_candidates_by_weights(index)
             compared.update(candidates)
             for gradient in self._list_telling_gradients(index):
                 if candidates and self._can_be_found(gradient, candidates):
@@ -151,6 +149,22 @@ class GradientCheck:
         # Fusing or splitting a layer keeps the number of weights for each element of the output.
         sizes = _total_size(actual) * _total_size(partners), _total_size(expected) * outputs[0].size
         return expected if sizes[0] == sizes[1] else []
+
+    def _find_candidates_by_weights(self, step: int) -> list[Activation]:
+        """Return the gradients of the very same weights in the reference, whatever they compute."""
+        actual, expected = self._backward.actual, self._backward.expected
+        twin = _find_holder_of_same_weights(self._backward, step)
+        if twin is None:
+            return []
+        # If a model has folded a weight into another too, its copy has only a part of the gradient.
+        may_be_folded = actual.steps_by_checksum.keys() != expected.steps_by_checksum.keys()
+        checksum = actual.steps[step].checksums[0]
+        calls = [len(graph.steps_by_checksum[checksum]) for graph in (actual, expected)]
+        if may_be_folded and calls[0] == calls[1]:
+            return []
+        ours = actual.look_up(actual.steps[step].weight_grads)
+        theirs = expected.look_up(expected.steps[twin].weight_grads)
+        return theirs if _total_size(ours) == _total_size(theirs) else []
 
     def _list_telling_gradients(self, step: int) -> Iterator[Activation]:
         """Yield the gradients of a step's weights, without those that are pure rounding."""

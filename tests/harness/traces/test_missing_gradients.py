@@ -12,6 +12,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func
 from torch.nn import functional as F
 
+from benchmarks.small_ports import PORTS
 from benchmarks.small_ports.weights import generator
 from tensorprint.harness import check_port, compare_traces, record
 
@@ -259,3 +260,10 @@ def test_the_tensors_of_a_returned_object_get_gradients(is_alone):
 
     assert check_port(encoder(torch.clone), encoder(torch.clone), [X], backward=True).ok
     assert not check_port(encoder(torch.detach), encoder(torch.clone), [X], backward=True).ok
+
+
+@pytest.mark.parametrize("name", ["jamba", "mobilebert", "squeezebert", "tabnet", "wavenet"])
+def test_a_weight_that_is_copied_and_also_folded_or_regrouped_is_not_blamed(name):
+    reference = PORTS[name].make_reference()
+    port = PORTS[name].make_port(reference, None)
+    assert check_port(port, reference, PORTS[name].make_inputs(), backward=True).ok
