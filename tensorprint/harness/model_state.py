@@ -43,8 +43,9 @@ class ModelState:
             if type(x) is np.ndarray and x.flags.writeable and x.size <= _MAX_EAGERLY_SAVED
         ]
         # Code that casts or moves a weight gives it other memory, so keep a view of the old one.
-        self._tensors = [(x, x.data) for x in parts if is_dense_tensor(x)]
-        self._unwritten_storages = {tensor.untyped_storage() for tensor, _ in self._tensors}
+        with torch._C.DisableTorchFunctionSubclass():  # A subclass may refuse, or feign a shape.
+            self._tensors = [(x, x.data) for x in parts if is_dense_tensor(x)]
+        self._unwritten_storages = {data.untyped_storage() for _, data in self._tensors}
         self._saved_storages: dict[Any, Any] = {}
         self._requires_grad = [(weight, weight.requires_grad) for weight in model.parameters()]
         for buffer in model.buffers():
@@ -72,7 +73,8 @@ class ModelState:
                     torch.cuda.default_generators[index].manual_seed(0)
                 yield
         finally:
-            self._restore()
+            with torch._C.DisableTorchFunctionSubclass():
+                self._restore()
 
     def _restore(self) -> None:
         for container, contents in self._containers:
@@ -90,8 +92,8 @@ class ModelState:
                 self.is_changed_by_runs = True
                 array[...] = values
         for tensor, data in self._tensors:
-            is_moved = tensor.untyped_storage() is not data.untyped_storage()
-            if is_moved or tensor.shape != data.shape:  # An observer resizes its buffers.
+            # An observer resizes its buffers, and a layer may pack its weight at its first call.
+            if _describe_view(tensor) != _describe_view(data):
                 self.is_changed_by_runs = True
                 tensor.data = data
         for storage, saved in self._saved_storages.items():
@@ -138,5 +140,17 @@ def _refill(container: Any, contents: list[Any]) -> None:
         container.extend(contents)
 
 
+def _describe_view(tensor: Any) -> tuple[Any, ...]:
+    """Return a tensor's memory, and all that says how to read it."""
+    layout = () if tensor.is_nested else (tensor.shape, tensor.stride(), tensor.storage_offset())
+    return (tensor.untyped_storage(), tensor.dtype, *layout)
+
+
 def is_dense_tensor(value: Any) -> bool:
-    return type(value) in (torch.Tensor, torch.nn.Parameter) and value.layout == torch.strided
+    """Return whether it is a tensor with dense memory of its own, unlike one that wraps others."""
+    return (
+        isinstance(value, torch.Tensor)
+        and type(value).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+        and not torch.nn.parameter.is_lazy(value)
+        and value.layout == torch.strided
+    )

@@ -124,3 +124,54 @@ def test_observers_that_resize_their_buffers():
     port, before = copy.deepcopy(reference), copy.deepcopy(reference.state_dict())
     check_port(port, reference, [X]).assert_ok()
     tp.assert_equal(port.state_dict(), before)
+
+
+class OwnParameter(nn.Parameter):
+    """A subclass that holds its values itself, as those of bitsandbytes do."""
+
+
+class PacksAtFirstCall(nn.Linear):
+    def __init__(self, kind, pack, unpack):
+        torch.manual_seed(0)
+        super().__init__(64, 64)
+        self.weight = kind(self.weight.detach(), requires_grad=False)
+        self.pack, self.unpack, self.is_packed = pack, unpack, False
+
+    def forward(self, x):
+        if not self.is_packed:
+            self.pack(self.weight)
+            self.is_packed = True
+        return nn.functional.linear(x, self.unpack(self.weight), self.bias)
+
+
+def assigning(change):
+    return lambda weight: setattr(weight, "data", change(weight.data))
+
+
+PACKINGS = {
+    "new memory": (assigning(torch.neg), torch.neg),
+    "in place": (lambda weight: weight.neg_(), torch.neg),
+    "in place, through data": (lambda weight: weight.data.neg_(), torch.neg),
+    "other strides": (assigning(torch.t), torch.t),
+    "other dtype": (assigning(lambda x: x.view(torch.int32)), lambda x: x.view(torch.float32)),
+}
+
+
+@pytest.mark.parametrize("kind", [nn.Parameter, OwnParameter])
+@pytest.mark.parametrize("packing", PACKINGS)
+def test_a_weight_that_is_packed_at_the_first_call(packing, kind):
+    port, reference, untouched = (PacksAtFirstCall(kind, *PACKINGS[packing]) for _ in range(3))
+    check_port(port, reference, [X]).assert_ok()
+    for model in (port, reference):
+        assert not model.is_packed and type(model.weight) is kind
+        tp.assert_equal(model.state_dict(), untouched.state_dict())
+
+
+def test_a_held_tensor_whose_class_refuses_every_function():
+    class Opaque(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, call, types, args=(), kwargs=None):
+            return NotImplemented
+
+    port = Stateful([torch.ones(3).as_subclass(Opaque)], len)
+    check_port(port, Stateful([0], len), [X]).assert_ok()

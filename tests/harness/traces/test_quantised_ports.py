@@ -81,6 +81,15 @@ def test_a_correct_port_gets_no_culprit(name, judge, x):
     assert result.ok or name not in ("int8", "int8 in bfloat16")
 
 
+@pytest.mark.parametrize("name", QUANTISERS)
+def test_a_port_computes_the_same_after_it_was_checked(name):
+    port, untouched = quantised(name), quantised(name)
+    check_port(port, network(), [X])
+    x = X.to(port[3].weight.dtype)
+    with torch.no_grad():
+        assert torch.equal(port(x), untouched(x))
+
+
 @pytest.mark.parametrize("name", WEIGHTS_ONLY)
 def test_a_slight_bug_between_quantised_layers_is_located(name):
     def quick_gelu(x):
